@@ -1,0 +1,1 @@
+"""Our own checkpoint format: write, verify, find, prune."""

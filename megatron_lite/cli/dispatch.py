@@ -1,0 +1,87 @@
+"""Find the command, run it, and report how it ended."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from megatron_lite.runtime.errors import UserError, suggest
+
+# Each is the module of that name in this package, with a function run(argv).
+COMMANDS = {
+    "train": "pretrain, continue or fine-tune a model",
+    "preprocess": "turn raw text into indexed files",
+    "convert": "convert a checkpoint to or from Hugging Face or Megatron",
+    "generate": "sample text from a model",
+    "evaluate": "score a model: perplexity, HumanEval, GSM8K",
+    "inspect": "look inside data, a checkpoint or a training step",
+    "plot": "draw the metrics of one or several runs",
+    "data-list": "write a data list from folders of indexed files",
+    "merge": "join indexed files",
+    "repair": "copy an indexed file whose index leaves out the EOD tokens, mended",
+    "train-tokenizer": "make a SentencePiece tokenizer from your text",
+}
+BAD_INPUT, SYSTEM_FAULT, INTERRUPTED = 2, 1, 130
+
+
+class _LevelPrefix(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        return prefix + super().format(record)
+
+
+class _CurrentStderr(logging.Handler):
+    """Looks the stream up for each line, since a progress bar replaces it while it is shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(self.format(record), file=sys.stderr, flush=True)
+        except OSError:  # A closed terminal must not keep a run from saving.
+            self.handleError(record)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a `megatron-lite` command line, such as ["train", "--preset", ...]; return its status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and words[0].startswith("--local_rank="):  # The deepspeed launcher puts it first.
+        words = [*words[1:2], words[0], *words[2:]]
+    _log_to_stderr()
+    try:
+        _dispatch(words)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return SYSTEM_FAULT
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        print(f"error: {where}{error.strerror or error}", file=sys.stderr)
+        wrong_path = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
+        return BAD_INPUT if isinstance(error, (*wrong_path, PermissionError)) else SYSTEM_FAULT
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return INTERRUPTED
+    return 0
+
+
+def _dispatch(words: list[str]) -> None:
+    if not words or words[0] in ("-h", "--help"):
+        rows = [f"  {name:17}{summary}" for name, summary in COMMANDS.items()]
+        print("\n".join(["usage: megatron-lite COMMAND [flags]", "", *rows]))
+    elif words[0] == "--version":
+        print(importlib.import_module("megatron_lite").__version__)
+    elif words[0] in COMMANDS:
+        importlib.import_module(f"megatron_lite.cli.{words[0].replace('-', '_')}").run(words[1:])
+    else:
+        raise UserError(f"Unknown command {words[0]}.{suggest(words[0], COMMANDS)} See --help.")
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("megatron_lite")
+    logger.setLevel(logging.INFO)
+    if not logger.handlers:
+        handler = _CurrentStderr()
+        handler.setFormatter(_LevelPrefix())
+        logger.addHandler(handler)

@@ -1,0 +1,1 @@
+"""Frozen dataclasses, from which flags, YAML keys and --help are all derived."""

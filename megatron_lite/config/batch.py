@@ -1,0 +1,31 @@
+"""The size of a step and the length of the run."""
+
+from dataclasses import dataclass
+
+from megatron_lite.config.options import option
+
+
+@dataclass(frozen=True)
+class BatchConfig:
+    """Batches and length."""
+
+    seq_length: int = option(0, "Tokens in a sample.", minimum=0)
+    micro_batch_size: int = option(0, "Samples in one forward pass of one rank.", minimum=0)
+    global_batch_size: int = option(
+        0, "Samples in a step; 0 is micro-batch x data-parallel size.", minimum=0
+    )
+    rampup_batch_size: tuple[int, ...] = option(
+        (), "START INCREMENT SAMPLES: grow the batch over that many samples.", minimum=0
+    )
+    train_iters: int | None = option(None, "Length in steps.", minimum=1)
+    train_samples: int | None = option(None, "Length in samples.", minimum=1)
+    train_tokens: int | None = option(
+        None, "Length in tokens; beside another length, a further stop.", minimum=1
+    )
+    epochs: float | None = option(None, "Length in passes over the training data.", minimum=0)
+    train_range_to_skip: tuple[int, ...] = option(
+        (), "FIRST LAST ...: steps, from 1, whose data is passed over.", minimum=1, repeatable=True
+    )
+    eval_interval: int = option(1000, "Steps between validations.", minimum=1)
+    eval_iters: int = option(100, "Global batches in a validation; 0 turns it off.", minimum=0)
+    seed: int = option(1234, "Seed of initial weights, data order and dropout.", minimum=0)

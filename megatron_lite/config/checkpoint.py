@@ -1,0 +1,33 @@
+"""Where a run starts from, where it is saved, and when it leaves early."""
+
+from dataclasses import dataclass
+
+from megatron_lite.config.options import option
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """Checkpoints."""
+
+    save: str | None = option(None, "The run's folder. A checkpoint of this run in it is resumed.")
+    save_interval: int | None = option(None, "Steps between saves, besides the last.", minimum=1)
+    keep_last: int | None = option(None, "Keep only this many newest checkpoints.", minimum=1)
+    keep_every: int | None = option(
+        None, "With --keep-last, also keep steps that are multiples of this.", minimum=1
+    )
+    load: str | None = option(None, "Run folder or checkpoint to start from: ours or Megatron's.")
+    load_tag: str | None = option(None, "The folder inside --load to take, in place of the newest.")
+    hf_model: str | None = option(None, "Start from this Hugging Face id or folder.")
+    finetune: bool = option(False, "Take only the weights from --load, and count from step 0.")
+    no_load_optim: bool = option(False, "Start the optimizer and the schedule afresh.")
+    no_save_optim: bool = option(False, "Leave optimizer state out of checkpoints.")
+    exit_on_missing_checkpoint: bool = option(False, "Refuse to start if --load holds nothing.")
+
+
+@dataclass(frozen=True)
+class ExitConfig:
+    """Saving and leaving early (SIGTERM and SIGUSR1 always do)."""
+
+    exit_interval: int | None = option(None, "At multiples of this step.", minimum=1)
+    exit_duration_in_mins: float | None = option(None, "This long after the start.", minimum=0)
+    kill_switch_file: str | None = option(None, "When this file exists.")

@@ -1,0 +1,16 @@
+"""What leaves a run when it ends."""
+
+from dataclasses import dataclass
+
+from megatron_lite.config.options import option
+
+
+@dataclass(frozen=True)
+class ExportConfig:
+    """Export."""
+
+    export_hf: bool | None = option(
+        None, "Write <save>/hf when training ends. Default: with --hf-model or --push-to-hub."
+    )
+    push_to_hub: str | None = option(None, "Upload the Hugging Face folder to this repository.")
+    public: bool = option(False, "Make a new --push-to-hub repository public.")

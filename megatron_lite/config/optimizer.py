@@ -1,0 +1,33 @@
+"""The optimizer, and when a step is clipped or skipped."""
+
+from dataclasses import dataclass
+
+from megatron_lite.config.options import option
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """Optimizer."""
+
+    optimizer: str = option(
+        "adamw", "adamw, adam, adamw8bit, sgd, sophiag, muon, or one that you registered."
+    )
+    weight_decay: float = option(0.01, "Decay of matrices and embeddings.", minimum=0)
+    clip_grad: float = option(1.0, "Largest gradient norm; 0 turns clipping off.", minimum=0)
+    adam_beta1: float = option(0.9, "Decay of Adam's first moment.", minimum=0, maximum=0.999999)
+    adam_beta2: float = option(0.999, "Decay of its second moment.", minimum=0, maximum=0.999999)
+    adam_eps: float = option(1e-8, "Adam's epsilon.", minimum=0)
+    sgd_momentum: float = option(0.9, "SGD's momentum.", minimum=0, maximum=1)
+    sophiag_beta1: float = option(0.9, "Decay of Sophia's momentum.", minimum=0, maximum=1)
+    sophiag_beta2: float = option(0.95, "Decay of its Hessian estimate.", minimum=0, maximum=1)
+    sophiag_rho: float = option(0.01, "Larger values clip fewer coordinates.", minimum=0)
+    sophiag_eps: float = option(1e-15, "Added to Sophia's denominator.", minimum=0)
+    sophiag_hessian_interval: int = option(
+        10, "Steps between Hessian estimates; 0 makes none, which is sign momentum.", minimum=0
+    )
+    muon_momentum: float = option(0.95, "Muon's momentum.", minimum=0, maximum=1)
+    muon_ns_steps: int = option(6, "Newton-Schulz iterations.", minimum=1)
+    skip_grad_spike: float | None = option(
+        None, "Skip a step whose gradient norm is this many times the recent median.", minimum=1
+    )
+    max_skipped_steps: int = option(20, "Stop after this many skipped steps in a row.", minimum=1)

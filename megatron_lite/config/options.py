@@ -1,0 +1,189 @@
+"""Dataclass fields as options: declaring them, checking values, and building the dataclass.
+
+A config is a frozen dataclass whose fields are options or further such dataclasses (sections).
+Option names are unique across sections, so flags, YAML keys and saved configs are all flat.
+"""
+
+import dataclasses
+import functools
+import math
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from megatron_lite.runtime.errors import Problems, UserError, suggest
+
+Config = TypeVar("Config")
+REQUIRED: Any = object()
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    aliases: tuple[str, ...] = (),
+    minimum: float | None = None,
+    maximum: float | None = None,
+    positional: bool = False,
+    repeatable: bool = False,
+) -> Any:
+    """Declare an option. `aliases` are further names; a `repeatable` list grows with each flag."""
+    details = {
+        "help": help,
+        "aliases": aliases,
+        "minimum": minimum,
+        "maximum": maximum,
+        "positional": positional,
+        "repeatable": repeatable,
+    }
+    if default is REQUIRED:
+        return dataclasses.field(kw_only=True, metadata=details)
+    return dataclasses.field(default=default, metadata=details)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    section: type
+    default: Any
+    kind: type  # of the value, or of a list's items
+    choices: tuple[str, ...]
+    is_list: bool
+    is_optional: bool
+    help: str
+    aliases: tuple[str, ...]
+    minimum: float | None
+    maximum: float | None
+    positional: bool
+    repeatable: bool
+
+    @property
+    def label(self) -> str:
+        return self.name.upper() if self.positional else flag(self.name)
+
+    def convert(self, value: Any) -> Any:
+        """The typed value of a flag's text, or of what YAML or JSON made of it."""
+        if value is None and self.is_optional:
+            return None
+        if self.is_list:
+            items = value if isinstance(value, list | tuple) else [value]
+            return tuple(self._convert_one(item) for item in items)
+        return self._convert_one(value)
+
+    def _convert_one(self, value: Any) -> Any:
+        if self.choices:
+            for choice in self.choices:
+                if str(value).lower() == choice.lower():
+                    return choice
+            raise self._refusal(value, "one of " + ", ".join(self.choices))
+        if self.kind is bool:
+            if not isinstance(value, bool):
+                raise self._refusal(value, "true or false")
+            return value
+        if isinstance(value, bool) or not isinstance(value, str | int | float):
+            raise self._refusal(value, "text" if self.kind is str else "a number")
+        return str(value) if self.kind is str else self._convert_number(value)
+
+    def _convert_number(self, value: str | float) -> float:
+        wanted = "a whole number" if self.kind is int else "a number"
+        try:
+            number = int(value) if str(value).isdecimal() else float(value)
+        except ValueError:
+            raise self._refusal(value, wanted) from None
+        if not math.isfinite(number) or (self.kind is int and number != int(number)):
+            raise self._refusal(value, wanted)
+        if self.minimum is not None and number < self.minimum:
+            raise self._refusal(value, f"at least {self.minimum:g}")
+        if self.maximum is not None and number > self.maximum:
+            raise self._refusal(value, f"at most {self.maximum:g}")
+        return int(number) if self.kind is int else float(number)
+
+    def _refusal(self, value: Any, wanted: str) -> UserError:
+        return UserError(f"{self.label} must be {wanted}, not {value!r}.")
+
+
+def _describe(section: type, field: dataclasses.Field[Any], hint: Any) -> Option:
+    is_optional = typing.get_origin(hint) in (types.UnionType, typing.Union)
+    if is_optional:
+        hint = typing.get_args(hint)[0]
+    is_list = typing.get_origin(hint) is tuple
+    if is_list:
+        hint = typing.get_args(hint)[0]
+    choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
+    default = REQUIRED if field.default is dataclasses.MISSING else field.default
+    kind = str if choices else hint
+    return Option(
+        field.name, section, default, kind, choices, is_list, is_optional, **field.metadata
+    )
+
+
+@functools.cache
+def options_of(config_class: type) -> dict[str, Option]:
+    found: dict[str, Option] = {}
+    for field in dataclasses.fields(config_class):
+        if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
+            found |= options_of(field.type)
+        else:
+            found[field.name] = _describe(config_class, field, field.type)
+    return found
+
+
+def convert_values(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Typed values under the options' own names. Keys may be aliases, and may use dashes."""
+    options = options_of(config_class)
+    by_name = {alias: found for found in options.values() for alias in found.aliases} | options
+    problems = Problems()
+    converted = {}
+    for key, value in values.items():
+        name = str(key).lstrip("-").replace("-", "_")
+        if name not in by_name:
+            problems.add(f"Unknown key {key}.{suggest(name, by_name)}")
+            continue
+        with problems.collect():
+            converted[by_name[name].name] = by_name[name].convert(value)
+    problems.raise_if_any()
+    return converted
+
+
+def build(config_class: type[Config], values: Mapping[str, Any]) -> Config:
+    """The config that has these flat values, and defaults for the rest."""
+    converted = convert_values(config_class, values)
+    problems = Problems()
+    for found in options_of(typing.cast(type, config_class)).values():
+        if found.default is REQUIRED and found.name not in converted:
+            problems.add(f"{found.label} is required. {found.help}")
+    problems.raise_if_any()
+    return typing.cast(Config, _assemble(config_class, converted))
+
+
+def _assemble(config_class: Any, values: Mapping[str, Any]) -> Any:
+    arguments = {}
+    for field in dataclasses.fields(config_class):
+        if dataclasses.is_dataclass(field.type):
+            arguments[field.name] = _assemble(field.type, values)
+        elif field.name in values:
+            arguments[field.name] = values[field.name]
+    return config_class(**arguments)
+
+
+def flatten(config: Any) -> dict[str, Any]:
+    """Every option's value by name, fit for JSON or YAML: the inverse of `build`."""
+    values: dict[str, Any] = {}
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            values |= flatten(value)
+        else:
+            values[field.name] = list(value) if isinstance(value, tuple) else value
+    return values
+
+
+def override(config: Config, **values: Any) -> Config:
+    """A copy with some options changed, in whichever sections they are."""
+    return build(type(config), flatten(config) | values)

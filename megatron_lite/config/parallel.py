@@ -1,0 +1,43 @@
+"""How the work is laid out over devices, and in which precision."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from megatron_lite.config.options import option
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """Layout and speed (these change no result)."""
+
+    tensor_model_parallel_size: int = option(1, "Ranks that share each layer.", minimum=1)
+    pipeline_model_parallel_size: int = option(1, "Pipeline stages.", minimum=1)
+    zero_stage: int = option(1, "ZeRO stage; 0 runs as 1.", minimum=0, maximum=3)
+    offload_optimizer: bool = option(False, "Keep optimizer state in host memory.")
+    offload_param: bool = option(False, "Keep parameters in host memory (ZeRO-3).")
+    recompute_granularity: Literal["full", "selective"] | None = option(
+        None, "Recompute whole layers in the backward pass, or all but their matmuls."
+    )
+    compile: bool | None = option(
+        None, "Compile each layer (--no-compile: do not). Default: where it repays the wait."
+    )
+    distributed_timeout_minutes: float = option(
+        10.0, "How long a rank waits for the others before it gives up.", minimum=0.01
+    )
+
+    def data_parallel_size(self, world_size: int) -> int:
+        return world_size // (self.tensor_model_parallel_size * self.pipeline_model_parallel_size)
+
+
+@dataclass(frozen=True)
+class PrecisionConfig:
+    """Precision (fp32 unless chosen; master weights and gradient sums are always fp32)."""
+
+    bf16: bool = option(False, "Compute in bfloat16.")
+    fp16: bool = option(False, "Compute in float16, with loss scaling.")
+    auto_precision: bool = option(False, "bf16 or fp16, whichever the device does well, else fp32.")
+    loss_scale: float | None = option(None, "Fixed fp16 loss scale. Default: dynamic.", minimum=0)
+    initial_loss_scale: float = option(2.0**32, "First dynamic loss scale.", minimum=1)
+    min_loss_scale: float = option(1.0, "Lowest dynamic loss scale.", minimum=0)
+    loss_scale_window: int = option(1000, "Clean steps before the scale doubles.", minimum=1)
+    hysteresis: int = option(2, "Overflows before it halves.", minimum=1)

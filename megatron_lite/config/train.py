@@ -1,0 +1,34 @@
+"""Everything that describes a training run."""
+
+from dataclasses import dataclass, field
+
+from megatron_lite.config.batch import BatchConfig
+from megatron_lite.config.checkpoint import CheckpointConfig, ExitConfig
+from megatron_lite.config.data import DataConfig
+from megatron_lite.config.export import ExportConfig
+from megatron_lite.config.finetune import FinetuneConfig
+from megatron_lite.config.logging import LoggingConfig
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.optimizer import OptimizerConfig
+from megatron_lite.config.parallel import ParallelConfig, PrecisionConfig
+from megatron_lite.config.schedule import ScheduleConfig
+from megatron_lite.config.tokenizer import TokenizerConfig
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """Pretrain, continue or fine-tune a model."""
+
+    model: ModelConfig = field(default_factory=ModelConfig)
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    batch: BatchConfig = field(default_factory=BatchConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    precision: PrecisionConfig = field(default_factory=PrecisionConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    exit: ExitConfig = field(default_factory=ExitConfig)
+    logging: LoggingConfig = field(default_factory=LoggingConfig)
+    finetuning: FinetuneConfig = field(default_factory=FinetuneConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)

@@ -1,0 +1,1 @@
+"""Hugging Face and Megatron checkpoints, in and out."""

@@ -1,0 +1,1 @@
+"""Indexed files to batches. Imports neither torch nor DeepSpeed."""

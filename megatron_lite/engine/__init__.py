@@ -1,0 +1,1 @@
+"""DeepSpeed. Its private attributes are touched nowhere else."""

@@ -1,0 +1,1 @@
+"""Generation and scores: perplexity, HumanEval, GSM8K."""

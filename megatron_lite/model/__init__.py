@@ -1,0 +1,1 @@
+"""The decoder, its table of tensors and its loss."""

@@ -1,0 +1,1 @@
+"""Raw files to indexed files. Imports neither torch nor DeepSpeed."""

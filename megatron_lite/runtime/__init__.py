@@ -1,0 +1,1 @@
+"""Errors, atomic files, locks, the launch environment and tracing."""

@@ -1,0 +1,61 @@
+"""The error for mistakes that a user can fix, and helpers to word it."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class UserError(Exception):
+    """Bad input. The message names the cause and the fix; commands show it without a traceback."""
+
+
+class Problems:
+    """Collects mistakes, so that a user sees them all at once and not one per queue wait."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def add(self, message: str) -> None:
+        if message not in self.messages:
+            self.messages.append(message)
+
+    @contextmanager
+    def collect(self) -> Iterator[None]:
+        """Record a UserError raised in the block, and carry on after it."""
+        try:
+            yield
+        except UserError as error:
+            for message in error.messages if isinstance(error, SeveralErrors) else [str(error)]:
+                self.add(message)
+
+    def raise_if_any(self) -> None:
+        if len(self.messages) == 1:
+            raise UserError(self.messages[0])
+        if self.messages:
+            raise SeveralErrors(self.messages)
+
+
+class SeveralErrors(UserError):
+    def __init__(self, messages: list[str]) -> None:
+        super().__init__(list(messages))
+        self.messages = list(messages)
+
+    def __str__(self) -> str:
+        bullets = ("  - " + message.replace("\n", "\n    ") for message in self.messages)
+        return "\n".join([f"{len(self.messages)} problems:", *bullets])
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence (with its leading space) that offers the nearest known name, or nothing."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.6)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def require(module: str, *, extra: str, needed_for: str) -> None:
+    """Refuse to go on without an optional package, naming the command that installs it."""
+    if importlib.util.find_spec(module) is None:
+        raise UserError(
+            f"{needed_for} needs the package {module}, which is not installed. "
+            f'In the megatron_lite checkout, run: pip install ".[{extra}]"'
+        )

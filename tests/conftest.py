@@ -1,0 +1,21 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Tests run side by side and their models are tiny: more threads would only fight each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """The folder of real tokenizers, corpora and Megatron files that docs/testing.md lists."""
+    folder = os.environ.get("MEGATRON_LITE_TEST_DATA")
+    if not folder:
+        pytest.skip("set MEGATRON_LITE_TEST_DATA to the folder of reference data")
+    return Path(folder).resolve()
