@@ -1,0 +1,53 @@
+"""PREFIX.meta.json: what Megatron's files do not record about how they were made."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from megatron_lite.runtime.atomic import write_json
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer
+
+SUFFIX = ".meta.json"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Sidecar:
+    tokenizer_fingerprint: str
+    tokenizer_name: str
+    vocab_size: int
+    bos_id: int | None  # the id that opens each document, if one does
+    eod_id: int | None  # the id that closes each document, if one does
+    recipe: str | None = None  # a digest of the inputs and settings, so a rerun knows its own work
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, *, add_bos: bool, append_eod: bool) -> Self:
+        bos_id = tokenizer.bos_id if add_bos else None
+        eod_id = tokenizer.eod_id if append_eod else None
+        return cls(tokenizer.fingerprint, tokenizer.name, tokenizer.vocab_size, bos_id, eod_id)
+
+    def write(self, path: Path, token_count: int) -> None:
+        write_json(path, {"version": VERSION, **dataclasses.asdict(self), "tokens": token_count})
+
+    @classmethod
+    def read(cls, path: Path, token_count: int) -> Self | None:
+        try:
+            values = json.loads(path.read_bytes())
+            if values["version"] > VERSION:
+                raise UserError(f"{path} was written by a newer megatron_lite. Upgrade to read it.")
+            if values["tokens"] != token_count:
+                raise UserError(
+                    f"{path} describes {values['tokens']:,} tokens, but the data beside it has "
+                    f"{token_count:,}. If another tool rewrote the data, delete this file."
+                )
+            return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls)})
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(
+                f"{path} is damaged ({error!r}). Restore it, or delete it to go without the "
+                "check of the tokenizer."
+            ) from None

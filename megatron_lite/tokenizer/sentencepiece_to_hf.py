@@ -1,0 +1,101 @@
+"""A SentencePiece model as a tokenizer.json that gives the same ids.
+
+transformers' own conversion gives other ids for text that starts with a space.
+"""
+
+from typing import Any
+
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
+from tokenizers import pre_tokenizers as pre
+from tokenizers.processors import TemplateProcessing
+
+from megatron_lite.runtime.errors import UserError
+
+SPACE = "\u2581"
+UNREACHABLE = -1e4  # a unigram score that any other way to spell the text beats
+Piece = ModelProto.SentencePiece
+
+
+def convert(model: bytes, name: str, bos_id: int | None) -> str:
+    proto = ModelProto.FromString(model)
+    spec = proto.trainer_spec
+    if spec.model_type not in (TrainerSpec.BPE, TrainerSpec.UNIGRAM, TrainerSpec.CHAR):
+        raise UserError(f"{name} is a word model, which has no Hugging Face form.")
+    if spec.treat_whitespace_as_suffix or not proto.normalizer_spec.escape_whitespaces:
+        raise UserError(f"{name} marks spaces in a way that has no Hugging Face form.")
+    built = Tokenizer(_unigram(proto) if spec.model_type == TrainerSpec.UNIGRAM else _bpe(proto))
+    built.normalizer, built.pre_tokenizer = _preparation(proto)
+    decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if proto.normalizer_spec.add_dummy_prefix:
+        decoding.append(decoders.Strip(" ", left=1))
+    built.decoder = decoders.Sequence(decoding)
+    controls = _pieces_of(proto, Piece.CONTROL) + _pieces_of(proto, Piece.UNKNOWN)
+    built.add_special_tokens([AddedToken(piece, normalized=False) for piece in controls])
+    if bos_id is not None:
+        bos = proto.pieces[bos_id].piece
+        built.post_processor = TemplateProcessing(
+            single=[bos, "$A"],
+            pair=[bos, "$A", f"{bos}:1", "$B:1"],
+            special_tokens=[(bos, bos_id)],
+        )
+    return str(built.to_str())
+
+
+def _pieces_of(proto: Any, kind: int) -> list[str]:
+    return [piece.piece for piece in proto.pieces if piece.type == kind]
+
+
+def _bpe(proto: Any) -> Any:
+    """SentencePiece joins any two neighbours that spell a piece, the best score first."""
+    ids = {piece.piece: id_ for id_, piece in enumerate(proto.pieces)}
+    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == Piece.NORMAL}
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in scores
+        for cut in range(1, len(piece))
+        if piece[:cut] in scores and piece[cut:] in scores
+    ]
+    # Among equal scores (Llama 2's runs of spaces) the leftmost pair wins, which is the pair
+    # whose left side has already grown.
+    merges.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0]), -len(pair[1])))
+    return models.BPE(
+        ids,
+        merges,
+        unk_token=_pieces_of(proto, Piece.UNKNOWN)[0],
+        fuse_unk=True,
+        byte_fallback=proto.trainer_spec.byte_fallback,
+        ignore_merges=bool(_pieces_of(proto, Piece.USER_DEFINED)),  # No merge leads to those.
+    )
+
+
+def _unigram(proto: Any) -> Any:
+    spelled = (Piece.NORMAL, Piece.USER_DEFINED)
+    scored = [(p.piece, p.score if p.type in spelled else UNREACHABLE) for p in proto.pieces]
+    unknown = next(id_ for id_, piece in enumerate(proto.pieces) if piece.type == Piece.UNKNOWN)
+    return models.Unigram(scored, unknown, byte_fallback=proto.trainer_spec.byte_fallback)
+
+
+def _preparation(proto: Any) -> tuple[Any, Any]:
+    """The normalizer and the pre-tokenizer."""
+    spec = proto.normalizer_spec
+    normalizing: list[Any] = []
+    splitting: list[Any] = []
+    if spec.precompiled_charsmap:
+        normalizing.append(normalizers.Precompiled(spec.precompiled_charsmap))
+    if spec.remove_extra_whitespaces:
+        edges = r" +\z" if spec.add_dummy_prefix else r"\A +| +\z"
+        normalizing.append(normalizers.Replace(Regex(edges), ""))
+        normalizing.append(normalizers.Replace(Regex(" {2,}"), " "))
+    if spec.add_dummy_prefix and not spec.remove_extra_whitespaces:
+        # Metaspace adds no prefix to text that starts with its mark, and SentencePiece does. So
+        # spaces are marked first, and the prefix is a plain space until the next step marks it.
+        normalizing.append(normalizers.Replace(" ", SPACE))
+        splitting.append(pre.Metaspace(" ", prepend_scheme="first", split=False))
+    prepends = spec.add_dummy_prefix and spec.remove_extra_whitespaces
+    splitting.append(pre.Metaspace(SPACE, "first" if prepends else "never", split=False))
+    symbols = sorted(_pieces_of(proto, Piece.USER_DEFINED), key=len, reverse=True)
+    if symbols and proto.trainer_spec.model_type != TrainerSpec.UNIGRAM:
+        escaped = ("".join(f"\\x{{{ord(letter):x}}}" for letter in symbol) for symbol in symbols)
+        splitting.append(pre.Split(Regex("|".join(escaped)), "isolated"))
+    return normalizers.Sequence(normalizing), pre.Sequence(splitting)
