@@ -21,6 +21,9 @@ class ParallelConfig:
     compile: bool | None = option(
         None, "Compile each layer (--no-compile: do not). Default: where it repays the wait."
     )
+    zero_tuning: str | None = option(
+        None, "JSON of DeepSpeed zero_optimization keys that only tune, such as bucket sizes."
+    )
     distributed_timeout_minutes: float = option(
         10.0, "How long a rank waits for the others before it gives up.", minimum=0.01
     )
@@ -36,6 +39,7 @@ class PrecisionConfig:
     bf16: bool = option(False, "Compute in bfloat16.")
     fp16: bool = option(False, "Compute in float16, with loss scaling.")
     auto_precision: bool = option(False, "bf16 or fp16, whichever the device does well, else fp32.")
+    tf32: bool = option(False, "In an fp32 run, let matmuls round their inputs to TF32.")
     loss_scale: float | None = option(None, "Fixed fp16 loss scale. Default: dynamic.", minimum=0)
     initial_loss_scale: float = option(2.0**32, "First dynamic loss scale.", minimum=1)
     min_loss_scale: float = option(1.0, "Lowest dynamic loss scale.", minimum=0)

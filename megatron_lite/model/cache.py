@@ -1,0 +1,42 @@
+"""Keys and values of the tokens so far, for generation."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from megatron_lite.model.attention import fused_attention, visible_keys
+
+
+class KeyValueCache:
+    def __init__(self, padding: Tensor) -> None:
+        """`padding` [batch]: how many filler tokens stand before each row's prompt."""
+        self.padding = padding
+        self.length = 0
+        self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def advance(self, count: int) -> Tensor:
+        """The positions [batch, count] of the next tokens."""
+        self.length += count
+        places = torch.arange(self.length - count, self.length, device=self.padding.device)
+        return (places - self.padding[:, None]).clamp(min=0)
+
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, window: int | None
+    ) -> Tensor:
+        if layer in self._layers:
+            old_key, old_value = self._layers[layer]
+            key, value = torch.cat([old_key, key], dim=1), torch.cat([old_value, value], dim=1)
+        self._layers[layer] = key, value
+        keys = torch.arange(self.length, device=key.device)
+        queries = keys[-query.shape[1] :]
+        # Filler sees itself, since a query that sees nothing would give NaN.
+        real = (keys >= self.padding[:, None, None]) | (keys == queries[:, None])
+        visible = visible_keys(queries, keys, window) & real  # [batch, queries, keys]
+        return fused_attention(query, key, value, visible[:, None])
+
+    def keep(self, rows: Tensor | Sequence[int]) -> None:
+        """Drop the other rows."""
+        rows = torch.as_tensor(rows, device=self.padding.device)
+        self.padding = self.padding[rows]
+        self._layers = {layer: (k[rows], v[rows]) for layer, (k, v) in self._layers.items()}

@@ -1,0 +1,134 @@
+"""The output layer and cross-entropy, a chunk of tokens at a time, so full logits never exist.
+
+A chunk's gradients are computed while its logits are at hand; the backward pass only scales them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.model.matmul import arithmetic_dtype
+from megatron_lite.parallel.mesh import Axis
+
+# Logits in a chunk. Each chunk also reads and writes the weight's whole gradient, so chunks must
+# not be short, and an accelerator needs long ones to be busy.
+CHUNK_LOGITS_ON_CPU = 2**23
+CHUNK_LOGITS_ON_ACCELERATOR = 2**28
+SHORTEST_CHUNK = 256
+
+
+def _log_normalizer(logits: Tensor) -> Tensor:
+    return logits.float().logsumexp(dim=1)
+
+
+def _probabilities(logits: Tensor, log_normalizer: Tensor) -> Tensor:
+    """May overwrite `logits`."""
+    return logits.float().sub_(log_normalizer[:, None]).exp_().to(logits.dtype)
+
+
+@dataclass
+class ChunkedCrossEntropy:
+    """Each of `ranks` holds an equal run of the weight's rows; those past `vocab_size` pad it."""
+
+    vocab_size: int
+    ranks: Axis = field(default_factory=Axis)
+    log_normalizer: Callable[[Tensor], Tensor] = _log_normalizer
+    probabilities: Callable[[Tensor, Tensor], Tensor] = _probabilities
+
+    def __call__(
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, draws: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The sum of the losses of `hidden` [tokens, width], and each of them, detached."""
+        if not torch.is_grad_enabled():
+            hidden, weight = hidden.detach(), weight.detach()
+        return _Loss.apply(hidden, weight, labels, draws, self)
+
+    def compile(self, backend: str) -> None:
+        self.log_normalizer = torch.compile(_log_normalizer, backend=backend)
+        self.probabilities = torch.compile(_probabilities, backend=backend)
+
+    def of_chunk(
+        self, logits: Tensor, labels: Tensor, draws: Tensor | None, with_gradient: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The losses, and their gradient by this rank's `logits` [tokens, rows]."""
+        rows = logits.shape[1]
+        first = self.ranks.rank * rows
+        logits[:, max(0, self.vocab_size - first) :] = float("-inf")
+        by_rank = torch.stack(self.ranks.gather(self.log_normalizer(logits)), dim=1)
+        normalizer = by_rank.logsumexp(dim=1)
+        if draws is not None:
+            labels = self._draw_labels(logits, by_rank, normalizer, draws)
+
+        is_here = (labels >= first) & (labels < first + rows)
+        column = (labels - first).clamp(0, rows - 1)[:, None]
+        log_probability = logits.gather(1, column)[:, 0].float() - normalizer
+        losses = -self.ranks.sum_(torch.where(is_here, log_probability, 0.0))
+        if not with_gradient:
+            return losses, None
+        gradient = self.probabilities(logits, normalizer)
+        # The 1 is taken off in fp32: near certainty, 16 bits would round the difference away.
+        at_label = log_probability.exp() - is_here.float()
+        return losses, gradient.scatter_(1, column, at_label[:, None].to(gradient.dtype))
+
+    def _draw_labels(
+        self, logits: Tensor, by_rank: Tensor, normalizer: Tensor, draws: Tensor
+    ) -> Tensor:
+        """The first token at which the cumulative probability passes each draw."""
+        before = (by_rank[:, : self.ranks.rank] - normalizer[:, None]).exp().sum(dim=1)
+        cumulative = (logits.float() - normalizer[:, None]).exp_().cumsum_(dim=1)
+        passed = torch.searchsorted(cumulative, (draws - before)[:, None], right=True)[:, 0]
+        return self.ranks.sum_(passed).clamp(max=self.vocab_size - 1)
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        draws: Tensor | None,
+        cross_entropy: ChunkedCrossEntropy,
+    ) -> tuple[Tensor, Tensor]:
+        for_hidden, for_weight = context.needs_input_grad[:2]
+        context.dtype = weight.dtype
+        dtype = arithmetic_dtype(weight.dtype, weight.device.type)
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        hidden_gradient = torch.empty_like(hidden) if for_hidden else None
+        weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if for_weight else None
+
+        budget = CHUNK_LOGITS_ON_CPU if weight.is_cpu else CHUNK_LOGITS_ON_ACCELERATOR
+        length = max(1, budget // len(weight) // SHORTEST_CHUNK) * SHORTEST_CHUNK
+        for start in range(0, len(hidden), length):
+            chunk = slice(start, start + length)
+            losses[chunk], gradient = cross_entropy.of_chunk(
+                hidden[chunk] @ weight.T,
+                labels[chunk],
+                None if draws is None else draws[chunk],
+                for_hidden or for_weight,
+            )
+            if gradient is None:
+                continue
+            if hidden_gradient is not None:
+                torch.mm(gradient, weight, out=hidden_gradient[chunk])
+            if weight_gradient is not None and dtype == torch.float32:
+                weight_gradient.addmm_(gradient.T, hidden[chunk])
+            elif weight_gradient is not None:
+                weight_gradient += gradient.T @ hidden[chunk]
+
+        if hidden_gradient is not None:
+            cross_entropy.ranks.sum_(hidden_gradient)
+        context.gradients = hidden_gradient, weight_gradient
+        context.mark_non_differentiable(losses)
+        return losses.sum(), losses
+
+    @staticmethod
+    def backward(context: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = context.gradients
+        del context.gradients
+        scaled = [g if g is None else g.float().mul_(scale).to(context.dtype) for g in gradients]
+        return *scaled, None, None, None

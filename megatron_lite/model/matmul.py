@@ -1,0 +1,80 @@
+"""Matrix products at the speed that the device really has."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@functools.cache
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether this processor has instructions for the 16-bit type."""
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulated
+
+
+@torch.compiler.assume_constant_result
+def arithmetic_dtype(dtype: torch.dtype, device_type: str) -> torch.dtype:
+    """The type in which to multiply tensors of `dtype`.
+
+    On a CPU without 16-bit instructions PyTorch's own 16-bit matmul is 10 to 100 times slower
+    than fp32. Widening the inputs computes what such instructions would: exact products, summed
+    in fp32.
+    """
+    widen = device_type == "cpu" and dtype.itemsize == 2 and not cpu_multiplies(dtype)
+    return torch.float32 if widen else dtype
+
+
+# An operator, so that neither the compiler nor recomputation keeps the fp32 copies.
+@torch.library.custom_op("megatron_lite::widened_mm", mutates_args=())
+def widened_mm(left: Tensor, right: Tensor) -> Tensor:
+    return (left.float() @ right.float()).to(left.dtype)
+
+
+@widened_mm.register_fake
+def _(left: Tensor, right: Tensor) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[1])
+
+
+def _mm(left: Tensor, right: Tensor) -> Tensor:
+    if arithmetic_dtype(left.dtype, left.device.type) == left.dtype:
+        return left @ right
+    return widened_mm(left, right)
+
+
+class _Project(torch.autograd.Function):
+    """Saves the weight itself: F.linear saves a view, which keeps ZeRO-3 from freeing it."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(rows, weight)
+        return _mm(rows, weight.T)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        rows, weight = context.saved_tensors
+        for_rows, for_weight = context.needs_input_grad
+        return (
+            _mm(gradient, weight) if for_rows else None,
+            _mm(gradient.T, rows) if for_weight else None,
+        )
+
+
+def project(inputs: Tensor, weight: Tensor) -> Tensor:
+    """[..., in] times the transpose of [out, in]."""
+    return _Project.apply(inputs.flatten(0, -2), weight).unflatten(0, inputs.shape[:-1])
+
+
+class Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """Weights always come from a ModelSource."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        product = self.product(inputs)
+        return product if self.bias is None else product + self.bias
+
+    def product(self, inputs: Tensor) -> Tensor:
+        return project(inputs, self.weight)

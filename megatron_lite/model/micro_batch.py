@@ -1,0 +1,65 @@
+"""What one forward pass is given."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megatron_lite.data.batch import IGNORED, Batch
+
+
+@dataclass(frozen=True)
+class Documents:
+    """The stretches that attention stays within, with the rows laid end to end."""
+
+    lengths: tuple[int, ...]  # on the host, so that reading them never waits for the device
+    bounds: Tensor  # [len(lengths) + 1], int32
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    tokens: Tensor  # [batch, seq]
+    labels: Tensor  # [counted]
+    counted: Tensor | None = None  # [counted]: places in the flattened rows; None is all of them
+    positions: Tensor | None = None  # [batch, seq]
+    documents: Documents | None = None
+    source_tokens: Tensor | None = None  # see Batch
+    # [counted], uniform in [0, 1). Where given, each label is drawn from the model's own
+    # prediction with this number, as Sophia's Hessian estimate needs.
+    draws: Tensor | None = None
+
+    def counted_rows(self, values: Tensor) -> Tensor:
+        """[batch, seq, width] -> [counted, width]."""
+        values = values.flatten(0, 1)
+        return values if self.counted is None else values.index_select(0, self.counted)
+
+
+def micro_batch(
+    batch: Batch, rows: slice, device: torch.device, draws: NDArray[np.float32] | None = None
+) -> MicroBatch:
+    """Everything whose size depends on the data is worked out here, on the host."""
+
+    def send(values: NDArray[np.generic]) -> Tensor:
+        tensor = torch.from_numpy(np.array(values))
+        if device.type in ("cpu", "meta"):
+            return tensor.to(device)
+        return tensor.pin_memory().to(device, non_blocking=True)
+
+    labels = batch.labels[rows].reshape(-1)
+    counted = np.flatnonzero(labels != IGNORED)
+    documents = None
+    if batch.documents is not None:
+        starts = np.diff(batch.documents[rows], axis=1, prepend=-(2**62)) != 0
+        bounds = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
+        documents = Documents(tuple(np.diff(bounds).tolist()), send(bounds))
+    return MicroBatch(
+        tokens=send(batch.tokens[rows]),
+        labels=send(labels[counted]),
+        counted=None if len(counted) == len(labels) else send(counted),
+        positions=None if batch.positions is None else send(batch.positions[rows]),
+        documents=documents,
+        source_tokens=None if batch.source_tokens is None else send(batch.source_tokens[rows]),
+        draws=None if draws is None else send(draws[rows].reshape(-1)[counted]),
+    )

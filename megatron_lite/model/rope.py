@@ -1,0 +1,61 @@
+"""Rotary position embeddings, with linear, Llama 3 and YaRN scaling."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_lite.config.model import ModelConfig
+
+
+class Rotation(NamedTuple):
+    cos: Tensor  # [batch or 1, seq, 1, rotary_size / 2], fp32
+    sin: Tensor
+
+
+def rotation_at(config: ModelConfig, positions: Tensor) -> Rotation:
+    """Made anew for each pass: DeepSpeed would round a buffer to the model's precision."""
+    angles = positions[:, :, None, None].float() * _frequencies(config, positions.device)
+    scale = 1.0
+    if config.rope_scaling_type == "yarn":
+        scale = config.rope_attention_factor or 0.1 * math.log(config.rope_scaling_factor) + 1
+    return Rotation(angles.cos() * scale, angles.sin() * scale)
+
+
+def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
+    """Turn [batch, seq, heads, head_size]. Of d turned channels, i pairs with i + d/2."""
+    half = rotation.cos.shape[-1]
+    first, second, unturned = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
+    parts = [
+        (first * rotation.cos - second * rotation.sin).to(heads.dtype),
+        (second * rotation.cos + first * rotation.sin).to(heads.dtype),
+    ]
+    return torch.cat([*parts, unturned] if unturned.shape[-1] else parts, dim=-1)
+
+
+def _frequencies(config: ModelConfig, device: torch.device) -> Tensor:
+    size, theta = config.rotary_size, config.rotary_position_embeddings_theta
+    pairs = torch.arange(size // 2, dtype=torch.float32, device=device)
+    plain = 1.0 / theta ** (2 * pairs / size)
+    if config.rope_scaling_type == "none":
+        return plain
+    stretched = plain / config.rope_scaling_factor
+    if config.rope_scaling_type == "linear":
+        return stretched
+
+    # Pairs that turn often within the original context stay; those that hardly turn stretch.
+    context = config.rope_original_max_position_embeddings or config.max_position_embeddings or 0
+    if config.rope_scaling_type == "llama3":
+        turns = context * plain / (2 * math.pi)
+        low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
+    else:
+
+        def pair_that_makes(turns: float) -> float:
+            return size * math.log(context / (2 * math.pi * turns)) / (2 * math.log(theta))
+
+        first = max(math.floor(pair_that_makes(config.rope_beta_fast)), 0)
+        last = min(math.ceil(pair_that_makes(config.rope_beta_slow)), size - 1)
+        kept = 1 - ((pairs - first) / ((last - first) or 0.001)).clamp(0, 1)
+    return plain * kept + stretched * (1 - kept)
