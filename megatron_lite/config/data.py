@@ -1,8 +1,11 @@
 """Where the data is and how samples are cut from it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from megatron_lite.config.options import option
+
+DEFAULT_SPLIT = "969,30,1"
 
 
 @dataclass(frozen=True)
@@ -11,7 +14,20 @@ class DataConfig:
 
     data_file_list: str | None = option(None, "File of '<weight> <prefix> <corpus>' lines.")
     data_path: tuple[str, ...] = option((), "One prefix, or 'weight prefix [corpus]' repeated.")
-    train_data: tuple[str, ...] = option((), "Raw files, tokenized on first use.")
-    valid_data: tuple[str, ...] = option((), "Raw validation files.")
-    split: str = option("969,30,1", "Shares of each file for training, validation and test.")
+    data_args_path: str | None = option(None, "File that holds the words of --data-path.")
+    train_data_path: tuple[str, ...] = option((), "Like --data-path, but none of it is held out.")
+    valid_data_path: tuple[str, ...] = option((), "Like --data-path: files for validation.")
+    test_data_path: tuple[str, ...] = option((), "Like --data-path: files for the final test.")
+    split: str = option(DEFAULT_SPLIT, "Shares of each file for training, validation and test.")
+
+    train_data: tuple[str, ...] = option(
+        (), "Raw files, globs, folders or a data set id, tokenized on first use."
+    )
+    valid_data: tuple[str, ...] = option((), "Like --train-data, for validation.")
+    json_keys: tuple[str, ...] = option(("text",), "Fields of raw rows that hold the text.")
+    on_bad_line: Literal["stop", "skip"] = option("stop", "What a raw row that is unreadable does.")
     data_cache_path: str | None = option(None, "Where tokenized --train-data is kept.")
+
+    eod_mask_loss: bool = option(False, "Do not train on the token that follows an EOD.")
+    reset_position_ids: bool = option(False, "Count positions from 0 again after each EOD.")
+    reset_attention_mask: bool = option(False, "Let no token attend to an earlier document.")

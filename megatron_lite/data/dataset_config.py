@@ -1,0 +1,232 @@
+"""Which indexed files make up a blend, and the share and the corpus of each."""
+
+import difflib
+import glob
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Self
+
+from megatron_lite.data.indexed import IndexedFile
+from megatron_lite.data.list_file import Entry, parse_words, read_list
+from megatron_lite.runtime.errors import Problems, UserError, suggest
+
+logger = logging.getLogger(__name__)
+# Beyond this many files without a corpus name, a corpus for each would drown the logs.
+_MOST_UNNAMED_CORPORA = 20
+_MOST_WARNINGS = 10
+
+
+@dataclass(frozen=True)
+class DataSource:
+    share: Fraction  # of all samples
+    prefix: Path  # without .bin or .idx
+    corpus: str
+    origin: str = ""  # the flag or line that named it
+
+    @property
+    def weight(self) -> float:
+        return float(self.share)
+
+
+@dataclass(frozen=True)
+class DatasetConfig:
+    """The files of a blend, each once, with weights that sum to 1. Globs are expanded, and files
+    of weight 0 are left out. Other files need not exist until `check_files` or training.
+    """
+
+    sources: tuple[DataSource, ...]
+
+    @classmethod
+    def from_file_list(cls, path: str | os.PathLike[str]) -> Self:
+        """From a file of `<weight> <prefix> [<corpus>]` lines."""
+        path = Path(path).expanduser()
+        return cls._from_entries(read_list(path), [path.parent, Path()], str(path))
+
+    @classmethod
+    def from_data_path(cls, words: Sequence[str], flag: str = "--data-path") -> Self:
+        """From prefixes, `weight prefix` pairs or `weight prefix corpus` triples."""
+        words = [words] if isinstance(words, str) else [str(word) for word in words]
+        return cls._from_entries(parse_words(words, flag), [Path()], flag)
+
+    @classmethod
+    def _from_entries(cls, entries: list[Entry], folders: list[Path], where: str) -> Self:
+        entries = [entry for entry in entries if entry.weight != 0]
+        if not entries:
+            raise UserError(f"{where}: every weight is 0, so there is nothing to read.")
+        problems = Problems()
+        sources = []
+        for entry in entries:
+            with problems.collect():
+                sources += _expand(entry, folders, is_alone=len(entries) == 1)
+        if problems.messages:
+            _find_missing(sources, problems)
+        problems.raise_if_any()
+        _warn_of_near_names(where, sorted({entry.corpus for entry in entries if entry.corpus}))
+        total = sum(source.share for source in sources)
+        named = _name_corpora(_merge_repeats(sources))
+        return cls(tuple(replace(source, share=source.share / total) for source in named))
+
+    @property
+    def corpus_shares(self) -> dict[str, float]:
+        shares: dict[str, Fraction] = {}
+        for source in self.sources:
+            shares[source.corpus] = shares.get(source.corpus, 0) + source.share
+        return {corpus: float(share) for corpus, share in shares.items()}
+
+    def check_files(self) -> None:
+        """Raise a UserError that names every missing file."""
+        problems = Problems()
+        _find_missing(self.sources, problems)
+        problems.raise_if_any()
+
+
+def without_suffix(name: str) -> str:
+    return name[:-4] if name.endswith((".bin", ".idx")) else name
+
+
+def token_count(prefix: Path) -> int:
+    with IndexedFile(prefix) as file:
+        return file.token_count
+
+
+def _expand(entry: Entry, folders: list[Path], *, is_alone: bool) -> list[DataSource]:
+    """The entry's files, with weights that are not yet normalized."""
+    pattern = os.path.expanduser(without_suffix(entry.pattern))
+    found = [prefixes for folder in folders if (prefixes := _matches(pattern, folder))]
+    if len({prefixes[0] for prefixes in found}) > 1 and not _same_folder(found[0][0], found[1][0]):
+        logger.warning(
+            f"{entry.origin}: {pattern} is both beside the list and in the working folder. "
+            f"Taking {found[0][0]}."
+        )
+    if not found and glob.has_magic(pattern):
+        raise UserError(f"{entry.origin}: no .bin and .idx files match {entry.pattern}.")
+    prefixes = found[0] if found else [_absolute(folders[0] / pattern)]
+    corpus = entry.corpus or ""
+    if len(prefixes) > 1 and not corpus:
+        corpus = _short_name(re.sub(r"[*?]|\[.*?\]", "", Path(pattern).name), prefixes[0])
+    sources = [DataSource(entry.weight or Fraction(1), at, corpus, entry.origin) for at in prefixes]
+    if len(sources) == 1 and (entry.weight or is_alone):
+        return sources
+
+    problems = Problems()
+    _find_missing(sources, problems)
+    problems.raise_if_any()
+    sizes = []
+    for prefix in prefixes:
+        with problems.collect():
+            sizes.append(token_count(prefix))
+    problems.raise_if_any()
+    if not any(sizes):
+        raise UserError(f"{entry.origin}: {entry.pattern} holds no tokens.")
+    per_token = entry.weight / sum(sizes) if entry.weight else Fraction(1)
+    pairs = zip(sources, sizes, strict=True)
+    return [replace(source, share=per_token * size) for source, size in pairs if size]
+
+
+def _matches(pattern: str, folder: Path) -> list[Path]:
+    """Prefixes with a .bin or an .idx: one that lacks the other is reported, not passed over."""
+    literal = _absolute(folder / pattern)
+    if os.path.lexists(f"{literal}.idx") or os.path.lexists(f"{literal}.bin"):
+        return [literal]
+    if not glob.has_magic(pattern):
+        return []
+    stem = pattern + "/*" if pattern.endswith("**") else pattern
+    names = {
+        name[:-4]
+        for suffix in (".idx", ".bin")
+        for name in glob.glob(stem + suffix, root_dir=folder, recursive=True)
+    }
+    return [_absolute(folder / name) for name in sorted(names)]
+
+
+def _same_folder(first: Path, second: Path) -> bool:
+    return first.parent.samefile(second.parent)
+
+
+def _absolute(path: Path) -> Path:
+    # ".." after a symbolic link leads out of its target, so it cannot just be cancelled.
+    return path.parent.resolve() / path.name if ".." in path.parts else path.absolute()
+
+
+def _find_missing(sources: Sequence[DataSource], problems: Problems) -> None:
+    for source in sources:
+        prefix = source.prefix
+        absent = [suffix for suffix in (".bin", ".idx") if not os.path.isfile(f"{prefix}{suffix}")]
+        if len(absent) == 1:
+            problems.add(f"{source.origin}: {prefix}{absent[0]} is missing.")
+        elif absent:
+            hint = _hint(prefix) if len(problems.messages) < _MOST_WARNINGS else ""
+            problems.add(f"{source.origin}: {prefix}.bin and .idx are missing.{hint}")
+
+
+def _hint(prefix: Path) -> str:
+    if os.path.isdir(prefix):
+        return f" That is a folder: for the files in it, write {prefix}/*."
+    if os.path.isfile(prefix):
+        return " Raw text goes to --train-data, and a list to --data-file-list."
+    nearby = [name[:-4] for name in glob.glob("*.idx", root_dir=prefix.parent)]
+    as_written = f"{prefix.name}_text_document"
+    return suggest(as_written if as_written in nearby else prefix.name, nearby)
+
+
+def _merge_repeats(sources: list[DataSource]) -> list[DataSource]:
+    """Two readers of one file would repeat each other's samples."""
+    merged: dict[Path, DataSource] = {}
+    repeats = 0
+    for source in sources:
+        first = merged.get(source.prefix)
+        merged[source.prefix] = (
+            replace(first, share=first.share + source.share) if first else source
+        )
+        repeats += first is not None
+        if first and repeats <= _MOST_WARNINGS:
+            moved = (
+                f", in the corpus {first.corpus}" if first.corpus not in ("", source.corpus) else ""
+            )
+            logger.warning(
+                f"{source.origin}: {source.prefix} is listed twice (first at {first.origin}). "
+                f"It gets the sum of its weights{moved}."
+            )
+    if repeats > _MOST_WARNINGS:
+        logger.warning(f"{repeats - _MOST_WARNINGS} more files are listed twice.")
+    return list(merged.values())
+
+
+def _name_corpora(sources: list[DataSource]) -> list[DataSource]:
+    """Name a file without a corpus after itself or, where there are many, after its series."""
+    unnamed = [source.prefix for source in sources if not source.corpus]
+    if len(unnamed) > _MOST_UNNAMED_CORPORA:
+        names = {at: _short_name(re.sub(r"[-_.]\d+|\d{3,}", "", at.name), at) for at in unnamed}
+    else:
+        names = {at: _short_name(at.name, at) for at in unnamed}
+        uses = Counter(names.values())
+        clashing = [at for at in unnamed if uses[names[at]] > 1]
+        common = os.path.commonpath([at.parent for at in clashing]) if clashing else ""
+        names |= {at: at.relative_to(common).as_posix() for at in clashing}
+    return [replace(source, corpus=source.corpus or names[source.prefix]) for source in sources]
+
+
+def _short_name(name: str, prefix: Path) -> str:
+    return re.sub(r"_?text_document$", "", name).strip("-_.") or prefix.parent.name or "data"
+
+
+def _warn_of_near_names(where: str, names: list[str]) -> None:
+    # Names that differ in their numbers (cc-2019, cc-2020) differ on purpose.
+    by_numbers: dict[tuple[str, ...], list[str]] = {}
+    for name in names:
+        by_numbers.setdefault(tuple(re.findall(r"\d+", name)), []).append(name)
+    for group in by_numbers.values():
+        plain = {name: re.sub(r"[-_ .]", "", name.casefold()) for name in group}
+        for place, name in enumerate(group):
+            earlier = {plain[other]: other for other in group[:place]}
+            for near in difflib.get_close_matches(plain[name], earlier, n=1, cutoff=0.87):
+                logger.warning(
+                    f"{where}: the corpus names {earlier[near]} and {name} nearly match. "
+                    "They count as two corpora."
+                )

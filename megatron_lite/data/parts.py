@@ -1,0 +1,135 @@
+"""Opening a blend's files once: to check them, recognize them and cut them into parts."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from megatron_lite.data.dataset_config import DatasetConfig
+from megatron_lite.data.indexed import IndexedFile
+from megatron_lite.data.split import Split
+from megatron_lite.runtime.errors import Problems, UserError
+from megatron_lite.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+_PROBE_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Part:
+    """The stretch of one file that a stream reads."""
+
+    # "<hash of the opening>-<hash of the size and three probes>-<number among equal files>".
+    # It holds no path, so moving or renaming the data changes nothing.
+    key: str
+    prefix: Path
+    tokens: range
+
+    @property
+    def opening(self) -> str:
+        return self.key.partition("-")[0]
+
+    @property
+    def content(self) -> str:
+        return self.key.rpartition("-")[0]
+
+    def sample_count(self, seq_length: int) -> int:
+        """A sample takes seq_length + 1 tokens, all from this part. A shorter part gives one."""
+        return max((len(self.tokens) - 1) // seq_length, int(len(self.tokens) > 1))
+
+
+@dataclass(frozen=True)
+class Ingredient:
+    part: Part
+    corpus: str
+    share: Fraction
+
+
+def cut_files(
+    dataset: DatasetConfig, split: Split, tokenizer: Tokenizer | None, vocab_size: int | None
+) -> tuple[list[Ingredient], list[Ingredient], list[Ingredient]]:
+    """Every file's training, validation and test part. Reports all unfit files at once."""
+    problems = Problems()
+    with problems.collect():
+        dataset.check_files()
+    sets: tuple[list[Ingredient], list[Ingredient], list[Ingredient]] = ([], [], [])
+    copies: dict[str, list[Path]] = {}
+    for source in dataset.sources:
+        if not all(Path(f"{source.prefix}{suffix}").is_file() for suffix in (".bin", ".idx")):
+            continue
+        with problems.collect(), IndexedFile(source.prefix) as file:
+            if tokenizer is not None:
+                file.check_tokenizer(tokenizer)
+            content = _probe(file, vocab_size)
+            key = f"{content}-{len(copies.setdefault(content, []))}"
+            copies[content].append(source.prefix)
+            for ingredients, tokens in zip(sets, split.cut(file), strict=True):
+                part = Part(key, source.prefix, tokens)
+                ingredients.append(Ingredient(part, source.corpus, source.share))
+    problems.raise_if_any()
+    if repeated := [prefixes for prefixes in copies.values() if len(prefixes) > 1]:
+        logger.warning(
+            f"{sum(map(len, repeated))} files look like copies of each other, such as "
+            f"{repeated[0][0]} and {repeated[0][1]}. Each is read as a file of its own."
+        )
+    return sets
+
+
+def check_ids(ids: np.ndarray, prefix: Path, offset: int, vocab_size: int | None) -> None:
+    if vocab_size and len(ids) and (ids.max() >= vocab_size or ids.min() < 0):
+        place = int(np.argmax((ids >= vocab_size) | (ids < 0)))
+        raise UserError(
+            f"{prefix}.bin has the token id {ids[place]} at offset {offset + place}, beyond the "
+            f"vocabulary of {vocab_size}. Use the tokenizer that the file was made with, or "
+            "preprocess it again."
+        )
+
+
+def _probe(file: IndexedFile, vocab_size: int | None) -> str:
+    """Hashing terabytes is out of the question, so look at the start, the middle and the end."""
+    size = file.token_count
+    digest = hashlib.sha256()
+    opening = ""
+    for start in (0, size // 2, max(0, size - _PROBE_TOKENS)):
+        ids = file.tokens(start, min(size, start + _PROBE_TOKENS)).astype("<i8")
+        check_ids(ids, file.prefix, start, vocab_size)
+        digest.update(ids.tobytes())
+        opening = opening or digest.hexdigest()[:10]
+    digest.update(f"{size} {file.sequence_count}".encode())
+    return f"{opening}-{digest.hexdigest()[:12]}"
+
+
+def long_enough(ingredients: list[Ingredient], seq_length: int) -> list[Ingredient]:
+    """Training parts that hold a whole sample. A short file's share stays in its corpus."""
+    kept = [item for item in ingredients if len(item.part.tokens) > seq_length]
+    short = [item for item in ingredients if len(item.part.tokens) <= seq_length]
+    if not short:
+        return kept
+    wanted, left = _corpus_shares(ingredients), _corpus_shares(kept)
+    problems = Problems()
+    for item in short:
+        if item.corpus not in left:
+            problems.add(
+                f"{item.part.prefix} has {len(item.part.tokens)} tokens for training, and one "
+                f"sample takes {seq_length + 1}. Lower --seq-length, give training more of "
+                "--split, or use more data."
+            )
+    problems.raise_if_any()
+    logger.warning(
+        f"Left out {len(short)} of {len(ingredients)} files that are too short for one sample, "
+        f"such as {short[0].part.prefix}. The other files of their corpora take up their shares."
+    )
+    return [
+        Ingredient(item.part, item.corpus, item.share * wanted[item.corpus] / left[item.corpus])
+        for item in kept
+    ]
+
+
+def _corpus_shares(ingredients: list[Ingredient]) -> dict[str, Fraction]:
+    shares: dict[str, Fraction] = {}
+    for item in ingredients:
+        shares[item.corpus] = shares.get(item.corpus, 0) + item.share
+    return shares

@@ -1,0 +1,179 @@
+"""Saving a sample order, and going on from it with today's files and weights."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.data.order import Mix, Phase, SampleOrder
+from megatron_lite.data.parts import Part
+from megatron_lite.runtime.errors import Problems, UserError
+
+logger = logging.getLogger(__name__)
+STATE_VERSION = 1
+_START_AFRESH = "To start a new run from these weights, pass --finetune and another --save."
+
+
+def order_state(order: SampleOrder) -> dict[str, Any]:
+    """Each file's position follows from the phases, so the state is the same at every step."""
+    numbers = {key: number for number, key in enumerate(order.parts)}
+    return {
+        "kind": "blend",
+        "version": STATE_VERSION,
+        "seq_length": order.seq_length,
+        "seed": order.seed,
+        # A string for each file or corpus keeps indented JSON short.
+        "files": [f"{key} {part.tokens.stop} {part.prefix}" for key, part in order.parts.items()],
+        "phases": [
+            {
+                "start": phase.start,
+                "mix": {
+                    corpus: " ".join(f"{numbers[key]}:{weight}" for key, weight in files.items())
+                    for corpus, files in phase.mix.items()
+                },
+            }
+            for phase in order.phases
+        ],
+    }
+
+
+def read_state(state: dict[str, Any]) -> SampleOrder:
+    if state.get("kind") != "blend":
+        raise UserError(f"The checkpoint was trained on examples, not on text. {_START_AFRESH}")
+    if state["version"] > STATE_VERSION:
+        raise UserError(
+            f"The checkpoint's data position has version {state['version']}, and this "
+            f"megatron_lite reads up to {STATE_VERSION}. Upgrade it."
+        )
+    fields = [line.split(" ", 2) for line in state["files"]]
+    parts = {key: Part(key, Path(prefix), range(int(stop))) for key, stop, prefix in fields}
+    keys = list(parts)
+
+    def weights(text: str) -> dict[str, int]:
+        pairs = (pair.split(":") for pair in text.split())
+        return {keys[int(number)]: int(weight) for number, weight in pairs}
+
+    phases = tuple(
+        Phase(phase["start"], {corpus: weights(text) for corpus, text in phase["mix"].items()})
+        for phase in state["phases"]
+    )
+    return SampleOrder(state["seq_length"], state["seed"], parts, phases)
+
+
+def continue_order(
+    saved: SampleOrder, today: SampleOrder, consumed: int, held_out: Sequence[Part]
+) -> SampleOrder:
+    """`saved` for the first `consumed` samples, then today's mix from each file's position."""
+    past = [phase for phase in saved.phases if phase.start < consumed]
+    if not past:
+        return replace(today, phases=(Phase(consumed, today.phases[-1].mix),))
+    keys = _recognize(list(saved.parts.values()), list(today.parts.values()))
+    parts = {keys[key]: replace(part, key=keys[key]) for key, part in today.parts.items()}
+    mix = {
+        corpus: {keys[key]: weight for key, weight in files.items()}
+        for corpus, files in today.phases[-1].mix.items()
+    }
+    _check_continuation(saved, replace(today, parts=parts), consumed, held_out)
+    if _without_names(mix) == _without_names(past[-1].mix):
+        past[-1] = Phase(past[-1].start, mix)
+    else:
+        past.append(Phase(consumed, mix))
+        _log_change(past[-2], past[-1], saved)
+    return replace(saved, parts=saved.parts | parts, phases=tuple(past))
+
+
+def _recognize(saved: list[Part], today: list[Part]) -> dict[str, str]:
+    """For each of today's keys, the run's key of that file.
+
+    Content decides. Among files of equal content, the longest common end of the paths does.
+    """
+    keys: dict[str, str] = {}
+    unclaimed = {part.key: part for part in saved}
+    for depth in range(max(len(part.prefix.parts) for part in today), -1, -1):
+        candidates: dict[tuple[str, ...], list[str]] = {}
+        for part in unclaimed.values():
+            candidates.setdefault(_signature(part, depth), []).append(part.key)
+        for part in today:
+            if part.key not in keys and (found := candidates.get(_signature(part, depth))):
+                keys[part.key] = unclaimed.pop(found.pop(0)).key
+    taken = {part.key for part in saved}
+    for part in today:
+        if part.key not in keys:
+            fresh = (f"{part.content}-{number}" for number in itertools.count())
+            keys[part.key] = next(key for key in fresh if key not in taken)
+            taken.add(keys[part.key])
+    return keys
+
+
+def _signature(part: Part, depth: int) -> tuple[str, ...]:
+    return (part.content, *part.prefix.parts[::-1][:depth])
+
+
+def _without_names(mix: Mix) -> list[list[tuple[str, int]]]:
+    return sorted(sorted(files.items()) for files in mix.values())
+
+
+def _check_continuation(
+    saved: SampleOrder, today: SampleOrder, consumed: int, held_out: Sequence[Part]
+) -> None:
+    problems = Problems()
+    for flag, was, now in (
+        ("--seq-length", saved.seq_length, today.seq_length),
+        ("--seed", saved.seed, today.seed),
+    ):
+        if was != now:
+            problems.add(
+                f"{flag} is {now}, but the run's data order was made with {was}: samples would be "
+                f"repeated and skipped. Pass {flag} {was}. {_START_AFRESH}"
+            )
+    known = [(saved.parts[key], part) for key, part in today.parts.items() if key in saved.parts]
+    if recut := [(was, now) for was, now in known if was.tokens != now.tokens]:
+        was, now = recut[0]
+        problems.add(
+            f"--split, or a separate validation set, now trains on {len(now.tokens)} tokens of "
+            f"{now.prefix}, but the run trained on {len(was.tokens)}: samples would be repeated, "
+            f"or held-out tokens trained on. Split the data as before. {_START_AFRESH}"
+        )
+    gone = [saved.parts[key] for key in saved.counts(consumed) if key not in today.parts]
+    # A file that opens like one that is gone is taken for a longer or shorter version of it.
+    versions = {part.opening: part for part in gone}
+    listed = {part.content for was, part in known}
+    for part in held_out:
+        trained = versions.get(part.opening)
+        if (
+            trained
+            and part.content not in listed
+            and part.tokens
+            and part.tokens.start < trained.tokens.stop
+        ):
+            problems.add(
+                f"The held-out part of {part.prefix} was trained on, as {trained.prefix}. "
+                f"Go on with the earlier data, or validate on other text. {_START_AFRESH}"
+            )
+    problems.raise_if_any()
+    for key, part in today.parts.items():
+        if key not in saved.parts and part.opening in versions:
+            logger.warning(
+                f"{part.prefix} opens like {versions[part.opening].prefix}, which the run has "
+                "trained on, but differs later. It counts as a new file, so shared text may repeat."
+            )
+
+
+def _log_change(before: Phase, after: Phase, saved: SampleOrder) -> None:
+    was, now = before.shares, after.shares
+    lines = [
+        f"  {corpus}: {was.get(corpus, 0):.2%} -> {now.get(corpus, 0):.2%}"
+        for corpus in was | now
+        if before.mix.get(corpus) != after.mix.get(corpus)
+    ]
+    added = after.corpus_of.keys() - before.corpus_of.keys()
+    kinds: dict[str, Iterable[str]] = {
+        "go on from their positions": after.corpus_of.keys() & saved.parts.keys(),
+        "are new": added - saved.parts.keys(),
+        "are dropped": before.corpus_of.keys() - after.corpus_of.keys(),
+    }
+    files = ", ".join(f"{len(list(keys))} {fate}" for fate, keys in kinds.items())
+    title = f"The data mix changes at sample {after.start:,}. Of the files, {files}."
+    logger.info("\n".join([title, *lines]))

@@ -1,0 +1,183 @@
+"""From a run's flags to its training, validation and test streams."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_lite.config.data import DEFAULT_SPLIT, DataConfig
+from megatron_lite.config.options import flag
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.data.batch import SampleStream
+from megatron_lite.data.blend import Blend
+from megatron_lite.data.dataset_config import DatasetConfig
+from megatron_lite.data.list_file import read_words
+from megatron_lite.data.order import SampleOrder
+from megatron_lite.data.parts import Ingredient, cut_files, long_enough
+from megatron_lite.data.reader import DocumentMasks, SampleReader
+from megatron_lite.data.split import Split
+from megatron_lite.runtime.errors import Problems, UserError
+from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.training import datasets_raw
+
+logger = logging.getLogger(__name__)
+_TRAINING_SOURCES = (
+    "data_file_list",
+    "data_path",
+    "data_args_path",
+    "train_data_path",
+    "train_data",
+)
+_MASK_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
+
+
+@dataclass(frozen=True)
+class Datasets:
+    train: SampleStream
+    valid: SampleStream | None
+    test: SampleStream | None
+    tokenizer: Tokenizer | None  # the one to train and export with: fine-tuning may add to it
+
+
+def open_datasets(
+    config: TrainConfig,
+    tokenizer: Tokenizer | None,
+    *,
+    tokens_needed: int | None,
+    encoder_decoder: bool = False,
+) -> Datasets:
+    """`tokens_needed` bounds what is taken from a streamed data set; None takes all of it."""
+    _check_flags(config.data, tokenizer)
+    if config.data.train_data and tokenizer is not None:
+        from megatron_lite.training import finetune_data
+
+        if finetune_data.is_finetuning_data(config):
+            train, valid, tokenizer = finetune_data.open_finetuning_data(
+                config, tokenizer, encoder_decoder=encoder_decoder
+            )
+            return Datasets(train, valid if config.batch.eval_iters else None, None, tokenizer)
+    if encoder_decoder:
+        raise UserError(
+            "An encoder-decoder model trains on prompts and responses, not on plain text. "
+            "Give --train-data such rows."
+        )
+    return _open_text(config, tokenizer, tokens_needed)
+
+
+def _open_text(config: TrainConfig, tokenizer: Tokenizer | None, needed: int | None) -> Datasets:
+    batch = config.batch
+    vocab_size = max(config.model.vocab_size, tokenizer.vocab_size if tokenizer else 0)
+    train, valid, test = _find_parts(config, tokenizer, vocab_size, needed)
+    reader = SampleReader(batch.seq_length, vocab_size, _masks(config.data, tokenizer))
+
+    def evaluation(ingredients: list[Ingredient]) -> Blend | None:
+        samples = batch.eval_iters * max(1, batch.global_batch_size)
+        order = SampleOrder.for_evaluation(ingredients, batch.seq_length, samples)
+        count = sum(sum(files.values()) for files in order.phases[0].mix.values())
+        return Blend(order, reader, count) if count else None
+
+    held_out = tuple(item.part for item in valid + test)
+    train = long_enough(train, batch.seq_length)
+    samples = sum(item.part.sample_count(batch.seq_length) for item in train)
+    order = SampleOrder.for_training(train, batch.seq_length, batch.seed)
+    valid_stream, test_stream = evaluation(valid), evaluation(test)
+    if batch.eval_iters and valid and valid_stream is None:
+        raise UserError(
+            f"{valid[0].part.prefix} has {len(valid[0].part.tokens)} tokens for validation, too "
+            "few to score. Hold out more, as with --split 90,10, or pass --eval-iters 0."
+        )
+    if batch.eval_iters and test and test_stream is None:
+        logger.warning("The test data has too few tokens to score, so there is no final test.")
+    return Datasets(Blend(order, reader, samples, held_out), valid_stream, test_stream, tokenizer)
+
+
+def _find_parts(
+    config: TrainConfig, tokenizer: Tokenizer | None, vocab_size: int, needed: int | None
+) -> tuple[list[Ingredient], list[Ingredient], list[Ingredient]]:
+    data = config.data
+    problems = Problems()
+    own_sets: dict[str, list[Ingredient]] = {}
+    # Before any raw text, whose tokenizing may take hours.
+    for name in ("valid", "test"):
+        if words := getattr(data, f"{name}_data_path"):
+            with problems.collect():
+                dataset = DatasetConfig.from_data_path(words, f"--{name}-data-path")
+                own_sets[name] = cut_files(dataset, Split(), tokenizer, vocab_size)[0]
+    split = _split(data)
+    if data.train_data:
+        problems.raise_if_any()
+    raw_valid = None
+    with problems.collect():
+        if tokenizer is not None and (data.train_data or data.valid_data):
+            raw_valid = datasets_raw.validation_set(config, tokenizer)
+        if raw_valid is not None:
+            own_sets["valid"] = cut_files(raw_valid, Split(), tokenizer, vocab_size)[0]
+            split = Split()
+        if tokenizer is not None and data.train_data:
+            dataset = datasets_raw.training_set(config, tokenizer, split, needed)
+        else:
+            dataset = _indexed_set(data)
+        train, valid, test = cut_files(dataset, split, tokenizer, vocab_size)
+    problems.raise_if_any()
+
+    trained = {item.part.content: item.part.prefix for item in train}
+    for item in (item for ingredients in own_sets.values() for item in ingredients):
+        if item.part.content in trained:
+            problems.add(
+                f"{item.part.prefix} is for validation or test, but the run would train on the "
+                f"same tokens in {trained[item.part.content]}. Name other data, or use --split."
+            )
+    problems.raise_if_any()
+    return (
+        train,
+        own_sets.get("valid", valid if split.valid else []),
+        own_sets.get("test", test if split.test else []),
+    )
+
+
+def _indexed_set(data: DataConfig) -> DatasetConfig:
+    if data.data_file_list:
+        return DatasetConfig.from_file_list(data.data_file_list)
+    if data.data_args_path:
+        words = read_words(Path(data.data_args_path).expanduser())
+        return DatasetConfig.from_data_path(words, data.data_args_path)
+    if data.train_data_path:
+        return DatasetConfig.from_data_path(data.train_data_path, "--train-data-path")
+    return DatasetConfig.from_data_path(data.data_path)
+
+
+def _split(data: DataConfig) -> Split:
+    split = Split.parse(data.split)
+    for name in ("train_data_path", "valid_data_path", "valid_data"):
+        if getattr(data, name):
+            if data.split != DEFAULT_SPLIT and split != Split():
+                logger.warning(
+                    f"With {flag(name)}, --split holds nothing out of the training data."
+                )
+            return Split()
+    return split
+
+
+def _masks(data: DataConfig, tokenizer: Tokenizer | None) -> DocumentMasks | None:
+    switches = [getattr(data, name) for name in _MASK_FLAGS]
+    return DocumentMasks(tokenizer.eod_id, *switches) if tokenizer and any(switches) else None
+
+
+def _check_flags(data: DataConfig, tokenizer: Tokenizer | None) -> None:
+    problems = Problems()
+    given = [flag(name) for name in _TRAINING_SOURCES if getattr(data, name)]
+    if given == ["--data-file-list", "--data-path"]:
+        logger.warning("--data-file-list wins over --data-path, as in Megatron-DeepSpeed.")
+    elif len(given) > 1:
+        problems.add(f"{' and '.join(given)} each name the training data. Give one of them.")
+    elif not given:
+        problems.add("There is no data. Pass --data-file-list, --data-path or --train-data.")
+    if data.valid_data and data.valid_data_path:
+        problems.add("--valid-data and --valid-data-path each name the validation data. Give one.")
+    with problems.collect():
+        Split.parse(data.split)
+    for name in ("train_data", "valid_data", *_MASK_FLAGS):
+        if getattr(data, name) and tokenizer is None:
+            problems.add(
+                f"{flag(name)} needs a tokenizer: pass --tokenizer-type or --tokenizer-model."
+            )
+    problems.raise_if_any()
