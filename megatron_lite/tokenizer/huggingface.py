@@ -40,26 +40,27 @@ class JsonTokenizer(_HuggingFace):
             self._backend = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # The library raises no narrower type.
             raise UserError(f"{name} does not hold a valid tokenizer.json: {error}") from None
+        self._encoder = self._backend
         if isinstance(self._backend.model, tokenizers.models.Unigram):
-            self._backend = tokenizers.Tokenizer.from_str(_without_spelled_controls(definition))
+            self._encoder = tokenizers.Tokenizer.from_str(_without_controls(definition))
         elif isinstance(self._backend.model, tokenizers.models.BPE):
-            self._backend.model.dropout = None
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._backend.encode_special_tokens = True
+            self._encoder.model.dropout = None
+        self._encoder.no_truncation()
+        self._encoder.no_padding()
+        self._encoder.encode_special_tokens = True
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
         ids = {
             role: self._backend.token_to_id(settings[role]) if settings.get(role) else None
             for role in ("bos_token", "eos_token", "sep_token")
         }
         eod_id = ids["sep_token"] if ids["eos_token"] is None else ids["eos_token"]
-        self._find_ends(self._backend.encode(self.probe).ids, ids["bos_token"], eod_id)
+        self._find_ends(self._encoder.encode(self.probe).ids, ids["bos_token"], eod_id)
 
     def encode(self, text: str) -> list[int]:
-        return self._backend.encode(text, add_special_tokens=False).ids
+        return self._encoder.encode(text, add_special_tokens=False).ids
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        return [row.ids for row in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [row.ids for row in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([int(id_) for id_ in ids])
@@ -83,13 +84,13 @@ class JsonTokenizer(_HuggingFace):
         return cls(definition, saved["settings"], saved["name"])
 
 
-def _without_spelled_controls(definition: str) -> str:
+def _without_controls(definition: str) -> str:
     """T5's unigram model lists </s> as a piece like any other, so typed text would become it."""
     parsed = json.loads(definition)
-    controls = {token["content"] for token in parsed["added_tokens"] if token["special"]}
-    for entry in parsed["model"]["vocab"]:
-        if entry[0] in controls:
-            entry[1] = -1e4
+    pieces = parsed["model"]["vocab"]
+    for token in parsed["added_tokens"]:
+        if token["special"] and token["id"] < len(pieces):
+            token["content"] = pieces[token["id"]][0] = "\U0010ffff" + token["content"]
     return json.dumps(parsed)
 
 
