@@ -29,3 +29,18 @@ class BatchConfig:
     eval_interval: int = option(1000, "Steps between validations.", minimum=1)
     eval_iters: int = option(100, "Global batches in a validation; 0 turns it off.", minimum=0)
     seed: int = option(1234, "Seed of initial weights, data order and dropout.", minimum=0)
+
+    def size_at(self, consumed_samples: int) -> int:
+        """The batch of the step that starts after this many samples."""
+        if not self.rampup_batch_size or consumed_samples >= self.rampup_batch_size[2]:
+            return self.global_batch_size
+        start, increment, samples = self.rampup_batch_size
+        # Floating-point division, as in Megatron, so that the batch grows at the same steps.
+        samples_per_size = samples / ((self.global_batch_size - start) // increment)
+        return start + increment * int(consumed_samples / samples_per_size)
+
+    @property
+    def sizes(self) -> range:
+        """Every batch size from the start of the ramp-up to the full one."""
+        start, increment, _ = self.rampup_batch_size or (self.global_batch_size, 1, 0)
+        return range(start, self.global_batch_size + 1, increment)

@@ -10,7 +10,23 @@ class LoggingConfig:
     """Logging."""
 
     log_interval: int = option(100, "Steps between lines of the log and metrics.jsonl.", minimum=1)
-    tensorboard_dir: str | None = option(None, "Write TensorBoard events here.")
+    tensorboard_dir: str | None = option(
+        None, "Where TensorBoard events go. Default: <save>/tensorboard."
+    )
+    tensorboard_log_interval: int = option(
+        1, "Steps between TensorBoard's points, besides the logged steps.", minimum=1
+    )
+    wandb_project: str | None = option(None, "Log to this Weights & Biases project.")
+    wandb_exp_name: str | None = option(None, "The W&B run's name. Default: that of --save.")
+    wandb_entity: str | None = option(None, "The W&B team or user.")
+    wandb_save_dir: str | None = option(None, "Where W&B keeps its files. Default: --save.")
     log_params_norm: bool = option(False, "Log the norm of the weights.")
     log_optimizer_states_to_tensorboard: bool = option(False, "Log norms of the optimizer's state.")
+    peak_tflops: float | None = option(
+        None, "One device's peak TFLOP/s, for MFU. Default: that of a known card.", minimum=1e-6
+    )
     trace_dir: str | None = option(None, "Write a Perfetto trace per rank here.")
+    profile_steps: tuple[int, ...] = option(
+        (), "FIRST LAST: run the torch profiler over these steps, into --trace-dir.", minimum=1
+    )
+    profile_ranks: tuple[int, ...] = option((0,), "Ranks that --profile-steps records.", minimum=0)

@@ -1,0 +1,195 @@
+"""Everything about a run that can be checked without opening a file."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from megatron_lite.config.layout import batch_divides, divisors, layout_faults, nearest_layout
+from megatron_lite.config.options import flag, flatten, options_of, override
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.runtime.errors import Problems
+
+# A run may set at most one option of each group.
+EXCLUSIVE = (
+    ("train_iters", "train_samples", "epochs"),
+    ("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_tokens", "lr_warmup_fraction"),
+    ("lr_decay_iters", "lr_decay_samples", "lr_decay_tokens"),
+    ("lr_wsd_decay_iters", "lr_wsd_decay_samples"),
+    ("override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler"),
+    ("bf16", "fp16", "auto_precision"),
+)
+# Options that would do nothing without another one.
+_NEEDS = {
+    "load": ("load_tag", "exit_on_missing_checkpoint"),
+    "save": ("keep_last", "push_to_hub", "export_hf"),
+    "keep_last": ("keep_every",),
+    "trace_dir": ("profile_steps",),
+    "wandb_project": ("wandb_exp_name", "wandb_entity", "wandb_save_dir"),
+    "lr_constant_plus_cooldown": ("lr_constant_plus_cooldown_frac",),
+    "cooldown_iters": ("cooldown_lr", "cooldown_style"),
+    "sliding_window": ("full_attention_layers",),
+}
+_STYLE_OPTIONS = {
+    "constant": ("lr_constant_plus_cooldown",),
+    "WSD": ("lr_wsd_decay_iters", "lr_wsd_decay_samples", "lr_wsd_decay_style"),
+    "infinite-": (
+        "constant_lr",
+        "lr_cooldown_fraction",
+        "lr_cooldown_tokens",
+        "lr_constant_fraction",
+        "lr_constant_tokens",
+    ),
+}
+
+
+def resolve(config: TrainConfig, world_size: int, *, native: bool = True) -> TrainConfig:
+    """The config with what follows from it filled in, or an error that lists every problem.
+
+    `native=False` is for a transformers model, whose sizes are not in `config.model`.
+    """
+    config = override(config, zero_stage=max(config.parallel.zero_stage, 1))
+    batch, layout = config.batch, config.parallel
+    replicas = max(layout.data_parallel_size(world_size), 1)
+    filled = override(
+        config,
+        global_batch_size=batch.global_batch_size or batch.micro_batch_size * replicas,
+        max_position_embeddings=config.model.max_position_embeddings or batch.seq_length or None,
+    )
+    problems = Problems()
+    for message in itertools.chain(
+        _missing(config, native),
+        _combinations(config),
+        _model(filled) if native else (),
+        _batches(filled),
+        _ranges(config, world_size),
+    ):
+        problems.add(message)
+
+    splittable = native and not config.finetuning.lora_rank
+    faults = list(layout_faults(config, world_size, native=splittable))
+    if faults:
+        nearest = nearest_layout(config, world_size, native=splittable)
+        problems.add(f"{' '.join(faults)} The nearest layout that works has {nearest}.")
+    elif batch.micro_batch_size and not batch_divides(filled, world_size):
+        problems.add(_uneven_batch(filled, replicas))
+    problems.raise_if_any()
+    return filled
+
+
+def _missing(config: TrainConfig, native: bool) -> Iterator[str]:
+    values = flatten(config)
+    sizes = ("num_layers", "hidden_size", "num_attention_heads") if native else ()
+    missing = [
+        flag(name) for name in (*sizes, "seq_length", "micro_batch_size") if not values[name]
+    ]
+    if config.schedule.lr is None:
+        missing.append("--lr")
+    if not any(values[name] for name in ("train_iters", "train_samples", "train_tokens", "epochs")):
+        missing.append("a length (--train-iters, --train-samples, --train-tokens or --epochs)")
+    if missing:
+        yield f"Missing: {', '.join(missing)}. Pass flags, or start from --preset or --config."
+
+
+def _combinations(config: TrainConfig) -> Iterator[str]:
+    options = options_of(TrainConfig)
+    values: dict[str, Any] = flatten(config)
+    chosen = {name for name, value in values.items() if value and value != options[name].default}
+    for group in EXCLUSIVE:
+        given = [flag(name) for name in group if name in chosen]
+        if len(given) > 1:
+            yield f"{' and '.join(given)} exclude each other. Keep one."
+    for needed, names in _NEEDS.items():
+        for name in sorted(chosen.intersection(names)) if needed not in chosen else ():
+            yield f"{flag(name)} does nothing without {flag(needed)}. Add that, or drop it."
+    schedule = config.schedule
+    for style, names in _STYLE_OPTIONS.items():
+        for name in sorted(chosen.intersection(names)):
+            if not schedule.lr_decay_style.startswith(style):
+                yield (
+                    f"{flag(name)} belongs to --lr-decay-style {style.replace('-', '-*')}, not "
+                    f"{schedule.lr_decay_style}. Change the style, or drop the flag."
+                )
+    for name in ("min_lr", "lr_warmup_init", "cooldown_lr"):
+        if schedule.lr is not None and values[name] > schedule.lr:
+            yield f"{flag(name)} {values[name]:g} is above --lr {schedule.lr:g}. Lower it."
+    if config.batch.rampup_batch_size:
+        for name in sorted(chosen & {"lr_warmup_iters", "lr_decay_iters", "lr_wsd_decay_iters"}):
+            yield (
+                f"With --rampup-batch-size steps differ in size, so give {flag(name)} as "
+                f"{flag(name.replace('iters', 'samples'))}."
+            )
+
+
+def _model(config: TrainConfig) -> Iterator[str]:
+    model, seq_length = config.model, config.batch.seq_length
+    heads = model.num_attention_heads
+    if heads and model.hidden_size:
+        if model.hidden_size % heads and not model.kv_channels:
+            yield (
+                f"--num-attention-heads {heads} must divide --hidden-size {model.hidden_size}. "
+                "Change one, or give the head size as --kv-channels."
+            )
+        elif model.use_rotary_position_embeddings and model.rotary_size % 2:
+            yield (
+                f"RoPE turns pairs of channels, and a head has {model.rotary_size} to turn. "
+                "Make it even with --kv-channels or --rotary-percent."
+            )
+        if heads % model.kv_heads:
+            yield f"--num-key-value-heads {model.kv_heads} must divide the {heads} attention heads."
+        if not model.ffn_size:
+            yield f"--hidden-size {model.hidden_size} with --swiglu needs a --ffn-hidden-size."
+    if seq_length > (model.max_position_embeddings or 0):
+        yield (
+            f"--seq-length {seq_length} is above --max-position-embeddings "
+            f"{model.max_position_embeddings}. Lower the first or raise the second."
+        )
+    if model.rope_scaling_type != "none" and not model.use_rotary_position_embeddings:
+        yield "--rope-scaling-type needs --use-rotary-position-embeddings."
+    if model.rope_scaling_type == "none" and model.rope_scaling_factor != 1:
+        yield "--rope-scaling-factor needs a --rope-scaling-type: linear, llama3 or yarn."
+    if model.num_layers and any(layer >= model.num_layers for layer in model.full_attention_layers):
+        yield f"--full-attention-layers counts from 0, so each must be below {model.num_layers}."
+    if 1 in (model.hidden_dropout, model.attention_dropout):
+        yield "--hidden-dropout and --attention-dropout must be below 1."
+
+
+def _batches(config: TrainConfig) -> Iterator[str]:
+    batch = config.batch
+    first, full = batch.global_batch_size, batch.global_batch_size
+    if batch.rampup_batch_size and len(batch.rampup_batch_size) != 3:
+        yield "--rampup-batch-size takes three numbers: START INCREMENT SAMPLES."
+    elif batch.rampup_batch_size:
+        first, increment, _ = batch.rampup_batch_size
+        if not (0 < first < full and increment and (full - first) % increment == 0):
+            yield (
+                f"--rampup-batch-size cannot reach --global-batch-size {full} from {first} in "
+                f"steps of {increment}. Start below it, with an increment that divides the gap."
+            )
+    if batch.train_samples and batch.train_samples < first:
+        yield f"--train-samples {batch.train_samples} is less than one batch of {first}. Raise it."
+
+
+def _uneven_batch(config: TrainConfig, replicas: int) -> str:
+    batch = config.batch
+    micro, full = batch.micro_batch_size, batch.global_batch_size
+    unit = micro * replicas
+    rule = f"--micro-batch-size {micro} x {replicas} data-parallel ranks = {unit}"
+    if full % unit == 0:
+        return f"--rampup-batch-size's start and increment must be multiples of {rule}."
+    fix = f"Use --global-batch-size {max(round(full / unit), 1) * unit}"
+    if full % replicas == 0:
+        smaller = max(size for size in divisors(full // replicas) if size < micro)
+        fix += f", or --micro-batch-size {smaller}, which keeps the result"
+    return f"--global-batch-size {full} must be a multiple of {rule}. {fix}."
+
+
+def _ranges(config: TrainConfig, world_size: int) -> Iterator[str]:
+    skip, profile = config.batch.train_range_to_skip, config.logging.profile_steps
+    if len(skip) % 2 or any(
+        first > last for first, last in zip(skip[::2], skip[1::2], strict=True)
+    ):
+        yield "--train-range-to-skip takes pairs of steps, FIRST LAST, each pair in order."
+    if profile and (len(profile) != 2 or profile[0] > profile[1]):
+        yield "--profile-steps takes two steps, FIRST LAST, with FIRST no later than LAST."
+    if profile and max(config.logging.profile_ranks, default=0) >= world_size:
+        yield f"--profile-ranks counts from 0, so each must be below {world_size}."

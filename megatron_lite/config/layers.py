@@ -1,0 +1,146 @@
+"""The options that a command line or a YAML file gives, and how one lies over another."""
+
+import dataclasses
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.config import megatron_flags
+from megatron_lite.config.checks import EXCLUSIVE
+from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.options import Option, flag, option, options_of
+from megatron_lite.config.spellings import Spellings, translate
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.config.yaml_file import Setting, read_settings
+from megatron_lite.runtime.errors import Problems, UserError, suggest
+
+# Setting one option of a group drops what the layers beneath set of it, so that `--epochs 1`
+# replaces a preset's train_iters.
+_ALTERNATIVES = (
+    *EXCLUSIVE,
+    ("train_iters", "train_samples", "epochs", "train_tokens"),
+    ("data_file_list", "data_path", "data_args_path", "train_data", "train_data_path"),
+)
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class CommandOptions:
+    """Sources of options, and the dry run."""
+
+    preset: str | None = option(None, "Start from these settings.")
+    config: str | None = option(None, "YAML file of options, which wins over the preset.")
+    deepspeed_config: str | None = option(
+        None, "DeepSpeed JSON file; it must agree with the flags."
+    )
+    dry_run: bool = option(False, "Check everything, print the plan, and train nothing.")
+    json: bool = option(False, "Print the plan as one line of JSON.")
+    world_size: int | None = option(None, "Ranks to plan for.", minimum=1, maximum=10**7)
+    gpu_type: str | None = option(None, "Card to plan for, such as h100; lists layouts that fit.")
+
+
+@dataclass(frozen=True)
+class TrainCommand:
+    """Pretrain, continue or fine-tune a model."""
+
+    command: CommandOptions = field(default_factory=CommandOptions)
+    run: TrainConfig = field(default_factory=TrainConfig)
+    spellings: Spellings = field(default_factory=Spellings)
+
+
+@dataclass
+class Layer:
+    values: dict[str, Any] = field(default_factory=dict)  # typed options of TrainCommand
+    unimplemented: dict[str, list[str]] = field(default_factory=dict)  # Megatron's, with its words
+
+    def over(self, beneath: "Layer") -> "Layer":
+        values = translate(self.values, beneath.values)
+        replaced = {
+            name for group in _ALTERNATIVES if any(map(values.get, group)) for name in group
+        }
+        kept = {name: value for name, value in beneath.values.items() if name not in replaced}
+        return Layer(kept | values, beneath.unimplemented | self.unimplemented)
+
+
+def flag_layer(argv: Sequence[str], command: str, problems: Problems) -> Layer:
+    layer, options = Layer(), _options_by_spelling()
+    ours: list[str] = []
+    words = ours
+    for word in argv:
+        if not word.startswith("--"):
+            words.append(word)
+            continue
+        typed, equals, value = word.partition("=")
+        name = typed[2:].replace("-", "_")
+        opposite = options.get(name[3:] if name.startswith("no_") else f"no_{name}")
+        if name in options or (opposite and opposite.kind is bool):
+            # argparse would take `--x=a b` for one value and a stray word.
+            is_list = equals and name in options and options[name].is_list
+            ours += [typed, value] if is_list else [word]
+            words = ours
+            continue
+        words = [value] if equals else []
+        if megatron_flags.is_unimplemented(name):
+            layer.unimplemented[name] = words
+        elif name != "local_rank":  # Launchers pass it, and set the variable too.
+            known = map(flag, [*options, *megatron_flags.NAMES])
+            problems.add(f"Unknown flag {typed}.{suggest(flag(name), known)}")
+    with problems.collect():
+        layer.values = parse_flags(TrainCommand, ours, command)
+    return layer
+
+
+def yaml_layer(path: Path, problems: Problems) -> Layer:
+    layer, options = Layer(), _options_by_spelling()
+    places: dict[str, str] = {}
+    for setting in read_settings(path, [part.name for part in dataclasses.fields(TrainConfig)]):
+        found = options.get(setting.name)
+        name = found.name if found else setting.name
+        try:
+            if name in places:
+                raise UserError(f"{name} is set again, after {places[name]}. Keep one.")
+            if name == "config":
+                raise UserError("one config file cannot name another; it can name a preset.")
+            if found:
+                layer.values[name] = _convert(found, setting)
+            elif megatron_flags.is_unimplemented(name):
+                truth = _TRUTHS.get(str(setting.value).lower())
+                if truth is not False and setting.value is not None:
+                    layer.unimplemented[name] = [] if truth else [str(setting.value)]
+            else:
+                known = [*options, *megatron_flags.NAMES]
+                raise UserError(f"unknown key {name}.{suggest(name, known)}")
+        except UserError as error:
+            problems.add(f"{setting.place}: {error}")
+        places[name] = setting.place
+    return layer
+
+
+def _options_by_spelling() -> dict[str, Option]:
+    options = options_of(TrainCommand)
+    return {alias: found for found in options.values() for alias in found.aliases} | options
+
+
+def _convert(found: Option, setting: Setting) -> Any:
+    value: Any = setting.value
+    if value is None and not found.is_optional:
+        raise UserError(f"{found.name} has no value. Give one, or remove the line.")
+    if found.kind is bool:
+        value = _TRUTHS.get(str(value).lower(), value)
+    elif found.name == "split" and isinstance(value, list):
+        value = ",".join(value)
+    elif found.is_list and isinstance(value, str):
+        # Words on one line, as on the command line. Other lists hold paths, which may have spaces.
+        if found.kind is not str:
+            value = value.split()
+        elif found.name.endswith("data_path") and re.match(r"[\d.eE+-]+\s", value):
+            try:
+                value = shlex.split(value)
+            except ValueError:
+                raise UserError(
+                    f"{found.name} has an unclosed quote. Write it as a list."
+                ) from None
+    return found.convert(value)

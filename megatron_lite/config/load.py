@@ -1,0 +1,171 @@
+"""From the words of a `train` command line to the run that they ask for."""
+
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.config import megatron_flags
+from megatron_lite.config.ds_config import ACCUMULATION, DeepSpeedFile, read_ds_config
+from megatron_lite.config.help import train_help
+from megatron_lite.config.layers import CommandOptions, Layer, flag_layer, yaml_layer
+from megatron_lite.config.options import build, flag, options_of
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.config.traps import trap_warnings
+from megatron_lite.config.yaml_file import PRESETS, preset_names
+from megatron_lite.runtime.errors import Problems, UserError, suggest
+from megatron_lite.runtime.launch import detect_launch
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    values: dict[str, Any]  # the options of TrainConfig that were given; no defaults
+    notices: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    dry_run: bool = False
+    json: bool = False
+    world_size: int | None = None  # the ranks to plan for; None in a real run
+    gpu_type: str | None = None
+
+    def config(self, base: Mapping[str, Any] | None = None) -> TrainConfig:
+        """The run's config. `base`, such as a loaded model's architecture, lies beneath."""
+        return build(TrainConfig, {**(base or {}), **self.values})
+
+
+def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequest:
+    """Read the preset, the YAML file, the flags and DeepSpeed's JSON. `--help` prints and exits."""
+    _answer_help(argv)
+    problems = Problems()
+    flags = flag_layer(argv, command, problems)
+    file = Layer()
+    if flags.values.get("config"):
+        with problems.collect():
+            file = yaml_layer(Path(flags.values["config"]), problems)
+    chosen = file.values | flags.values
+    asked = build(CommandOptions, _only(CommandOptions, chosen))
+    preset = Layer()
+    with problems.collect():
+        preset = _preset_layer(asked.preset, problems).over(Layer())
+    accepted = megatron_flags.judge(file.unimplemented | flags.unimplemented, problems)
+    deepspeed = None
+    with problems.collect():
+        explicit = flags.over(file.over(Layer()))
+        if asked.deepspeed_config:
+            deepspeed = read_ds_config(Path(asked.deepspeed_config), explicit.values, problems)
+    is_plan = asked.dry_run or command != "train"
+    for name in ("json", "world_size", "gpu_type"):
+        if chosen.get(name) and not is_plan:
+            problems.add(f"{flag(name)} is for --dry-run. Add that, or drop the flag.")
+    problems.raise_if_any()
+
+    beneath = Layer(deepspeed.values).over(preset) if deepspeed else preset
+    values = _only(TrainConfig, flags.over(file.over(beneath)).values)
+    notices = []
+    if accepted or (deepspeed and deepspeed.accepted):
+        notices.append(
+            megatron_flags.describe_accepted(accepted, deepspeed.accepted if deepspeed else ())
+        )
+    if values.get("zero_stage") == 0:
+        notices.append("ZeRO stage 0 runs as stage 1: the same result in less memory.")
+    if project := _wandb_project_from_environment(values):
+        values["wandb_project"] = project
+        notices.append(f"Logging to the W&B project {project}, which the environment names.")
+
+    world_size = _world_size(asked, build(TrainConfig, values), deepspeed, is_plan)
+    if deepspeed and deepspeed.accumulation_steps:
+        values |= _complete_batch(build(TrainConfig, values), deepspeed, world_size)
+    config = build(TrainConfig, values)
+    spelled = {name for name, value in chosen.items() if value is not False}
+    spelled |= {*accepted, *preset.values, *(values.keys() & {"optimizer"})}
+    warnings = [*trap_warnings(config, spelled), *_json_warnings(config, deepspeed)]
+    return TrainRequest(
+        values,
+        tuple(notices),
+        tuple(warnings),
+        asked.dry_run,
+        asked.json,
+        world_size if is_plan else None,
+        asked.gpu_type,
+    )
+
+
+def _answer_help(argv: Sequence[str]) -> None:
+    for word, following in zip(argv, [*argv[1:], ""], strict=False):
+        if word in ("-h", "--help"):
+            print(train_help(following))
+            raise SystemExit(0)
+
+
+def _only(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name in options_of(config_class)}
+
+
+def _preset_layer(name: str | None, problems: Problems) -> Layer:
+    if name is None:
+        return Layer()
+    names = preset_names()
+    if name not in names:
+        raise UserError(
+            f"Unknown --preset {name}.{suggest(name, names)} Presets: {', '.join(names)}."
+        )
+    return yaml_layer(PRESETS / f"{name}.yaml", problems)
+
+
+def _wandb_project_from_environment(values: Mapping[str, Any]) -> str | None:
+    """The ALCF scripts name the project this way, with no flag."""
+    project = os.environ.get("WB_PROJECT") or os.environ.get("WANDB_PROJECT")
+    if not project or values.get("wandb_project") or os.environ.get("WANDB_MODE") == "disabled":
+        return None
+    return project if importlib.util.find_spec("wandb") else None
+
+
+def _world_size(
+    asked: CommandOptions, config: TrainConfig, deepspeed: DeepSpeedFile | None, is_plan: bool
+) -> int:
+    """The launcher's ranks; for a plan, those asked for, or the fewest that the settings allow."""
+    launched = detect_launch().world_size
+    if asked.world_size or launched > 1 or not is_plan:
+        return asked.world_size or launched
+    layout, batch = config.parallel, config.batch
+    replicas = 1
+    if deepspeed and deepspeed.accumulation_steps and batch.micro_batch_size:
+        per_replica = batch.micro_batch_size * deepspeed.accumulation_steps
+        replicas = max(batch.global_batch_size // per_replica, 1)
+    return replicas * layout.tensor_model_parallel_size * layout.pipeline_model_parallel_size
+
+
+def _complete_batch(config: TrainConfig, file: DeepSpeedFile, world_size: int) -> dict[str, int]:
+    """DeepSpeed's rule: batch = micro-batch x accumulation steps x data-parallel ranks."""
+    replicas = config.parallel.data_parallel_size(world_size)
+    steps = file.accumulation_steps or 1
+    micro, full = config.batch.micro_batch_size, config.batch.global_batch_size
+    if not replicas or not (micro or full):
+        return {}  # The checks of the layout and of required flags say so.
+    micro = micro or max(full // (steps * replicas), 1)
+    if full and full != micro * steps * replicas:
+        raise UserError(
+            f'{file.path} has "{ACCUMULATION}": {steps}, but with --micro-batch-size {micro} and '
+            f"{replicas} data-parallel ranks (world size {world_size}) that is a batch of "
+            f"{micro * steps * replicas}, not --global-batch-size {full}. Remove that key, and it "
+            "is worked out for any number of ranks."
+        )
+    return {"micro_batch_size": micro, "global_batch_size": micro * steps * replicas}
+
+
+def _json_warnings(config: TrainConfig, file: DeepSpeedFile | None) -> list[str]:
+    if file is None:
+        return []
+    warnings = [
+        f'The "{block}" block of {file.path} is not used: the flags decide, as in Megatron.'
+        for block in file.unused_blocks
+    ]
+    if "clip_grad" not in file.values:
+        clip_grad = config.optimizer.clip_grad
+        warnings.append(
+            f'{file.path} has no "gradient_clipping", so --clip-grad {clip_grad:g} '
+            "applies. Megatron-DeepSpeed ignores the flag then, and clips at 1.0 (DeepSpeed since "
+            "June 2026) or not at all (before): --clip-grad 1 or --clip-grad 0 gives those."
+        )
+    return warnings

@@ -1,0 +1,113 @@
+"""Megatron's flags that are not options of ours: those that change no result, and those refused."""
+
+from collections.abc import Mapping, Sequence
+
+from megatron_lite.config.options import flag
+from megatron_lite.runtime.errors import Problems
+
+
+def _by_name(groups: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name.replace("-", "_"): reason for reason, names in groups.items() for name in names.split()
+    }
+
+
+# Reason -> flags. A trailing = marks a flag that takes a value, and ? one that may.
+_NO_EFFECT = _by_name({
+    "kernels are chosen automatically": """
+        no-bias-gelu-fusion no-bias-dropout-fusion no-masked-softmax-fusion no-rope-fusion
+        no-gradient-accumulation-fusion no-bias-swiglu-fusion no-persist-layer-norm
+        disable-mem-efficient-ln use-flash-attn use-flash-attn-v1 use-flash-attn-v2
+        use-flash-attn-triton use-flash-attn-builder attention-softmax-in-fp32 use-mcore-models
+        transformer-impl= attention-backend= no-query-key-layer-scaling cross-entropy-loss-fusion
+        apply-query-key-layer-scaling""",
+    "always so": """
+        deepspeed no-pipeline-parallel use-distributed-optimizer exit-signal-handler
+        accumulate-allreduce-grads-in-fp32 calculate-per-token-loss use-checkpoint-args
+        log-timers-to-tensorboard log-batch-size-to-tensorboard log-memory-to-tensorboard
+        log-validation-ppl-to-tensorboard log-world-size-to-tensorboard log-throughput""",
+    "memory and transport are ours to arrange": """
+        sequence-parallel deepspeed-activation-checkpointing partition-activations
+        contigious-checkpointing checkpoint-in-cpu distribute-saved-activations
+        no-async-tensor-model-parallel-allreduce overlap-p2p-communication overlap-grad-reduce
+        overlap-param-gather num-layers-per-virtual-pipeline-stage= DDP-impl=
+        empty-unused-memory-level= distributed-backend= zero-reduce-scatter
+        zero-reduce-bucket-size= zero-contigious-gradients mmap-warmup num-workers=
+        tensorboard-queue-size= timing-log-level= ckpt-format=""",
+    "--recompute-granularity covers every layer": """
+        recompute-method= recompute-num-layers= checkpoint-num-layers=""",
+    "dropout is seeded from the step": "no-load-rng no-save-rng",
+    "use --profile-steps": "profile?",
+    "not logged": "log-num-zeros-in-grad",
+    "unused in Megatron too": "no-load-lr-state timescale= expert-interval=",
+    "files are always blended and shuffled": "blend-sample-in-corpus shuffle-sample-in-corpus",
+})  # fmt: skip
+NO_EFFECT = {name.rstrip("=?"): reason for name, reason in _NO_EFFECT.items()}
+
+_NO_EXPERTS = (
+    "the decoder has no experts (a transformers mixture of experts trains with --hf-model)"
+)
+REFUSED = _by_name({
+    "the decoder has no such variant": """
+        squared-relu apply-layernorm-1p apply-residual-connection-post-layernorm
+        no-position-embedding init-method-xavier-uniform""",
+    "the precisions are --bf16, --fp16 and fp32, each with an fp32 loss and master weights": """
+        fp32-residual-connection embedding-weights-in-fp32 fp16-lm-cross-entropy fp8-e4m3
+        fp8-hybrid fp8-format""",
+    "weight decay is constant; set --weight-decay": "start-weight-decay end-weight-decay",
+    "there is no rate finder; compare short runs with `megatron-lite plot`": "lr-finder",
+    "there is no distillation": "kd mos",
+    "every step takes whole samples of --seq-length": """
+        random-ltd data-efficiency-curriculum-learning""",
+    "use --finetune to take the weights and count from step 0": "reset-iteration",
+    "use `megatron-lite evaluate perplexity` to score without training": "skip-train",
+    "point --load at the ordinary checkpoint, which loads on any layout": "universal-checkpoint",
+    "use --epochs": "train-data-exact-num-epochs",
+    "use --rampup-batch-size START INCREMENT SAMPLES": "step-batch-size-schedule",
+})  # fmt: skip
+
+# Accepted only with values that leave things as they are here.
+ONLY: dict[str, tuple[tuple[str, ...], str]] = {
+    "num_experts": (("1",), _NO_EXPERTS),
+    "topk": (("1",), _NO_EXPERTS),
+    "expert_model_parallel_size": (("1",), _NO_EXPERTS),
+    "ds_sequence_parallel_size": (("1",), "use --tensor-model-parallel-size for long sequences"),
+    "context_parallel_size": (("1",), "use --tensor-model-parallel-size for long sequences"),
+    "weight_decay_incr_style": (("constant",), REFUSED["start_weight_decay"]),
+    "dataloader_type": (("single",), "there is one data order, which is new in each epoch"),
+    "vocab_extra_ids": (("0",), "use --vocab-size for rows beyond the tokenizer's"),
+    "data_impl": (("mmap", "infer"), "only memory-mapped indexed files are read"),
+}
+NAMES = (*NO_EFFECT, *REFUSED, *ONLY)
+
+
+def is_unimplemented(name: str) -> bool:
+    return name in NAMES or name.startswith("moe_")
+
+
+def judge(given: Mapping[str, Sequence[str]], problems: Problems) -> dict[str, str]:
+    """Why each of these flags, given with its words, changes no result; the rest are problems."""
+    accepted = {}
+    for name, words in given.items():
+        typed = " ".join([flag(name), *words])
+        if name in NO_EFFECT:
+            counts = (1,) if f"{name}=" in _NO_EFFECT else (0, 1) if name == "profile" else (0,)
+            if len(words) not in counts:
+                problems.add(f"{typed}: that flag takes {'one' if 1 in counts else 'no'} value.")
+            accepted[name] = NO_EFFECT[name]
+        elif name in ONLY and len(words) == 1 and words[0] in ONLY[name][0]:
+            accepted[name] = "always so"
+        else:
+            reason = ONLY[name][1] if name in ONLY else REFUSED.get(name, _NO_EXPERTS)
+            problems.add(f"{typed} is not supported, and would change the run: {reason}.")
+    return accepted
+
+
+def describe_accepted(accepted: Mapping[str, str], json_keys: Sequence[str]) -> str:
+    groups: dict[str, list[str]] = {}
+    for name, reason in accepted.items():
+        groups.setdefault(reason, []).append(flag(name))
+    if json_keys:
+        groups["in the DeepSpeed JSON"] = list(json_keys)
+    parts = [f"{' '.join(names)} ({reason})" for reason, names in groups.items()]
+    return "Accepted, and changing no result: " + "; ".join(parts) + "."

@@ -1,0 +1,77 @@
+"""The arithmetic in a token, and how fast common cards can do it."""
+
+import re
+from dataclasses import dataclass
+
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.runtime.errors import UserError, suggest
+
+
+@dataclass(frozen=True)
+class Card:
+    """Vendors' dense peak rates. `tflops_32` is TF32's where the card has it."""
+
+    name: str
+    memory_gb: float  # 2^30 bytes, as `peak_memory_gb` counts them
+    tflops_16: float
+    tflops_32: float
+    link_gbps: float  # GB/s each way between the cards of a host
+    pattern: str  # of the name that the driver reports
+    has_bf16: bool = True
+
+    def peak_tflops(self, config: TrainConfig) -> float:
+        precision = config.precision
+        sixteen_bit = precision.bf16 or precision.fp16 or precision.auto_precision
+        return self.tflops_16 if sixteen_bit else self.tflops_32
+
+
+# The first match wins, so a variant comes before its family.
+CARDS = (
+    Card("b200", 178, 2250, 1100, 900, r"\bB200"),
+    Card("gh200", 95, 989, 495, 450, r"\bGH200"),
+    Card("h200", 140, 989, 495, 450, r"\bH200(?! NVL)"),
+    Card("h100-pcie", 79, 756, 378, 50, r"\bH100 PCIe"),
+    Card("h100", 79, 989, 495, 450, r"\bH100(?! NVL)"),
+    Card("a100-40gb", 39.4, 312, 156, 300, r"\bA100.*40GB"),
+    Card("a100-80gb", 79, 312, 156, 300, r"\bA100\b"),
+    Card("l40s", 44.4, 362, 183, 25, r"\bL40S"),
+    Card("l4", 22, 121, 60, 25, r"\bL4\b"),
+    Card("a10", 22, 125, 62.5, 25, r"\bA10\b"),
+    Card("rtx4090", 23.5, 165, 83, 25, r"RTX 4090$"),
+    Card("rtx3090", 23.5, 71, 36, 25, r"RTX 3090$"),
+    Card("v100-16gb", 15.7, 125, 15.7, 150, r"\bV100.*16GB", has_bf16=False),
+    Card("v100-32gb", 31.7, 125, 15.7, 150, r"\bV100", has_bf16=False),
+    Card("t4", 14.7, 65, 8.1, 12, r"\bT4\b", has_bf16=False),
+    Card("mi300x", 191, 1307, 163, 448, r"MI300X"),
+    Card("mi250x", 63, 191.5, 48, 100, r"MI250X"),  # one of its two dies, which is one rank
+)
+
+
+def card_of_device(device_name: str) -> Card | None:
+    return next((card for card in CARDS if re.search(card.pattern, device_name)), None)
+
+
+def card_named(gpu_type: str) -> Card:
+    by_name = {card.name: card for card in CARDS}
+    card = by_name.get(gpu_type.lower()) or card_of_device(gpu_type.upper())
+    if card is None:
+        raise UserError(
+            f"Unknown --gpu-type {gpu_type}.{suggest(gpu_type.lower(), by_name)} "
+            f"Known: {', '.join(by_name)}."
+        )
+    return card
+
+
+def flops_per_token(config: TrainConfig) -> float | None:
+    """Megatron's count of a forward and backward pass: no recomputation, attention not halved.
+
+    None for LoRA and transformers models, which the formula does not describe.
+    """
+    model = config.model
+    if not model.num_layers or config.finetuning.lora_rank:
+        return None
+    queries, keys = model.num_attention_heads * model.head_size, model.kv_heads * model.head_size
+    columns = 2 * queries + 2 * keys + (3 if model.swiglu else 2) * model.ffn_size
+    layer = model.hidden_size * columns + 2 * config.batch.seq_length * queries
+    vocabulary = model.padded_vocab_size(config.parallel.tensor_model_parallel_size)
+    return 6.0 * (model.num_layers * layer + vocabulary * model.hidden_size)

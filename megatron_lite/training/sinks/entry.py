@@ -1,0 +1,36 @@
+"""What TrainingMetrics hands to each place that it writes to."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Entry:
+    # A "tick" is a step between logged ones.
+    kind: Literal["step", "tick", "valid", "test"]
+    iteration: int
+    consumed_samples: int
+    consumed_tokens: int
+    values: dict[str, Any]  # under the keys of metrics.jsonl: numbers, or dicts of numbers
+    extras: dict[str, float] = field(default_factory=dict)  # under names that the caller chose
+
+    def numbers(self) -> dict[str, float]:
+        """The values that are known, with those of a dict under `key/name`."""
+        numbers = {}
+        for key, value in self.values.items():
+            if isinstance(value, dict):
+                numbers |= {f"{key}/{name}": number for name, number in value.items()}
+            elif value is not None:
+                numbers[key] = value
+        return numbers
+
+
+class Sink:
+    def write(self, entry: Entry) -> None:
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        """Put what was written on disk."""
+
+    def close(self, failed: bool) -> None:
+        """Called once; `failed` says whether an error ended the run."""
