@@ -1,0 +1,117 @@
+"""`megatron-lite convert`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from megatron_lite.config.export import ExportConfig
+from megatron_lite.config.flags import parse_config
+from megatron_lite.config.options import REQUIRED, flag, option
+from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.runtime.atomic import refuse_existing
+from megatron_lite.runtime.errors import Problems
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+@dataclass(frozen=True)
+class ConvertConfig:
+    """Convert a model between our format, Hugging Face's and Megatron's, and check the result."""
+
+    input: str = option(
+        REQUIRED, "Run folder or checkpoint (ours or Megatron's), or Hugging Face id or folder."
+    )
+    output: str = option(REQUIRED, "Folder to write.")
+    to: Literal["hf", "native", "megatron"] = option(REQUIRED, "Format to write.")
+    dtype: Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"] | None = option(
+        None, "Type of the weights. Default: the model's own."
+    )
+    iteration: int | None = option(None, "Take this step's checkpoint, not the newest.", minimum=0)
+    load_tag: str | None = option(None, "Take the checkpoint in this folder of --input.")
+    overwrite: bool = option(False, "Replace --output if it exists.")
+    no_verify: bool = option(False, "Do not compare logits. Tensors are checked all the same.")
+    tensor_model_parallel_size: int | None = option(
+        None,
+        "--to megatron: ranks that share a layer. Default: a Megatron input's, or 1.",
+        minimum=1,
+    )
+    pipeline_model_parallel_size: int | None = option(
+        None, "--to megatron: pipeline stages. Default: a Megatron input's, or 1.", minimum=1
+    )
+    no_pipeline_parallel: bool | None = option(
+        None,
+        "--to megatron: write the layout of a job with this flag, as is the default for one "
+        "stage. --pipeline-parallel writes a file a layer even then.",
+    )
+    push_to_hub: str | None = option(None, "--to hf: upload the result to this repository.")
+    public: bool = option(False, "Make the --push-to-hub repository public.")
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+
+
+def run(argv: Sequence[str]) -> None:
+    config = parse_config(ConvertConfig, argv, "convert")
+    output = Path(config.output).expanduser()
+    export = ExportConfig(push_to_hub=config.push_to_hub, public=config.public)
+    _check(config, output, export)
+
+    from megatron_lite.convert.publish import publish
+    from megatron_lite.convert.sources import open_source
+    from megatron_lite.tokenizer import load_tokenizer
+
+    tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer.names_a_tokenizer else None
+    source = open_source(
+        config.input,
+        tag=config.load_tag if config.iteration is None else str(config.iteration),
+        tokenizer=tokenizer,
+        training_state=config.to == "native",
+    )
+    settings: dict[str, Any] = {
+        "overwrite": config.overwrite,
+        "dtype": config.dtype and _DTYPES.get(config.dtype, config.dtype),
+        "tokenizer": tokenizer,
+        "compare_logits": not config.no_verify,
+    }
+
+    from megatron_lite.convert.export import export_hf, export_native
+    from megatron_lite.convert.megatron_export import choose_layout, export_megatron
+
+    if config.to == "megatron":
+        sizes = (config.tensor_model_parallel_size, config.pipeline_model_parallel_size)
+        layout = choose_layout(source, *sizes, config.no_pipeline_parallel)
+        report = export_megatron(source, output, layout, **settings)
+    else:
+        report = (export_hf if config.to == "hf" else export_native)(source, output, **settings)
+    print("\n".join(report), flush=True)
+    publish(output, export)
+
+
+def _check(config: ConvertConfig, output: Path, export: ExportConfig) -> None:
+    from megatron_lite.convert.publish import check_publishable
+
+    problems = Problems()
+    only_for = {
+        "megatron": (
+            "tensor_model_parallel_size",
+            "pipeline_model_parallel_size",
+            "no_pipeline_parallel",
+        ),
+        "hf": ("push_to_hub",),
+    }
+    for target, names in only_for.items():
+        for name in names:
+            if config.to != target and getattr(config, name) is not None:
+                problems.add(f"{flag(name)} is only for --to {target}.")
+    if config.iteration is not None and config.load_tag is not None:
+        problems.add("--iteration and --load-tag both choose the checkpoint. Pass one.")
+    if config.tokenizer.add_tokens:
+        problems.add("--add-tokens needs training for its new rows. Pass it to `train`.")
+    held = (Path(config.input).expanduser().resolve(), Path.cwd())
+    with problems.collect():
+        if not config.overwrite:
+            refuse_existing(output)
+    if any(path.is_relative_to(output.resolve()) for path in held):
+        problems.add(f"--output {output} holds the input or the working folder. Choose another.")
+    with problems.collect():
+        check_publishable(export)
+    problems.raise_if_any()

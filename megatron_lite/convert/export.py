@@ -1,0 +1,156 @@
+"""Write any stored model as a Hugging Face folder, or as a checkpoint of ours."""
+
+import logging
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.checkpoint.source import ModelSource
+from megatron_lite.checkpoint.store import Checkpoint, write_checkpoint
+from megatron_lite.convert.fitting import Fitted
+from megatron_lite.convert.hf_families import FAMILIES, read_config, write_config
+from megatron_lite.convert.hf_names import HfTensor, hf_tensors
+from megatron_lite.convert.hf_source import HfSource
+from megatron_lite.convert.model_card import model_card
+from megatron_lite.convert.safetensors_files import SHARD_BYTES, write_shards
+from megatron_lite.convert.stored import dtype_name
+from megatron_lite.convert.verify import compare_tokenizers, verify
+from megatron_lite.runtime.atomic import atomic_directory, write_json, write_text
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def export_hf(
+    source: ModelSource,
+    output: Path,
+    *,
+    overwrite: bool = False,
+    dtype: str | None = None,
+    tokenizer: Tokenizer | None = None,
+    compare_logits: bool = True,
+    shard_bytes: int = SHARD_BYTES,
+) -> list[str]:
+    """Returns the lines that say what was checked. `tokenizer` replaces the source's."""
+    details = source.hub_details()
+    if tokenizer is not None and _differs(tokenizer, source):
+        details = _without_token_ids(details)
+    tokenizer = checked_tokenizer(source, tokenizer)
+    stated = write_config(source.model_config, details.get("family"))
+    family = stated["model_type"]
+    if details.get("family", family) != family:
+        logger.warning("The model is written as %s: %s cannot hold it.", family, details["family"])
+    meant = Fitted(source, read_config(stated, family), dtype or usual_dtype(source))
+    layout = hf_tensors(FAMILIES[family].names, meant.model_config)
+
+    with atomic_directory(output, overwrite=overwrite) as folder:
+        makers = {name: partial(_hf_tensor, meant, held) for name, held in layout.items()}
+        write_shards(folder, makers, shard_bytes)
+        stored = dtype_name(meant.weight("layers.0.attention.key.weight"))
+        stated |= {"dtype": stored, "torch_dtype": stored}
+        trained = bool(source.progress and source.progress.iteration)
+        _write_configs(folder, stated, details, tokenizer, trained)
+        write_text(folder / "README.md", model_card(source))
+        report = verify(source, meant, HfSource(str(folder)), compare_logits)
+        if tokenizer is not None:
+            tokenizer.save_hf(folder)
+            report.append(compare_tokenizers(tokenizer, folder))
+    return [f"Wrote {output}: {stated['architectures'][0]} in {stored}.", *report]
+
+
+def export_native(
+    source: ModelSource,
+    output: Path,
+    *,
+    overwrite: bool = False,
+    dtype: str | None = None,
+    tokenizer: Tokenizer | None = None,
+    compare_logits: bool = True,
+) -> list[str]:
+    tokenizer = checked_tokenizer(source, tokenizer)
+    meant = Fitted(source, source.model_config, dtype)
+    with atomic_directory(output, overwrite=overwrite) as folder:
+        # A checkpoint of ours that is written as it is keeps the options of its run.
+        path = write_checkpoint(meant if dtype else source, folder, tokenizer)
+        report = verify(source, meant, Checkpoint(path), compare_logits)
+    state = "with" if source.optimizer else "without"
+    return [f"Wrote {output / path.name}, {state} optimizer state.", *report]
+
+
+def checked_tokenizer(source: ModelSource, given: Tokenizer | None) -> Tokenizer | None:
+    tokenizer = given or source.tokenizer()
+    if tokenizer is None:
+        logger.warning("%s has no tokenizer; --tokenizer-model adds one.", source.description)
+    elif given and given.vocab_size > source.model_config.vocab_size:
+        raise UserError(
+            f"--tokenizer-model has {given.vocab_size:,} tokens, but {source.description} has only "
+            f"{source.model_config.vocab_size:,} embedding rows. Pass the tokenizer it was "
+            "trained with."
+        )
+    return tokenizer
+
+
+def usual_dtype(source: ModelSource) -> str | None:
+    """None, which is "as stored", unless master weights stand for a 16-bit model.
+
+    That is so when a run computed in the dtype that its base model came in. A run in fp32 is
+    not rounded: the export would not be the model that was validated.
+    """
+    original = source.hub_details().get("dtype")
+    if not isinstance(source, Checkpoint) or original not in ("bfloat16", "float16"):
+        return None
+    if "bf16" not in source.config:  # It was converted, and not trained here.
+        return None if "family" in source.hub_details() else original
+    return original if source.config.get("bf16" if original == "bfloat16" else "fp16") else None
+
+
+def _hf_tensor(source: ModelSource, held: HfTensor) -> Tensor:
+    parts = [source.weight(name) for name in held.rows]
+    tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return tensor.T.contiguous() if held.transposed else tensor
+
+
+def _differs(tokenizer: Tokenizer, source: ModelSource) -> bool:
+    try:
+        own = source.tokenizer()
+    except UserError:  # A damaged tokenizer is a good reason to pass another.
+        return False
+    return own is not None and own.fingerprint != tokenizer.fingerprint
+
+
+def _without_token_ids(details: dict[str, Any]) -> dict[str, Any]:
+    return details | {
+        part: {key: value for key, value in details[part].items() if key not in _TOKEN_IDS}
+        for part in ("config", "generation_config")
+        if part in details
+    }
+
+
+def _write_configs(
+    folder: Path,
+    stated: dict[str, Any],
+    details: dict[str, Any],
+    tokenizer: Tokenizer | None,
+    trained: bool,
+) -> None:
+    # Left out, an id would take the family's default, which is some other tokenizer's.
+    ids: dict[str, Any] = dict.fromkeys(_TOKEN_IDS)
+    if tokenizer is not None:
+        ids |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eod_id}
+    config = stated | ids | details.get("config", {}) | stated
+    generation = dict(details.get("generation_config", {}))
+    if "eos_token_id" not in generation:
+        generation |= {key: config[key] for key in _TOKEN_IDS if config[key] is not None}
+    ends = generation.get("eos_token_id")
+    ends = ends if isinstance(ends, list) else [ends]
+    if trained and tokenizer is not None and tokenizer.eod_id not in ends:
+        # Fine-tuning can teach a new end token, and generation has to stop there too.
+        generation["eos_token_id"] = [tokenizer.eod_id, *(end for end in ends if end is not None)]
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", generation)

@@ -1,0 +1,110 @@
+"""The files of a Hugging Face model, in a folder or on the hub. Each is fetched when asked for."""
+
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.convert.safetensors_files import index_safetensors
+from megatron_lite.convert.stored import StoredTensor, damaged, some
+from megatron_lite.convert.torch_files import load_torch_file
+from megatron_lite.runtime.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def is_hub_id(location: str) -> bool:
+    return not Path(location).exists() and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", location))
+
+
+class ModelFiles:
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.on_hub = is_hub_id(location)
+        self._revision: str | None = None
+
+    def find(self, name: str) -> Path | None:
+        if self.on_hub:
+            return self._fetch(name)
+        path = Path(self.location, name)
+        return path if path.is_file() else None
+
+    def _fetch(self, name: str) -> Path | None:
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        try:
+            path = Path(
+                huggingface_hub.hf_hub_download(self.location, name, revision=self._revision)
+            )
+        except (
+            errors.EntryNotFoundError,
+            errors.HfHubHTTPError,
+            errors.HFValidationError,
+        ) as error:
+            reason = str(error).strip().splitlines()[0]
+            uncached = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not uncached:
+                return None
+            if uncached and self._revision:
+                if not huggingface_hub.is_offline_mode():
+                    logger.warning("The hub is out of reach, and %s is not in the cache.", name)
+                return None
+            raise UserError(
+                f"{self.location} is no folder here, and its {name} cannot be had from the "
+                f"Hugging Face hub or its local cache ({reason}). Check the name; for a private "
+                "or gated model run `hf auth login`; for a machine that is offline, first run "
+                f"`hf download {self.location}`."
+            ) from None
+        # All files come from the commit that the first came from, even if the branch moves.
+        self._revision = self._revision or path.parent.name
+        return path
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        path = self.find(name)
+        if path is None:
+            return None
+        try:
+            value = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON: {error}.") from None
+        if not isinstance(value, dict):
+            raise UserError(f"{path} should hold a JSON object.")
+        return value
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Every stored tensor by its name. This is what downloads the weights."""
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            if path := self.find(name):
+                return _index(path)
+            if index := self.json(f"{name}.index.json"):
+                return self._sharded(index.get("weight_map") or {})
+        raise UserError(
+            f"{self.location} has no weights{' that can be fetched' * self.on_hub}: neither "
+            "model.safetensors nor pytorch_model.bin, nor an index of their shards."
+        )
+
+    def _sharded(self, weight_map: dict[str, str]) -> dict[str, StoredTensor]:
+        names = sorted(set(map(str, weight_map.values())))
+        paths = {name: self.find(name) if Path(name).name == name else None for name in names}
+        if missing := [name for name, path in paths.items() if path is None]:
+            raise UserError(
+                f"{self.location} is missing the shard {some(missing)}, which its index lists. "
+                "Copy or download the model again."
+            )
+        tensors: dict[str, StoredTensor] = {}
+        for path in filter(None, paths.values()):
+            for name, tensor in _index(path).items():
+                if name not in tensors or weight_map.get(name) == path.name:
+                    tensors[name] = tensor
+        return tensors
+
+
+def _index(path: Path) -> dict[str, StoredTensor]:
+    if path.suffix == ".safetensors":
+        return index_safetensors(path)
+    saved = load_torch_file(path)
+    if not isinstance(saved, dict) or not all(isinstance(t, StoredTensor) for t in saved.values()):
+        raise damaged(path, "it is not a table of tensors")
+    return saved

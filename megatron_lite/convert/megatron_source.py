@@ -1,0 +1,231 @@
+"""A Megatron-DeepSpeed or Megatron-LM checkpoint, read under our tensor names."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_lite.checkpoint.source import ModelSource, Progress, SavedOptimizer
+from megatron_lite.config.options import build
+from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.convert.megatron_args import read_args
+from megatron_lite.convert.megatron_layouts import (
+    TRACKER,
+    Ranks,
+    args_of,
+    is_step_folder,
+    parallel_sizes,
+    read_step_folder,
+)
+from megatron_lite.convert.megatron_names import megatron_tensors
+from megatron_lite.convert.megatron_zero import ADAM_KEYS, MASTER, read_zero_state
+from megatron_lite.convert.stored import ITEM_SIZES, check_inventory, some
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer, load_tokenizer, open_saved_tokenizer
+from megatron_lite.tokenizer.loading import is_saved_tokenizer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+# The schedule's saved settings, and what older code called them.
+_SCHEDULE_KEYS = {
+    "max_lr": "start_lr",
+    "min_lr": None,
+    "lr_warmup_steps": "warmup_steps",
+    "lr_decay_steps": "decay_steps",
+    "lr_decay_style": "decay_style",
+}
+
+
+def find_megatron(folder: Path) -> bool:
+    """Whether this is a folder that Megatron saved to, or one step's folder in it."""
+    return is_step_folder(folder) or (folder / "latest").is_file() or bool(_step_folders(folder))
+
+
+def _step_folders(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.glob("*/") if is_step_folder(path))
+
+
+def _choose_step_folder(folder: Path, tag: str | None) -> Path:
+    if tag and tag.isdecimal():
+        names = (f"global_step{int(tag)}", f"iter_{int(tag):07}")
+        found = (name for name in names if name == folder.name or (folder / name).is_dir())
+        tag = next(found, tag)
+    if is_step_folder(folder) and tag in (None, folder.name):
+        return folder
+    # DeepSpeed's layouts have the other tracker too, but no folder that it would name.
+    if tag is None and (folder / "latest").is_file():
+        tag = (folder / "latest").read_text(errors="replace").strip()
+    elif tag is None and (folder / TRACKER).is_file():
+        tag = (folder / TRACKER).read_text(errors="replace").strip()
+        tag = f"iter_{int(tag):07}" if tag.isdecimal() else tag
+    if tag and is_step_folder(folder / tag):
+        return folder / tag
+    fault = f"has no Megatron checkpoint {tag}" if tag else f"has neither `latest` nor {TRACKER}"
+    others = some(_step_folders(folder))
+    raise UserError(f"{folder} {fault}." + f" Name one of its folders: {others}." * bool(others))
+
+
+class MegatronSource(ModelSource):
+    def __init__(
+        self,
+        folder: Path,
+        tag: str | None = None,
+        tokenizer: Tokenizer | None = None,
+        training_state: bool = True,
+    ) -> None:
+        self.path = _choose_step_folder(folder, tag)
+        self.description = str(self.path)
+        contents = read_step_folder(self.path)
+        self.header = contents.header
+        self.args = args_of(self.header, self.path)
+        if self.header.get("checkpoint_version", 0) < 2:
+            raise UserError(
+                f"{self.path} has checkpoint_version {self.header.get('checkpoint_version', 0)}, "
+                "which orders attention's rows in another way. Megatron itself reads it: load "
+                "and save it there once."
+            )
+        self.progress = _progress(self.header, self.args)
+        self._tokenizer = tokenizer
+        self._dtype = getattr(self.args.get("params_dtype"), "__name__", None)
+
+        self._state: dict[str, Ranks] = {}
+        if contents.headers and (training_state or not contents.ranks):
+            zero = read_zero_state(self.path, contents, parallel_sizes(self.args)[0])
+            self._state = zero.tensors if zero else {}
+        if not (contents.ranks or self._state):
+            raise UserError(
+                f"{self.path} lacks ZeRO-3's *_optim_states.pt, which hold its weights."
+            )
+        self._weights = contents.ranks
+        self._training_state = training_state
+
+        first = (contents.ranks or self._state[MASTER])[0].get("word_embeddings.weight")
+        rows = first.shape[0] * len(contents.ranks or self._state[MASTER]) if first else 0
+        padded = rows or self.args.get("padded_vocab_size", 0)
+        self.model_config = read_args(self.args, self._vocab_size(padded), self.description)
+        self._layout = megatron_tensors(self.model_config, padded)
+        self._homes = {ours: name for name, held in self._layout.items() for ours in held.rows}
+        for ranks in (contents.ranks, *self._state.values()):
+            self._check(ranks)
+
+        name = _adam_name(self.args)
+        if training_state and name and ADAM_KEYS[0] in self._state and zero:
+            step = self.progress.iteration if zero.step is None else zero.step
+            keys = {tensor: list(ADAM_KEYS) for tensor in self._homes}
+            self.optimizer = SavedOptimizer(name, keys, {"step": step})
+
+    def _check(self, ranks: Ranks) -> None:
+        for tensors in ranks:
+            if self.model_config.tied:  # The last stage keeps a copy of the embedding.
+                tensors.pop("output_layer.weight", None)
+            check_inventory(
+                self.description,
+                {name: tensor.shape for name, tensor in tensors.items()},
+                {name: held.rank_shape(len(ranks)) for name, held in self._layout.items()},
+            )
+
+    def _vocab_size(self, padded: int) -> int:
+        info = self.header.get("universal_checkpoint_info") or {}
+        if stated := info.get("original_vocab_size"):
+            return int(stated)
+        tokenizer = self.tokenizer()
+        size = tokenizer.vocab_size if tokenizer else self.args.get("vocab_size")
+        if not size:
+            raise UserError(
+                f"{self.path} does not say how many of its {padded} embedding rows are padding, "
+                "and its tokenizer was not found. Pass --tokenizer-model."
+            )
+        multiple = self.args.get("make_vocab_size_divisible_by", 128) * parallel_sizes(self.args)[0]
+        if padded - multiple < size <= padded:
+            return size
+        logger.warning(
+            "%s has %d embedding rows, which is not what a tokenizer of %d tokens is padded to. "
+            "All rows are kept. Is it the right tokenizer?",
+            *(self.path, padded, size),
+        )
+        return padded
+
+    def _read(self, ranks: Ranks, name: str) -> "Tensor":
+        home = self._homes[name]
+        held = self._layout[home]
+        pieces = [rank[home].read() for rank in ranks]
+        if held.split_axis is None and not all(piece.equal(pieces[0]) for piece in pieces[1:]):
+            logger.warning("The tensor ranks' copies of %s differ. Rank 0's is used.", home)
+        return held.extract(name, pieces)
+
+    def weight(self, name: str) -> "Tensor":
+        import torch
+
+        if MASTER not in self._state:
+            return self._read(self._weights, name)
+        master = self._read(self._state[MASTER], name)
+        if not self._weights:
+            rounds = self._dtype in ITEM_SIZES and not self._training_state
+            return master.to(getattr(torch, str(self._dtype))) if rounds else master
+        # ZeRO's files say little about their layout, so the model's own copy vouches for it.
+        rounded = self._read(self._weights, name)
+        if not master.to(rounded.dtype).equal(rounded):
+            raise UserError(
+                f"In {self.path}, the master copy of {self._homes[name]} is not the model's "
+                "weight, so the optimizer's files are from another step or run. Move the "
+                "*_optim_states.pt files aside to load the weights alone."
+            )
+        return master
+
+    def optimizer_tensor(self, name: str, key: str) -> "Tensor":
+        return self._read(self._state[key], name)
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The one that was given, or else the one that the run named, if its files are found."""
+        beside = self.path.parent / "tokenizer"  # where `convert --to megatron` leaves it
+        if self._tokenizer is None and is_saved_tokenizer(beside):
+            self._tokenizer = open_saved_tokenizer(beside)
+        if self._tokenizer is None:
+            names = ("tokenizer_model", "vocab_file", "merge_file")
+            files = {name: self._locate(self.args[name]) for name in names if self.args.get(name)}
+            if files and all(files.values()):
+                logger.info(
+                    "Using the tokenizer that the run named: %s", next(iter(files.values()))
+                )
+                kind = {"tokenizer_type": self.args.get("tokenizer_type")}
+                self._tokenizer = load_tokenizer(build(TokenizerConfig, files | kind))
+        return self._tokenizer
+
+    def _locate(self, named: str) -> str | None:
+        places = [self.path / "tokenizer" / Path(named).name]
+        run, save = self.path.absolute().parent, Path(self.args.get("save") or "/")
+        if Path(named).is_absolute():
+            places.append(Path(named))
+        elif not save.is_absolute() and save.parts and run.match(str(save)):
+            places.append(run.parents[len(save.parts) - 1] / named)  # where the job was started
+        return next((str(place) for place in places if place.exists()), None)
+
+    def hub_details(self) -> dict[str, Any]:
+        return {"dtype": self._dtype} if self._dtype in ITEM_SIZES else {}
+
+
+def _progress(header: dict[str, Any], args: dict[str, Any]) -> Progress:
+    saved = header.get("opt_param_scheduler") or header.get("lr_scheduler") or {}
+    schedule = {new: saved.get(new, saved.get(old)) for new, old in _SCHEDULE_KEYS.items()}
+    for phase in ("warmup", "decay"):  # Megatron-DeepSpeed can count either in tokens.
+        if tokens := saved.get(f"lr_{phase}_tokens"):
+            schedule[f"lr_{phase}_steps"] = tokens / args["seq_length"]
+    iteration = header.get("iteration")
+    samples = args.get("consumed_train_samples") or 0
+    return Progress(
+        iteration=iteration if isinstance(iteration, int) else 0,  # A release has none.
+        consumed_samples=samples,
+        consumed_tokens=header.get("tokens") or samples * (args.get("seq_length") or 0),
+        schedule_samples=saved.get("num_steps", samples),
+        schedule={key: value for key, value in schedule.items() if value is not None} or None,
+    )
+
+
+def _adam_name(args: dict[str, Any]) -> str | None:
+    name = str(args.get("optimizer")).lower()
+    decoupled = name != "adam" or args.get("ds_fused_adam") or args.get("cpu_optimizer")
+    if name not in ("adam", "adamw", "apex.adam"):
+        return None
+    return "adamw" if decoupled else "adam"

@@ -1,0 +1,78 @@
+"""The README of an exported model, from what its run recorded."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_lite.checkpoint.source import ModelSource
+from megatron_lite.checkpoint.store import Checkpoint
+from megatron_lite.model.tensors import count_parameters
+
+# Chosen by name: the other options hold paths, which are nobody else's business.
+_OPTIONS = (
+    *("seq_length", "global_batch_size", "optimizer", "lr", "min_lr", "lr_decay_style"),
+    *("weight_decay", "bf16", "fp16", "lora_rank", "quantize", "seed"),
+)
+
+
+def model_card(source: ModelSource) -> str:
+    details = source.hub_details()
+    tags = {"library_name": "transformers", "tags": ["megatron-lite"]}
+    tags |= {key: details[key] for key in ("base_model", "datasets") if details.get(key)}
+    facts: dict[str, Any] = {"Base model": details.get("base_model")}
+    if not isinstance(source, Checkpoint) or source.native:
+        config = source.model_config
+        tags["pipeline_tag"] = "text-generation"
+        facts |= {
+            "Parameters": count_parameters(config),
+            "Layers": config.num_layers,
+            "Width": config.hidden_size,
+            "Vocabulary": config.vocab_size,
+            "Context": config.max_position_embeddings,
+        }
+    if source.progress:
+        facts |= {"Steps": source.progress.iteration, "Tokens": source.progress.consumed_tokens}
+    facts |= {"Data": details.get("datasets"), "Licences of the data": details.get("licenses")}
+
+    sections = [f"---\n{yaml.safe_dump(tags, sort_keys=False)}---", "# Model card"]
+    sections += ["Exported by megatron_lite.", _table("Model", facts.items())]
+    if isinstance(source, Checkpoint):
+        options = [(name.replace("_", "-"), source.config.get(name)) for name in _OPTIONS]
+        results = _results(source.path.parent / "metrics.jsonl", source.progress.iteration)
+        sections += [_table("Training option", options), _table("Result", results.items())]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _results(path: Path, iteration: int) -> dict[str, Any]:
+    """The first and last figures up to the checkpoint's step."""
+    found: dict[str, list[tuple[int, float]]] = {}
+    if path.is_file():
+        with path.open("rb") as lines:
+            for line in lines:
+                try:
+                    row = json.loads(line)
+                except ValueError:  # A killed job can leave half a line.
+                    continue
+                for key in ("loss", "valid_loss", "valid_ppl", "test_loss", "test_ppl"):
+                    if row.get(key) is not None and row["iteration"] <= iteration:
+                        found[key] = [*found.get(key, [])[:1], (row["iteration"], row[key])]
+    return {f"{key} at step {step}": value for key, ends in found.items() for step, value in ends}
+
+
+def _table(title: str, rows: Iterable[tuple[str, Any]]) -> str:
+    lines = [f"| {name} | {_cell(value)} |" for name, value in rows if value]
+    return "\n".join([f"| {title} | |", "| --- | --- |", *lines]) if lines else ""
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes"
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
+    if isinstance(value, list):
+        return ", ".join(map(_cell, value))
+    return re.sub(r"([\\`*\[\]<>|&~!])", r"\\\1", " ".join(str(value).split()))

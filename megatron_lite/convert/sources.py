@@ -1,0 +1,47 @@
+"""Open a stored model of any format."""
+
+from pathlib import Path
+
+from megatron_lite.checkpoint.source import ModelSource
+from megatron_lite.checkpoint.store import find_checkpoint
+from megatron_lite.convert.hf_families import NoNativeForm
+from megatron_lite.convert.hf_files import is_hub_id
+from megatron_lite.convert.hf_source import HfSource
+from megatron_lite.convert.megatron_source import MegatronSource, find_megatron
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer
+
+__all__ = ["NoNativeForm", "find_megatron", "open_source"]
+
+
+def open_source(
+    location: str,
+    *,
+    tag: str | None = None,
+    tokenizer: Tokenizer | None = None,
+    training_state: bool = True,
+) -> ModelSource:
+    """Our checkpoint or run folder, Megatron's, or a Hugging Face id or folder.
+
+    `tag` names a checkpoint in a run folder, by its folder or its iteration. `tokenizer` tells
+    NVIDIA's checkpoints how much of their embedding is padding. Without `training_state`, a
+    Megatron checkpoint gives the weights that the model ran with, and not their fp32 master
+    copies or Adam's state.
+    """
+    path = Path(location).expanduser()
+    if checkpoint := find_checkpoint(path, tag):
+        return checkpoint
+    if find_megatron(path):
+        return MegatronSource(path, tag, tokenizer, training_state)
+    on_hub = is_hub_id(location)
+    if not on_hub and not path.is_dir():
+        fault = "is a file: name the model's folder" if path.exists() else "does not exist"
+        raise UserError(f"{location} {fault}.")
+    if tag is not None:
+        raise UserError(f"{location} has no checkpoint {tag}.")
+    if on_hub or any((path / name).exists() for name in ("config.json", "adapter_config.json")):
+        return HfSource(location if on_hub else str(path))
+    raise UserError(
+        f"{location} holds no model: no iter_* checkpoint of ours, no checkpoint of Megatron's, "
+        "and no config.json of Hugging Face's."
+    )
