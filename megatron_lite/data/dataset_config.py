@@ -2,11 +2,12 @@
 
 import difflib
 import glob
+import itertools
 import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -67,7 +68,12 @@ class DatasetConfig:
         if problems.messages:
             _find_missing(sources, problems)
         problems.raise_if_any()
-        _warn_of_near_names(where, sorted({entry.corpus for entry in entries if entry.corpus}))
+        near = _near_names({entry.corpus for entry in entries if entry.corpus})
+        for first, second in itertools.islice(near, _MOST_WARNINGS):
+            logger.warning(
+                f"{where}: the corpus names {first} and {second} nearly match. "
+                "They count as two corpora."
+            )
         total = sum(source.share for source in sources)
         named = _name_corpora(_merge_repeats(sources))
         return cls(tuple(replace(source, share=source.share / total) for source in named))
@@ -98,7 +104,7 @@ def token_count(prefix: Path) -> int:
 def _expand(entry: Entry, folders: list[Path], *, is_alone: bool) -> list[DataSource]:
     """The entry's files, with weights that are not yet normalized."""
     pattern = os.path.expanduser(without_suffix(entry.pattern))
-    found = [prefixes for folder in folders if (prefixes := _matches(pattern, folder))]
+    found = [prefixes for folder in folders if (prefixes := find_prefixes(pattern, folder))]
     if len({prefixes[0] for prefixes in found}) > 1 and not _same_folder(found[0][0], found[1][0]):
         logger.warning(
             f"{entry.origin}: {pattern} is both beside the list and in the working folder. "
@@ -129,7 +135,7 @@ def _expand(entry: Entry, folders: list[Path], *, is_alone: bool) -> list[DataSo
     return [replace(source, share=per_token * size) for source, size in pairs if size]
 
 
-def _matches(pattern: str, folder: Path) -> list[Path]:
+def find_prefixes(pattern: str, folder: Path) -> list[Path]:
     """Prefixes with a .bin or an .idx: one that lacks the other is reported, not passed over."""
     literal = _absolute(folder / pattern)
     if os.path.lexists(f"{literal}.idx") or os.path.lexists(f"{literal}.bin"):
@@ -202,7 +208,7 @@ def _name_corpora(sources: list[DataSource]) -> list[DataSource]:
     """Name a file without a corpus after itself or, where there are many, after its series."""
     unnamed = [source.prefix for source in sources if not source.corpus]
     if len(unnamed) > _MOST_UNNAMED_CORPORA:
-        names = {at: _short_name(re.sub(r"[-_.]\d+|\d{3,}", "", at.name), at) for at in unnamed}
+        names = {at: series_name(at) for at in unnamed}
     else:
         names = {at: _short_name(at.name, at) for at in unnamed}
         uses = Counter(names.values())
@@ -212,21 +218,22 @@ def _name_corpora(sources: list[DataSource]) -> list[DataSource]:
     return [replace(source, corpus=source.corpus or names[source.prefix]) for source in sources]
 
 
+def series_name(prefix: Path) -> str:
+    """The name without its shard number: c4 for c4-0017_text_document."""
+    return _short_name(re.sub(r"[-_.]\d+(?![^-_.])|\d{3,}", "", prefix.name), prefix)
+
+
 def _short_name(name: str, prefix: Path) -> str:
     return re.sub(r"_?text_document$", "", name).strip("-_.") or prefix.parent.name or "data"
 
 
-def _warn_of_near_names(where: str, names: list[str]) -> None:
+def _near_names(names: set[str]) -> Iterator[tuple[str, str]]:
     # Names that differ in their numbers (cc-2019, cc-2020) differ on purpose.
-    by_numbers: dict[tuple[str, ...], list[str]] = {}
-    for name in names:
-        by_numbers.setdefault(tuple(re.findall(r"\d+", name)), []).append(name)
-    for group in by_numbers.values():
-        plain = {name: re.sub(r"[-_ .]", "", name.casefold()) for name in group}
-        for place, name in enumerate(group):
-            earlier = {plain[other]: other for other in group[:place]}
-            for near in difflib.get_close_matches(plain[name], earlier, n=1, cutoff=0.87):
-                logger.warning(
-                    f"{where}: the corpus names {earlier[near]} and {name} nearly match. "
-                    "They count as two corpora."
-                )
+    by_numbers: dict[tuple[str, ...], dict[str, str]] = {}
+    for name in sorted(names, key=lambda name: (name.casefold(), name)):
+        earlier = by_numbers.setdefault(tuple(re.findall(r"\d+", name)), {})
+        plain = re.sub(r"[-_ .]", "", name.casefold())
+        neighbours = list(earlier)[-50:]  # All pairs of thousands of names would take a minute.
+        for near in difflib.get_close_matches(plain, neighbours, n=1, cutoff=0.87):
+            yield earlier[near], name
+        earlier[plain] = name

@@ -2,16 +2,15 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-
-import numpy as np
 
 from megatron_lite.data.dataset_config import DatasetConfig
 from megatron_lite.data.indexed import IndexedFile
 from megatron_lite.data.split import Split
-from megatron_lite.runtime.errors import Problems, UserError
+from megatron_lite.data.token_files import TokenFiles
+from megatron_lite.runtime.errors import Problems
 from megatron_lite.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -46,10 +45,11 @@ class Ingredient:
     part: Part
     corpus: str
     share: Fraction
+    lacks_eod: bool = False  # as far as is known: Megatron's own files do not say
 
 
 def cut_files(
-    dataset: DatasetConfig, split: Split, tokenizer: Tokenizer | None, vocab_size: int | None
+    dataset: DatasetConfig, split: Split, tokenizer: Tokenizer | None, files: TokenFiles
 ) -> tuple[list[Ingredient], list[Ingredient], list[Ingredient]]:
     """Every file's training, validation and test part. Reports all unfit files at once."""
     problems = Problems()
@@ -60,15 +60,16 @@ def cut_files(
     for source in dataset.sources:
         if not all(Path(f"{source.prefix}{suffix}").is_file() for suffix in (".bin", ".idx")):
             continue
-        with problems.collect(), IndexedFile(source.prefix) as file:
+        with problems.collect(), files.open_index(source.prefix) as file:
             if tokenizer is not None:
                 file.check_tokenizer(tokenizer)
-            content = _probe(file, vocab_size)
+            content = _probe(file, files)
             key = f"{content}-{len(copies.setdefault(content, []))}"
             copies[content].append(source.prefix)
+            lacks_eod = file.sidecar is not None and file.sidecar.eod_id is None
             for ingredients, tokens in zip(sets, split.cut(file), strict=True):
                 part = Part(key, source.prefix, tokens)
-                ingredients.append(Ingredient(part, source.corpus, source.share))
+                ingredients.append(Ingredient(part, source.corpus, source.share, lacks_eod))
     problems.raise_if_any()
     if repeated := [prefixes for prefixes in copies.values() if len(prefixes) > 1]:
         logger.warning(
@@ -78,24 +79,13 @@ def cut_files(
     return sets
 
 
-def check_ids(ids: np.ndarray, prefix: Path, offset: int, vocab_size: int | None) -> None:
-    if vocab_size and len(ids) and (ids.max() >= vocab_size or ids.min() < 0):
-        place = int(np.argmax((ids >= vocab_size) | (ids < 0)))
-        raise UserError(
-            f"{prefix}.bin has the token id {ids[place]} at offset {offset + place}, beyond the "
-            f"vocabulary of {vocab_size}. Use the tokenizer that the file was made with, or "
-            "preprocess it again."
-        )
-
-
-def _probe(file: IndexedFile, vocab_size: int | None) -> str:
+def _probe(file: IndexedFile, files: TokenFiles) -> str:
     """Hashing terabytes is out of the question, so look at the start, the middle and the end."""
     size = file.token_count
     digest = hashlib.sha256()
     opening = ""
     for start in (0, size // 2, max(0, size - _PROBE_TOKENS)):
-        ids = file.tokens(start, min(size, start + _PROBE_TOKENS)).astype("<i8")
-        check_ids(ids, file.prefix, start, vocab_size)
+        ids = files.read(file.prefix, start, min(size, start + _PROBE_TOKENS)).astype("<i8")
         digest.update(ids.tobytes())
         opening = opening or digest.hexdigest()[:10]
     digest.update(f"{size} {file.sequence_count}".encode())
@@ -123,8 +113,7 @@ def long_enough(ingredients: list[Ingredient], seq_length: int) -> list[Ingredie
         f"such as {short[0].part.prefix}. The other files of their corpora take up their shares."
     )
     return [
-        Ingredient(item.part, item.corpus, item.share * wanted[item.corpus] / left[item.corpus])
-        for item in kept
+        replace(item, share=item.share * wanted[item.corpus] / left[item.corpus]) for item in kept
     ]
 
 

@@ -15,6 +15,7 @@ from megatron_lite.data.order import SampleOrder
 from megatron_lite.data.parts import Ingredient, cut_files, long_enough
 from megatron_lite.data.reader import DocumentMasks, SampleReader
 from megatron_lite.data.split import Split
+from megatron_lite.data.token_files import TokenFiles
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.training import datasets_raw
@@ -66,13 +67,14 @@ def open_datasets(
 def _open_text(config: TrainConfig, tokenizer: Tokenizer | None, needed: int | None) -> Datasets:
     batch = config.batch
     vocab_size = max(config.model.vocab_size, tokenizer.vocab_size if tokenizer else 0)
-    train, valid, test = _find_parts(config, tokenizer, vocab_size, needed)
-    reader = SampleReader(batch.seq_length, vocab_size, _masks(config.data, tokenizer))
+    files = TokenFiles(vocab_size)
+    train, valid, test = _find_parts(config, tokenizer, files, needed)
+    reader = SampleReader(files, batch.seq_length, _masks(config.data, tokenizer, train))
 
     def evaluation(ingredients: list[Ingredient]) -> Blend | None:
         samples = batch.eval_iters * max(1, batch.global_batch_size)
         order = SampleOrder.for_evaluation(ingredients, batch.seq_length, samples)
-        count = sum(sum(files.values()) for files in order.phases[0].mix.values())
+        count = sum(sum(counts.values()) for counts in order.phases[0].mix.values())
         return Blend(order, reader, count) if count else None
 
     held_out = tuple(item.part for item in valid + test)
@@ -91,7 +93,7 @@ def _open_text(config: TrainConfig, tokenizer: Tokenizer | None, needed: int | N
 
 
 def _find_parts(
-    config: TrainConfig, tokenizer: Tokenizer | None, vocab_size: int, needed: int | None
+    config: TrainConfig, tokenizer: Tokenizer | None, files: TokenFiles, needed: int | None
 ) -> tuple[list[Ingredient], list[Ingredient], list[Ingredient]]:
     data = config.data
     problems = Problems()
@@ -101,7 +103,7 @@ def _find_parts(
         if words := getattr(data, f"{name}_data_path"):
             with problems.collect():
                 dataset = DatasetConfig.from_data_path(words, f"--{name}-data-path")
-                own_sets[name] = cut_files(dataset, Split(), tokenizer, vocab_size)[0]
+                own_sets[name] = cut_files(dataset, Split(), tokenizer, files)[0]
     split = _split(data)
     if data.train_data:
         problems.raise_if_any()
@@ -110,13 +112,13 @@ def _find_parts(
         if tokenizer is not None and (data.train_data or data.valid_data):
             raw_valid = datasets_raw.validation_set(config, tokenizer)
         if raw_valid is not None:
-            own_sets["valid"] = cut_files(raw_valid, Split(), tokenizer, vocab_size)[0]
+            own_sets["valid"] = cut_files(raw_valid, Split(), tokenizer, files)[0]
             split = Split()
         if tokenizer is not None and data.train_data:
             dataset = datasets_raw.training_set(config, tokenizer, split, needed)
         else:
             dataset = _indexed_set(data)
-        train, valid, test = cut_files(dataset, split, tokenizer, vocab_size)
+        train, valid, test = cut_files(dataset, split, tokenizer, files)
     problems.raise_if_any()
 
     trained = {item.part.content: item.part.prefix for item in train}
@@ -157,9 +159,18 @@ def _split(data: DataConfig) -> Split:
     return split
 
 
-def _masks(data: DataConfig, tokenizer: Tokenizer | None) -> DocumentMasks | None:
-    switches = [getattr(data, name) for name in _MASK_FLAGS]
-    return DocumentMasks(tokenizer.eod_id, *switches) if tokenizer and any(switches) else None
+def _masks(
+    data: DataConfig, tokenizer: Tokenizer | None, train: list[Ingredient]
+) -> DocumentMasks | None:
+    given = [flag(name) for name in _MASK_FLAGS if getattr(data, name)]
+    if not given or tokenizer is None:
+        return None
+    if without := [item.part.prefix for item in train if item.lacks_eod]:
+        logger.warning(
+            f"{', '.join(given)} will find no document ends in {len(without)} of {len(train)} "
+            f"files, such as {without[0]}. Preprocess them again with --append-eod."
+        )
+    return DocumentMasks(tokenizer.eod_id, *(getattr(data, name) for name in _MASK_FLAGS))
 
 
 def _check_flags(data: DataConfig, tokenizer: Tokenizer | None) -> None:

@@ -1,0 +1,127 @@
+"""megatron-lite data-list"""
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from megatron_lite.config.flags import parse_config
+from megatron_lite.config.options import REQUIRED, option
+from megatron_lite.data.dataset_config import find_prefixes, series_name, token_count
+from megatron_lite.data.list_file import quote
+from megatron_lite.data.table import format_table
+from megatron_lite.runtime.atomic import refuse_existing, write_text
+from megatron_lite.runtime.errors import Problems, UserError, suggest
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DataListConfig:
+    """Write a data list for the indexed files in some folders. By default weights follow size."""
+
+    folders: tuple[str, ...] = option(REQUIRED, "Searched at any depth.", positional=True)
+    corpus_by: Literal["folder", "name"] = option(
+        "folder", "A corpus is a given folder, or the files whose names differ only in numbers."
+    )
+    shares: tuple[str, ...] = option((), "CORPUS=WEIGHT for each corpus.")
+    temperature: float | None = option(
+        None, "Weigh corpora by tokens ** (1 / this): 1 is by size, and more is flatter."
+    )
+    output: str | None = option(None, "File to write. Default: standard output.")
+    overwrite: bool = option(False, "Replace that file.")
+
+
+def run(argv: list[str]) -> None:
+    config = parse_config(DataListConfig, argv, "data-list")
+    output = Path(config.output).expanduser().absolute() if config.output else None
+    if output and not config.overwrite:
+        refuse_existing(output)
+    corpora = _find_corpora(config)
+    sizes = {corpus: sum(files.values()) for corpus, files in corpora.items()}
+    weights = _corpus_weights(config, sizes)
+    shares = {corpus: weights[corpus] / sum(weights.values()) for corpus in corpora}
+
+    lines = []
+    for corpus, files in corpora.items():
+        for prefix, tokens in files.items():
+            # A list above its data stays right when the two are moved together.
+            if output and prefix.is_relative_to(output.parent):
+                prefix = prefix.relative_to(output.parent)
+            weight = shares[corpus] * tokens / sizes[corpus]
+            lines.append(f"{weight:.12g} {quote(prefix.as_posix())} {quote(corpus)}\n")
+    if output:
+        write_text(output, "".join(lines))
+    else:
+        print("".join(lines), end="")
+    rows = [(name, f"{shares[name]:.2%}", len(corpora[name]), sizes[name]) for name in corpora]
+    logger.info(format_table(("corpus", "share", "files", "tokens"), rows))
+
+
+def _find_corpora(config: DataListConfig) -> dict[str, dict[Path, int]]:
+    problems = Problems()
+    corpora: dict[str, dict[Path, int]] = {}
+    seen: dict[Path, Path] = {}
+    by_name: dict[str, Path] = {}
+    for word in config.folders:
+        folder = Path(word).expanduser()
+        prefixes = find_prefixes("**", folder) if folder.is_dir() else []
+        if not prefixes:
+            state = "holds no .bin and .idx files" if folder.is_dir() else "is not a folder"
+            problems.add(f"{word} {state}. Name folders that `preprocess` wrote to.")
+            continue
+        name = folder.name if folder.name not in ("", "..") else folder.resolve().name
+        if config.corpus_by == "folder" and by_name.setdefault(name, folder) != folder:
+            logger.warning(f"{by_name[name]} and {folder} have one name, so they are one corpus.")
+        for prefix in prefixes:
+            if prefix in seen:
+                problems.add(f"{seen[prefix]} and {folder} hold the same files. Name one of them.")
+                continue
+            seen[prefix] = folder
+            with problems.collect():
+                if tokens := token_count(prefix):
+                    corpus = name if config.corpus_by == "folder" else series_name(prefix)
+                    corpora.setdefault(corpus, {})[prefix] = tokens
+                else:
+                    logger.warning(f"{prefix} holds no tokens and is left out.")
+    problems.raise_if_any()
+    if not corpora:
+        raise UserError("Every file is empty, so there is nothing to list.")
+    return corpora
+
+
+def _corpus_weights(config: DataListConfig, sizes: dict[str, int]) -> dict[str, float]:
+    if config.shares and config.temperature is not None:
+        raise UserError("--shares and --temperature each set the weights. Give one of them.")
+    if config.shares:
+        return _parse_shares(config.shares, list(sizes))
+    temperature = 1 if config.temperature is None else config.temperature
+    if temperature <= 0:
+        raise UserError(f"--temperature must be above 0, not {temperature:g}.")
+    largest = max(sizes.values())
+    return {corpus: (size / largest) ** (1 / temperature) for corpus, size in sizes.items()}
+
+
+def _parse_shares(words: tuple[str, ...], corpora: list[str]) -> dict[str, float]:
+    problems = Problems()
+    weights = {}
+    for word in words:
+        corpus, _, number = word.rpartition("=")
+        try:
+            weight = float(number)
+        except ValueError:
+            weight = math.nan
+        if not corpus or not 0 <= weight < math.inf:
+            problems.add(f"--shares takes CORPUS=WEIGHT, such as web=0.7, not {word!r}.")
+        elif corpus not in corpora:
+            problems.add(f"--shares: there is no corpus {corpus}.{suggest(corpus, corpora)}")
+        elif corpus in weights:
+            problems.add(f"--shares names {corpus} twice.")
+        weights[corpus] = weight
+    if missing := [corpus for corpus in corpora if corpus not in weights]:
+        problems.add(f"--shares lacks {', '.join(missing)}. To leave a corpus out, give it 0.")
+    problems.raise_if_any()
+    if not any(weights.values()):
+        raise UserError("--shares: every weight is 0.")
+    return weights

@@ -1,0 +1,70 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from megatron_lite import DatasetConfig, main
+from tests.data.numbered import write_numbered
+
+SIZES = {"web/cc-000": 300, "web/more/cc-001": 600, "my code/stack-000": 100}
+
+
+@pytest.fixture(autouse=True)
+def folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number, (name, size) in enumerate(SIZES.items()):
+        write_numbered(f"data/{name}", number, [size])
+
+
+def data_list(*flags):
+    return main(["data-list", "data/web", "data/my code", *flags])
+
+
+@pytest.mark.parametrize(
+    ("flags", "weights"),
+    [
+        ([], [0.3, 0.6, 0.1]),
+        (["--shares", "web=3", "my code=2"], [0.2, 0.4, 0.4]),
+        (["--shares", "web=3", "my code=0"], [1 / 3, 2 / 3]),
+        (["--temperature", "2"], [0.25, 0.5, 0.25]),
+    ],
+)
+def test_weights(flags, weights, capsys):
+    assert data_list(*flags) == 0
+    Path("mix.txt").write_text(capsys.readouterr().out)
+    sources = DatasetConfig.from_file_list("mix.txt").sources
+    assert [source.weight for source in sources] == pytest.approx(weights)
+    assert [source.corpus for source in sources] == ["web", "web", "my code"][: len(weights)]
+
+
+def test_corpora_by_name_and_a_list_that_moves_with_its_data():
+    assert main(["data-list", "data", "--corpus-by", "name", "--output", "data/mix.txt"]) == 0
+    shutil.move("data", "elsewhere")
+    dataset = DatasetConfig.from_file_list("elsewhere/mix.txt")
+    dataset.check_files()
+    assert dataset.corpus_shares == {"cc": 0.9, "stack": 0.1}
+
+
+def test_nothing_is_overwritten_unasked():
+    Path("mix.txt").write_text("mine")
+    assert data_list("--output", "mix.txt") == 2
+    assert Path("mix.txt").read_text() == "mine"
+    assert data_list("--output", "mix.txt", "--overwrite") == 0
+    assert len(DatasetConfig.from_file_list("mix.txt").sources) == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--shares", "wob=1", "my code=1"], "Did you mean web?"),
+        (["--shares", "web=1"], "lacks my code"),
+        (["--shares", "web=-1", "my code=1"], "CORPUS=WEIGHT"),
+        (["--shares", "web=1", "my code=1", "--temperature", "2"], "Give one"),
+        (["--temperature", "0"], "above 0"),
+        (["nowhere"], "nowhere is not a folder"),
+        (["data"], "hold the same files"),
+    ],
+)
+def test_refusals(flags, message, capsys):
+    assert data_list(*flags) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,43 @@
+"""Indexed files whose every token says where it is, so that a batch shows what was read."""
+
+import json
+
+import numpy as np
+
+from megatron_lite.config.options import build
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.data.batch import IGNORED
+from megatron_lite.data.indexed import IndexedWriter
+from megatron_lite.training.datasets import open_datasets
+
+FILE_STRIDE = 1_000_000
+
+
+def write_numbered(prefix, number, lengths):
+    """Token k of the file is number * FILE_STRIDE + k. `lengths` are its documents'."""
+    with IndexedWriter(prefix, "<i4") as writer:
+        writer.add_documents(number * FILE_STRIDE + np.arange(sum(lengths)), np.array(lengths))
+    return prefix
+
+
+def open_flags(tokenizer=None, **values):
+    defaults = {"seq_length": 4, "global_batch_size": 4, "eval_iters": 1000}
+    if isinstance(values.get("data_path"), str):
+        values["data_path"] = values["data_path"].split()
+    return open_datasets(build(TrainConfig, defaults | values), tokenizer, tokens_needed=None)
+
+
+def places(stream, samples):
+    """(file number, offset) of each sample."""
+    return [divmod(int(token), FILE_STRIDE) for token in stream.batch(samples).tokens[:, 0]]
+
+
+def all_tokens(stream):
+    """Every token that one epoch shows the model, as an input or as a label."""
+    batch = stream.batch(range(stream.samples_per_epoch))
+    used = batch.labels != IGNORED
+    return set(batch.tokens[used].tolist()) | set(batch.labels[used].tolist())
+
+
+def saved(stream, consumed):
+    return json.loads(json.dumps(stream.state(consumed), sort_keys=True))
