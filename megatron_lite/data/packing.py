@@ -1,0 +1,206 @@
+"""Fine-tuning examples, packed whole into rows, as a stream that ignores the layout."""
+
+import bisect
+import copy
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from megatron_lite.data.batch import IGNORED, Batch, Integers
+from megatron_lite.data.indexed import IndexedFile
+from megatron_lite.runtime.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+STATE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ExampleSet:
+    """Some examples of one source. Sequence i of `mask` is 1 where that of `tokens` is trained."""
+
+    name: str
+    tokens: IndexedFile
+    mask: IndexedFile
+    chosen: Integers  # [examples]: sequence numbers
+    sizes: Integers  # [examples]: places that each takes in a row
+    trained_tokens: int
+    fingerprint: str
+    tags: Mapping[str, str] = field(default_factory=dict)  # licence and source, for the model card
+
+
+def pack(sizes: Integers, capacity: int) -> Integers:
+    """The row of each example: longest first, each into the fullest row that has room for it."""
+    rows = np.empty(len(sizes), np.int64)
+    rows_by_room: dict[int, list[int]] = {}
+    rooms: list[int] = []  # the keys of rows_by_room, sorted
+    count = 0
+    for example in np.argsort(-sizes, kind="stable").tolist():
+        size = int(sizes[example])
+        place = bisect.bisect_left(rooms, size)
+        if place == len(rooms):
+            row, room, count = count, capacity, count + 1
+        else:
+            room = rooms[place]
+            row = rows_by_room[room].pop()
+            if not rows_by_room[room]:
+                del rows_by_room[room], rooms[place]
+        rows[example] = row
+        if room - size not in rows_by_room:
+            bisect.insort(rooms, room - size)
+        rows_by_room.setdefault(room - size, []).append(row)
+    return rows
+
+
+class PackedExamples:
+    """A SampleStream that holds each example once an epoch.
+
+    The shapes of the rows are fixed, so that every epoch has as many. Each epoch shuffles the rows
+    and deals the examples of equal size out anew. A row holds one source, which gets its loss.
+    """
+
+    def __init__(
+        self,
+        sets: Sequence[ExampleSet],
+        seq_length: int,
+        seed: int,
+        *,
+        packing: bool = True,
+        encoder_decoder: bool = False,
+    ) -> None:
+        self._sets, self._seq_length, self._seed = sets, seq_length, seed
+        self._encoder_decoder = encoder_decoder
+        self._packing = packing and not encoder_decoder
+        self._first_sample = 0
+        self._dealt: tuple[int, Integers, Integers] | None = None
+
+        rows, count = [], 0
+        for each in sets:
+            own = pack(each.sizes, seq_length) if self._packing else np.arange(len(each.sizes))
+            rows.append(own + count)
+            count += int(own.max()) + 1
+        row_of = np.concatenate(rows)
+        self._by_row = np.argsort(row_of, kind="stable")
+        self._row_starts = np.searchsorted(row_of[self._by_row], np.arange(count + 1))
+        self._set_of = np.concatenate([np.full(len(s.chosen), i) for i, s in enumerate(sets)])
+        self._sequences = np.concatenate([each.chosen for each in sets])
+        self._sizes = np.concatenate([each.sizes for each in sets])
+        identity = [[each.fingerprint for each in sets], seq_length, seed, self._packing]
+        self._fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+
+    @property
+    def corpora(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self._sets)
+
+    @property
+    def samples_per_epoch(self) -> int:
+        return len(self._row_starts) - 1
+
+    def batch(self, samples: range) -> Batch:
+        rows = [self._examples_of(sample) for sample in samples]
+        corpora = np.array([self._set_of[row[0]] for row in rows], np.int64)
+        examples = [[self._read(example) for example in row] for row in rows]
+        if self._encoder_decoder:
+            return _pair_batch([row[0] for row in examples], corpora)
+
+        width = max((int(self._sizes[row].sum()) for row in rows), default=0)
+        tokens, positions, documents = np.zeros((3, len(rows), width), np.int64)
+        labels = np.full_like(tokens, IGNORED)
+        for row, row_examples in enumerate(examples):
+            start = 0
+            for number, (ids, mask) in enumerate(row_examples):
+                stop = start + int(np.flatnonzero(mask)[-1])  # What follows it teaches nothing.
+                tokens[row, start:stop] = ids[: stop - start]
+                labels[row, start:stop] = np.where(mask, ids, IGNORED)[1 : stop - start + 1]
+                # These run to the row's end, where the next example or the padding takes over.
+                documents[row, start:] = number
+                positions[row, start:] = np.arange(width - start)
+                start = stop
+        count = sum(map(len, rows))
+        if not self._packing:
+            return Batch(tokens, labels, corpora, examples=count)
+        return Batch(tokens, labels, corpora, positions, documents, examples=count)
+
+    def state(self, consumed: int) -> dict[str, Any]:
+        return {
+            "kind": "examples",
+            "version": STATE_VERSION,
+            "fingerprint": self._fingerprint,
+            "first_sample": self._first_sample,
+            "datasets": [{"name": each.name, **each.tags} for each in self._sets],
+        }
+
+    def resume(self, state: dict[str, Any] | None, consumed: int) -> "PackedExamples":
+        if state and state.get("kind") != "examples":
+            raise UserError(
+                "The checkpoint was trained on plain text, and --train-data now holds fine-tuning "
+                "examples. Pass --finetune and a new --save, to start from its weights."
+            )
+        state = state or {}
+        if state.get("version", 0) > STATE_VERSION:
+            raise UserError("A newer megatron_lite saved this run's place in its data. Upgrade.")
+        resumed = copy.copy(self)
+        if state.get("fingerprint") == self._fingerprint:
+            resumed._first_sample = state["first_sample"]
+        elif consumed:
+            logger.warning(
+                "The examples, their packing or the seed have changed since the checkpoint, so a "
+                "new epoch starts. Earlier steps may have trained on what is now held out."
+            )
+            resumed._first_sample = consumed
+        return resumed
+
+    def summary(self, samples: range) -> str:
+        rows, examples = self.samples_per_epoch, len(self._sizes)
+        epochs = len(samples) / rows
+        line = f"{examples:,} examples in {rows:,} rows ({examples / rows:.1f} a row"
+        if self._packing:
+            line += f", {self._sizes.sum() / (rows * self._seq_length):.0%} full"
+        lines = [f"{line}); {len(samples):,} rows are {epochs:.2f} epochs"]
+        lines += [
+            f"  {each.name}: {len(each.sizes):,} examples, {each.sizes.sum():,} tokens, "
+            f"{each.trained_tokens:,} trained"
+            for each in self._sets
+        ]
+        return "\n".join(lines)
+
+    def _examples_of(self, sample: int) -> Integers:
+        epoch, place = divmod(sample - self._first_sample, self.samples_per_epoch)
+        dealt = self._dealt  # Read once: the prefetching thread may replace it.
+        if dealt is None or dealt[0] != epoch:
+            dealt = self._dealt = (epoch, *self._deal(epoch))
+        row = dealt[1][place]
+        return dealt[2][self._by_row[self._row_starts[row] : self._row_starts[row + 1]]]
+
+    def _deal(self, epoch: int) -> tuple[Integers, Integers]:
+        """The order of the rows, and for each example the one that takes its place."""
+        # NumPy keeps a bit generator's raw stream fixed across versions, but not its shuffles.
+        draw = np.random.PCG64([self._seed, abs(epoch)]).random_raw
+        order = np.argsort(draw(self.samples_per_epoch), kind="stable")
+        kind = (self._sizes, self._set_of)
+        stand_ins = np.empty(len(self._sizes), np.int64)
+        stand_ins[np.lexsort(kind)] = np.lexsort((draw(len(self._sizes)), *kind))
+        return order, stand_ins
+
+    def _read(self, example: int) -> tuple[Integers, np.ndarray]:
+        source, sequence = self._sets[self._set_of[example]], self._sequences[example]
+        return source.tokens.sequence(sequence).astype(np.int64), source.mask.sequence(sequence) > 0
+
+
+def _pair_batch(examples: list[tuple[Integers, np.ndarray]], corpora: Integers) -> Batch:
+    """The decoder reads its labels one place later. The model fills in its own start token."""
+    labels = _padded([ids[mask] for ids, mask in examples])
+    tokens = np.pad(labels[:, :-1].clip(min=0), ((0, 0), (1, 0)))
+    source = _padded([ids[~mask] for ids, mask in examples])
+    return Batch(tokens, labels, corpora, source_tokens=source, examples=len(examples))
+
+
+def _padded(rows: list[Integers]) -> Integers:
+    padded = np.full((len(rows), max(map(len, rows), default=1)), IGNORED, np.int64)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded

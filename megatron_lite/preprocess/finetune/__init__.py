@@ -1,0 +1,1 @@
+"""Chats and completions to tokens with a loss mask."""

@@ -1,0 +1,151 @@
+"""Where fine-tuning rows come from: files and data sets, or YAML files that describe them."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_lite.config.options import build, option
+from megatron_lite.preprocess.finetune.rows import Row, as_text
+from megatron_lite.preprocess.records import Record, RecordReader
+from megatron_lite.preprocess.sources import has_split
+from megatron_lite.runtime.errors import UserError, suggest
+
+BUILT_IN = {path.stem: path for path in Path(__file__).parent.glob("*.yaml")}
+FIELDS = ("prompt", "response", "system", "messages", "tools", "text")
+
+
+@dataclass(frozen=True)
+class Description:
+    """The keys of a data set's YAML file, apart from `fields`."""
+
+    version: int = option(1, "Of this format.")
+    id: str | None = option(None, "A data set on the Hugging Face hub.")
+    path: str | None = option(None, "Or a file, glob or folder, relative to the YAML file.")
+    revision: str | None = option(None, "The hub data set's branch or commit.")
+    config: str | None = option(None, "Its configuration.")
+    split: str = option("train", "Its split to train on.")
+    valid_split: str | None = option(None, "Its split to validate on. Default: a held-out part.")
+    prompt_template: str | None = option(None, "The prompt, with {field} for a field's value.")
+    response_template: str | None = option(None, "Likewise the response.")
+    system_template: str | None = option(None, "Likewise the system message.")
+    max_samples: int | None = option(None, "Read only this many rows.", minimum=1)
+    license: str | None = option(None, "For the model card.", aliases=("licence",))
+    source: str | None = option(None, "For the model card.")
+
+
+@dataclass(frozen=True)
+class RowSource:
+    name: str  # in logs and metrics
+    location: str  # as RecordReader takes it
+    split: str = "train"
+    description: Description = field(default_factory=Description)
+    fields: dict[str, str] = field(default_factory=dict)  # our name -> the data set's
+
+    @property
+    def tags(self) -> dict[str, str]:
+        tags = {key: getattr(self.description, key) for key in ("id", "license", "source")}
+        return {key: value for key, value in tags.items() if value}
+
+    def records(self, reader: RecordReader) -> Iterator[Record]:
+        records = reader.read([self.location], self.split)
+        return itertools.islice(records, self.description.max_samples)
+
+    def own_validation(self) -> "RowSource | None":
+        about = self.description
+        if about.id and about.valid_split:
+            location = _hub_location(about, about.valid_split)
+            return RowSource(self.name, location, "train", about, self.fields)
+        if not about.id and has_split([self.location], "validation"):
+            return RowSource(self.name, self.location, "validation", about, self.fields)
+        return None
+
+    def shape(self, record: Record) -> Row:
+        """The record's row, under the names that `read_conversation` knows."""
+        row = record.row
+        if record.kind == "table":
+            row = {key: _without_nulls(value) for key, value in row.items()}
+        shaped = {ours: _field(row, theirs) for ours, theirs in self.fields.items()}
+        for name in ("prompt", "response", "system"):
+            if template := getattr(self.description, f"{name}_template"):
+                shaped[name] = re.sub(
+                    r"\{([^\W\d][\w -]*)\}", lambda m: as_text(_field(row, m[1]), m[1]), template
+                )
+        if {"prompt", "response"} <= shaped.keys() or "messages" in shaped:
+            return {"tools": row.get("tools")} | shaped  # Other fields must not be guessed at.
+        if "prompt" in shaped:
+            row = {key: value for key, value in row.items() if key not in ("input", "context")}
+        return row | shaped
+
+
+def is_described(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml")) or (
+        name in BUILT_IN and not Path(name).exists()
+    )
+
+
+def find_source(name: str) -> RowSource:
+    if not is_described(name):
+        return RowSource(name, name)
+    path = BUILT_IN.get(name) or Path(name).expanduser()
+    try:
+        about, fields = _read_description(path)
+    except UserError as error:
+        # The options' own messages spell keys as flags.
+        message = re.sub(r"--([\w-]+)", lambda m: m[1].replace("-", "_"), str(error))
+        raise UserError(f"{path}: {message}") from None
+    if about.path:
+        location = str(path.parent / Path(about.path).expanduser())
+    else:
+        location = _hub_location(about, about.split)
+    return RowSource(path.stem, location, "train", about, fields)
+
+
+def _read_description(path: Path) -> tuple[Description, dict[str, str]]:
+    try:
+        values = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"cannot be read as YAML: {error}") from None
+    if not isinstance(values, dict):
+        raise UserError("a data set is described by keys and values, such as `id: openai/gsm8k`.")
+    if isinstance(values.get("version"), int) and values["version"] > 1:
+        raise UserError(f"version {values['version']} needs a newer megatron_lite.")
+    fields = values.pop("fields", None) or {}
+    about = build(Description, values)
+    if not isinstance(fields, dict) or not all(isinstance(v, str) for v in fields.values()):
+        raise UserError("fields maps our names to the data set's, such as {prompt: question}.")
+    for name in fields.keys() - set(FIELDS):
+        raise UserError(
+            f"fields takes {', '.join(FIELDS)}, not {name}.{suggest(str(name), FIELDS)}"
+        )
+    if both := [name for name in fields if getattr(about, f"{name}_template", None)]:
+        raise UserError(f"{both[0]} is under fields and has a {both[0]}_template. Keep one.")
+    if bool(about.id) == bool(about.path):
+        raise UserError("give either id (a hub data set) or path (files).")
+    if about.path and (
+        about.revision or about.config or about.valid_split or about.split != "train"
+    ):
+        raise UserError("revision, config and splits go with id. Let path name the files to read.")
+    return about, fields
+
+
+def _hub_location(about: Description, split: str) -> str:
+    revision = f"@{about.revision}" if about.revision else ""
+    return f"{about.id}{revision}:{about.config or ''}:{split}"
+
+
+def _field(row: Row, name: str) -> Any:
+    if name not in row:
+        raise UserError(f"the row has no field {name}, only {', '.join(row)}. Mend the YAML file.")
+    return row[name]
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others, such as every tool's parameters."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,191 @@
+"""One row to one example: its tokens, and which of them carry loss."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_lite.config.finetune import FinetuneConfig
+from megatron_lite.preprocess.finetune.encoding import ControlledEncoder, Piece
+from megatron_lite.preprocess.finetune.rows import (
+    Conversation,
+    Message,
+    Row,
+    as_text,
+    read_conversation,
+)
+from megatron_lite.preprocess.finetune.template import ChatTemplate
+from megatron_lite.preprocess.finetune.template_choice import choose_templates
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer.base import digest
+
+NOTHING_TO_LEARN = "dropped, with nothing to learn"
+CUT = "cut to --seq-length"
+
+
+@dataclass(frozen=True)
+class Example:
+    """For an encoder-decoder, the untrained tokens are the source and the others the target."""
+
+    tokens: NDArray[np.int64]
+    mask: NDArray[np.bool_]
+    digest: int = 0  # of the content, however it is rendered: it decides what is held out
+
+    def take(self, places: Any) -> "Example":
+        return Example(self.tokens[places], self.mask[places])
+
+
+class ExampleMaker:
+    """Renders and tokenizes rows. `tokenizer` is the one given, with any template we installed."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, config: FinetuneConfig, *, encoder_decoder: bool = False
+    ) -> None:
+        self._marker = config.response_template
+        self._encoder_decoder = encoder_decoder
+        if self._marker is not None and not self._marker.strip():
+            raise UserError("--response-template is empty. Give the text that precedes an answer.")
+        if encoder_decoder and config.chat_template not in (None, "none"):
+            raise UserError("An encoder-decoder takes no --chat-template. Leave the flag out.")
+        if self._marker and config.chat_template:
+            raise UserError("--response-template is for plain text: leave --chat-template out.")
+        self._templates: dict[str, ChatTemplate] = {}
+        if not (self._marker or encoder_decoder):
+            tokenizer, self._templates = choose_templates(tokenizer, config.chat_template)
+        self.tokenizer = tokenizer
+
+        framing = [token for template in self._templates.values() for token in template.framing]
+        self.encoder = ControlledEncoder(tokenizer.hf_form()[0], framing)
+        self._bos = self.encoder.spelling(tokenizer.bos_id) if tokenizer.adds_bos else ""
+        self._eos = self.encoder.spelling(tokenizer.eod_id)
+        closers = [token for template in self._templates.values() for token in template.closers]
+        known = self.encoder.control_ids
+        self.end_of_turn_ids = {tokenizer.eod_id, *(known[t] for t in closers if t in known)}
+        # All that the tokens depend on, beside the rows.
+        templates = [template.source for template in self._templates.values()]
+        self.settings = [tokenizer.identity, self._marker, encoder_decoder, templates]
+
+    def make(self, row: Row, notes: Counter[str]) -> Example | None:
+        """None where the row has nothing to learn."""
+        if self._marker:
+            pieces, content = self._split_at_marker(row, self._marker), row["text"]
+        else:
+            conversation = read_conversation(row)
+            pieces = self._render(conversation, notes)
+            content = [conversation.messages, conversation.tools]
+        example = self._encode(pieces) if pieces else None
+        if example is None or not example.mask.any():
+            notes[NOTHING_TO_LEARN] += 1
+            return None
+        return Example(example.tokens, example.mask, int(digest(content), 16) >> 1)
+
+    @property
+    def advice(self) -> str:
+        """What a row needs in order to have something to learn."""
+        if self._marker:
+            return f"A row needs text after --response-template {self._marker!r}, spelled just so."
+        return "A row needs a response, or a message from the assistant."
+
+    def prompt(self, row: Row) -> list[int]:
+        """The tokens from which a model trained on such rows writes the next answer."""
+        conversation, template = self._escape(read_conversation(row))
+        if template:
+            text = template.prompt(conversation)
+        else:
+            end = self._eos if self._encoder_decoder else ""
+            text = _joined(conversation.messages) + end
+        return list(self._encode_text([Piece(text, False)]).tokens.tolist())
+
+    def fit(self, example: Example, seq_length: int, notes: Counter[str]) -> Example:
+        """The example if it fits a row, else the part of it that does."""
+        trained = np.flatnonzero(example.mask)
+        first, end = int(trained[0]), int(trained[-1]) + 1
+        if self._encoder_decoder:
+            # The source keeps its last token, the EOS that an encoder expects.
+            places = np.r_[: min(first, seq_length) - 1, first - 1 : min(end, first + seq_length)]
+            notes[CUT] += len(places) < end
+            return example.take(places)
+        room = seq_length + 1  # The last token is only ever a label.
+        if end <= room:
+            return example
+        notes[CUT] += 1
+        if first < room:
+            return example.take(slice(room))
+        # Cutting the end would leave nothing to learn, so the middle of the prompt goes too.
+        answer = min(end - first, room // 2)
+        head = (room - answer) // 2
+        return example.take(np.r_[:head, first - (room - answer - head) : first + answer])
+
+    def describe(self, example: Example) -> dict[str, Any]:
+        """The text and its trained stretches, decoded from the very tokens that the model gets."""
+        edges = np.flatnonzero(np.diff(example.mask, prepend=False, append=False)).tolist()
+        text = self.encoder.decode(example.tokens.tolist())
+        # Decoded in context, because some tokenizers drop the space that a text starts with.
+        bounds = [len(self.encoder.decode(example.tokens[:edge].tolist())) for edge in edges]
+        spans = [list(span) for span in zip(bounds[::2], bounds[1::2], strict=True)]
+        return {"text": text, "trained": [text[a:b] for a, b in spans], "spans": spans}
+
+    def _encode(self, pieces: list[Piece]) -> Example:
+        if not self._encoder_decoder:
+            return self._encode_text(pieces)
+        source = self._encode_text([Piece(pieces[0].text + self._eos, False)]).tokens
+        tokens = np.concatenate([source, self._encode_text(pieces[1:]).tokens])
+        return Example(tokens, np.arange(len(tokens)) >= len(source))
+
+    def _encode_text(self, pieces: list[Piece]) -> Example:
+        tokens, mask = self.encoder.encode(pieces)
+        if self._bos and not self._templates:
+            # As an id: after a BOS in the text, SentencePiece would not add its opening space.
+            tokens, mask = np.r_[self.tokenizer.bos_id, tokens], np.r_[False, mask]
+        mask[:1] = False  # Nothing comes before the first token to predict it from.
+        return Example(tokens, mask)
+
+    def _split_at_marker(self, row: Row, marker: str) -> list[Piece]:
+        if "text" not in row:
+            raise UserError(
+                f"--response-template looks in the key text, but the row has {', '.join(row)}. "
+                "Chats and rows with a prompt and a response need no --response-template."
+            )
+        text = as_text(row["text"], "text")
+        # A marker with a control token in it shows that a template has rendered the text already.
+        rendered = self.encoder.has_control(marker)
+        if rendered:
+            text = text.rstrip()
+        prompt, found, response = text.removeprefix(self._bos).rpartition(marker)
+        response = response.removesuffix(self._eos)
+        if not found or not response.strip():
+            return []
+        texts = [prompt + marker, response]
+        return self._plain(*(texts if rendered else self.encoder.escape(texts)))
+
+    def _plain(self, prompt: str, response: str) -> list[Piece]:
+        return [Piece(prompt, False), Piece(response + self._eos, True)]
+
+    def _render(self, conversation: Conversation, notes: Counter[str]) -> list[Piece]:
+        if not conversation.trained:
+            return []
+        conversation, template = self._escape(conversation)
+        if template:
+            return template.pieces(conversation, notes)
+        last = conversation.trained[-1]
+        notes["trained on the last of several answers"] += len(conversation.trained) > 1
+        messages = conversation.messages
+        return self._plain(_joined(messages[:last]), messages[last]["content"])
+
+    def _escape(self, conversation: Conversation) -> tuple[Conversation, ChatTemplate | None]:
+        """The conversation with its typed control tokens disarmed, and the template for it."""
+        messages, tools = self.encoder.escape([conversation.messages, conversation.tools])
+        template = self._templates.get("tool_use" if tools else "", self._templates.get("default"))
+        if not template and (tools or any("tool_calls" in message for message in messages)):
+            raise UserError(
+                "tools need a chat template, which an encoder-decoder or --chat-template none "
+                "does without. Use a decoder with --chat-template builtin."
+            )
+        return Conversation(messages, conversation.trained, tools), template
+
+
+def _joined(messages: list[Message]) -> str:
+    return "\n\n".join(message["content"] for message in messages)

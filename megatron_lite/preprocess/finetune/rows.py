@@ -1,0 +1,184 @@
+"""The forms that fine-tuning rows come in, each read into one form: a conversation."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron_lite.runtime.errors import UserError
+
+Row = Mapping[str, Any]
+Message = dict[str, Any]
+
+CHAT_KEYS = ("messages", "conversations", "conversation")
+PROMPT_KEYS = ("prompt", "instruction", "question", "input")
+RESPONSE_KEYS = ("response", "completion", "output", "answer")
+SYSTEM_KEYS = ("system", "system_prompt")
+ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "function_call"),
+    "tool": ("tool", "function", "ipython", "observation", "function_response"),
+}
+_ROLE_OF = {spelling: role for role, spellings in ROLES.items() for spelling in spellings}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages in transformers' form: text content, and tool calls whose arguments are objects."""
+
+    messages: list[Message]
+    trained: list[int]  # the places in `messages` that carry loss
+    tools: list[dict[str, Any]] = field(default_factory=list)
+
+
+def is_conversation(row: Row) -> bool:
+    has_pair = _first_key(row, PROMPT_KEYS) and any(key in row for key in RESPONSE_KEYS)
+    is_chat = isinstance(row.get(_first_key(row, CHAT_KEYS) or ""), list | str)
+    return bool(has_pair or is_chat)
+
+
+def read_conversation(row: Row) -> Conversation:
+    if not is_conversation(row):
+        raise UserError(
+            f"the row has the keys {', '.join(row) or '(none)'}, and not messages, conversations, "
+            "prompt and response, or instruction and output. For plain text pass "
+            "--response-template, and for other fields describe the data set in a YAML file."
+        )
+    if chat_key := _first_key(row, CHAT_KEYS):
+        context, rest = [], _objects(row[chat_key], chat_key)
+    else:
+        context, rest = _prompt(row), _response(row)
+    system = as_text(row.get(_first_key(row, SYSTEM_KEYS) or ""), "system")
+    given = [*context, *rest]
+    messages = [_message(raw) for raw in given]
+    if system and not (messages and messages[0]["role"] == "system"):
+        messages.insert(0, {"role": "system", "content": system})
+    trained = [
+        place
+        for place, raw in enumerate(rest, start=len(messages) - len(rest))
+        if _can_be_learned(messages[place]) and raw.get("weight") != 0
+    ]
+    tools = _objects(row.get("tools") or row.get("functions"), "tools")
+    return Conversation(messages, trained, [_wrapped(tool, "tool") for tool in tools])
+
+
+def as_text(value: Any, name: str) -> str:
+    """A field's text. Content parts are joined, and numbers (often answers) are spelled out."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    if isinstance(value, list):
+        return "".join(_part_text(part, name) for part in value)
+    raise UserError(f"{name} must be text or a list of text parts, not {_shown(value)}.")
+
+
+def _part_text(part: Any, name: str) -> str:
+    text = part.get("text") if isinstance(part, dict) else None
+    if not isinstance(text, str):
+        raise UserError(
+            f"{name} holds {_shown(part)}. Only parts like "
+            '{"type": "text", "text": "..."} can be trained on.'
+        )
+    return text
+
+
+def _first_key(row: Row, keys: tuple[str, ...]) -> str | None:
+    return next((key for key in keys if row.get(key) is not None), None)
+
+
+def _is_message_list(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(m, dict) and "role" in m for m in value)
+
+
+def _prompt(row: Row) -> list[Message]:
+    key = _first_key(row, PROMPT_KEYS) or ""
+    if _is_message_list(row[key]):
+        return _objects(row[key], key)
+    keys = dict.fromkeys([key, "input", "context"])  # Alpaca's and Dolly's second fields
+    parts = [as_text(row.get(name), name) for name in keys]
+    return [{"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}]
+
+
+def _response(row: Row) -> list[Message]:
+    key = _first_key(row, RESPONSE_KEYS) or ""
+    if _is_message_list(row.get(key)):
+        return _objects(row[key], key)
+    return [{"role": "assistant", "content": as_text(row.get(key), key)}]
+
+
+def _message(raw: Message) -> Message:
+    spelling = str(raw.get("role") or raw.get("from")).strip().lower()
+    if spelling not in _ROLE_OF:
+        raise UserError(f"the message {_shown(raw)} needs a role among {', '.join(ROLES)}.")
+    role = _ROLE_OF[spelling]
+    content = raw.get(_first_key(raw, ("content", "value")) or "")
+    calls = raw.get("tool_calls") or raw.get("function_call")
+    if spelling == "function_call":
+        content, calls = None, content
+    elif not calls and len(raw) > 1 and "content" not in raw and "value" not in raw:
+        raise UserError(f"the message {_shown(raw)} needs its text under the key content.")
+    if role == "tool" and _is_structured(content):
+        content = json.dumps(content, ensure_ascii=False)
+
+    message: Message = {"role": role, "content": as_text(content, "content")}
+    message |= {key: raw[key] for key in ("name", "tool_call_id") if raw.get(key)}
+    if reasoning := _first_key(raw, ("reasoning_content", "thinking", "reasoning")):
+        message["reasoning_content"] = as_text(raw[reasoning], reasoning)
+    if tool_calls := [_tool_call(call) for call in _objects(calls, "tool_calls")]:
+        message["tool_calls"] = tool_calls
+    return message
+
+
+def _is_structured(content: Any) -> bool:
+    if isinstance(content, list):
+        return not all(isinstance(part, dict) and part.get("type") == "text" for part in content)
+    return isinstance(content, dict)
+
+
+def _can_be_learned(message: Message) -> bool:
+    return message["role"] == "assistant" and bool(
+        message["content"].strip() or message.get("tool_calls")
+    )
+
+
+def _tool_call(raw: dict[str, Any]) -> dict[str, Any]:
+    function = _wrapped(raw, "tool call")["function"]
+    arguments = _decoded(function.get("arguments") or function.get("parameters") or {}, "arguments")
+    if not isinstance(arguments, dict):
+        raise UserError(f"a tool call's arguments must be an object, not {_shown(arguments)}.")
+    call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return call | ({"id": raw["id"]} if raw.get("id") else {})
+
+
+def _wrapped(raw: dict[str, Any], name: str) -> dict[str, Any]:
+    """A tool or call in OpenAI's wrapping, which is the one that templates expect."""
+    wrapped = raw if "function" in raw else {"type": "function", "function": raw}
+    function = _decoded(wrapped["function"], name)
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise UserError(f"the {name} {_shown(raw)} has no name.")
+    return wrapped | {"function": function}
+
+
+def _objects(value: Any, name: str) -> list[dict[str, Any]]:
+    value = _decoded(value or [], name)
+    items = [_decoded(item, name) for item in (value if isinstance(value, list) else [value])]
+    if not all(isinstance(item, dict) for item in items):
+        raise UserError(f"{name} must be a list of objects, not {_shown(value)}.")
+    return items
+
+
+def _decoded(value: Any, name: str) -> Any:
+    """Objects often travel as JSON strings, because table formats cannot hold varying schemas."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{name} holds {_shown(value)}, which is not JSON ({error}).") from None
+
+
+def _shown(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."

@@ -1,0 +1,173 @@
+"""From --train-data that holds chats or completions to training and validation streams."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from megatron_lite.config.data import DEFAULT_SPLIT, DataConfig
+from megatron_lite.config.options import flag
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.data.batch import Integers, SampleStream
+from megatron_lite.data.packing import ExampleSet, PackedExamples
+from megatron_lite.data.split import Split
+from megatron_lite.preprocess.finetune.catalog import RowSource, find_source, is_described
+from megatron_lite.preprocess.finetune.examples import ExampleMaker
+from megatron_lite.preprocess.finetune.rows import is_conversation
+from megatron_lite.preprocess.finetune.store import (
+    StoredExamples,
+    describe_notes,
+    read_examples,
+    store_examples,
+)
+from megatron_lite.preprocess.records import RecordReader
+from megatron_lite.runtime.errors import Problems, UserError
+from megatron_lite.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_TEXT_ONLY_FLAGS = ("valid_data_path", "test_data_path", "eod_mask_loss")
+_ROWS_TO_JUDGE_BY = 10
+
+
+def is_finetuning_data(config: TrainConfig) -> bool:
+    """Judged by the first rows. --json-keys says that they are plain text, whatever they hold."""
+    data, finetuning = config.data, config.finetuning
+    if not data.train_data:
+        return False
+    if finetuning.response_template is not None:
+        return True
+    names_text = data.json_keys != DataConfig.json_keys
+    kinds = {not names_text and _holds_examples(name, data): name for name in data.train_data}
+    if len(kinds) > 1:
+        raise UserError(
+            f"{kinds[True]} holds fine-tuning examples and {kinds[False]} plain text. "
+            "Train on each kind in a run of its own."
+        )
+    if False in kinds and (finetuning.chat_template or finetuning.no_packing):
+        raise UserError(
+            "--chat-template and --no-packing are for chats, or prompts with responses, but "
+            f"{kinds[False]} holds plain text. Leave them out, or pass --response-template."
+        )
+    return True in kinds
+
+
+def _holds_examples(name: str, data: DataConfig) -> bool:
+    if is_described(name):
+        return True
+    records = RecordReader(data.on_bad_line).read([name])
+    return any(
+        record.kind != "text" and is_conversation(record.row)
+        for record in itertools.islice(records, _ROWS_TO_JUDGE_BY)
+    )
+
+
+def open_finetuning_data(
+    config: TrainConfig, tokenizer: Tokenizer, *, encoder_decoder: bool = False
+) -> tuple[SampleStream, SampleStream | None, Tokenizer]:
+    """Training, validation, and the tokenizer with whatever the chat template added to it."""
+    data, batch = config.data, config.batch
+    if refused := [flag(name) for name in _TEXT_ONLY_FLAGS if getattr(data, name)]:
+        raise UserError(f"Leave out {', '.join(refused)}: --train-data holds fine-tuning examples.")
+    maker = ExampleMaker(tokenizer, config.finetuning, encoder_decoder=encoder_decoder)
+    sources = _sources(data.train_data)
+    own = [None if data.valid_data else source.own_validation() for source in sources]
+    valid_sources = _sources(data.valid_data) + [source for source in own if source]
+
+    problems, stored = Problems(), []
+    for source in [*sources, *valid_sources]:
+        with problems.collect():
+            stored.append(store_examples(source, maker, data, batch.seq_length))
+    problems.raise_if_any()
+    train, valid = _divide(stored[: len(sources)], stored[len(sources) :], data.split)
+    if batch.eval_iters and not valid and Split.parse(data.split).train < 1:
+        logger.warning("There are too few examples to hold any out, so there is no validation.")
+
+    def stream(sets: list[ExampleSet], seed: int) -> PackedExamples:
+        packing = not config.finetuning.no_packing
+        return PackedExamples(
+            sets, batch.seq_length, seed, packing=packing, encoder_decoder=encoder_decoder
+        )
+
+    # Validation has a seed of its own, so that runs with different seeds score the same examples.
+    return stream(train, batch.seed), stream(valid, 0) if valid else None, maker.tokenizer
+
+
+def _sources(names: Sequence[str]) -> list[RowSource]:
+    return [find_source(name) for name in dict.fromkeys(names)]
+
+
+def _divide(
+    train: list[StoredExamples], valid: list[StoredExamples], split: str
+) -> tuple[list[ExampleSet], list[ExampleSet]]:
+    """No example is on both sides, not even where the data repeats it."""
+    share = float(1 - Split.parse(split).train)
+    if valid and share and split != DEFAULT_SPLIT:
+        logger.warning("With validation data of its own, --split holds nothing out.")
+    held = [each.digests for each in valid] or [_lowest(each.digests, share) for each in train]
+    reserved = np.concatenate(held)
+    usable = [~np.isin(each.digests, reserved) for each in train]
+    if not any(keep.any() for keep in usable):
+        raise UserError(
+            "Every training example is in the validation data too. Pass other --valid-data, or "
+            "leave that flag out and hold a share out with --split."
+        )
+    if valid and (shared := sum(int((~keep).sum()) for keep in usable)):
+        logger.warning(f"{shared:,} training examples are in the validation data, and left out.")
+    scored = [np.isin(each.digests, own) for each, own in zip(valid or train, held, strict=True)]
+    return _select(train, usable), _select(valid or train, scored)
+
+
+def _lowest(digests: Integers, share: float) -> Integers:
+    """A random share that depends on the examples alone: not on their order, nor on the seed."""
+    distinct = np.unique(digests)
+    return distinct[: min(round(share * len(distinct)), len(distinct) - 1)]
+
+
+def _select(stored: list[StoredExamples], keeps: list[np.ndarray]) -> list[ExampleSet]:
+    return [each.select(keep) for each, keep in zip(stored, keeps, strict=True) if keep.any()]
+
+
+def list_examples(
+    config: TrainConfig, tokenizer: Tokenizer, count: int, *, encoder_decoder: bool = False
+) -> list[dict[str, Any]]:
+    """The first examples in file order: `text`, its `trained` stretches, and their `spans`."""
+    maker = ExampleMaker(tokenizer, config.finetuning, encoder_decoder=encoder_decoder)
+    notes: Counter[str] = Counter()
+    examples = itertools.chain.from_iterable(
+        read_examples(source, maker, config.data.on_bad_line, notes)
+        for source in _sources(config.data.train_data)
+    )
+    seq_length = config.batch.seq_length
+    listed = [
+        maker.describe(maker.fit(example, seq_length, notes) if seq_length else example)
+        for example in itertools.islice(examples, count)
+    ]
+    if count and not listed:
+        raise UserError(f"--train-data has nothing to learn{describe_notes(notes)}. {maker.advice}")
+    if describe_notes(notes):
+        logger.warning("%d examples%s.", len(listed), describe_notes(notes))
+    return listed
+
+
+def show_examples(examples: Sequence[dict[str, Any]]) -> None:
+    """Print them with the trained stretches in green, or in brackets where there is no colour."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(soft_wrap=True)
+    coloured = console.color_system is not None and not console.no_color
+    opening, closing = ("", "") if coloured else ("[[", "]]")
+    legend = "green" if coloured else "[[in brackets]]"
+    for number, example in enumerate(examples, start=1):
+        console.print(Text(f"--- example {number} (trained: {legend})", "bold"))
+        # An escape character in the data would otherwise drive the terminal.
+        text, shown, done = example["text"].replace("\x1b", "\u241b"), Text(), 0
+        for start, stop in example["spans"]:
+            shown.append(text[done:start], "dim")
+            shown.append(opening + text[start:stop] + closing, "bold green")
+            done = stop
+        console.print(shown.append(text[done:], "dim"))
