@@ -212,7 +212,7 @@ class IndexedWriter:
 
     def add_file(self, file: IndexedFile) -> None:
         with beside(file.prefix, ".bin").open("rb") as data:  # Mapped pages would count as memory.
-            for tokens in _read_chunks(data, file.dtype):
+            for tokens in read_chunks(data, file.dtype):
                 self.add_tokens(tokens)
         self.add_index(file.lengths, file.boundaries)
 
@@ -249,21 +249,21 @@ class IndexedWriter:
     def _write_index(self) -> None:
         write = self._index.write
         write(_HEADER.pack(MAGIC, 1, self._code, self.sequence_count, self.document_count + 1))
-        for lengths in _read_chunks(self._lengths, "<i4"):
+        for lengths in read_chunks(self._lengths, "<i4"):
             write(lengths.data)
         position = 0
-        for lengths in _read_chunks(self._lengths, "<i4"):
+        for lengths in read_chunks(self._lengths, "<i4"):
             ends = position + np.cumsum(lengths, dtype="<i8")
             write(((ends - lengths) * self.dtype.itemsize).data)
             position = int(ends[-1])
         if position != self.token_count:
             raise ValueError(f"lengths add up to {position}, not to {self.token_count} tokens")
         write(bytes(8))
-        for boundaries in _read_chunks(self._ends, "<i8"):
+        for boundaries in read_chunks(self._ends, "<i8"):
             write(boundaries.data)
 
 
-def _read_chunks(file: IO[bytes], dtype: Any) -> Iterator[np.ndarray]:
+def read_chunks(file: IO[bytes], dtype: Any) -> Iterator[np.ndarray]:
     file.seek(0)
     while chunk := file.read(_CHUNK * np.dtype(dtype).itemsize):
         yield np.frombuffer(chunk, dtype)

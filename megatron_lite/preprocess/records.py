@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from megatron_lite.config.preprocess import MAX_RECORD_MB
 from megatron_lite.preprocess import json_stream, streams
 from megatron_lite.preprocess.hf_datasets import DatasetShard
 from megatron_lite.preprocess.sources import (
@@ -23,7 +24,6 @@ from megatron_lite.runtime.errors import UserError, require
 logger = logging.getLogger(__name__)
 
 MEGABYTE = 1 << 20
-MAX_RECORD_MB = 64.0
 WHOLE_TEXT_BYTES = 8 * MEGABYTE  # A text file up to this size is one document.
 TEXT_PIECE_BYTES = MEGABYTE  # A larger one is cut at the first blank line after this much.
 _BAD_LINES_SHOWN = 5

@@ -87,6 +87,7 @@ def _expand(name: str, split: str) -> list[Path | Dataset]:
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=lambda p: p.parts)
         # With **, a folder's files are matches themselves.
         matches = [match for match in matches if "**" not in name or not match.is_dir()]
+        matches = [match for match in matches if not _is_sidecar(match)]
         if not matches:
             raise UserError(f"No file matches {name}.")
         return [source for match in matches for source in _expand_path(match, split)]
@@ -111,6 +112,7 @@ def _expand_path(path: Path, split: str) -> list[Path | Dataset]:
         if format_suffix(file) in DATA_SUFFIXES
         or (file.suffix.lower() in _COMPRESSED and not format_suffix(file))
     ]
+    files = [file for file in files if not _is_sidecar(file)]
     if not files:
         raise UserError(
             f"{path} holds no {', '.join(DATA_SUFFIXES)} file. "
@@ -137,6 +139,11 @@ def visible_files(folder: Path) -> list[Path]:
         folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
         files += [Path(parent, name) for name in names if is_new and not name.startswith(".")]
     return sorted(files, key=lambda file: file.parts)
+
+
+def _is_sidecar(path: Path) -> bool:
+    """Our own output, when it was written among the input."""
+    return path.name.endswith("_document.meta.json")
 
 
 def _split_of(relative: Path) -> str | None:

@@ -1,0 +1,107 @@
+"""megatron-lite preprocess: raw text to indexed files."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from megatron_lite.config.flags import parse_config
+from megatron_lite.config.options import flag, options_of
+from megatron_lite.config.preprocess import MegatronPreprocessFlags, PreprocessConfig
+from megatron_lite.data.indexed import IndexedFile, Sidecar, beside
+from megatron_lite.preprocess import outputs
+from megatron_lite.preprocess.job import Job, describe_skips, usable_cores
+from megatron_lite.preprocess.ranks import Ranks
+from megatron_lite.preprocess.sources import find_shards, find_sources
+from megatron_lite.runtime.errors import Problems, UserError
+from megatron_lite.runtime.launch import detect_launch
+from megatron_lite.tokenizer import load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def run(argv: Sequence[str]) -> None:
+    started = time.monotonic()
+    config = parse_config(PreprocessConfig, argv, "preprocess")
+    launch = detect_launch()
+    ranks = Ranks.of(launch)
+    planned: list[Job] = []
+    threads = config.workers or max(1, usable_cores() // launch.local_size)
+    ranks.each(lambda: planned.append(_plan(config, ranks, threads)))
+    (job,) = planned
+    with ExitStack() as stack:
+        ranks.first(lambda: stack.enter_context(outputs.writing(job.prefixes)))
+        is_done = not config.overwrite and ranks.first(lambda: _is_done(job))
+        counts = None if is_done else job.run()
+    if ranks.rank > 0:
+        return
+    for prefix in job.prefixes:
+        with IndexedFile(prefix) as file:
+            print(f"{prefix}: {file.document_count:,} documents, {file.token_count:,} tokens")
+    if counts is None:
+        print("already made from this input with these settings; --overwrite makes it again")
+    else:
+        print(f"{describe_skips(counts)}; {time.monotonic() - started:.1f} s")
+
+
+def _plan(config: PreprocessConfig, ranks: Ranks, threads: int) -> Job:
+    problems = Problems()
+    keys = config.reading.json_keys
+    with problems.collect():
+        _check_megatron_flags(config.megatron, is_talking=ranks.rank == 0)
+    if len(set(keys)) < len(keys) or any("/" in key for key in keys):
+        problems.add("--json-keys go into file names, so each must be given once, with no '/'.")
+    with problems.collect():
+        prefix = outputs.output_prefix(config.output_prefix)
+    with problems.collect():
+        sources = find_sources(config.input)
+    with problems.collect():
+        tokenizer = load_tokenizer(config.tokenizer, config.vocab_size)
+        if config.add_bos and tokenizer.bos_id is None:
+            problems.add(f"--add-bos: {tokenizer.name} has no BOS token. Drop the flag.")
+        if config.vocab_size and config.tokenizer.tokenizer_type != "NullTokenizer":
+            logger.info(f"--vocab-size has no effect: the tokenizer has {tokenizer.vocab_size:,}.")
+    problems.raise_if_any()
+    prefixes = [beside(prefix, f"_{key}_document") for key in keys]
+    add_bos = tokenizer.adds_bos if config.add_bos is None else config.add_bos
+    append_eod = config.append_eod or tokenizer.adds_eod
+    return Job(
+        shards=find_shards(sources, "train"),
+        tokenizer=tokenizer,
+        reading=config.reading,
+        frame=Sidecar.of(tokenizer, add_bos=add_bos, append_eod=append_eod),
+        prefixes=prefixes,
+        parts_folder=prefixes[0].with_name(f".{prefixes[0].name}.parts"),
+        threads=threads,
+        reference_only=config.reference_tokenizer,
+        log_interval=config.log_interval,
+        ranks=ranks,
+    )
+
+
+def _check_megatron_flags(flags: MegatronPreprocessFlags, *, is_talking: bool) -> None:
+    problems = Problems()
+    if flags.split_sentences:
+        problems.add("--split-sentences is not supported: it makes data for BERT. Drop the flag.")
+    if flags.dataset_impl not in ("mmap", "infer"):
+        problems.add(
+            f"--dataset-impl {flags.dataset_impl} is not supported. Pass mmap, or drop it."
+        )
+    for name, found in options_of(MegatronPreprocessFlags).items():
+        is_given = getattr(flags, name) != found.default
+        if is_talking and is_given and found.help.startswith("No effect"):
+            logger.info(f"{flag(name)} has n{found.help[1:]}")
+    problems.raise_if_any()
+
+
+def _is_done(job: Job) -> bool:
+    """Whether this very job has finished before. Any other job's output is refused."""
+    existing = [prefix for prefix in job.prefixes if beside(prefix, ".idx").exists()]
+    for prefix in existing:
+        try:
+            sidecar = IndexedFile(prefix).sidecar
+        except UserError:
+            sidecar = None
+        if sidecar is None or sidecar.recipe != job.recipe():
+            outputs.refuse_replacing(prefix)
+    return len(existing) == len(job.prefixes)

@@ -1,0 +1,35 @@
+"""megatron-lite repair: a usable copy of an indexed file that Megatron wrote."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_lite.config.flags import parse_config
+from megatron_lite.config.options import REQUIRED, option
+from megatron_lite.data.indexed import IndexedFile, as_prefix
+from megatron_lite.data.indexed_tools import repair
+from megatron_lite.preprocess import outputs
+from megatron_lite.runtime.errors import UserError
+
+
+@dataclass(frozen=True)
+class RepairConfig:
+    """Copy an indexed file whose index leaves out the EOD tokens, or has the older format."""
+
+    input: str = option(REQUIRED, "Prefix of the file to mend. It is left as it is.")
+    output_prefix: str = option(REQUIRED, "Writes PREFIX.bin and PREFIX.idx.")
+    overwrite: bool = option(False, "Replace the output if it exists.")
+
+
+def run(argv: Sequence[str]) -> None:
+    config = parse_config(RepairConfig, argv, "repair")
+    prefix = as_prefix(Path(config.input).expanduser())
+    output = as_prefix(outputs.output_prefix(config.output_prefix))
+    if prefix.resolve() == output.resolve():
+        raise UserError("repair writes a copy, so --output-prefix must differ from --input.")
+    with outputs.writing([output]):
+        if not config.overwrite:
+            outputs.refuse_replacing(output)
+        repair(prefix, output)
+    with IndexedFile(output) as file:
+        print(f"{output}: {file.document_count:,} documents, {file.token_count:,} tokens")

@@ -1,0 +1,54 @@
+"""megatron-lite train-tokenizer: a SentencePiece model from the user's text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from megatron_lite.config.flags import parse_config
+from megatron_lite.config.options import REQUIRED, option
+from megatron_lite.config.preprocess import ReadingConfig
+from megatron_lite.preprocess.job import describe_skips, usable_cores
+from megatron_lite.preprocess.records import RecordReader
+from megatron_lite.preprocess.texts import documents
+from megatron_lite.runtime.atomic import atomic_file
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer.sentencepiece_model import SentencePieceModel
+from megatron_lite.tokenizer.sentencepiece_training import sample_lines, train
+
+
+@dataclass(frozen=True)
+class TrainTokenizerConfig:
+    """Make a SentencePiece tokenizer like Llama 2's, which gives any text back unchanged."""
+
+    input: tuple[str, ...] = option(REQUIRED, "Anything that preprocess reads.", repeatable=True)
+    output: str = option("tokenizer.model", "The model file to write.")
+    vocab_size: int = option(32000, "Tokens, with 256 bytes and 3 controls.", minimum=260)
+    model_type: Literal["bpe", "unigram"] = option("bpe", "How text is cut into tokens.")
+    sample_lines: int = option(1_000_000, "Most lines to learn from, drawn at random.", minimum=1)
+    seed: int = option(1234, "Seed of that draw.")
+    workers: int | None = option(None, "Threads. Default: all cores.", minimum=1)
+    overwrite: bool = option(False, "Replace the output if it exists.")
+    reading: ReadingConfig = field(default_factory=ReadingConfig)
+
+
+def run(argv: Sequence[str]) -> None:
+    config = parse_config(TrainTokenizerConfig, argv, "train-tokenizer")
+    output = Path(config.output).expanduser()
+    if output.is_dir() or config.output.endswith("/"):
+        output /= "tokenizer.model"
+    if output.exists() and not config.overwrite:
+        raise UserError(f"{output} already exists. Choose another --output, or pass --overwrite.")
+    reader = RecordReader(config.reading.on_bad_line, config.reading.max_record_mb)
+    texts = documents(reader.read(config.input), config.reading.json_keys, reader)
+    with atomic_file(output) as file:  # Opened first, so that a bad path wastes no training.
+        lines = sample_lines((text for _, text in texts), config.sample_lines, config.seed)
+        if not lines:
+            raise UserError(f"--input has no text: {describe_skips(reader.counts)}.")
+        model = train(lines, config.vocab_size, config.model_type, config.workers or usable_cores())
+        file.write(model)
+    tokenizer = SentencePieceModel(model, output.name, adds_bos=True)
+    some = lines[:: len(lines) // 1000 + 1]
+    ratio = sum(len(line.encode()) for line in some) / sum(map(len, tokenizer.encode_batch(some)))
+    print(f"{output}: {tokenizer.vocab_size:,} tokens, {ratio:.2f} bytes of text a token")
+    print(f"learned from {len(lines):,} lines; {describe_skips(reader.counts)}")

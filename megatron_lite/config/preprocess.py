@@ -1,0 +1,56 @@
+"""The flags of `megatron-lite preprocess`."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from megatron_lite.config.options import REQUIRED, option
+from megatron_lite.config.tokenizer import TokenizerConfig
+
+MAX_RECORD_MB = 64.0
+
+
+@dataclass(frozen=True)
+class ReadingConfig:
+    """Reading."""
+
+    json_keys: tuple[str, ...] = option(("text",), "Keys or columns that hold the text.")
+    on_bad_line: Literal["stop", "skip"] = option("stop", "What a line that cannot be read does.")
+    max_record_mb: float = option(MAX_RECORD_MB, "Largest single record, in MB.", minimum=0.001)
+
+
+@dataclass(frozen=True)
+class MegatronPreprocessFlags:
+    """Megatron's flags that are accepted with a notice, or refused."""
+
+    split_sentences: bool = option(False, "Refused: it makes data for BERT-style models.")
+    dataset_impl: str = option("mmap", "Only mmap is written.")
+    keep_newlines: bool = option(False, "No effect: newlines are always kept.")
+    lang: str | None = option(None, "No effect: it is the language of --split-sentences.")
+    seq_length: int | None = option(None, "No effect: documents are stored whole.")
+    partitions: int | None = option(None, "No effect: documents always keep their order.")
+    keep_sequential_samples: bool = option(False, "No effect: documents always keep their order.")
+    chunk_size: int | None = option(None, "No effect: work is handed out by size.")
+
+
+@dataclass(frozen=True)
+class PreprocessConfig:
+    """Turn raw text into Megatron's indexed files."""
+
+    input: tuple[str, ...] = option(
+        REQUIRED, "Files, globs, folders or Hugging Face data set ids.", repeatable=True
+    )
+    output_prefix: str = option(REQUIRED, "Writes PREFIX_<key>_document.bin and .idx.")
+    append_eod: bool = option(False, "End each document with the EOD token.")
+    add_bos: bool | None = option(
+        None, "Start each document with BOS, or --no-add-bos. Left out, the tokenizer decides."
+    )
+    workers: int | None = option(None, "Threads that tokenize. Default: all cores.", minimum=1)
+    overwrite: bool = option(False, "Replace output that other input or settings made.")
+    reference_tokenizer: bool = option(False, "Use only the tokenizer's own, slower library.")
+    log_interval: int | None = option(
+        None, "Documents between progress lines. Default: a bar, or a line a minute.", minimum=1
+    )
+    vocab_size: int = option(0, "NullTokenizer's number of ids.", minimum=0)
+    reading: ReadingConfig = field(default_factory=ReadingConfig)
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    megatron: MegatronPreprocessFlags = field(default_factory=MegatronPreprocessFlags)

@@ -1,0 +1,115 @@
+"""Joining indexed files, and mending those that Megatron wrote wrongly or long ago."""
+
+import dataclasses
+import logging
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from megatron_lite.data.indexed import (
+    DTYPES,
+    OLD_MAGIC,
+    Index,
+    IndexedFile,
+    IndexedWriter,
+    Sidecar,
+    beside,
+    map_file,
+    read_chunks,
+)
+from megatron_lite.runtime.errors import Problems, UserError
+
+logger = logging.getLogger(__name__)
+
+# magic, version, dtype code, bytes a token, sequences, sizes, documents + 1
+_OLD_HEADER = struct.Struct("<8s6Q")
+
+
+def merge(prefixes: Sequence[Path], output: Path) -> None:
+    """Files are opened one at a time, so there may be thousands."""
+    problems = Problems()
+    dtypes: set[np.dtype] = set()
+    sidecars: dict[Path, Sidecar] = {}
+    for prefix in prefixes:
+        with problems.collect(), IndexedFile(prefix) as file:
+            dtypes.add(file.dtype)
+            if file.sidecar:
+                sidecars[prefix] = file.sidecar
+    problems.raise_if_any()
+    sidecar = _common_sidecar(sidecars)
+    if sidecar and len(sidecars) < len(prefixes):
+        logger.warning(
+            f"{len(prefixes) - len(sidecars)} file(s) do not record their tokenizer. The merged "
+            f"file names {sidecar.tokenizer_name}, as the others do."
+        )
+    with IndexedWriter(output, np.result_type(*dtypes), sidecar) as writer:
+        for prefix in prefixes:
+            with IndexedFile(prefix) as file:
+                writer.add_file(file)
+
+
+def _common_sidecar(sidecars: dict[Path, Sidecar]) -> Sidecar | None:
+    if not sidecars:
+        return None
+    (first_prefix, first), *others = sidecars.items()
+    for prefix, other in others:
+        if other.tokenizer_fingerprint != first.tokenizer_fingerprint:
+            raise UserError(
+                f"{first_prefix} and {prefix} were made with different tokenizers "
+                f"({first.tokenizer_name} and {other.tokenizer_name}). Preprocess one again."
+            )
+        if (other.bos_id, other.eod_id) != (first.bos_id, first.eod_id):
+            raise UserError(
+                f"{first_prefix} and {prefix} mark their documents differently (BOS and EOD are "
+                f"{first.bos_id, first.eod_id} and {other.bos_id, other.eod_id}). Preprocess one "
+                "again with the other's --add-bos and --append-eod."
+            )
+    return dataclasses.replace(first, recipe=None)
+
+
+def repair(prefix: Path, output: Path) -> None:
+    """Write a copy with the same .bin and a right index."""
+    data = map_file(beside(prefix, ".bin"))
+    if map_file(beside(prefix, ".idx"))[: len(OLD_MAGIC)] == OLD_MAGIC:
+        dtype, lengths, boundaries = _read_old_index(prefix, len(data))
+    else:
+        index = Index(prefix)
+        if not index.leaves_out_eod(len(data)):
+            IndexedFile(prefix).close()  # It explains any other fault.
+            raise UserError(f"{prefix} needs no repair: its index fits its data. Use it as it is.")
+        dtype, boundaries = index.dtype, index.boundaries
+        lengths = _count_eod(prefix, index, np.frombuffer(data, dtype))
+    with IndexedWriter(output, dtype) as writer, beside(prefix, ".bin").open("rb") as file:
+        for tokens in read_chunks(file, dtype):
+            writer.add_tokens(tokens)
+        writer.add_index(lengths, boundaries)
+
+
+def _count_eod(prefix: Path, index: Index, tokens: np.ndarray) -> np.ndarray:
+    lengths = index.lengths.copy()
+    last_sequences = index.boundaries[1:][np.diff(index.boundaries) > 0] - 1
+    lengths[last_sequences] += 1
+    ends = tokens[np.cumsum(lengths, dtype=np.int64)[last_sequences] - 1]
+    if (ends != ends[0]).any():
+        raise UserError(
+            f"{prefix} cannot be repaired: with one more token each, its documents do not all "
+            "end in the same id. Preprocess it again."
+        )
+    logger.info(f"all {len(ends):,} documents now end in id {ends[0]}")
+    return lengths
+
+
+def _read_old_index(prefix: Path, data_bytes: int) -> tuple[np.dtype, np.ndarray, np.ndarray]:
+    raw = map_file(beside(prefix, ".idx"))
+    try:
+        _, _, code, _, count, size_count, boundary_count = _OLD_HEADER.unpack_from(raw)
+        numbers = np.frombuffer(raw, "<i8", offset=_OLD_HEADER.size)
+        _, starts, _, boundaries = np.split(numbers, np.cumsum([count + 1, count + 1, size_count]))
+        fits = starts[-1] * DTYPES[code].itemsize == data_bytes and boundaries[-1] == count
+    except (struct.error, ValueError, IndexError, KeyError):
+        fits = False
+    if not fits or len(boundaries) != boundary_count:
+        raise UserError(f"{prefix}.idx or its .bin is truncated or damaged. Copy both again.")
+    return DTYPES[code], np.diff(starts), boundaries

@@ -1,0 +1,112 @@
+"""Tokenize parts: this thread reads and writes, in order, while a pool of threads encodes.
+
+The tokenizer libraries free the GIL, so threads do what processes would, with nothing to pickle,
+nothing left behind by a kill, and no fork inside a training rank.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from megatron_lite.config.preprocess import ReadingConfig
+from megatron_lite.data.indexed import Sidecar, token_dtype
+from megatron_lite.preprocess.encoder import BY_REFERENCE, Encoded, ReferenceEncoder
+from megatron_lite.preprocess.parts import Part
+from megatron_lite.preprocess.progress import Progress
+from megatron_lite.preprocess.records import RecordReader
+from megatron_lite.preprocess.texts import BLANK, documents
+from megatron_lite.runtime.errors import UserError
+
+BATCH_LETTERS = 2 << 20  # gigatoken is faster on large batches, as it remembers words within one.
+SLOW_BATCH_LETTERS = 1 << 18  # The reference libraries need far more memory for each letter.
+
+
+@dataclass(frozen=True)
+class _Batch:
+    part: Part
+    counts: Counter[str]  # the part's
+    output: int = 0
+    size: int = 0
+    result: Future[Encoded] | None = None  # None marks the end of the part
+
+
+@dataclass(frozen=True)
+class Workers:
+    encoder: ReferenceEncoder
+    reading: ReadingConfig
+    frame: Sidecar
+    threads: int
+    progress: Progress
+
+    def tokenize(self, parts: Sequence[Part], token_limit: int | None = None) -> None:
+        """With a limit, the parts end at the first document that reaches it between them."""
+        pool = ThreadPoolExecutor(self.threads, thread_name_prefix="tokenize")
+        try:
+            for batch in self._in_order(self._batches(parts, pool)):
+                if batch.result is None:
+                    batch.part.finish(batch.counts)
+                    continue
+                encoded = batch.result.result()
+                batch.counts[BLANK] += batch.size - len(encoded.lengths)
+                if token_limit is not None:
+                    encoded = encoded.first(token_limit)
+                    token_limit -= len(encoded.tokens)
+                self._write(batch, encoded)
+                if token_limit is not None and token_limit <= 0:
+                    batch.part.finish(batch.counts)
+                    return
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _write(self, batch: _Batch, encoded: Encoded) -> None:
+        batch.part.append(batch.output, encoded)
+        batch.counts[BY_REFERENCE] += encoded.by_reference
+        batch.counts["documents"] += len(encoded.lengths)
+        batch.counts["tokens"] += len(encoded.tokens)
+        self.progress.wrote(len(encoded.lengths), len(encoded.tokens))
+
+    def _in_order(self, batches: Iterator[_Batch]) -> Iterator[_Batch]:
+        """Reads just far enough ahead to keep every thread busy."""
+        waiting: deque[_Batch] = deque()
+        try:
+            for batch in batches:
+                waiting.append(batch)
+                while len(waiting) > self.threads + 1 or (waiting and not waiting[0].result):
+                    yield waiting.popleft()
+        except UserError:
+            yield from waiting  # The shards before a bad one are still finished and kept.
+            raise
+        yield from waiting
+
+    def _batches(self, parts: Sequence[Part], pool: ThreadPoolExecutor) -> Iterator[_Batch]:
+        reading = self.reading
+        for part in parts:
+            part.begin()
+            reader = RecordReader(reading.on_bad_line, reading.max_record_mb, self.progress.read)
+            for output, texts in self._texts(part, reader):
+                result = pool.submit(self._encode, texts, part)
+                yield _Batch(part, reader.counts, output, len(texts), result)
+            yield _Batch(part, reader.counts)
+
+    def _texts(self, part: Part, reader: RecordReader) -> Iterator[tuple[int, list[str]]]:
+        keys = self.reading.json_keys
+        enough = SLOW_BATCH_LETTERS if type(self.encoder) is ReferenceEncoder else BATCH_LETTERS
+        texts: list[list[str]] = [[] for _ in range(part.outputs)]
+        size = 0
+        for shard in part.shards:
+            for key, text in documents(reader.read_shard(shard, keys), keys, reader):
+                texts[key % part.outputs].append(text)  # With one output, all keys go to it.
+                size += len(text) + 32  # Tiny documents cost memory beyond their letters.
+                if size >= enough:
+                    yield from ((output, some) for output, some in enumerate(texts) if some)
+                    texts, size = [[] for _ in texts], 0
+        yield from ((output, some) for output, some in enumerate(texts) if some)
+
+    def _encode(self, texts: list[str], part: Part) -> Encoded:
+        try:
+            encoded = self.encoder.encode(texts)
+        except UserError as error:
+            raise UserError(f"{', '.join(map(str, part.shards[:3]))}: {error}") from None
+        frame = self.frame
+        return encoded.framed(frame.bos_id, frame.eod_id, token_dtype(frame.vocab_size))

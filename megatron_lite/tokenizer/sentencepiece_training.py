@@ -1,0 +1,55 @@
+"""Training a SentencePiece model."""
+
+import io
+import random
+import re
+from collections.abc import Iterable
+
+from megatron_lite.runtime.errors import UserError
+
+# SentencePiece drops longer lines without a word, so they are cut, at a space if there is one.
+_LINE = re.compile(r"[^\n]{1,1000}(?=[ \n]|\Z)|[^\n]{1,1000}")
+
+
+def sample_lines(texts: Iterable[str], count: int, seed: int) -> list[str]:
+    """An even draw from all the text (reservoir sampling), in memory that follows `count`."""
+    chance = random.Random(seed)
+    kept: list[str] = []
+    lines = (line for text in texts for line in _LINE.findall(text) if not line.isspace())
+    for seen, line in enumerate(lines):
+        if seen < count:
+            kept.append(line)
+        elif (place := chance.randrange(seen + 1)) < count:
+            kept[place] = line
+    return kept
+
+
+def train(lines: list[str], vocab_size: int, model_type: str, threads: int) -> bytes:
+    import sentencepiece
+
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=model,
+            vocab_size=vocab_size,
+            model_type=model_type,
+            num_threads=threads,
+            minloglevel=2,
+            # As Llama 2: nothing is normalized or unknown, and indentation gets its own tokens.
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            byte_fallback=True,
+            character_coverage=0.99995,
+            split_digits=True,
+            allow_whitespace_only_pieces=True,
+        )
+    except (RuntimeError, ValueError) as error:
+        if most := re.search(r"value <= (\d+)", str(error)):
+            fix = f"is too large for this text. Pass at most {most[1]}, or more text"
+        elif least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
+            fix = f"is too small for this text's characters. Pass at least {least[1]}"
+        else:
+            raise UserError(f"SentencePiece could not learn from this text: {error}") from None
+        raise UserError(f"--vocab-size {vocab_size} {fix}.") from None
+    return model.getvalue()
