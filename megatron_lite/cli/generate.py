@@ -1,0 +1,107 @@
+"""`megatron-lite generate`: continue a text, or answer a chat."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_lite.config.flags import parse_config
+from megatron_lite.evaluation.config import GenerateConfig
+from megatron_lite.runtime.errors import UserError
+
+if TYPE_CHECKING:
+    from megatron_lite.evaluation.models import LanguageModel
+    from megatron_lite.evaluation.prompts import Prompt
+
+logger = logging.getLogger(__name__)
+
+
+def run(argv: Sequence[str]) -> None:
+    config = parse_config(GenerateConfig, argv, "generate")
+    config.sampling.check()
+    if sum(map(bool, [config.prompt, config.prompt_file, config.messages])) > 1:
+        raise UserError("Pass only one of --prompt, --prompt-file and --messages.")
+    texts = [_read_text(config.prompt_file)] if config.prompt_file else list(config.prompt)
+    if any(re.search("[\ud800-\udfff]", text) for text in texts):  # Python's stand-ins for bytes
+        raise UserError("--prompt is not UTF-8. Check your terminal's encoding.")
+    chats = _chats(config, texts)
+    texts = texts or [""]
+
+    from megatron_lite.evaluation.generation import Generator
+    from megatron_lite.evaluation.loading import load_model
+    from megatron_lite.evaluation.prompts import text_prompt
+
+    model = load_model(config.load)
+    if chats:
+        prompts = _chat_prompts(chats, model, config.chat_template)
+    else:
+        encoder_decoder = model.encoder_decoder
+        prompts = [text_prompt(model.tokenizer, t, encoder_decoder=encoder_decoder) for t in texts]
+    sampling = config.sampling
+    wanted = {
+        f"{place} {number}": (place, number)
+        for place in range(len(prompts))
+        for number in range(sampling.num_samples)
+    }
+    generator = Generator(model, sampling, sampling.temperature_or())
+    batches = generator.batches({name: prompts[place] for name, (place, _) in wanted.items()})
+    samples = {sample.name: sample for batch in batches for sample in batch}
+
+    if any(sample.forgotten for sample in samples.values()):
+        logger.info("The text outgrew the model's context of %d tokens, which slid.", model.context)
+    for name, (place, number) in wanted.items():
+        sample = samples[name]
+        if config.json:
+            row = {"task_id": place, "sample": number, "completion": sample.text}
+            print(json.dumps(row | {"ended_by": sample.ended_by, "tokens": sample.tokens}))
+        else:
+            if len(wanted) > 1:
+                print(f"--- prompt {place}, sample {number} ---")
+            print(sample.text if sample.prompt.decode_reply else texts[place] + sample.text)
+
+
+def _read_text(name: str) -> str:
+    raw = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+    try:
+        return raw.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise UserError(f"--prompt-file {name} is not UTF-8. Save it as UTF-8.") from None
+
+
+def _chats(config: GenerateConfig, texts: list[str]) -> dict[str, dict[str, Any]]:
+    """The conversations to answer, by where each came from. Empty for plain text."""
+    from megatron_lite.evaluation.rows import read_rows
+
+    if config.messages:
+        chats = {row.place: dict(row.values) for row in read_rows(config.messages)}
+    elif config.chat or config.system or config.tools or config.chat_template:
+        if not texts:
+            raise UserError("A chat needs the user's message: pass --prompt or --messages.")
+        chats = {
+            f"Prompt {place}": {"messages": [{"role": "user", "content": text}]}
+            for place, text in enumerate(texts)
+        }
+    else:
+        return {}
+    shared: dict[str, Any] = {"system": config.system} if config.system else {}
+    if config.tools:
+        shared["tools"] = [row.values for row in read_rows(config.tools)]
+    return {place: shared | chat for place, chat in chats.items()}
+
+
+def _chat_prompts(
+    chats: dict[str, dict[str, Any]], model: "LanguageModel", template: str | None
+) -> list["Prompt"]:
+    from megatron_lite.evaluation.prompts import ChatPrompts
+
+    renderer = ChatPrompts(model.tokenizer, template, encoder_decoder=model.encoder_decoder)
+    prompts = []
+    for place, chat in chats.items():
+        try:
+            prompts.append(renderer.prompt(chat))
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from None
+    return prompts

@@ -1,0 +1,66 @@
+"""GSM8K: word problems, scored by the final number."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from megatron_lite.evaluation.rows import read_rows
+from megatron_lite.runtime.errors import UserError
+
+# A base model goes on to invent the next question.
+STOP_TEXTS = ("\nQuestion:",)
+
+_NUMBER = r"""
+    (?:(?<![\w)])(?P<minus>-)\\?[$€£]?)?            # a sign, but not the dash of 16-3
+    (?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.)])\.\d+)
+    (?:/(?P<denominator>[1-9]\d*))?
+"""
+_ANY_NUMBER = re.compile(_NUMBER, re.VERBOSE)
+# The whole line, since "#### 2. Add them up" is a Markdown heading.
+_ANSWER_LINE = re.compile(rf"\#{{4}}[ \t]*\$?{_NUMBER}\.?[ \t\r]*$", re.VERBOSE | re.MULTILINE)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_MOST_DIGITS = 1000  # A model can repeat a digit until Python refuses to read the number.
+
+
+def final_number(text: str) -> Fraction | None:
+    """The number on the first `#### N` line, or else the last one in the text."""
+    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("\\,", ",")
+    text = _LATEX_FRACTION.sub(r"\1/\2", text.replace(",\\!", ","))
+    found = _ANSWER_LINE.search(text) or [None, *_ANY_NUMBER.finditer(text)][-1]
+    if found is None or len(found[0]) > _MOST_DIGITS:
+        return None
+    value = Fraction(found["digits"].replace(",", "")) / int(found["denominator"] or 1)
+    return -value if found["minus"] else value
+
+
+@dataclass(frozen=True)
+class Problem:
+    question: str
+    solution: str
+    answer: Fraction
+
+    def failure(self, completion: str) -> str | None:
+        given = final_number(completion)
+        if given == self.answer:
+            return None
+        return "no number" if given is None else f"{given} is not {self.answer}"
+
+    def plain_prompt(self, examples: Sequence["Problem"]) -> str:
+        solved = (f"Question: {one.question}\nAnswer: {one.solution}\n\n" for one in examples)
+        return "".join(solved) + f"Question: {self.question}\nAnswer:"
+
+    def messages(self) -> list[dict[str, str]]:
+        return [{"role": "user", "content": self.question}]
+
+
+def read_problems(source: str, split: str | None = None) -> dict[str, Problem]:
+    """By task id, which is the row's number from 0."""
+    problems = {}
+    for number, row in enumerate(read_rows(source, split)):
+        solution = row.text("answer", or_number=True)
+        answer = final_number(solution)
+        if answer is None:
+            raise UserError(f"{row.place}: the answer has no number. End it with '#### <number>'.")
+        problems[str(number)] = Problem(row.text("question"), solution, answer)
+    return problems

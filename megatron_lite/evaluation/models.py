@@ -1,0 +1,118 @@
+"""One face for our decoder and for transformers' models."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.model.decoder import KeyValueCache
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer
+
+# Takes the numbers of the unfinished rows and their logits, [rows, vocab]. Gives a token for each,
+# and the numbers of the rows that still go on.
+Choose = Callable[[list[int], Tensor], tuple[Tensor, list[int]]]
+
+
+@dataclass(frozen=True)
+class LanguageModel(ABC):
+    name: str
+    network: Any
+    tokenizer: Tokenizer
+    device: torch.device
+    vocab_size: int
+    context: int | None  # the most tokens that it can read, where there is a limit
+    end_tokens: frozenset[int]
+    encoder_decoder: bool = False
+
+    @abstractmethod
+    def logits(self, tokens: Tensor) -> Tensor:
+        """[batch, seq] to [batch, seq, vocab]."""
+
+    @abstractmethod
+    def extend(self, inputs: list[list[int]], steps: int, choose: Choose) -> None:
+        """Continue the inputs with what `choose` picks, until all have ended or for `steps`."""
+
+    def check_tokens(self, tokens: Iterable[int]) -> None:
+        if (highest := max(tokens)) >= self.vocab_size:
+            raise UserError(
+                f"Token {highest} is beyond the {self.vocab_size} that {self.name} has: the text "
+                "was tokenized for another model. Check --tokenizer-model."
+            )
+
+    def not_finite(self) -> UserError:
+        return UserError(
+            f"{self.name} gives logits that are not finite. Its weights are damaged, or they "
+            "need --dtype fp32."
+        )
+
+    def fingerprint(self) -> str:
+        """Of some values from all over each weight, which any training changes."""
+        digest = hashlib.sha256()
+        for weight in self.network.parameters():
+            values = weight.detach().flatten()[:: weight.numel() // 1000 | 1]
+            digest.update(values.float().cpu().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    def _padded(self, inputs: Sequence[list[int]], *, left: bool) -> tuple[Tensor, Tensor]:
+        """The tokens, [batch, seq], and which of them are real."""
+        width = max(map(len, inputs))
+        tokens = torch.full((len(inputs), width), self.tokenizer.eod_id % self.vocab_size)
+        real = torch.zeros_like(tokens)
+        for row, given in enumerate(inputs):
+            columns = slice(width - len(given), None) if left else slice(len(given))
+            tokens[row, columns], real[row, columns] = torch.tensor(given), 1
+        return tokens.to(self.device), real.to(self.device)
+
+
+class NativeModel(LanguageModel):
+    def logits(self, tokens: Tensor) -> Tensor:
+        return self.network.logits(tokens)
+
+    def extend(self, inputs: list[list[int]], steps: int, choose: Choose) -> None:
+        tokens, real = self._padded(inputs, left=True)
+        cache = KeyValueCache((1 - real).sum(-1))
+        rows = list(range(len(inputs)))
+        for _ in range(steps):
+            chosen, going_on = choose(
+                rows, self.network.logits(tokens, cache, last_only=True)[:, -1]
+            )
+            if not going_on:
+                return
+            if going_on != rows:
+                kept = torch.tensor([rows.index(row) for row in going_on], device=self.device)
+                cache.keep(kept)
+                chosen, rows = chosen[kept], going_on
+            tokens = chosen[:, None]
+
+
+class TransformersModel(LanguageModel):
+    def logits(self, tokens: Tensor) -> Tensor:
+        return self.network(input_ids=tokens, use_cache=False).logits
+
+    def extend(self, inputs: list[list[int]], steps: int, choose: Choose) -> None:
+        """Only transformers' own loop knows each architecture's cache, so we steer that."""
+        tokens, real = self._padded(inputs, left=not self.encoder_decoder)
+        rows = list(range(len(inputs)))
+
+        def force_our_choice(_: Tensor, scores: Tensor) -> Tensor:
+            forced = torch.zeros_like(scores)
+            chosen, going_on = choose(rows, scores[rows])
+            forced[rows, chosen] = 1
+            rows[:] = going_on
+            return forced
+
+        def all_ended(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
+            return torch.full((len(so_far),), not rows, device=so_far.device)
+
+        self.network.generate(
+            input_ids=tokens,
+            attention_mask=real,
+            max_new_tokens=steps,
+            logits_processor=[force_our_choice],
+            stopping_criteria=[all_ended],
+        )

@@ -1,0 +1,121 @@
+"""Samples files: reading anyone's, and growing our own so that a stopped job loses one batch."""
+
+import json
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from megatron_lite.evaluation.rows import read_rows
+from megatron_lite.runtime.atomic import write_json, write_text
+from megatron_lite.runtime.errors import UserError, suggest
+
+VERSION = 1
+START_AFRESH = "Choose another --output, or pass --overwrite to discard them."
+
+
+def read_samples(source: str, task_ids: Collection[str]) -> dict[str, list[str]]:
+    """Each task's completions, in the file's order."""
+    completions: dict[str, list[str]] = {}
+    for row in read_rows(source):
+        task_id = row.task_id()
+        if task_id not in task_ids:
+            ids = list(task_ids)
+            raise UserError(
+                f"{row.place}: --problems has no task {task_id}; its tasks run from {ids[0]} to "
+                f"{ids[-1]}.{'' if task_id.isdecimal() else suggest(task_id, ids)}"
+            )
+        completions.setdefault(task_id, []).append(row.text("completion", or_number=True))
+    return completions
+
+
+def beside(output: Path, kind: str) -> Path:
+    """scores.json and samples.jsonl give scores.samples.jsonl."""
+    return output.with_name(f"{output.name.removesuffix('.json')}.{kind}")
+
+
+def json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def sample_name(task_id: str, number: int) -> str:
+    return f"{task_id} {number}"
+
+
+@dataclass
+class SavedSamples:
+    path: Path | None  # None keeps them in memory alone
+    rows: dict[str, dict[str, Any]]  # by sample_name
+
+    def add(self, rows: dict[str, dict[str, Any]]) -> None:
+        self.rows |= rows
+        if self.path:
+            with self.path.open("ab") as file:
+                file.write(json_lines(rows.values()).encode())
+                file.flush()
+                os.fsync(file.fileno())
+
+    def put_in_order(self, names: Iterable[str]) -> None:
+        """So that the file does not show how it was batched, or where it was stopped."""
+        self.rows = {name: self.rows[name] for name in names} | self.rows
+        if self.path:
+            write_text(self.path, json_lines(self.rows.values()))
+
+
+@contextmanager
+def open_saved_samples(
+    output: Path | None, settings: dict[str, Any], *, overwrite: bool
+) -> Iterator[SavedSamples]:
+    """The samples beside `output`, if `settings` (all that they depend on) made them."""
+    if output is None:
+        yield SavedSamples(None, {})
+        return
+    path, settings_path = beside(output, "samples.jsonl"), beside(output, "settings.json")
+    try:
+        held = FileLock(path.with_name(f".{path.name}.lock"), blocking=False).acquire()
+    except Timeout:
+        raise UserError(f"Another job is writing {path}. Choose another --output.") from None
+    with held:
+        if overwrite:
+            path.unlink(missing_ok=True)
+        if path.exists():
+            _check_same_settings(path, settings_path, settings)
+        else:
+            write_json(settings_path, {"version": VERSION} | settings)
+        yield SavedSamples(path, _whole_rows(path) if path.exists() else {})
+
+
+def _check_same_settings(path: Path, settings_path: Path, settings: dict[str, Any]) -> None:
+    try:
+        saved = json.loads(settings_path.read_bytes())
+        if saved["version"] > VERSION:
+            raise UserError(f"{settings_path} is from a newer megatron_lite. Upgrade to resume it.")
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        raise UserError(
+            f"{path} holds samples, but no sound {settings_path.name} says how they were made. "
+            + START_AFRESH
+        ) from None
+    changes = [
+        f"{name} {saved.get(name)} (now {value})"
+        for name, value in settings.items()
+        if saved.get(name) != value
+    ]
+    if changes:
+        raise UserError(f"{path} holds samples made with {', '.join(changes)}. {START_AFRESH}")
+
+
+def _whole_rows(path: Path) -> dict[str, dict[str, Any]]:
+    *lines, unfinished = path.read_bytes().split(b"\n")
+    rows = {}
+    for number, line in enumerate(lines, start=1):
+        try:
+            row = json.loads(line)
+            rows[sample_name(row["task_id"], row["sample"])] = row
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{path}, line {number} is damaged. Delete that line.") from None
+    os.truncate(path, path.stat().st_size - len(unfinished))  # A kill can cut the last line short.
+    return rows

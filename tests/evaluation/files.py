@@ -1,0 +1,21 @@
+import json
+
+from megatron_lite import main
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def run(*words):
+    return main([str(word) for word in words])
+
+
+def scores_of(output, *words):
+    assert run("evaluate", *words, "--output", output) == 0
+    return json.loads(output.read_text())
