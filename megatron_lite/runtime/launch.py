@@ -50,27 +50,34 @@ def mpi_world() -> Any:
 
 def detect_launch(environment: Mapping[str, str] = os.environ) -> Launch:
     for launcher, (rank, size, local_rank, local_size) in _VARIABLES.items():
-        if launcher == "slurm" and size not in environment:
-            continue  # A batch script has SLURM_PROCID too, but only srun starts ranks.
+        if launcher == "slurm" and (size not in environment or "SLURM_PTY_PORT" in environment):
+            continue  # A batch script and the shell of `srun --pty` have SLURM_PROCID too.
         if rank not in environment or (launcher == "mpich" and local_rank not in environment):
             continue  # srun sets PMI_RANK without MPICH's other variables.
         if launcher == "pals":
             world_size = mpi_world().Get_size()
         elif size in environment:
-            world_size = int(environment[size])
+            world_size = _number(environment, size)
         else:
             raise UserError(f"{rank} is set but {size} is not. Set both, or unset {rank}.")
         on_host = environment.get(local_size) or environment.get("LOCAL_SIZE")
-        if launcher == "slurm":  # "2(x3),1": the first figure is the fullest host's.
-            on_host = environment["SLURM_STEP_TASKS_PER_NODE"].split("(")[0].split(",")[0]
+        if launcher == "slurm":
+            counts = slurm_tasks_by_host(environment["SLURM_STEP_TASKS_PER_NODE"])
+            on_host = counts[int(environment.get("SLURM_NODEID", 0))]
+        own = _number(environment, rank)
+        if own >= world_size:
+            raise UserError(f"{rank} is {own}, but ranks count from 0 and there are {world_size}.")
         return Launch(
-            launcher,
-            int(environment[rank]),
-            world_size,
-            int(environment.get(local_rank, 0)),
-            int(on_host or 1),
+            launcher, own, world_size, _number(environment, local_rank), int(on_host or 1)
         )
     return Launch()
+
+
+def _number(environment: Mapping[str, str], name: str) -> int:
+    text = environment.get(name, "0")
+    if not text.isdecimal():
+        raise UserError(f"The variable {name} must be a whole number, not {text!r}.")
+    return int(text)
 
 
 def export_rendezvous(launch: Launch) -> None:
@@ -112,6 +119,12 @@ def first_slurm_host(node_list: str) -> str:
     """The first name in Slurm's compressed form: gpu[03-05,09],cpu1 gives gpu03."""
     first_of_each_range = re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list)
     return first_of_each_range.split(",")[0]
+
+
+def slurm_tasks_by_host(counts: str) -> list[str]:
+    """Slurm's compressed form, spelled out: 2(x3),1 gives 2, 2, 2 and 1."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
+    return [count for count, hosts in runs for _ in range(int(hosts or 1))]
 
 
 def free_port() -> int:
