@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.checkpoint.source import ModelSource, Progress, SavedOptimizer
+from megatron_lite.checkpoint.store import checkpoint_folders
 from megatron_lite.config.options import build
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.convert.megatron_args import read_args
@@ -40,7 +41,9 @@ _SCHEDULE_KEYS = {
 
 def find_megatron(folder: Path) -> bool:
     """Whether this is a folder that Megatron saved to, or one step's folder in it."""
-    return is_step_folder(folder) or (folder / "latest").is_file() or bool(_step_folders(folder))
+    trackers = ("latest",) if checkpoint_folders(folder) else ("latest", TRACKER)
+    tracked = any((folder / name).is_file() for name in trackers)
+    return tracked or is_step_folder(folder) or bool(_step_folders(folder))
 
 
 def _step_folders(folder: Path) -> list[str]:

@@ -7,8 +7,9 @@ import io
 import pickle
 import re
 import struct
+import sys
 import zipfile
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,13 @@ STORAGE_CLASSES = {
     "bfloat16": "BFloat16Storage",
 }
 _STORAGE_DTYPES = {name: dtype for dtype, name in STORAGE_CLASSES.items()}
+_ANY_ITEM_SIZE = ITEM_SIZES | {
+    "LongStorage": 8,
+    "IntStorage": 4,
+    "ByteStorage": 1,
+    "BoolStorage": 1,
+}
+_UNZIPPED_MAGIC = 0x1950A86A20F9469CFC6C
 
 # What checkpoints are known to name beside their tensors. Each becomes an Inert class.
 _EXPECTED = re.compile(
@@ -62,6 +70,7 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file)
         self.path = path
         self.records = records  # where each storage's bytes lie in the file
+        self.dtypes: dict[str, str] = {}  # of the storages that were met
 
     def find_class(self, module: str, name: str) -> Any:
         match f"{module}.{name}":
@@ -86,8 +95,8 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, saved: Any) -> tuple[str, range]:
         _, storage_class, key, *_ = saved
-        name = storage_class.__name__
-        return _STORAGE_DTYPES.get(name, name), self.records[f"data/{key}"]
+        self.dtypes[key] = _STORAGE_DTYPES.get(storage_class.__name__, storage_class.__name__)
+        return self.dtypes[key], self.records[f"data/{key}"]
 
     def _tensor(self, storage: tuple[str, range], start: int, shape: Any, strides: Any) -> Any:
         dtype, record = storage
@@ -122,12 +131,8 @@ def load_torch_file(path: Path, extent: range | None = None) -> Any:
         extent = extent or range(path.stat().st_size)
         window = _Window(file, extent)
         if window.read(1) == pickle.PROTO:
-            window.seek(0)
-            _Unpickler(window, path, {}).load()  # type: ignore[arg-type]
-            raise UserError(
-                f"{path} is a plain pickle, or in the format of PyTorch before 1.6. "
-                "If you trust it, load it and save it again with a current PyTorch."
-            )
+            file.seek(extent.start)
+            return _load_unzipped(file, path)
         with zipfile.ZipFile(window) as archive:
             members = {info.filename.split("/", 1)[-1]: info for info in archive.infolist()}
             pickled = archive.read(members.pop("data.pkl"))
@@ -141,6 +146,25 @@ def load_torch_file(path: Path, extent: range | None = None) -> Any:
             )
             records[name] = range(start, start + info.file_size)
         return _Unpickler(io.BytesIO(pickled), path, records).load()
+
+
+def _load_unzipped(file: IO[bytes], path: Path) -> Any:
+    """PyTorch before 1.6: three short pickles, the content, its storages' keys, their data."""
+    if _Unpickler(file, path, {}).load() != _UNZIPPED_MAGIC:
+        raise ValueError("torch.save did not write it")
+    for _ in range(2):
+        _Unpickler(file, path, {}).load()
+    start = file.tell()
+    survey = _Unpickler(file, path, defaultdict(lambda: range(sys.maxsize)))
+    survey.load()
+    records = {}
+    for key in _Unpickler(file, path, {}).load():
+        size = int.from_bytes(file.read(8), "little") * _ANY_ITEM_SIZE[survey.dtypes[key]]
+        records[f"data/{key}"] = range(file.tell(), file.seek(size, io.SEEK_CUR))
+    if file.tell() > path.stat().st_size:
+        raise ValueError("it ends early")
+    file.seek(start)
+    return _Unpickler(file, path, records).load()
 
 
 class _Window(io.RawIOBase):

@@ -1,0 +1,183 @@
+"""A Megatron job's progress, master weights and Adam state."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatron_lite.checkpoint.store import write_checkpoint
+from megatron_lite.convert.sources import open_source
+from megatron_lite.model.tensors import tensor_specs
+from megatron_lite.runtime.errors import UserError
+from tests.convert import megatron_files as files
+from tests.convert.models import LLAMA, RandomModel, convert
+
+OPTIMIZER_FILE = "global_step2/bf16_zero_pp_rank_{}_mp_rank_00_optim_states.pt"
+MODEL_FILE = "global_step2/mp_rank_00_model_states.pt"
+
+
+@pytest.fixture
+def job(reference_data, tmp_path):
+    folder = shutil.copytree(reference_data / "megatron/mds-tp1-bf16", tmp_path / "job")
+    for path in [folder, *folder.rglob("*")]:
+        path.chmod(0o700)
+    return folder
+
+
+def everything(source):
+    names = tensor_specs(source.model_config)
+    keys = ("exp_avg", "exp_avg_sq")
+    moments = [source.optimizer_tensor(name, key) for name in names for key in keys]
+    return torch.cat([tensor.flatten() for tensor in [*map(source.weight, names), *moments]])
+
+
+def test_progress_and_state_are_those_in_the_files(job):
+    source = open_source(str(job))
+    progress = source.progress
+    assert (progress.iteration, progress.consumed_samples, progress.consumed_tokens) == (2, 4, 128)
+    assert progress.schedule_samples == 4 and progress.data is None
+    assert progress.schedule == {
+        "max_lr": 0.001,
+        "min_lr": 0.0,
+        "lr_warmup_steps": 0,
+        "lr_decay_steps": 20,
+        "lr_decay_style": "linear",
+    }
+    assert (source.optimizer.name, source.optimizer.scalars) == ("adamw", {"step": 2})
+
+    # DeepSpeed's slice mappings, which we do not read, put layer 0's MLP at 15,360.
+    saved = files.load(job / OPTIMIZER_FILE.format(0))["optimizer_state_dict"]
+    up = slice(15360 + 80 * 32, 15360 + 160 * 32)
+    master = source.weight("layers.0.mlp.up.weight")
+    assert master.flatten().equal(saved["single_partition_of_fp32_groups"][0][up])
+    assert not master.equal(master.bfloat16().float())
+    for key in ("exp_avg", "exp_avg_sq"):
+        found = source.optimizer_tensor("layers.0.mlp.up.weight", key)
+        assert found.flatten().equal(saved["base_optimizer_state"]["state"][0][key][up])
+
+
+def test_our_format_keeps_the_state(job, tmp_path):
+    assert convert(job, tmp_path / "ours", "native") == 0
+    ours, theirs = open_source(str(tmp_path / "ours")), open_source(str(job))
+    assert everything(ours).equal(everything(theirs))
+    assert (ours.progress, ours.optimizer) == (theirs.progress, theirs.optimizer)
+
+
+def repartition(job, ranks):
+    model = files.load(job / MODEL_FILE)
+    files.save(model | {"dp_world_size": ranks}, job / MODEL_FILE)
+    for rank in reversed(range(ranks)):
+        saved = files.load(job / OPTIMIZER_FILE.format(0))
+        state = saved["optimizer_state_dict"]
+        for group, master in enumerate(state["single_partition_of_fp32_groups"]):
+            size = 2 * -(-len(master) // (2 * ranks))
+            mine = slice(rank * size, (rank + 1) * size)
+            state["single_partition_of_fp32_groups"][group] = master[mine]
+            moments = state["base_optimizer_state"]["state"][group]
+            for key in ("exp_avg", "exp_avg_sq"):
+                moments[key] = torch.cat([moments[key], torch.zeros(2 * ranks)])[mine]
+        files.save(saved, job / OPTIMIZER_FILE.format(rank))
+
+
+def test_any_data_parallel_size_gives_the_same_state(job):
+    before = everything(open_source(str(job)))
+    repartition(job, 11)
+    assert everything(open_source(str(job))).equal(before)
+
+    (job / OPTIMIZER_FILE.format(10)).unlink()
+    with pytest.raises(UserError, match=r"missing the shard .*zero_pp_rank_10"):
+        open_source(str(job))
+    assert open_source(str(job), training_state=False).optimizer is None
+
+
+def test_the_state_of_tensor_ranks_and_stages_finds_its_tensors(reference_data, tmp_path):
+    """The fixture has no optimizer files, so we make some: moments are multiples of weights."""
+    folder = shutil.copytree(reference_data / "megatron/mds-tp2-pp2/global_step2", tmp_path / "s")
+    folder.chmod(0o700)
+    for rank in range(4):
+
+        def flat(name, rank=rank):
+            number, key = name.split(".", 1)
+            layer = torch.load(folder / f"layer_0{number}-model_0{rank % 2}-model_states.pt")
+            return layer[key].flatten()
+
+        groups = files.load(folder / f"mp_rank_0{rank}_model_states.pt")["param_shapes"]
+        masters = [torch.cat([flat(name) for name in shapes]) for shapes in groups]
+        moments = {i: {"exp_avg": 2 * m, "exp_avg_sq": 4 * m} for i, m in enumerate(masters)}
+        state = {
+            "single_partition_of_fp32_groups": masters,
+            "base_optimizer_state": {"state": moments, "param_groups": [{"step": 7}]},
+        }
+        path = folder / f"zero_pp_rank_0_mp_rank_0{rank}_optim_states.pt"
+        files.save({"optimizer_state_dict": state}, path)
+    source = open_source(str(folder))
+    assert source.optimizer.scalars == {"step": 7}
+    for name in tensor_specs(source.model_config):
+        assert source.optimizer_tensor(name, "exp_avg").equal(2 * source.weight(name))
+        assert source.optimizer_tensor(name, "exp_avg_sq").equal(4 * source.weight(name))
+
+
+def test_master_weights_of_another_step_are_refused(job):
+    saved = files.load(job / OPTIMIZER_FILE.format(0))
+    saved["optimizer_state_dict"]["single_partition_of_fp32_groups"][0].data += 0.01
+    files.save(saved, job / OPTIMIZER_FILE.format(0))
+    with pytest.raises(UserError, match="from another step or run"):
+        open_source(str(job)).weight("layers.0.mlp.up.weight")
+
+
+@pytest.mark.parametrize(
+    ("args", "name"),
+    [
+        ({"optimizer": "adam"}, "adam"),
+        ({"optimizer": "adam", "ds_fused_adam": True}, "adamw"),
+        ({"optimizer": "ds.fusedlamb"}, None),
+    ],
+)
+def test_the_optimizer_is_named_by_what_it_does(args, name, job):
+    saved = files.load(job / MODEL_FILE)
+    vars(saved["args"]).update(args)
+    files.save(saved, job / MODEL_FILE)
+    assert getattr(open_source(str(job)).optimizer, "name", None) == name
+
+
+@pytest.mark.slow
+def test_what_deepspeed_saves_on_three_ranks(tmp_path):
+    from tests.convert.zero_job import CASES
+
+    write_checkpoint(RandomModel(**LLAMA), tmp_path / "random", None)
+    assert convert(tmp_path / "random", tmp_path / "start", "megatron") == 0
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    world = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.convert.zero_job", tmp_path],
+            env=os.environ | world | {"RANK": rank, "LOCAL_RANK": rank},
+            cwd=Path(__file__).parents[2],
+        )
+        for rank in "012"
+    ]
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0, 0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+    for case in CASES:
+        source, whole = open_source(str(tmp_path / case)), torch.load(tmp_path / case / "whole.pt")
+        assert source.optimizer.scalars == {"step": 3}, case
+        for ours, theirs in {
+            "layers.1.mlp.down.weight": "layers.1.mlp.dense_4h_to_h.weight",
+            "layers.0.attention.output.weight": "layers.0.self_attention.dense.weight",
+            "head.norm.weight": "final_layernorm.weight",
+        }.items():
+            wanted = whole[f"language_model.encoder.{theirs}"]
+            assert source.weight(ours).equal(wanted["master"]), case
+            for key in ("exp_avg", "exp_avg_sq"):
+                assert source.optimizer_tensor(ours, key).equal(wanted[key]), case
+        assert everything(source).isfinite().all()
