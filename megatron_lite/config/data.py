@@ -4,8 +4,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from megatron_lite.config.options import option
+from megatron_lite.config.preprocess import MAX_RECORD_MB
 
 DEFAULT_SPLIT = "969,30,1"
+TRAINING_SOURCES = (
+    "data_file_list",
+    "data_path",
+    "data_args_path",
+    "train_data_path",
+    "train_data",
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class DataConfig:
     valid_data: tuple[str, ...] = option((), "Like --train-data, for validation.")
     json_keys: tuple[str, ...] = option(("text",), "Fields of raw rows that hold the text.")
     on_bad_line: Literal["stop", "skip"] = option("stop", "What a raw row that is unreadable does.")
+    max_record_mb: float = option(MAX_RECORD_MB, "Largest raw row, in MB.", minimum=0.001)
     data_cache_path: str | None = option(None, "Where tokenized --train-data is kept.")
 
     eod_mask_loss: bool = option(False, "Do not train on the token that follows an EOD.")

@@ -12,6 +12,7 @@ from megatron_lite.data.order import Phase, SampleOrder
 from megatron_lite.data.parts import Part
 from megatron_lite.data.reader import SampleReader
 from megatron_lite.data.resume import continue_order, order_state, read_state
+from megatron_lite.data.steps import BatchHistory, continue_history
 from megatron_lite.data.table import format_table
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class Blend:
     reader: SampleReader
     samples_per_epoch: int
     held_out: tuple[Part, ...] = ()  # a resumed run must not have trained on these
+    batch_sizes: BatchHistory = ((0, 0),)  # only saved, so that `inspect` finds a step's samples
 
     @functools.cached_property
     def corpora(self) -> tuple[str, ...]:
@@ -42,14 +44,15 @@ class Blend:
         return self.reader.batch(located, corpora)
 
     def state(self, consumed: int) -> dict[str, Any]:
-        return order_state(self.order)
+        return order_state(self.order) | {"batch_sizes": [list(row) for row in self.batch_sizes]}
 
     def resume(self, state: dict[str, Any] | None, consumed: int) -> Self:
         if state is None:
-            phases = (Phase(consumed, self.order.phases[-1].mix),)
-            return replace(self, order=replace(self.order, phases=phases))
-        order = continue_order(read_state(state), self.order, consumed, self.held_out)
-        return replace(self, order=order)
+            order = replace(self.order, phases=(Phase(consumed, self.order.phases[-1].mix),))
+        else:
+            order = continue_order(read_state(state), self.order, consumed, self.held_out)
+        sizes = continue_history(state["batch_sizes"] if state else [], self.batch_sizes, consumed)
+        return replace(self, order=order, batch_sizes=sizes)
 
     def summary(self, samples: range) -> str:
         """Epochs count from the start of the run, whatever the mix was before `samples`."""

@@ -63,7 +63,7 @@ def cut_files(
         with problems.collect(), files.open_index(source.prefix) as file:
             if tokenizer is not None:
                 file.check_tokenizer(tokenizer)
-            content = _probe(file, files)
+            content = probe_content(file, files)
             key = f"{content}-{len(copies.setdefault(content, []))}"
             copies[content].append(source.prefix)
             lacks_eod = file.sidecar is not None and file.sidecar.eod_id is None
@@ -79,7 +79,7 @@ def cut_files(
     return sets
 
 
-def _probe(file: IndexedFile, files: TokenFiles) -> str:
+def probe_content(file: IndexedFile, files: TokenFiles) -> str:
     """Hashing terabytes is out of the question, so look at the start, the middle and the end."""
     size = file.token_count
     digest = hashlib.sha256()

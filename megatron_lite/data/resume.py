@@ -84,6 +84,14 @@ def continue_order(
     return replace(saved, parts=saved.parts | parts, phases=tuple(past))
 
 
+def relocate(saved: SampleOrder, today: SampleOrder) -> SampleOrder:
+    """`saved`, with today's paths for the files that today's order has too."""
+    keys = _recognize(list(saved.parts.values()), list(today.parts.values()))
+    paths = {keys[key]: part.prefix for key, part in today.parts.items()}
+    parts = {key: replace(p, prefix=paths.get(key, p.prefix)) for key, p in saved.parts.items()}
+    return replace(saved, parts=parts)
+
+
 def _recognize(saved: list[Part], today: list[Part]) -> dict[str, str]:
     """For each of today's keys, the run's key of that file.
 

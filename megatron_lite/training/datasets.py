@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_lite.config.data import DEFAULT_SPLIT, DataConfig
+from megatron_lite.config.data import DEFAULT_SPLIT, TRAINING_SOURCES, DataConfig
 from megatron_lite.config.options import flag
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import SampleStream
@@ -15,19 +15,14 @@ from megatron_lite.data.order import SampleOrder
 from megatron_lite.data.parts import Ingredient, cut_files, long_enough
 from megatron_lite.data.reader import DocumentMasks, SampleReader
 from megatron_lite.data.split import Split
+from megatron_lite.data.steps import batch_history
 from megatron_lite.data.token_files import TokenFiles
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import Tokenizer
-from megatron_lite.training import datasets_raw
+from megatron_lite.training import finetune_data
+from megatron_lite.training.datasets_raw import open_raw
 
 logger = logging.getLogger(__name__)
-_TRAINING_SOURCES = (
-    "data_file_list",
-    "data_path",
-    "data_args_path",
-    "train_data_path",
-    "train_data",
-)
 _MASK_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
 
 
@@ -48,14 +43,11 @@ def open_datasets(
 ) -> Datasets:
     """`tokens_needed` bounds what is taken from a streamed data set; None takes all of it."""
     _check_flags(config.data, tokenizer)
-    if config.data.train_data and tokenizer is not None:
-        from megatron_lite.training import finetune_data
-
-        if finetune_data.is_finetuning_data(config):
-            train, valid, tokenizer = finetune_data.open_finetuning_data(
-                config, tokenizer, encoder_decoder=encoder_decoder
-            )
-            return Datasets(train, valid if config.batch.eval_iters else None, None, tokenizer)
+    if tokenizer is not None and finetune_data.is_finetuning_data(config):
+        train, valid, tokenizer = finetune_data.open_finetuning_data(
+            config, tokenizer, encoder_decoder=encoder_decoder
+        )
+        return Datasets(train, valid if config.batch.eval_iters else None, None, tokenizer)
     if encoder_decoder:
         raise UserError(
             "An encoder-decoder model trains on prompts and responses, not on plain text. "
@@ -89,7 +81,8 @@ def _open_text(config: TrainConfig, tokenizer: Tokenizer | None, needed: int | N
         )
     if batch.eval_iters and test and test_stream is None:
         logger.warning("The test data has too few tokens to score, so there is no final test.")
-    return Datasets(Blend(order, reader, samples, held_out), valid_stream, test_stream, tokenizer)
+    stream = Blend(order, reader, samples, held_out, batch_history(batch))
+    return Datasets(stream, valid_stream, test_stream, tokenizer)
 
 
 def _find_parts(
@@ -98,32 +91,25 @@ def _find_parts(
     data = config.data
     problems = Problems()
     own_sets: dict[str, list[Ingredient]] = {}
-    # Before any raw text, whose tokenizing may take hours.
     for name in ("valid", "test"):
         if words := getattr(data, f"{name}_data_path"):
             with problems.collect():
                 dataset = DatasetConfig.from_data_path(words, f"--{name}-data-path")
                 own_sets[name] = cut_files(dataset, Split(), tokenizer, files)[0]
-    split = _split(data)
-    if data.train_data:
-        problems.raise_if_any()
-    raw_valid = None
-    with problems.collect():
-        if tokenizer is not None and (data.train_data or data.valid_data):
-            raw_valid = datasets_raw.validation_set(config, tokenizer)
+    split, raw_train = _split(data), None
+    if tokenizer is not None and (data.train_data or data.valid_data):
+        problems.raise_if_any()  # Tokenizing may take hours.
+        raw_train, raw_valid = open_raw(config, tokenizer, split, needed)
         if raw_valid is not None:
-            own_sets["valid"] = cut_files(raw_valid, Split(), tokenizer, files)[0]
             split = Split()
-        if tokenizer is not None and data.train_data:
-            dataset = datasets_raw.training_set(config, tokenizer, split, needed)
-        else:
-            dataset = _indexed_set(data)
-        train, valid, test = cut_files(dataset, split, tokenizer, files)
+            own_sets["valid"] = cut_files(raw_valid, split, tokenizer, files)[0]
+    with problems.collect():
+        train, valid, test = cut_files(raw_train or _indexed_set(data), split, tokenizer, files)
     problems.raise_if_any()
 
     trained = {item.part.content: item.part.prefix for item in train}
     for item in (item for ingredients in own_sets.values() for item in ingredients):
-        if item.part.content in trained:
+        if config.batch.eval_iters and item.part.content in trained:
             problems.add(
                 f"{item.part.prefix} is for validation or test, but the run would train on the "
                 f"same tokens in {trained[item.part.content]}. Name other data, or use --split."
@@ -175,7 +161,7 @@ def _masks(
 
 def _check_flags(data: DataConfig, tokenizer: Tokenizer | None) -> None:
     problems = Problems()
-    given = [flag(name) for name in _TRAINING_SOURCES if getattr(data, name)]
+    given = [flag(name) for name in TRAINING_SOURCES if getattr(data, name)]
     if given == ["--data-file-list", "--data-path"]:
         logger.warning("--data-file-list wins over --data-path, as in Megatron-DeepSpeed.")
     elif len(given) > 1:
@@ -186,6 +172,10 @@ def _check_flags(data: DataConfig, tokenizer: Tokenizer | None) -> None:
         problems.add("--valid-data and --valid-data-path each name the validation data. Give one.")
     with problems.collect():
         Split.parse(data.split)
+    if not data.train_data and not data.valid_data:
+        for name in ("json_keys", "on_bad_line", "max_record_mb"):
+            if getattr(data, name) != getattr(DataConfig, name):
+                problems.add(f"{flag(name)} is for --train-data and --valid-data. Leave it out.")
     for name in ("train_data", "valid_data", *_MASK_FLAGS):
         if getattr(data, name) and tokenizer is None:
             problems.add(

@@ -1,0 +1,125 @@
+"""megatron-lite inspect"""
+
+import argparse
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from megatron_lite.cli import inspect_data
+from megatron_lite.config.flags import parse_config, with_dashes
+from megatron_lite.config.options import REQUIRED, flag, option, options_of
+from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.data.dataset_config import DatasetConfig, find_prefixes, without_suffix
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import load_tokenizer
+
+Kind = Literal["indexed", "list", "model"]
+_FLAG_FOR: dict[Kind, str] = {
+    "indexed": "--data-path",
+    "list": "--data-file-list",
+    "model": "--load",
+}
+
+
+@dataclass(frozen=True)
+class InspectConfig:
+    """Look inside indexed data, a data list or a checkpoint.
+
+    With --step or --examples it takes the flags of `train` instead, and needs no model flags.
+    """
+
+    target: str = option(REQUIRED, "A prefix, a list, a checkpoint or a hub id.", positional=True)
+    step: int | None = option(None, "Show what this step, from 1, trains on.", minimum=1)
+    examples: int | None = option(None, "Show this many fine-tuning examples.", minimum=1)
+    json: bool = option(False, "Print JSON, one object a line.")
+    documents: int | None = option(
+        None, "Documents to show. Default: 3 of a file, or 1 of each corpus.", minimum=0
+    )
+    first_document: int = option(0, "The number of the first one, from 0.", minimum=0)
+    max_tokens: int = option(200, "Tokens to show of each; 0 is all.", minimum=0)
+    verify: bool = option(False, "Compare a checkpoint's files with their checksums.")
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+
+
+def run(argv: list[str]) -> None:
+    asked, rest = _take_run_flags(argv)
+    if asked and not {"-h", "--help"} & set(rest):
+        from megatron_lite.cli import inspect_run
+
+        if rest and not rest[0].startswith("-"):
+            rest = [_FLAG_FOR[_kind_of(rest[0])], *rest]
+        if "step" in asked:
+            inspect_run.show_step(asked["step"], rest)
+        else:
+            inspect_run.show_examples(asked["examples"], rest)
+        return
+
+    config = parse_config(InspectConfig, argv, "inspect")
+    kind = _kind_of(config.target)
+    _refuse_idle_flags(config, kind)
+    tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer.names_a_tokenizer else None
+    if kind == "model":
+        from megatron_lite.cli.inspect_model import describe_model, format_model
+
+        report = describe_model(config.target, tokenizer, verify=config.verify)
+        print(json.dumps(report) if config.json else format_model(report))
+        return
+
+    if kind == "list":
+        dataset = DatasetConfig.from_file_list(config.target)
+    else:
+        dataset = DatasetConfig.from_data_path([config.target])
+    dataset.check_files()
+    is_file = kind == "indexed" and len(dataset.sources) == 1
+    count = (3 if is_file else 1) if config.documents is None else config.documents
+    numbers = range(config.first_document, config.first_document + count)
+    excerpts = inspect_data.Excerpts(numbers, config.max_tokens, tokenizer)
+    if is_file:
+        report = inspect_data.describe_file(dataset.sources[0].prefix, excerpts)
+    else:
+        report = inspect_data.describe_list(dataset, excerpts)
+    print(json.dumps(report) if config.json else inspect_data.format_data(report))
+
+
+def _take_run_flags(argv: list[str]) -> tuple[dict[str, int], list[str]]:
+    parser = argparse.ArgumentParser(
+        add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=argparse.SUPPRESS
+    )
+    parser.add_argument("--step")
+    parser.add_argument("--examples")
+    try:
+        given, rest = parser.parse_known_args([with_dashes(word) for word in argv])
+    except argparse.ArgumentError as error:
+        raise UserError(f"{error}. See megatron-lite inspect --help.") from None
+    options = options_of(InspectConfig)
+    asked = {name: options[name].convert(value) for name, value in vars(given).items()}
+    if len(asked) > 1:
+        raise UserError("--step and --examples exclude each other. Keep one.")
+    return asked, rest
+
+
+def _kind_of(target: str) -> Kind:
+    from megatron_lite.convert.hf_files import is_hub_id
+
+    path = Path(target).expanduser()
+    if find_prefixes(without_suffix(str(path)), Path()):
+        return "indexed"
+    if path.is_file():
+        return "list"
+    if path.is_dir() and any(path.glob("*.idx")):
+        raise UserError(f"{target} is a folder of indexed files. Name one, or all as '{path}/*'.")
+    is_data_name = target.endswith(("_document", ".bin", ".idx", ".txt"))
+    is_remote = (
+        "/" in target and not path.parent.exists() and not is_data_name and is_hub_id(target)
+    )
+    # What is not there is reported as indexed data, whose message suggests the nearest prefix.
+    return "model" if path.is_dir() or is_remote else "indexed"
+
+
+def _refuse_idle_flags(config: InspectConfig, kind: Kind) -> None:
+    options = options_of(InspectConfig)
+    for name in ("documents", "first_document", "max_tokens") if kind == "model" else ("verify",):
+        if getattr(config, name) != options[name].default:
+            what = "a model" if kind == "model" else "data"
+            raise UserError(f"{flag(name)} does not apply: {config.target} is {what}.")

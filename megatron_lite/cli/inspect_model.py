@@ -1,0 +1,60 @@
+"""What `inspect` says of a checkpoint: ours, Megatron's or Hugging Face's."""
+
+import math
+
+from megatron_lite.checkpoint.store import Checkpoint
+from megatron_lite.cli.inspect_data import Report, format_fields, printable
+from megatron_lite.config.options import flatten
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.convert.hf_source import HfSource
+from megatron_lite.convert.sources import open_source
+from megatron_lite.data.resume import read_state
+from megatron_lite.model.tensors import count_parameters
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer
+
+
+def describe_model(location: str, tokenizer: Tokenizer | None, *, verify: bool) -> Report:
+    source = open_source(location, tokenizer=tokenizer)
+    report: Report = {"path": source.description}
+    if isinstance(source, Checkpoint):
+        shapes = source.manifest.shapes.values()
+        report |= {"format": "megatron_lite", "parameters": sum(map(math.prod, shapes))}
+        report["bytes"] = sum(file["bytes"] for file in source.manifest.files.values())
+        if verify:
+            source.verify()
+            report["checksums"] = "verified"
+    elif verify:
+        raise UserError(f"--verify needs a megatron_lite checkpoint: {location} has no checksums.")
+    else:
+        report["format"] = "huggingface" if isinstance(source, HfSource) else "megatron"
+        report["parameters"] = count_parameters(source.model_config)
+
+    if progress := source.progress:
+        names = ("iteration", "consumed_samples", "consumed_tokens", "skipped_steps")
+        report |= {name: getattr(progress, name) for name in names}
+    report["optimizer"] = source.optimizer.name if source.optimizer else None
+    stored = source.tokenizer()
+    report["tokenizer"] = stored and {
+        "name": stored.name,
+        "vocab_size": stored.vocab_size,
+        "fingerprint": stored.fingerprint,
+    }
+    if progress and progress.data and progress.data.get("kind") == "blend":
+        phases = read_state(progress.data).phases
+        report["mixes"] = [{"first_sample": at.start, "shares": at.shares} for at in phases]
+    config = source.config if isinstance(source, Checkpoint) else flatten(source.model_config)
+    return report | {"config": config}
+
+
+def format_model(report: Report) -> str:
+    blocks = [format_fields({k: v for k, v in report.items() if k not in ("mixes", "config")})]
+    for mix in report.get("mixes", ()):
+        shares = {corpus: f"{share:.2%}" for corpus, share in mix["shares"].items()}
+        blocks.append(f"The mix from sample {mix['first_sample']:,}:\n{format_fields(shares)}")
+    defaults = flatten(TrainConfig())
+    chosen = {
+        name: value for name, value in report["config"].items() if value != defaults.get(name)
+    }
+    blocks.append(f"Options that differ from the defaults:\n{format_fields(chosen)}")
+    return printable("\n\n".join(blocks))

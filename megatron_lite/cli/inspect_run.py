@@ -1,0 +1,237 @@
+"""`inspect --step` and `inspect --examples`: what a training command line reads."""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.checkpoint.source import Progress
+from megatron_lite.checkpoint.store import Checkpoint, find_checkpoint
+from megatron_lite.cli.inspect_data import builtin_tokenizer, printable
+from megatron_lite.config.batch import BatchConfig
+from megatron_lite.config.data import TRAINING_SOURCES
+from megatron_lite.config.load import TrainRequest, read_train_request
+from megatron_lite.config.options import build, options_of, override
+from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.convert.hf_files import ModelFiles
+from megatron_lite.convert.sources import find_megatron, open_source
+from megatron_lite.data.batch import IGNORED, SampleStream
+from megatron_lite.data.blend import Blend
+from megatron_lite.data.order import SampleOrder
+from megatron_lite.data.parts import probe_content
+from megatron_lite.data.reader import SampleReader
+from megatron_lite.data.resume import read_state, relocate
+from megatron_lite.data.steps import batch_history, step_after, step_before
+from megatron_lite.data.token_files import TokenFiles
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer, add_tokens, load_tokenizer
+from megatron_lite.training import finetune_data
+from megatron_lite.training.batch_schedule import BatchSchedule
+from megatron_lite.training.datasets import Datasets, open_datasets
+
+logger = logging.getLogger(__name__)
+_LENGTHS = ("train_iters", "train_samples", "train_tokens", "epochs")
+
+
+def show_examples(count: int, argv: list[str]) -> None:
+    request = read_train_request(argv, "inspect")
+    config = request.config()
+    if not finetune_data.is_finetuning_data(config):
+        raise UserError(
+            "--examples needs --train-data with chats, prompts and responses, or a "
+            "--response-template. For plain text, use --step N."
+        )
+    # With no tokenizer to be found, load_tokenizer says how to name one.
+    tokenizer = _find_tokenizer(config, _find_run(config)) or load_tokenizer(config.tokenizer)
+    examples = finetune_data.list_examples(
+        config, tokenizer, count, encoder_decoder=_is_encoder_decoder(config)
+    )
+    if request.json:
+        for example in examples:
+            print(json.dumps({name: example[name] for name in example if name != "spans"}))
+    else:
+        finetune_data.show_examples(examples)
+
+
+def show_step(step: int, argv: list[str]) -> None:
+    request = read_train_request(argv, "inspect")
+    run = _find_run(request.config())
+    config = _complete_config(request, run)
+    progress = run.progress if run else _megatron_progress(config)
+    tokenizer = _find_tokenizer(config, run)
+    is_past = step <= progress.iteration
+    samples = _samples_of(step, config, run, progress)
+    logger.info(f"Step {step} takes samples {samples.start:,} to {samples.stop - 1:,}.")
+    skips = (
+        build(TrainConfig, run.config) if run and is_past else config
+    ).batch.train_range_to_skip
+    if any(first <= step <= last for first, last in zip(skips[::2], skips[1::2], strict=False)):
+        logger.warning("--train-range-to-skip passes over this step: it trains on nothing.")
+
+    if is_past and progress.data and progress.data.get("kind") == "blend":
+        order = read_state(progress.data)
+        if any(request.values.get(name) for name in TRAINING_SOURCES if name != "train_data"):
+            today = _open(config, tokenizer).train  # The files may have moved since.
+            order = relocate(order, today.order) if isinstance(today, Blend) else order
+        _print_text(order, samples, tokenizer, as_json=request.json)
+        return
+
+    datasets = _open(config, tokenizer)
+    stream = datasets.train
+    if progress.consumed_samples:
+        stream = stream.resume(progress.data, progress.consumed_samples)
+    if not is_past and any(request.values.get(name) for name in _LENGTHS):
+        length = BatchSchedule(config.batch, stream.samples_per_epoch).total_iterations
+        if step > length and not progress.iteration:
+            raise UserError(f"--step {step} is beyond the run, which has {length} steps.")
+    if isinstance(stream, Blend):
+        _print_text(stream.order, samples, tokenizer, as_json=request.json)
+    elif is_past and stream.state(progress.consumed_samples) != progress.data:
+        raise UserError("The examples are not those of the run. Pass the flags that it was given.")
+    else:
+        _print_rows(stream, samples, datasets.tokenizer, as_json=request.json)
+
+
+def _find_run(config: TrainConfig) -> Checkpoint | None:
+    """The checkpoint that `train` would go on from."""
+    where = config.checkpoint
+    found = find_checkpoint(Path(where.save).expanduser()) if where.save else None
+    if found is None and where.load and not where.finetune:
+        found = find_checkpoint(Path(where.load).expanduser(), where.load_tag)
+    return found if found and found.progress.iteration else None
+
+
+def _megatron_progress(config: TrainConfig) -> Progress:
+    where = config.checkpoint
+    if where.load and not where.finetune and find_megatron(Path(where.load).expanduser()):
+        return open_source(where.load, tag=where.load_tag).progress or Progress()
+    return Progress()
+
+
+def _complete_config(request: TrainRequest, run: Checkpoint | None) -> TrainConfig:
+    """The run's saved options lie beneath the flags, so its folder alone is enough."""
+    given = request.values
+    replaced = {*options_of(TokenizerConfig), "load", "load_tag", "save", "finetune"}
+    for group in (TRAINING_SOURCES, _LENGTHS, ("global_batch_size", "rampup_batch_size")):
+        if given.keys() & set(group):
+            replaced |= set(group)
+    saved = run.config if run else {}
+    config = request.config({name: saved[name] for name in saved.keys() - replaced})
+    batch = config.batch
+    if not batch.seq_length or not (batch.global_batch_size or batch.micro_batch_size):
+        raise UserError(
+            "--step needs --seq-length and --global-batch-size, or a saved run as --load."
+        )
+    if not batch.global_batch_size:
+        replicas = max(1, config.parallel.data_parallel_size(request.world_size or 1))
+        logger.info(
+            f"The batch is that of {replicas} data-parallel ranks; --world-size changes it."
+        )
+        config = override(config, global_batch_size=batch.micro_batch_size * replicas)
+    _check_ramp(config.batch)
+    return config
+
+
+def _check_ramp(batch: BatchConfig) -> None:
+    if not batch.rampup_batch_size:
+        return
+    start, increment, *rest = *batch.rampup_batch_size, 0
+    gap = batch.global_batch_size - start
+    if len(rest) != 2 or min(start, increment, gap) <= 0 or gap % increment:
+        raise UserError(
+            "--rampup-batch-size takes START INCREMENT SAMPLES, and whole increments must lead "
+            f"from START up to --global-batch-size {batch.global_batch_size}."
+        )
+
+
+def _samples_of(
+    step: int, config: TrainConfig, run: Checkpoint | None, progress: Progress
+) -> range:
+    if step > progress.iteration:
+        return step_after(config.batch, progress.consumed_samples, step - progress.iteration - 1)
+    history = (progress.data or {}).get("batch_sizes")
+    if run and progress.data and not history:
+        batch = build(TrainConfig, run.config).batch
+        if step_after(batch, 0, progress.iteration).start != progress.consumed_samples:
+            raise UserError("This run's batch size changed. Pass an earlier checkpoint as --load.")
+        history = batch_history(batch)
+    samples = step_before(history or [], progress.consumed_samples, progress.iteration - step)
+    if samples is None:
+        raise UserError(f"Step {step} was made by another trainer, in a data order of its own.")
+    return samples
+
+
+def _find_tokenizer(config: TrainConfig, run: Checkpoint | None) -> Tokenizer | None:
+    where, named = config.checkpoint, config.tokenizer
+    if named.names_a_tokenizer:
+        return load_tokenizer(named, config.model.vocab_size)
+    if run is None and where.load:
+        run = find_checkpoint(Path(where.load).expanduser(), where.load_tag)
+    if run and (stored := run.tokenizer()):
+        return add_tokens(stored, named.add_tokens)
+    if where.hf_model:
+        return load_tokenizer(replace(named, tokenizer_model=where.hf_model))
+    return None
+
+
+def _is_encoder_decoder(config: TrainConfig) -> bool:
+    model = config.checkpoint.hf_model
+    return bool(model and (ModelFiles(model).json("config.json") or {}).get("is_encoder_decoder"))
+
+
+def _open(config: TrainConfig, tokenizer: Tokenizer | None) -> Datasets:
+    batch, needed = config.batch, None
+    if not batch.epochs and any(getattr(batch, name) for name in _LENGTHS):
+        needed = BatchSchedule(batch).total_samples * batch.seq_length
+    return open_datasets(
+        override(config, eval_iters=0),
+        tokenizer,
+        tokens_needed=needed,
+        encoder_decoder=_is_encoder_decoder(config),
+    )
+
+
+def _print_text(
+    order: SampleOrder, samples: range, tokenizer: Tokenizer | None, *, as_json: bool
+) -> None:
+    located = [order.locate(number) for number in samples]
+    if as_json:
+        for sample in located:
+            place = {"file": str(sample.part.prefix), "offset": sample.offset}
+            print(json.dumps({"corpus": sample.corpus} | place))
+        return
+    files = TokenFiles()
+    for part in dict.fromkeys(sample.part for sample in located):
+        with files.open_index(part.prefix) as file:
+            tokenizer = tokenizer or builtin_tokenizer(file)
+            if probe_content(file, files) != part.content:
+                raise UserError(f"{part.prefix} has changed since the run trained on it.")
+    reader = SampleReader(files, order.seq_length)
+    for number, sample in zip(samples, located, strict=True):
+        title = f"sample {number}: {sample.corpus}, {sample.part.prefix}, offset {sample.offset}"
+        print(printable(f"--- {title}\n{_as_text(reader.tokens(sample).tolist(), tokenizer)}"))
+
+
+def _print_rows(
+    stream: SampleStream, samples: range, tokenizer: Tokenizer | None, *, as_json: bool
+) -> None:
+    """A row of packed examples has no one place in a file, so its text stands in for that."""
+    for number in samples:
+        batch = stream.batch(range(number, number + 1))
+        corpus = stream.corpora[batch.corpora[0]]
+        inputs = batch.tokens if batch.source_tokens is None else batch.source_tokens
+        row: dict[str, Any] = {"corpus": corpus, "file": None, "offset": None}
+        row["text"] = _as_text(inputs[inputs != IGNORED].tolist(), tokenizer)
+        row["trained"] = _as_text(batch.labels[batch.labels != IGNORED].tolist(), tokenizer)
+        shown = f"--- sample {number}: {corpus}\n{row['text']}\n--- trained\n{row['trained']}"
+        print(json.dumps(row) if as_json else printable(shown))
+
+
+def _as_text(ids: list[int], tokenizer: Tokenizer | None) -> str:
+    if tokenizer is None:
+        return " ".join(map(str, ids))
+    ends = [place for place, token in enumerate(ids) if token == tokenizer.eod_id]
+    bounds = zip([0, *(end + 1 for end in ends)], [*ends, len(ids)], strict=True)
+    return "<EOD>".join(tokenizer.decode(ids[start:stop]) for start, stop in bounds)
