@@ -1,0 +1,44 @@
+"""`megatron-lite plot`: the metrics of runs in one picture or page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from megatron_lite.config.flags import parse_config
+from megatron_lite.config.options import REQUIRED, option
+from megatron_lite.runtime.atomic import atomic_file
+from megatron_lite.runtime.errors import UserError, require
+
+_SUFFIXES = (".png", ".svg", ".pdf", ".html")
+
+
+@dataclass(frozen=True)
+class PlotConfig:
+    """Draw loss, validation by corpus, learning rate, gradient norm, throughput and memory."""
+
+    runs: tuple[str, ...] = option(REQUIRED, "Run folders or metrics.jsonl files.", positional=True)
+    output: str = option("plot.png", "A .png, .svg or .pdf picture, or an .html page.")
+    x_axis: Literal["steps", "samples", "tokens", "time"] = option("steps", "What runs along.")
+    labels: tuple[str, ...] = option((), "A name for each run. Default: its folder's.")
+    smooth: int | None = option(
+        None, "Logged steps in the moving average; 1 is none. Default: 2% of the run.", minimum=1
+    )
+
+
+def run(argv: Sequence[str]) -> None:
+    config = parse_config(PlotConfig, argv, "plot")
+    output = Path(config.output)
+    if output.suffix.lower() not in _SUFFIXES:
+        raise UserError(f"--output {output} must end in one of {', '.join(_SUFFIXES)}.")
+    if config.labels and len(config.labels) != len(config.runs):
+        raise UserError(f"--labels needs one name for each of the {len(config.runs)} runs.")
+    require("matplotlib", extra="plot", needed_for="plot")
+
+    from megatron_lite.training.plot import render
+    from megatron_lite.training.plot_data import read_runs
+
+    content = render(read_runs(config.runs, config.labels), output, config.x_axis, config.smooth)
+    with atomic_file(output) as file:
+        file.write(content)
+    print(output)

@@ -1,0 +1,113 @@
+"""A rank's peak memory, counted from what the engine keeps."""
+
+from dataclasses import dataclass
+
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.model.tensors import count_parameters
+from megatron_lite.training.flops import Card
+from megatron_lite.training.planner.stages import Stage, micro_batches, stages_of
+
+GB = 2**30
+PROCESS_GB = 0.42  # Python with torch and DeepSpeed loaded
+# Bytes of state for each parameter. An optimizer that is not listed is taken to be like Adam.
+_STATE_BYTES = {"sgd": 4, "adamw8bit": 2}
+_MUON_STATE_BYTES = 4
+# Elements on a CPU and on a card, as in model/loss.py and engine/settings.py, which import torch.
+_CHUNK_LOGITS, _BUCKET = (2**23, 2**28), (2**22, 2**26)
+
+
+@dataclass(frozen=True)
+class Memory:
+    parts_gb: dict[str, float]
+    host_gb: float  # what a card's rank offloads
+
+    @property
+    def total_gb(self) -> float:
+        return sum(self.parts_gb.values())
+
+
+def weight_bytes(config: TrainConfig, card: Card | None) -> int:
+    precision = config.precision
+    return 2 if precision.bf16 or precision.fp16 or (precision.auto_precision and card) else 4
+
+
+def rank_memory(config: TrainConfig, world_size: int, card: Card | None) -> Memory:
+    """The fullest rank's peak: allocated on a card, or without one, resident on a CPU."""
+    by_stage = (_stage_memory(config, world_size, card, stage) for stage in stages_of(config))
+    return max(by_stage, key=lambda memory: memory.total_gb)
+
+
+def checkpoint_gb(config: TrainConfig) -> float:
+    """fp32 weights and the optimizer's state."""
+    size = count_parameters(config.model)
+    in_layers = (
+        size - (1 if config.model.tied else 2) * config.model.vocab_size * config.model.hidden_size
+    )
+    state = 0 if config.checkpoint.no_save_optim else _state_bytes(config, size, in_layers)
+    return (4 * size + state) / GB
+
+
+def _state_bytes(config: TrainConfig, size: int, in_layers: int) -> int:
+    if config.optimizer.optimizer == "muon":
+        return 8 * size - (8 - _MUON_STATE_BYTES) * in_layers
+    return _STATE_BYTES.get(config.optimizer.optimizer, 8) * size
+
+
+def _stage_memory(config: TrainConfig, world_size: int, card: Card | None, stage: Stage) -> Memory:
+    layout, width = config.parallel, weight_bytes(config, card)
+    replicas = layout.data_parallel_size(world_size)
+    size, shard = stage.size, stage.size / replicas
+    state = _state_bytes(config, size, stage.layers * stage.layer_size) / replicas
+    parts = {
+        "weights": width * (shard if layout.zero_stage == 3 else size),
+        "gradients": 4 * (size if layout.zero_stage == 1 else shard),
+        "optimizer": 4 * shard + state,
+        "activations": _activation_bytes(config, world_size, card, stage),
+        "buffers": _buffer_bytes(config, world_size, card, stage),
+    }
+    host = 0.0
+    if card is None:
+        parts["process"] = PROCESS_GB * GB
+    elif layout.offload_optimizer:
+        host += parts.pop("optimizer") + 4 * shard
+        if layout.zero_stage > 1:
+            del parts["gradients"]
+    if card and layout.offload_param:
+        host += parts.pop("weights")
+    return Memory({name: value / GB for name, value in parts.items()}, host / GB)
+
+
+def _activation_bytes(
+    config: TrainConfig, world_size: int, card: Card | None, stage: Stage
+) -> float:
+    """What waits for the backward pass, and one layer's worth more while that runs."""
+    model, layout, width = config.model, config.parallel, weight_bytes(config, card)
+    tensor, hidden = layout.tensor_model_parallel_size, model.hidden_size
+    queries = model.num_attention_heads * model.head_size / tensor
+    keys, inner = model.kv_heads * model.head_size / tensor, model.ffn_size / tensor
+    whole = width * (4 * hidden + 2 * queries + 2 * keys + (4 if model.swiglu else 2) * inner)
+    if model.hidden_dropout:
+        whole += 2 * hidden * (1 if card else width)
+    if card is None and model.normalization == "rmsnorm":
+        whole += 2 * hidden * (8 - width)  # Its unfused form keeps two fp32 copies.
+    if card is None and model.attention_dropout:  # No fused kernel: scores, mask and their product.
+        whole += 12 * config.batch.seq_length * model.num_attention_heads / tensor
+    products = 3 * hidden + queries + 2 * keys + (2 if model.swiglu else 1) * inner
+    kept = {None: whole, "selective": width * products, "full": width * hidden}
+    stages = layout.pipeline_model_parallel_size
+    in_flight = min(stages - stage.index, micro_batches(config, world_size))
+    per_token = in_flight * stage.layers * kept[layout.recompute_granularity] + whole
+    return per_token * config.batch.micro_batch_size * config.batch.seq_length
+
+
+def _buffer_bytes(config: TrainConfig, world_size: int, card: Card | None, stage: Stage) -> float:
+    """The loss's chunk of logits and weight gradient, and what is on its way between ranks."""
+    layout, width = config.parallel, weight_bytes(config, card)
+    rows = stage.output_size / config.model.hidden_size
+    tokens = config.batch.micro_batch_size * config.batch.seq_length
+    logits = min(tokens * rows, max(_CHUNK_LOGITS[card is not None], 256 * rows))
+    total = (4 + width) * (logits + stage.output_size)
+    total += 2 * 4 * min(_BUCKET[card is not None], stage.size)
+    if layout.zero_stage == 3:  # gathered: the block at work and the next, and its gradient
+        total += width * (3 * stage.layer_size + stage.output_size)
+    return total

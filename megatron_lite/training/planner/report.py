@@ -1,0 +1,204 @@
+"""The plan as facts, printed for people or as JSON."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from megatron_lite.config.options import flag
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.data.table import format_table
+from megatron_lite.model.tensors import count_parameters
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.training.flops import Card, card_named, flops_per_token
+from megatron_lite.training.planner.layouts import USABLE_SHARE, fitting_layouts
+from megatron_lite.training.planner.memory import GB, checkpoint_gb, rank_memory
+from megatron_lite.training.planner.speed import seconds_per_step, seconds_per_step_here
+from megatron_lite.training.planner.stages import micro_batches, stages_of
+from megatron_lite.training.sinks.console import duration
+
+if TYPE_CHECKING:
+    from megatron_lite.training.prepare import RunPlan
+
+FORMAT_VERSION = 1
+REFERENCE_CARD = "h100"  # for a run that is too large for this machine and names no card
+LAYOUTS_SHOWN = 8
+
+
+def describe_plan(plan: "RunPlan", *, as_json: bool, gpu_type: str | None) -> str:
+    card = card_named(gpu_type) if gpu_type else None
+    if card and plan.config.precision.bf16 and not card.has_bf16:
+        raise UserError(f"A {card.name} cannot compute in bf16. Pass --fp16 or --auto-precision.")
+    facts = _arithmetic(plan)
+    if flops_per_token(plan.config):
+        facts |= _estimates(plan, card)
+    if as_json:
+        return json.dumps(facts)
+    return "\n".join(_lines(facts, plan.config))
+
+
+def _arithmetic(plan: "RunPlan") -> dict[str, Any]:
+    config, batches, start = plan.config, plan.batches, plan.start
+    layout, batch = config.parallel, config.batch
+    to_read = range(start.consumed_samples, max(start.consumed_samples, batches.total_samples))
+    return {
+        "format_version": FORMAT_VERSION,
+        "parameters": count_parameters(config.model) if config.model.num_layers else None,
+        "world_size": plan.world_size,
+        "data_parallel_size": layout.data_parallel_size(plan.world_size),
+        "tensor_model_parallel_size": layout.tensor_model_parallel_size,
+        "pipeline_model_parallel_size": layout.pipeline_model_parallel_size,
+        "zero_stage": layout.zero_stage,
+        "micro_batch_size": batch.micro_batch_size,
+        "gradient_accumulation_steps": micro_batches(config, plan.world_size),
+        "global_batch_size": batch.global_batch_size,
+        "tokens_per_step": batch.global_batch_size * batch.seq_length,
+        "start_iteration": start.iteration,
+        "iterations": batches.total_iterations,
+        "samples": batches.total_samples,
+        "tokens": batches.total_samples * batch.seq_length,
+        "data": plan.datasets.train.summary(to_read) if plan.datasets else None,
+    }
+
+
+def _estimates(plan: "RunPlan", card: Card | None) -> dict[str, Any]:
+    config, world_size = plan.config, plan.world_size
+    memory = rank_memory(config, world_size, card)
+    timed_on = card or card_named(REFERENCE_CARD)
+    if card is None and memory.total_gb * world_size * GB < psutil.virtual_memory().total:
+        time_device, seconds = "cpu", seconds_per_step_here(config)
+    else:
+        time_device, seconds = timed_on.name, seconds_per_step(config, world_size, timed_on)
+    samples_left = max(plan.batches.total_samples - plan.start.consumed_samples, 0)
+    full_steps = samples_left / config.batch.global_batch_size
+    facts = {
+        "flops_per_token": flops_per_token(config),
+        "layers_by_stage": [stage.layers for stage in stages_of(config)],
+        "checkpoint_gb": checkpoint_gb(config),
+        "device": card.name if card else "cpu",
+        "memory_per_rank_gb": memory.total_gb,
+        "memory_parts_gb": memory.parts_gb,
+        "offloaded_per_rank_gb": memory.host_gb,
+        "gpu_memory_per_rank_gb": rank_memory(config, world_size, timed_on).total_gb,
+        "time_device": time_device,
+        "seconds_per_step": seconds,
+        "seconds": seconds * full_steps,
+    }
+    if card:
+        facts["usable_gb"] = USABLE_SHARE * card.memory_gb
+        facts["fits"] = memory.total_gb <= USABLE_SHARE * card.memory_gb
+        facts["layouts"] = [
+            found.options
+            | {
+                "memory_per_rank_gb": found.memory_gb,
+                "seconds": found.seconds_per_step * full_steps,
+            }
+            for found in fitting_layouts(config, world_size, card)
+        ]
+    return facts
+
+
+def _lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
+    rows = {
+        "Parameters": _parameters(facts, config),
+        "Ranks": _ranks(facts, config),
+        "Batch": (
+            "{global_batch_size:,} samples = {micro_batch_size} in a micro-batch x "
+            "{gradient_accumulation_steps:,} accumulated x {data_parallel_size:,} data-parallel "
+            "ranks; {tokens_per_step:,} tokens".format(**facts)
+        ),
+        "Length": "{iterations:,} steps, {samples:,} samples, {tokens:,} tokens".format(**facts),
+    }
+    if config.batch.rampup_batch_size:
+        first, _, samples = config.batch.rampup_batch_size
+        rows["Batch"] += f"\nramping up from {first} over the first {samples:,} samples"
+    if facts["start_iteration"]:
+        rows["Length"] += f"; goes on after step {facts['start_iteration']:,}"
+    rows["Data"] = facts["data"] or "none given, so none checked"
+    if "seconds" in facts:
+        rows |= {"Checkpoint": _size(facts["checkpoint_gb"]), **_estimate_rows(facts)}
+    else:
+        rows["Estimates"] = "none for LoRA, or for a model that has no native form"
+    lines = [f"{label:12}" + text.replace("\n", "\n" + " " * 12) for label, text in rows.items()]
+    if "layouts" in facts:
+        lines += ["", *_layout_lines(facts)]
+    if "seconds" in facts:
+        hint = "" if "layouts" in facts else " --gpu-type CARD lists the layouts that fit."
+        lines += ["", f"Memory and time are estimates, not measurements.{hint}"]
+    return lines
+
+
+def _parameters(facts: dict[str, Any], config: TrainConfig) -> str:
+    model = config.model
+    if facts["parameters"] is None:
+        return "counted once the model is loaded"
+    if not model.num_layers:
+        return f"{facts['parameters']:,}"
+    return (
+        f"{facts['parameters']:,}: {model.num_layers} layers of width {model.hidden_size:,}, "
+        f"vocabulary {model.vocab_size:,}"
+    )
+
+
+def _ranks(facts: dict[str, Any], config: TrainConfig) -> str:
+    text = (
+        "{world_size:,} = {data_parallel_size:,} data x {tensor_model_parallel_size} tensor x "
+        "{pipeline_model_parallel_size} pipeline, ZeRO-{zero_stage}".format(**facts)
+    )
+    if config.parallel.pipeline_model_parallel_size > 1:
+        text += f"; layers by stage {' '.join(map(str, facts['layers_by_stage']))}"
+    return text
+
+
+def _estimate_rows(facts: dict[str, Any]) -> dict[str, str]:
+    memory = f"{_size(facts['memory_per_rank_gb'])} a rank"
+    if "fits" in facts:
+        verdict = "fits" if facts["fits"] else "DOES NOT FIT"
+        memory += f": {verdict} in the {_size(facts['usable_gb'])} usable on {facts['device']}"
+    else:
+        memory += f" on a CPU, {_size(facts['gpu_memory_per_rank_gb'])} on a GPU"
+    parts = ", ".join(f"{name} {_size(size)}" for name, size in facts["memory_parts_gb"].items())
+    if facts["offloaded_per_rank_gb"]:
+        parts += f"; {_size(facts['offloaded_per_rank_gb'])} more in host memory"
+    device = f"{facts['world_size']:,} x {facts['time_device']}"
+    where = "this machine's CPU" if facts["time_device"] == "cpu" else device
+    time = f"{duration(facts['seconds'])} on {where}, {facts['seconds_per_step']:.3g} s a step"
+    return {"Memory": f"{memory}\n{parts}", "Time": time}
+
+
+def _layout_lines(facts: dict[str, Any]) -> list[str]:
+    layouts, cards = facts["layouts"], f"{facts['world_size']:,} x {facts['device']}"
+    if not layouts:
+        return [f"No layout fits on {cards}. Raise --world-size, or lower --seq-length."]
+    rows = [
+        (
+            layout["tensor_model_parallel_size"],
+            layout["pipeline_model_parallel_size"],
+            layout["zero_stage"],
+            "all"
+            if layout["offload_param"]
+            else "optimizer"
+            if layout["offload_optimizer"]
+            else "-",
+            layout["recompute_granularity"] or "-",
+            layout["micro_batch_size"],
+            _size(layout["memory_per_rank_gb"]),
+            duration(layout["seconds"]),
+        )
+        for layout in layouts[:LAYOUTS_SHOWN]
+    ]
+    header = ("tensor", "pipeline", "ZeRO", "offload", "recompute", "micro-batch", "memory", "time")
+    best = [
+        flag(name) if value is True else f"{flag(name)} {value}"
+        for name, value in layouts[0].items()
+        if value and name not in ("memory_per_rank_gb", "seconds")
+    ]
+    return [
+        f"Layouts that fit on {cards}, best first ({len(rows)} of {len(layouts)}):",
+        format_table(header, rows),
+        f"The first is: {' '.join(best)}",
+    ]
+
+
+def _size(gb: float) -> str:
+    return f"{gb:,.1f} GB" if gb >= 1 else f"{gb * 1024:.0f} MB"
