@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from megatron_lite.config.ds_config import zero_tuning_faults
 from megatron_lite.config.layout import batch_divides, divisors, layout_faults, nearest_layout
 from megatron_lite.config.options import flag, flatten, options_of, override
 from megatron_lite.config.train import TrainConfig
@@ -62,6 +63,7 @@ def resolve(config: TrainConfig, world_size: int, *, native: bool = True) -> Tra
         _model(filled) if native else (),
         _batches(filled),
         _ranges(config, world_size),
+        zero_tuning_faults(layout.zero_tuning),
     ):
         problems.add(message)
 

@@ -52,7 +52,7 @@ def _keys(names: str, prefix: str = "") -> list[str]:
 _TUNING = _keys(
     """reduce_bucket_size allgather_bucket_size stage3_max_live_parameters
     stage3_max_reuse_distance stage3_param_persistence_threshold stage3_prefetch_bucket_size
-    stage3_model_persistence_threshold""",
+    stage3_model_persistence_threshold sub_group_size""",
     _ZERO,
 )
 # These keys, and all under them.
@@ -64,7 +64,7 @@ _NO_EFFECT = _keys(
     bfloat16.loss_scale bf16.immediate_grad_update fp16.auto_cast"""
 ) + _keys(
     """overlap_comm contiguous_gradients reduce_scatter allgather_partitions round_robin_gradients
-    sub_group_size zero_hpz_partition_size ignore_unused_parameters offload_optimizer offload_param
+    zero_hpz_partition_size ignore_unused_parameters offload_optimizer offload_param
     stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save""",
     _ZERO,
 )
@@ -118,6 +118,21 @@ def read_ds_config(path: Path, given: Mapping[str, Any], problems: Problems) -> 
     if tuning:
         result.values["zero_tuning"] = json.dumps(tuning)
     return result
+
+
+def zero_tuning_faults(text: str | None) -> Iterator[str]:
+    kinds = {key.removeprefix(_ZERO): int for key in _TUNING} | {"overlap_comm": bool}
+    try:
+        tuning = json.loads(text or "{}")
+    except json.JSONDecodeError:
+        tuning = None
+    if not isinstance(tuning, dict) or any(
+        type(value) is not kinds.get(key) or value < 0 for key, value in tuning.items()
+    ):
+        yield (
+            "--zero-tuning must be a JSON object of whole numbers (true or false for "
+            f"overlap_comm) under these keys: {', '.join(kinds)}."
+        )
 
 
 def _parse(path: Path) -> dict[str, Any]:

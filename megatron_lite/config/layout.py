@@ -33,8 +33,6 @@ def layout_faults(config: TrainConfig, world_size: int, *, native: bool = True) 
         yield f"{PIPELINE} {stages} needs --zero-stage 1, not {layout.zero_stage}."
     if layout.offload_param and layout.zero_stage != 3:
         yield f"--offload-param needs --zero-stage 3, not {layout.zero_stage}."
-    if offloads and config.optimizer.optimizer == "muon":
-        yield f"--optimizer muon does not work with {offload}."
     if not native:
         if tensor * stages > 1:
             yield (

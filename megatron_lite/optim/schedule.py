@@ -146,6 +146,8 @@ def _from_flags(config: TrainConfig, total_samples: int) -> Curve:
 
     # --train-tokens beside another length stops the run without shortening the decay.
     run = samples(0 if batch.rampup_batch_size else batch.train_iters, batch.train_samples)
+    if not (batch.train_iters or batch.epochs):
+        run = run or samples(tokens=batch.train_tokens)
     decay = samples(flags.lr_decay_iters, flags.lr_decay_samples, flags.lr_decay_tokens)
     decay = decay or run or total_samples
     warmup = samples(flags.lr_warmup_iters, flags.lr_warmup_samples, flags.lr_warmup_tokens)

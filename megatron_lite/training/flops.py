@@ -9,41 +9,43 @@ from megatron_lite.runtime.errors import UserError, suggest
 
 @dataclass(frozen=True)
 class Card:
-    """Vendors' dense peak rates. `tflops_32` is TF32's where the card has it."""
+    """Vendors' peak rates, without sparsity."""
 
     name: str
     memory_gb: float  # 2^30 bytes, as `peak_memory_gb` counts them
     tflops_16: float
-    tflops_32: float
+    tflops_tf32: float
+    tflops_fp32: float
     link_gbps: float  # GB/s each way between the cards of a host
     pattern: str  # of the name that the driver reports
     has_bf16: bool = True
 
     def peak_tflops(self, config: TrainConfig) -> float:
         precision = config.precision
-        sixteen_bit = precision.bf16 or precision.fp16 or precision.auto_precision
-        return self.tflops_16 if sixteen_bit else self.tflops_32
+        if precision.bf16 or precision.fp16 or precision.auto_precision:
+            return self.tflops_16
+        return self.tflops_tf32 if precision.tf32 else self.tflops_fp32
 
 
 # The first match wins, so a variant comes before its family.
 CARDS = (
-    Card("b200", 178, 2250, 1100, 900, r"\bB200"),
-    Card("gh200", 95, 989, 495, 450, r"\bGH200"),
-    Card("h200", 140, 989, 495, 450, r"\bH200(?! NVL)"),
-    Card("h100-pcie", 79, 756, 378, 50, r"\bH100 PCIe"),
-    Card("h100", 79, 989, 495, 450, r"\bH100(?! NVL)"),
-    Card("a100-40gb", 39.4, 312, 156, 300, r"\bA100.*40GB"),
-    Card("a100-80gb", 79, 312, 156, 300, r"\bA100\b"),
-    Card("l40s", 44.4, 362, 183, 25, r"\bL40S"),
-    Card("l4", 22, 121, 60, 25, r"\bL4\b"),
-    Card("a10", 22, 125, 62.5, 25, r"\bA10\b"),
-    Card("rtx4090", 23.5, 165, 83, 25, r"RTX 4090$"),
-    Card("rtx3090", 23.5, 71, 36, 25, r"RTX 3090$"),
-    Card("v100-16gb", 15.7, 125, 15.7, 150, r"\bV100.*16GB", has_bf16=False),
-    Card("v100-32gb", 31.7, 125, 15.7, 150, r"\bV100", has_bf16=False),
-    Card("t4", 14.7, 65, 8.1, 12, r"\bT4\b", has_bf16=False),
-    Card("mi300x", 191, 1307, 163, 448, r"MI300X"),
-    Card("mi250x", 63, 191.5, 48, 100, r"MI250X"),  # one of its two dies, which is one rank
+    Card("b200", 178, 2250, 1100, 75, 900, r"\bB200"),
+    Card("gh200", 95, 989, 495, 67, 450, r"\bGH200"),
+    Card("h200", 140, 989, 495, 67, 450, r"\bH200(?! NVL)"),
+    Card("h100-pcie", 79, 756, 378, 51, 50, r"\bH100 PCIe"),
+    Card("h100", 79, 989, 495, 67, 450, r"\bH100(?! NVL)"),
+    Card("a100-40gb", 39.4, 312, 156, 19.5, 300, r"\bA100.*40GB"),
+    Card("a100-80gb", 79, 312, 156, 19.5, 300, r"\bA100\b"),
+    Card("l40s", 44.4, 362, 183, 91.6, 25, r"\bL40S"),
+    Card("l4", 22, 121, 60, 30.3, 25, r"\bL4\b"),
+    Card("a10", 22, 125, 62.5, 31.2, 25, r"\bA10\b"),
+    Card("rtx4090", 23.5, 165, 83, 83, 25, r"RTX 4090$"),
+    Card("rtx3090", 23.5, 71, 36, 36, 25, r"RTX 3090$"),
+    Card("v100-16gb", 15.7, 125, 15.7, 15.7, 150, r"\bV100.*16GB", has_bf16=False),
+    Card("v100-32gb", 31.7, 125, 15.7, 15.7, 150, r"\bV100", has_bf16=False),
+    Card("t4", 14.7, 65, 8.1, 8.1, 12, r"\bT4\b", has_bf16=False),
+    Card("mi300x", 191, 1307, 654, 163, 448, r"MI300X"),
+    Card("mi250x", 63, 191.5, 48, 48, 100, r"MI250X"),  # one of its two dies, which is one rank
 )
 
 

@@ -15,7 +15,7 @@ from megatron_lite.checkpoint.source import Progress
 from megatron_lite.config.options import flatten
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.atomic import write_text
-from megatron_lite.runtime.errors import UserError, require
+from megatron_lite.runtime.errors import UserError
 from megatron_lite.training.flops import card_of_device, flops_per_token
 from megatron_lite.training.metrics_interval import Interval
 from megatron_lite.training.reports import Evaluation, StepReport
@@ -30,11 +30,6 @@ logger = logging.getLogger(__name__)
 RUN_ID_FILE = "run_id.txt"
 
 
-def check_loggers(config: TrainConfig) -> None:
-    if config.logging.wandb_project:
-        require("wandb", extra="wandb", needed_for="--wandb-project")
-
-
 class TrainingMetrics:
     """A context manager for rank 0. A logger that fails is reported once, and ends nothing."""
 
@@ -46,7 +41,6 @@ class TrainingMetrics:
         world_size: int = 1,
         device_name: str = "",
     ) -> None:
-        check_loggers(config)
         self._config, self._world_size = config, world_size
         self._position = (start.iteration, start.consumed_samples, start.consumed_tokens)
         card = card_of_device(device_name)

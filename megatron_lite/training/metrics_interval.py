@@ -48,7 +48,7 @@ class Interval:
         return values
 
 
-_NOT_IN_A_STEP = {"dataset", "evaluation"}
+_NOT_IN_A_STEP = {"dataset", "evaluation", "checkpoint write"}
 
 
 def _own_time(usage: RankUsage) -> float:

@@ -23,7 +23,6 @@ _STYLE = {
     "axes.spines.right": False,
     "axes.grid": True,
     "grid.alpha": 0.25,
-    "axes.titlelocation": "left",
     "font.size": 9,
 }
 _PAGE = """<!doctype html>
@@ -124,7 +123,7 @@ def moving_average(values: np.ndarray, window: int) -> np.ndarray:
 
 
 def _dress(axes: Any, panel: Panel, x_axis: str) -> None:
-    axes.set_title(panel.title)
+    axes.set_title(panel.title, loc="left")
     axes.set_xlabel("seconds of training" if x_axis == "time" else x_axis)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.xaxis.set_major_formatter(FuncFormatter(_short))

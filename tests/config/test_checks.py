@@ -35,6 +35,9 @@ def test_a_transformers_model_needs_no_sizes():
         ("--use-rotary-position-embeddings --kv-channels 5", "pairs of channels"),
         ("--max-position-embeddings 8", "above --max-position-embeddings"),
         ("--rope-scaling-factor 2", "needs a --rope-scaling-type"),
+        ("""--zero-tuning '{"stage": 3}'""", "--zero-tuning must be a JSON object"),
+        ("""--zero-tuning '{"sub_group_size": "big"}'""", "--zero-tuning must be a JSON object"),
+        ("--zero-tuning big", "--zero-tuning must be a JSON object"),
         ("--bf16 --fp16", "exclude each other"),
         ("--train-iters 5 --train-samples 50", "exclude each other"),
         ("--lr-warmup-iters 5 --lr-warmup-fraction 0.1", "exclude each other"),
@@ -62,8 +65,7 @@ def test_mistakes_are_named(line, message):
     [
         (f"{PIPELINE} 4 --zero-stage 2", 4, "needs --zero-stage 1", "--zero-stage 1"),
         ("--offload-param --zero-stage 2", 2, "needs --zero-stage 3", "--zero-stage 3"),
-        (f"{PIPELINE} 2 --offload-optimizer --bf16", 2, "tied", "--no-offload-optimizer"),
-        ("--optimizer muon --offload-optimizer", 1, "muon", "--no-offload-optimizer"),
+        (f"{PIPELINE} 2 --offload-optimizer --bf16", 2, "tied", f"{PIPELINE} 1"),
         (f"{TENSOR} 4 --num-key-value-heads 2", 4, "--num-key-value-heads 2", f"{TENSOR} 2"),
         (f"{TENSOR} 4 --ffn-hidden-size 30", 4, "--ffn-hidden-size 30", f"{TENSOR} 2"),
         (f"{TENSOR} 8", 8, "--num-attention-heads 4", f"{TENSOR} 4"),
@@ -89,9 +91,7 @@ def test_a_pipeline_may_offload_in_fp32_or_untied(change):
     st.integers(1, 6),
     st.integers(1, 6),
     st.integers(0, 3),
-    st.sets(
-        st.sampled_from(["--offload-optimizer", "--offload-param", "--bf16", "--optimizer muon"])
-    ),
+    st.sets(st.sampled_from(["--offload-optimizer", "--offload-param", "--bf16"])),
     st.booleans(),
 )
 def test_following_the_advice_always_works(ranks, tensor, stages, zero, switches, native):

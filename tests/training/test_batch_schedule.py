@@ -45,3 +45,27 @@ def test_ramp_up_follows_megatrons_rule(start, increment, increments, ramp, tota
 def test_skipped_ranges_include_both_ends():
     batch = BatchConfig(global_batch_size=1, train_iters=9, train_range_to_skip=(2, 4, 7, 7))
     assert [step for step in range(1, 10) if BatchSchedule(batch).is_skipped(step)] == [2, 3, 4, 7]
+
+
+@pytest.mark.parametrize(
+    ("length", "steps", "samples"),
+    [
+        ({"train_iters": 8}, 8, 50),
+        ({"train_samples": 45}, 7, 40),
+        ({"train_tokens": 8 * 45}, 8, 50),
+        ({"train_tokens": 8 * 20}, 5, 20),
+        ({"train_samples": 10}, 5, 20),
+    ],
+)
+def test_a_resume_with_a_larger_batch_counts_on_from_where_it_stands(length, steps, samples):
+    batch = BatchConfig(seq_length=8, global_batch_size=10, **length)
+    schedule = BatchSchedule(batch, start=(5, 20))
+    assert (schedule.total_iterations, schedule.total_samples) == (steps, samples)
+
+
+def test_a_resume_inside_the_ramp_up_changes_nothing():
+    batch = BatchConfig(global_batch_size=8, rampup_batch_size=(2, 2, 30), train_samples=99)
+    whole = BatchSchedule(batch)
+    resumed = BatchSchedule(batch, start=(6, whole.samples_before(6)))
+    assert resumed.total_iterations == whole.total_iterations
+    assert all(resumed.samples_before(n) == whole.samples_before(n) for n in range(6, 20))

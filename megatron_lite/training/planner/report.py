@@ -38,7 +38,7 @@ def describe_plan(plan: "RunPlan", *, as_json: bool, gpu_type: str | None) -> st
 
 
 def _arithmetic(plan: "RunPlan") -> dict[str, Any]:
-    config, batches, start = plan.config, plan.batches, plan.start
+    config, batches, start = plan.config, plan.batches, plan.start.progress
     layout, batch = config.parallel, config.batch
     to_read = range(start.consumed_samples, max(start.consumed_samples, batches.total_samples))
     return {
@@ -69,7 +69,7 @@ def _estimates(plan: "RunPlan", card: Card | None) -> dict[str, Any]:
         time_device, seconds = "cpu", seconds_per_step_here(config)
     else:
         time_device, seconds = timed_on.name, seconds_per_step(config, world_size, timed_on)
-    samples_left = max(plan.batches.total_samples - plan.start.consumed_samples, 0)
+    samples_left = max(plan.batches.total_samples - plan.start.progress.consumed_samples, 0)
     full_steps = samples_left / config.batch.global_batch_size
     facts = {
         "flops_per_token": flops_per_token(config),
