@@ -19,3 +19,11 @@ def reference_data():
     if not folder:
         pytest.skip("set MEGATRON_LITE_TEST_DATA to the folder of reference data")
     return Path(folder).resolve()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.accelerator.is_available():
+            pytest.skip("needs an accelerator")

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from megatron_lite.cli.failures import EXPECTED_ERRORS, SYSTEM_FAULT, message_of, status_of
 from megatron_lite.runtime.errors import UserError, suggest
 
 # Each is the module of that name in this package, with a function run(argv).
@@ -22,7 +23,6 @@ COMMANDS = {
     "repair": "copy an indexed file whose index leaves out the EOD tokens, mended",
     "train-tokenizer": "make a SentencePiece tokenizer from your text",
 }
-BAD_INPUT, SYSTEM_FAULT, INTERRUPTED = 2, 1, 130
 
 
 class _LevelPrefix(logging.Formatter):
@@ -49,20 +49,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     _log_to_stderr()
     try:
         _dispatch(words)
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return BAD_INPUT
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return SYSTEM_FAULT
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        print(f"error: {where}{error.strerror or error}", file=sys.stderr)
-        wrong_path = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
-        return BAD_INPUT if isinstance(error, (*wrong_path, PermissionError)) else SYSTEM_FAULT
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return INTERRUPTED
+    except EXPECTED_ERRORS as error:
+        print(f"error: {message_of(error)}", file=sys.stderr)
+        return status_of(error)
     return 0
 
 

@@ -59,3 +59,7 @@ def require(module: str, *, extra: str, needed_for: str) -> None:
             f"{needed_for} needs the package {module}, which is not installed. "
             f'In the megatron_lite checkout, run: pip install ".[{extra}]"'
         )
+
+
+class RunFailure(Exception):
+    """A run that cannot go on, for a known reason that is no mistake in its input."""

@@ -1,0 +1,94 @@
+"""megatron-lite train"""
+
+import logging
+import os
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from megatron_lite.cli.failures import BAD_INPUT, EXPECTED_ERRORS, message_of, status_of
+from megatron_lite.config.load import TrainRequest, read_train_request
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.launch import Launch, detect_launch
+from megatron_lite.runtime.tracer import PerformanceTracer
+
+logger = logging.getLogger(__name__)
+
+# A launcher kills all ranks when one exits, so the silent ones give the speaker time.
+GRACE_SECONDS = 3
+
+
+def run(argv: Sequence[str]) -> None:
+    launch = detect_launch()
+    if launch.rank > 0:
+        logging.getLogger("megatron_lite").setLevel(logging.ERROR)
+    try:
+        request = read_train_request(argv)
+        for notice in request.notices:
+            logger.info("%s", notice)
+        for warning in request.warnings:
+            logger.warning("%s", warning)
+        if request.dry_run:
+            _dry_run(request, launch)
+            return
+    except UserError:
+        if launch.rank == 0:
+            raise
+        time.sleep(GRACE_SECONDS)  # Every rank has the same flags, and rank 0 names their faults.
+        sys.exit(BAD_INPUT)
+
+    try:
+        _train(request, launch)
+    except (Exception, KeyboardInterrupt) as error:
+        if launch.world_size == 1:
+            raise
+        _end_this_rank(error, launch)
+
+
+def _dry_run(request: TrainRequest, launch: Launch) -> None:
+    from megatron_lite.training.planner import describe_plan
+    from megatron_lite.training.prepare import prepare_run
+
+    if launch.rank == 0:
+        plan = prepare_run(request, request.world_size or launch.world_size)
+        print(describe_plan(plan, as_json=request.json, gpu_type=request.gpu_type))
+
+
+def _train(request: TrainRequest, launch: Launch) -> None:
+    from megatron_lite.training.prepare import prepare_run
+    from megatron_lite.training.stopping import StopConditions
+
+    config = request.config()
+    stop = StopConditions(config.exit)
+    with PerformanceTracer(config.logging.trace_dir, launch.rank) as tracer:
+        plan = None
+        if launch.world_size == 1:
+            with tracer.span("dataset"):
+                plan = prepare_run(request, 1)
+        from megatron_lite.training.job import run_job
+
+        run_job(request, launch, stop, tracer, plan)
+
+
+def _end_this_rank(error: BaseException, launch: Launch) -> NoReturn:
+    """Show the job's first error and no other. Python's own exit could wait on dead ranks."""
+    from megatron_lite.engine.distributed import is_first_to_fail, is_lost_contact
+
+    if is_first_to_fail():
+        if is_lost_contact(error):
+            cause = str(error).strip().splitlines()[0]
+            message = (
+                f"rank {launch.rank} lost contact with another rank: that one failed or was "
+                "killed, or the network is down, or it was silent for longer than "
+                "--distributed-timeout-minutes. Run the same command again to resume from the "
+                f"last checkpoint. ({cause})"
+            )
+        elif isinstance(error, EXPECTED_ERRORS):
+            message = message_of(error)
+        else:
+            message = f"rank {launch.rank} failed:\n{''.join(traceback.format_exception(error))}"
+        print(f"error: {message}", file=sys.stderr, flush=True)
+    time.sleep(GRACE_SECONDS)
+    os._exit(status_of(error))

@@ -1,0 +1,90 @@
+"""What this rank's device can do, and getting the most from it."""
+
+import ctypes
+import os
+import platform
+import resource
+import shutil
+import socket
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from megatron_lite.config.parallel import PrecisionConfig
+from megatron_lite.model.matmul import cpu_multiplies
+from megatron_lite.parallel.mesh import Mesh
+from megatron_lite.runtime.errors import UserError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def choose_dtype(precision: PrecisionConfig, device: torch.device) -> torch.dtype:
+    accelerator = get_accelerator()
+    has_bf16, has_fp16 = accelerator.is_bf16_supported(), accelerator.is_fp16_supported()
+    if precision.bf16 or precision.fp16:
+        if not (has_bf16 if precision.bf16 else has_fp16):
+            raise UserError(
+                f"{device_name(device)} cannot compute in {'bf16' if precision.bf16 else 'fp16'}. "
+                "Pass --auto-precision in place of that flag, or none for fp32."
+            )
+        return torch.bfloat16 if precision.bf16 else torch.float16
+    if not precision.auto_precision:
+        return torch.float32
+    if device.type == "cpu":
+        return torch.bfloat16 if cpu_multiplies(torch.bfloat16) else torch.float32
+    module = torch.get_device_module(device)
+    if hasattr(module, "is_bf16_supported"):  # Older cards emulate it, slowly.
+        has_bf16 = module.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float16 if has_fp16 else torch.float32
+
+
+def device_name(device: torch.device) -> str:
+    module = torch.get_device_module(device)
+    return module.get_device_name(device) if hasattr(module, "get_device_name") else device.type
+
+
+def missing_compiler(device: torch.device) -> str | None:
+    """What torch.compile lacks on this host, if anything."""
+    if device.type == "cpu":
+        compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+        return None if shutil.which(compiler) else f"a C++ compiler ({compiler})"
+    if find_spec("triton") is None:
+        return "the package triton"
+    compilers = (os.environ.get("CC", "gcc"), "clang")
+    return None if any(map(shutil.which, compilers)) else "a C compiler (gcc)"
+
+
+def share_cores(mesh: Mesh) -> None:
+    """Divide the cores among the ranks that may run on them, unless the user chose a count."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    place = (socket.gethostname(), cores)
+    sharing = mesh.world.gather_objects(place).count(place)
+    if "OMP_NUM_THREADS" not in os.environ:
+        physical = psutil.cpu_count(logical=False) or 1
+        torch.set_num_threads(max(1, min(physical, len(cores or range(physical))) // sharing))
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from unmapping freed tensors, whose pages the next step would fault in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def seed_dropout(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        get_accelerator().manual_seed(seed)
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    if device.type != "cpu":
+        return get_accelerator().max_memory_allocated() / 2**30
+    if sys.platform == "linux":  # There getrusage also counts the peak of the parent process.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30

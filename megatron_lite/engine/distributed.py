@@ -1,0 +1,101 @@
+"""Joining the other ranks, and telling them when this one fails."""
+
+import atexit
+import logging
+import os
+import re
+import sys
+import threading
+from datetime import timedelta
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from torch.distributed import distributed_c10d
+
+from megatron_lite.parallel.mesh import Axis
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.launch import Launch, export_rendezvous
+
+_STORE_PATIENCE_SECONDS = 3.0
+
+
+def join(launch: Launch, timeout: timedelta) -> tuple[torch.device, Axis]:
+    """Bind this rank's device and meet the others. A process joins once; later calls are free."""
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    accelerator = get_accelerator()
+    device = torch.device(accelerator.device_name(_device_index(launch)))
+    # DeepSpeed makes groups of its own without a timeout, and those would wait half an hour.
+    vars(distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
+    if not dist.is_initialized():
+        backend = accelerator.communication_backend_name()
+        if launch.local_size == launch.world_size:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        if launch.world_size > 1:
+            export_rendezvous(launch)
+        os.environ["LOCAL_RANK"] = str(
+            device.index or 0 if device.type != "cpu" else launch.local_rank
+        )
+        accelerator.set_device(device.index or 0)
+        dist.init_process_group(
+            backend,
+            timeout=timeout,
+            rank=launch.rank,
+            world_size=launch.world_size,
+            store=dist.HashStore() if launch.world_size == 1 else None,  # One rank needs no port.
+        )
+        atexit.register(_leave)
+        # Otherwise DeepSpeed compiles a shared-memory operator, which takes most of a minute.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout)
+    return device, Axis(launch.rank, launch.world_size, dist.group.WORLD)
+
+
+def _device_index(launch: Launch) -> int:
+    accelerator = get_accelerator()
+    if accelerator.device_name() == "cpu":
+        return 0
+    visible = accelerator.device_count()
+    if visible == 1 and launch.launcher != "torch":  # The scheduler gave each task its own.
+        return 0
+    if launch.local_rank >= visible:
+        raise UserError(
+            f"Local rank {launch.local_rank} has no device: this host shows {visible}. "
+            "Start at most one rank for each."
+        )
+    return launch.local_rank
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def patient(world: Axis) -> Axis:
+    """The same ranks with no timeout to speak of, for waiting while one of them tokenizes."""
+    return Axis(world.rank, world.size, dist.new_group(timeout=timedelta(days=20)))
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    signs = r"gloo.*(transport|context)|Connection (closed|reset)|Timed out waiting"
+    return isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and re.search(signs, str(error)) is not None
+    )
+
+
+def is_first_to_fail() -> bool:
+    """True on one rank of a failing job; also on any that can no longer ask the others."""
+    earlier_failures = []
+
+    def ask() -> None:
+        try:
+            store = distributed_c10d._get_default_store()
+            earlier_failures.append(store.add("megatron_lite/failures", 1) - 1)
+        except (RuntimeError, ValueError):  # The store went down with its rank, or never came up.
+            earlier_failures.append(0)
+
+    asking = threading.Thread(target=ask, daemon=True)  # Over a dead link the call never returns.
+    asking.start()
+    asking.join(_STORE_PATIENCE_SECONDS)
+    return not any(earlier_failures)

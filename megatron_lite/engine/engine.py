@@ -1,0 +1,139 @@
+"""One training step and one evaluation pass, with the same result under every layout."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.data.batch import IGNORED, Batch
+from megatron_lite.engine.build import start_deepspeed
+from megatron_lite.engine.device import seed_dropout
+from megatron_lite.engine.shards import Shards
+from megatron_lite.engine.state import TrainingState
+from megatron_lite.model.micro_batch import MicroBatch, micro_batch
+from megatron_lite.model.trainable import TrainableModel
+from megatron_lite.optim.muon import Muon
+from megatron_lite.optim.sophia import Sophia
+from megatron_lite.parallel.mesh import Mesh
+from megatron_lite.runtime.seeds import derive_seed
+from megatron_lite.runtime.tracer import PerformanceTracer
+
+_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float  # the mean over all counted tokens of the global batch
+    grad_norm: float  # before clipping; infinite if any gradient was not finite
+    applied: bool
+
+
+class Engine:
+    def __init__(
+        self,
+        model: TrainableModel,
+        config: TrainConfig,
+        dtype: torch.dtype,
+        mesh: Mesh,
+        tracer: PerformanceTracer,
+    ) -> None:
+        self.config, self.dtype, self.mesh = config, dtype, mesh
+        self._passes, self.optimizer = start_deepspeed(model, config, dtype, mesh, tracer)
+        self._zero = self._passes.engine.optimizer
+        shards = Shards(model, self._zero, self.optimizer, mesh)
+        self.state = TrainingState(shards, self.optimizer, config.optimizer.optimizer)
+        if isinstance(self.optimizer, Muon):
+            self.optimizer.map_matrices = shards.map_matrices
+
+        # A factory may have given a group a rate of its own; the schedule keeps the ratio.
+        peak = config.schedule.lr
+        self._lr_ratios = [g["lr"] / peak if peak else 1.0 for g in self.optimizer.param_groups]
+        self._norm_limit = math.inf
+        self._ungated_step = self.optimizer.step
+        vars(self.optimizer)["step"] = self._step_unless_spike
+
+        self._scaler = self._zero.loss_scaler if dtype == torch.float16 else None
+        if self._scaler is not None:
+            self._scaler.min_scale = config.precision.min_loss_scale
+            self._scaler.raise_error_at_min_scale = False  # The loop counts skipped steps itself.
+
+    def train_step(
+        self, batch: Batch, samples: range, iteration: int, lr: float, norm_limit: float
+    ) -> StepResult:
+        """`batch` is this rank's `samples`. A gradient norm above the limit cancels the update."""
+        mesh = self.mesh
+        tokens = max(1, int(mesh.total([np.sum(batch.labels != IGNORED)], mesh.data)[0]))
+        # Tensor ranks share a seed, which keeps what they replicate identical.
+        seed = derive_seed(self.config.batch.seed, iteration, mesh.data.rank, mesh.pipeline.rank)
+        seed_dropout(seed, mesh.device)
+        if isinstance(self.optimizer, Sophia) and self.optimizer.wants_hessian_before(iteration):
+            self._estimate_hessian(self.optimizer, batch, samples, tokens)
+
+        for group, ratio in zip(self.optimizer.param_groups, self._lr_ratios, strict=True):
+            group["lr"] = lr * ratio
+        self._norm_limit = norm_limit
+        losses = self._passes.train(self._micro_batches(batch), 1 / tokens)
+        self._norm_limit = math.inf
+
+        engine = self._passes.engine
+        if engine.global_steps <= 2:  # Refuse a user's optimizer now, not at the first save.
+            self.state.describe_optimizer()
+        norm = float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.inf
+        here = float(self._counted_here(losses).sum())
+        loss = mesh.total([here], mesh.world)[0] / tokens
+        return StepResult(loss, norm, applied=math.isfinite(norm) and norm <= norm_limit)
+
+    def evaluate(self, batch: Batch) -> NDArray[np.float64]:
+        """Each row's summed loss on one rank of its model replica, and zeros on the others."""
+        losses = self._counted_here(self._passes.evaluate(self._micro_batches(batch)))
+        rows = np.nonzero(batch.labels != IGNORED)[0][: len(losses)]
+        return np.bincount(rows, weights=losses, minlength=len(batch.labels)).astype(np.float64)
+
+    @property
+    def loss_scale(self) -> float | None:
+        return None if self._scaler is None else float(self._scaler.cur_scale)
+
+    def loss_scaler_state(self) -> dict[str, Any] | None:
+        if self._scaler is None or not self._scaler.dynamic:
+            return None
+        return {name: getattr(self._scaler, name) for name in _SCALER_FIELDS}
+
+    def restore_loss_scaler(self, state: dict[str, Any] | None) -> None:
+        if state is not None and self.loss_scaler_state() is not None:
+            vars(self._scaler).update({name: state[name] for name in _SCALER_FIELDS})
+
+    def close(self) -> None:
+        self._passes.engine.destroy()
+
+    def _counted_here(self, losses: list[torch.Tensor]) -> NDArray[np.float64]:
+        """Token losses on the host. Tensor ranks all have them, so only the first keeps them."""
+        if not losses or self.mesh.tensor.rank > 0:
+            return np.zeros(0)
+        return torch.cat(losses).cpu().double().numpy()
+
+    def _micro_batches(
+        self, batch: Batch, draws: NDArray[np.float32] | None = None
+    ) -> list[MicroBatch]:
+        size = self.config.batch.micro_batch_size
+        return [
+            micro_batch(batch, slice(start, start + size), self.mesh.device, draws)
+            for start in range(0, len(batch.tokens), size)
+        ]
+
+    def _step_unless_spike(self) -> None:
+        """DeepSpeed calls this once the norm is known, and never with a non-finite gradient."""
+        if self._norm_limit == math.inf or float(self._zero._global_grad_norm) <= self._norm_limit:
+            self._ungated_step()
+
+    def _estimate_hessian(self, sophia: Sophia, batch: Batch, samples: range, tokens: int) -> None:
+        """A pass on labels drawn from the model. The draws follow the sample, not the rank."""
+        seed, length = self.config.batch.seed, batch.labels.shape[1]
+        draws = [np.random.default_rng([seed, n]).random(length, np.float32) for n in samples]
+        clip, self._zero.clip_grad = self._zero.clip_grad, 0.0
+        sophia.hessian_tokens = tokens
+        self._passes.train(self._micro_batches(batch, np.stack(draws)), 1 / tokens)
+        sophia.hessian_tokens, self._zero.clip_grad = None, clip

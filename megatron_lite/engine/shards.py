@@ -1,0 +1,133 @@
+"""Where ZeRO keeps each tensor's fp32 values, and moving whole tensors in and out of there.
+
+The optimizer sees flat partitions. Master weights, gradients and element-wise state all have a
+partition's layout, so one map from tensor to partition serves for all three.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_lite.model.tensors import TensorSpec
+from megatron_lite.model.trainable import TrainableModel
+from megatron_lite.parallel.mesh import Mesh
+from megatron_lite.parallel.tensor import join_pieces, own_piece
+
+# Whole matrices that wait for their rule. Gathering several first lets ranks work side by side.
+PENDING_ELEMENTS = 2**28
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's part of one tensor: a run, maybe empty, of its tensor-parallel piece."""
+
+    spec: TensorSpec
+    piece_shape: torch.Size
+    in_piece: slice
+    partition: Tensor
+    in_partition: slice
+    is_tied_copy: bool  # The first stage has the original.
+
+    @property
+    def is_empty(self) -> bool:
+        return self.in_piece.start == self.in_piece.stop
+
+
+class Shards:
+    def __init__(
+        self, model: TrainableModel, zero: Any, optimizer: torch.optim.Optimizer, mesh: Mesh
+    ) -> None:
+        self.zero, self.mesh = zero, mesh
+        self._is_stage_3 = hasattr(zero, "grad_position") and hasattr(zero, "sub_group_to_group_id")
+        groups = optimizer.param_groups
+        # (parameter group, flat master weights)
+        self.partitions: list[tuple[dict[str, Any], Tensor]]
+        if self._is_stage_3:
+            flats = enumerate(zero.fp32_partitioned_groups_flat)
+            self.partitions = [(groups[zero.sub_group_to_group_id[i]], flat) for i, flat in flats]
+        else:
+            self.partitions = [(group, group["params"][0]) for group in groups]
+        self._partition_of = {
+            parameter: flat
+            for (_, flat), members in zip(self.partitions, self._members(), strict=True)
+            for parameter in members
+        }
+        self.by_name = {
+            name: self._locate(parameter, model.tensor_spec(name, parameter))
+            for name, parameter in model.trained_tensors().items()
+        }
+
+    def _members(self) -> list[list[nn.Parameter]]:
+        """Each partition's parameters, under the name that DeepSpeed's wrapper has for them."""
+        names = ("fp16_groups",) if self._is_stage_3 else ("bf16_groups", "bit16_groups")
+        return next(getattr(self.zero, name) for name in names if hasattr(self.zero, name))
+
+    def _locate(self, parameter: Any, spec: TensorSpec) -> Shard:
+        shape, start, offset, count = parameter.shape, 0, 0, 0
+        if self._is_stage_3:
+            _, offset, padded_count = self.zero.grad_position[self.zero.get_param_id(parameter)]
+            shape = parameter.ds_shape
+            start = min(self.mesh.data.rank * padded_count, shape.numel())
+            count = min(padded_count, shape.numel() - start)
+        elif mapping := parameter._hp_mapping:
+            start, count = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
+            offset = mapping.hp_fragment_address.start
+        return Shard(
+            spec,
+            shape,
+            slice(start, start + count),
+            self._partition_of[parameter],
+            slice(offset, offset + count),
+            getattr(parameter, "ds_pipe_replicated", False),
+        )
+
+    def gather(self, shard: Shard, flat: Tensor) -> Tensor:
+        """The whole tensor, on the device. Every rank of the stage must ask, in the same order."""
+        piece = torch.zeros(shard.piece_shape, dtype=torch.float32, device=self.mesh.device)
+        piece.view(-1)[shard.in_piece] = flat.detach()[shard.in_partition]
+        self.mesh.data.sum_(piece.view(torch.int32))  # As integers, every bit comes through.
+        return join_pieces(piece, shard.spec.split_axis, shard.spec.shape, self.mesh.tensor)
+
+    def scatter(self, shard: Shard, whole: Tensor, flat: Tensor) -> None:
+        """Keep this rank's part of a whole tensor. Needs no other rank."""
+        piece = own_piece(whole, shard.spec.split_axis, shard.piece_shape, self.mesh.tensor.rank)
+        if piece.shape != shard.piece_shape:
+            raise ValueError(f"got {tuple(whole.shape)} for a tensor of {shard.spec.shape}")
+        flat.detach()[shard.in_partition] = piece.reshape(-1)[shard.in_piece]
+
+    def map_matrices(
+        self, partition: Tensor, flat: Tensor, rule: Callable[[Tensor], Tensor]
+    ) -> None:
+        """Replace each matrix that has a part in `flat` by what `rule` makes of the whole of it."""
+        shards = [shard for shard in self.by_name.values() if shard.partition is partition]
+        pending: list[tuple[Shard, Tensor]] = []
+        for shard in shards:
+            whole = self.gather(shard, flat)
+            if not shard.is_empty:
+                pending.append((shard, whole))
+            if shard is shards[-1] or sum(m.numel() for _, m in pending) > PENDING_ELEMENTS:
+                for waiting, matrix in pending:
+                    self.scatter(waiting, rule(matrix.flatten(1)).view(matrix.shape), flat)
+                pending.clear()
+
+    def counted_once(self) -> list[Shard]:
+        """The shards that, over all ranks, hold every element of the model exactly once."""
+        return [
+            shard
+            for shard in self.by_name.values()
+            if not (shard.is_empty or shard.is_tied_copy)
+            and (shard.spec.split_axis is not None or self.mesh.tensor.rank == 0)
+        ]
+
+    def refresh_model(self) -> None:
+        """Copy the master weights into the parameters that the forward pass reads."""
+        if not self._is_stage_3:
+            self.zero.update_lp_params()
+            return
+        self.zero._partition_all_parameters()
+        for index in range(len(self.partitions)):
+            self.zero._reassign_or_swap_out_partitioned_parameters(index)
+        self.zero._post_step(set())

@@ -1,0 +1,138 @@
+"""What may change when a run goes on from a checkpoint, and what makes it another run."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.checkpoint.store import Checkpoint, is_ours, iteration_folders
+from megatron_lite.config.data import DataConfig
+from megatron_lite.config.finetune import FinetuneConfig
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.optimizer import OptimizerConfig
+from megatron_lite.config.options import flag, flatten, options_of
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.convert.sources import find_megatron
+from megatron_lite.runtime.errors import Problems
+from megatron_lite.training.start import Start, is_same_path, loads_own_folder
+
+logger = logging.getLogger(__name__)
+
+_ORIGIN = ("load", "load_tag", "hf_model", "finetune")
+_BATCH = ("seed", "seq_length", "global_batch_size", "rampup_batch_size")
+_HARMLESS = (
+    "make_vocab_size_divisible_by",
+    "data_cache_path",
+    "max_skipped_steps",
+    "skip_grad_spike",
+)
+# With other values than these a command describes another experiment.
+_DEFINING = frozenset(
+    name
+    for section in (ModelConfig, DataConfig, OptimizerConfig, FinetuneConfig)
+    for name in (*options_of(section), *_BATCH)
+    if name not in _HARMLESS
+)
+_ADAPTER_SHAPE = ("lora_rank", "lora_alpha", "lora_target_modules")
+_SAME_STATE = {"adam", "adamw", "adamw8bit"}
+
+
+def changed_options(saved: dict[str, Any], config: TrainConfig) -> dict[str, str]:
+    return {
+        name: f"{flag(name)} {_shown(saved[name])} -> {_shown(value)}"
+        for name, value in flatten(config).items()
+        if saved.get(name, value) != value
+    }
+
+
+def check_continuity(start: Start, config: TrainConfig) -> None:
+    """Refuse what cannot work or would overwrite another run, and log the changes that remain."""
+    problems = Problems()
+    source = start.source
+    changes = changed_options(source.config, config) if isinstance(source, Checkpoint) else {}
+    if start.is_own:
+        assert isinstance(source, Checkpoint)
+        _check_same_run(source, config, changes, problems)
+    elif config.checkpoint.save:
+        _check_foreign_checkpoints(Path(config.checkpoint.save), start, problems)
+    if isinstance(source, Checkpoint):
+        for name in changes.keys() & _ADAPTER_SHAPE:
+            problems.add(
+                f"{source.path} cannot go on with {changes[name]}. Keep that flag as it was, or "
+                "convert the checkpoint with --to hf and pass the result as --hf-model."
+            )
+    if start.with_optimizer:
+        _check_optimizer(start, config.optimizer.optimizer, problems)
+    problems.raise_if_any()
+
+    if start.continues and changes:
+        level = logging.WARNING if changes.keys() & _DEFINING else logging.INFO
+        logger.log(level, "Changed since the checkpoint: %s", "; ".join(changes.values()))
+
+
+def _check_same_run(
+    own: Checkpoint, config: TrainConfig, changes: dict[str, str], problems: Problems
+) -> None:
+    flags = config.checkpoint
+    asked_for = loads_own_folder(flags, own)
+    differences = [
+        changes[name]
+        for name in _ORIGIN
+        if name in changes
+        and getattr(flags, name)
+        and not (name.startswith("load") and asked_for)
+        and not (name in ("load", "hf_model") and is_same_path(own.config[name], vars(flags)[name]))
+    ]
+    advice = "Choose another --save."
+    if not asked_for and not differences:
+        differences = [change for name, change in changes.items() if name in _DEFINING]
+        advice += f" To go on with that run and these changes, pass --load {flags.save}."
+    if differences:
+        problems.add(
+            f"--save {flags.save} holds another run, at step {own.progress.iteration}: "
+            f"{'; '.join(differences)}. {advice}"
+        )
+
+
+def _check_foreign_checkpoints(save: Path, start: Start, problems: Problems) -> None:
+    """Megatron's checkpoints may share the folder only with the run that continues them."""
+    foreign = [step for step, path in iteration_folders(save).items() if not is_ours(path)]
+    if not foreign and not find_megatron(save):
+        return
+    source = start.source
+    origin = Path(source.description).resolve() if source and start.continues else None
+    if origin is None or not origin.is_relative_to(save.resolve()):
+        problems.add(
+            f"--save {save} holds another run's checkpoints. Choose another --save, or continue "
+            f"that run with --load {save} and no --finetune."
+        )
+    elif max(foreign, default=0) > start.progress.iteration:
+        problems.add(
+            f"--save {save} holds checkpoints after step {start.progress.iteration}, whose names "
+            "this run would need. Choose another --save."
+        )
+
+
+def _check_optimizer(start: Start, name: str, problems: Problems) -> None:
+    assert start.source is not None
+    saved = start.source.optimizer
+    if saved is None and start.progress.iteration and isinstance(start.source, Checkpoint):
+        problems.add(
+            f"{start.source.description} has no optimizer state. Pass --no-load-optim to go on "
+            "without it, or --finetune with another --save to count from step 0."
+        )
+    elif saved is None and start.progress.iteration:
+        logger.warning(
+            "%s has no optimizer state that we can read, so the optimizer starts afresh.",
+            start.source.description,
+        )
+    elif saved is not None and saved.name != name and not {saved.name, name} <= _SAME_STATE:
+        problems.add(
+            f"{start.source.description} has the state of --optimizer {saved.name}, which {name} "
+            "cannot use. Keep that optimizer, or pass --no-load-optim."
+        )
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(str, value)) or "(none)"
+    return "(none)" if value is None else str(value)

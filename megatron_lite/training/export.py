@@ -1,0 +1,46 @@
+"""The Hugging Face folder that a finished run can leave behind."""
+
+import logging
+from pathlib import Path
+
+from megatron_lite.checkpoint.store import find_checkpoint
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.convert.hf_families import write_config
+from megatron_lite.convert.publish import check_publishable, publish
+from megatron_lite.runtime.errors import Problems
+
+logger = logging.getLogger(__name__)
+
+EXPORT_FOLDER = "hf"
+
+
+def wants_export(config: TrainConfig) -> bool:
+    if config.export.push_to_hub or config.export.export_hf:
+        return True
+    flags = config.checkpoint
+    return config.export.export_hf is None and bool(flags.hf_model and flags.save)
+
+
+def check_export(config: TrainConfig, *, native: bool) -> None:
+    """Better refused now than after weeks of training."""
+    problems = Problems()
+    with problems.collect():
+        check_publishable(config.export)
+    with problems.collect():
+        if native and wants_export(config):
+            write_config(config.model)
+    problems.raise_if_any()
+
+
+def export_run(config: TrainConfig) -> None:
+    from megatron_lite.convert.export import export_hf
+
+    run_folder = Path(config.checkpoint.save or "")
+    checkpoint = find_checkpoint(run_folder)
+    if checkpoint is None:  # It started from a finished run in another folder.
+        return
+    for line in export_hf(checkpoint, run_folder / EXPORT_FOLDER, overwrite=True):
+        logger.info("%s", line)
+    logger.info("The Hugging Face model is in %s", run_folder / EXPORT_FOLDER)
+    if config.export.push_to_hub:
+        publish(run_folder / EXPORT_FOLDER, config.export)

@@ -1,0 +1,163 @@
+"""One launch of a run, from the flags to the export."""
+
+import logging
+from contextlib import ExitStack
+from datetime import timedelta
+from pathlib import Path
+
+from megatron_lite.checkpoint.format import DamagedCheckpoint
+from megatron_lite.checkpoint.store import Checkpoint, checkpoint_folders
+from megatron_lite.config.load import TrainRequest
+from megatron_lite.engine import device as devices
+from megatron_lite.engine.distributed import join, patient
+from megatron_lite.engine.engine import Engine
+from megatron_lite.parallel.mesh import Axis, Mesh, build_mesh
+from megatron_lite.runtime.agreement import on_every_rank
+from megatron_lite.runtime.launch import Launch
+from megatron_lite.runtime.tracer import PerformanceTracer
+from megatron_lite.training import run_folder
+from megatron_lite.training.export import export_run, wants_export
+from megatron_lite.training.loop import Loop
+from megatron_lite.training.metrics import TrainingMetrics
+from megatron_lite.training.metrics_profiler import TorchProfiler
+from megatron_lite.training.models import start_engine
+from megatron_lite.training.prepare import RunPlan, prepare_run
+from megatron_lite.training.reporting import Reporter
+from megatron_lite.training.saving import Saver
+from megatron_lite.training.stopping import StopConditions
+
+logger = logging.getLogger(__name__)
+
+
+def run_job(
+    request: TrainRequest,
+    launch: Launch,
+    stop: StopConditions,
+    tracer: PerformanceTracer,
+    plan: RunPlan | None,
+) -> None:
+    """A single rank comes with its plan made: it can refuse bad input before importing torch."""
+    layout, save = request.config().parallel, request.config().checkpoint.save
+    device, world = join(launch, timedelta(minutes=layout.distributed_timeout_minutes))
+    if world.from_first(stop.kill_switch_is_set()):
+        logger.info("Not starting: --kill-switch-file %s exists.", stop.config.kill_switch_file)
+        return
+    unhurried = patient(world)
+    if plan is None:
+        with tracer.span("dataset"):
+            plan = on_every_rank(unhurried, lambda: prepare_run(request, world.size))
+
+    with ExitStack() as stack:
+        if save:
+            stack.enter_context(run_folder.claimed(Path(save), world))
+        plan = _with_whole_start(plan, request, unhurried)
+        config = plan.config
+        has_steps_left = plan.start.progress.iteration < plan.batches.total_iterations
+        mesh = build_mesh(
+            device, layout.pipeline_model_parallel_size, layout.tensor_model_parallel_size
+        )
+        stack.enter_context(stop)
+        engine = None
+        if has_steps_left:
+            devices.share_cores(mesh)
+            engine = start_engine(plan, mesh, unhurried, tracer)
+            stack.callback(engine.close)
+            _introduce(plan, engine)
+        else:
+            logger.info("The run is complete, at step %d.", plan.start.progress.iteration)
+        if save and world.rank == 0:
+            run_folder.begin_run(Path(save), config, plan.start, has_steps_left=has_steps_left)
+
+        finished = engine is None or _train(plan, engine, stop, tracer)
+        if finished and save and world.rank == 0:
+            if wants_export(config):
+                export_run(config)
+            run_folder.mark_finished(Path(save))
+        unhurried.barrier()
+
+
+def _with_whole_start(plan: RunPlan, request: TrainRequest, world: Axis) -> RunPlan:
+    """The plan, made again until it starts from the newest checkpoint that passes its checksums."""
+    damaged = dict(plan.start.damaged)
+    while _is_outdated(plan, damaged, world) or _finds_damage(plan, damaged, world):
+        plan = on_every_rank(world, lambda: prepare_run(request, world.size, damaged))
+        damaged |= plan.start.damaged
+    for path, reason in damaged.items():
+        logger.warning("%s is damaged (%s), so the one before it is used.", path, reason)
+    return plan
+
+
+def _is_outdated(plan: RunPlan, damaged: dict[Path, str], world: Axis) -> bool:
+    """Whether the job before this one saved once more between our planning and our lock."""
+    save, start = plan.config.checkpoint.save, plan.start
+    folders = checkpoint_folders(Path(save)) if save else {}
+    newest = max((step for step, path in folders.items() if path not in damaged), default=None)
+    return any(world.gather_objects(newest != (start.progress.iteration if start.is_own else None)))
+
+
+def _finds_damage(plan: RunPlan, damaged: dict[Path, str], world: Axis) -> bool:
+    source = plan.start.source
+    if not isinstance(source, Checkpoint):
+        return False
+    reason = None
+    try:
+        files = source.files(with_optimizer=plan.start.with_optimizer)
+        source.verify(files[world.rank :: world.size])
+    except DamagedCheckpoint as error:
+        reason = error.reason
+    if reason := next(filter(None, world.gather_objects(reason)), None):
+        damaged[source.path] = reason
+    return reason is not None
+
+
+def _introduce(plan: RunPlan, engine: Engine) -> None:
+    mesh, start, batches = engine.mesh, plan.start, plan.batches
+    logger.info(
+        "Training %s parameters in %s on %d x %s (data %d, pipeline %d, tensor %d, ZeRO-%d) "
+        "for %s steps.",
+        f"{engine.state.parameter_count():,}",
+        str(engine.dtype).removeprefix("torch."),
+        mesh.world.size,
+        devices.device_name(mesh.device),
+        *(mesh.data.size, mesh.pipeline.size, mesh.tensor.size),
+        plan.config.parallel.zero_stage,
+        f"{batches.total_iterations:,}",
+    )
+    if start.source is None:
+        logger.info("Starting from random weights.")
+    elif start.continues:
+        logger.info(
+            "Resuming after step %d of %s", start.progress.iteration, start.source.description
+        )
+    else:
+        logger.info("Starting from the weights of %s", start.source.description)
+    if not plan.config.checkpoint.save:
+        logger.warning("Without --save, nothing of this run is kept.")
+    if mesh.world.rank == 0:
+        ahead = range(start.progress.consumed_samples, batches.total_samples)
+        logger.info("%s", plan.datasets.train.summary(ahead))
+
+
+def _train(plan: RunPlan, engine: Engine, stop: StopConditions, tracer: PerformanceTracer) -> bool:
+    config, mesh = plan.config, engine.mesh
+    with ExitStack() as stack:
+        metrics = stack.enter_context(_metrics(plan, mesh)) if mesh.world.rank == 0 else None
+        saver = None
+        if config.checkpoint.save:
+            saver = stack.enter_context(Saver(Path(config.checkpoint.save), plan, engine, tracer))
+        profiler = stack.enter_context(TorchProfiler(config.logging, mesh.world.rank))
+        if mesh.device.type == "cpu":
+            devices.keep_freed_memory()
+        tracer.take_seconds()  # What went before is no part of the first step.
+        reporter = Reporter(plan, engine, tracer, metrics)
+        return Loop(plan, engine, reporter, saver, stop, tracer, profiler).run()
+
+
+def _metrics(plan: RunPlan, mesh: Mesh) -> TrainingMetrics:
+    return TrainingMetrics.for_run(
+        plan.config,
+        start=plan.start.progress,
+        total_iterations=plan.batches.total_iterations,
+        world_size=mesh.world.size,
+        device_name=devices.device_name(mesh.device),
+    )

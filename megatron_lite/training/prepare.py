@@ -1,0 +1,196 @@
+"""From flags to a checked plan. Nothing here builds a model or writes to the run folder."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.checkpoint.source import ModelSource
+from megatron_lite.checkpoint.store import Checkpoint
+from megatron_lite.config.checks import resolve
+from megatron_lite.config.load import TrainRequest
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.options import options_of, override
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.convert.hf_config import continued_model_config
+from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
+from megatron_lite.optim.schedule import Schedule, build_schedule
+from megatron_lite.runtime.errors import Problems, UserError, require, suggest
+from megatron_lite.tokenizer import Tokenizer, add_tokens, load_tokenizer
+from megatron_lite.training.batch_schedule import BatchSchedule
+from megatron_lite.training.continuity import check_continuity
+from megatron_lite.training.datasets import Datasets, open_datasets
+from megatron_lite.training.export import check_export
+from megatron_lite.training.start import Start, choose_start
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    config: TrainConfig  # resolved: nothing in it is left to be derived
+    world_size: int
+    tokenizer: Tokenizer | None
+    datasets: Datasets  # its training stream stands at the start's position
+    batches: BatchSchedule
+    schedule: Schedule
+    start: Start
+    # A transformers model: the start itself, or what our checkpoint's tensors are loaded over.
+    base: Any = None
+
+    def hub_details(self) -> dict[str, Any]:
+        origin = self.base or self.start.source
+        details = origin.hub_details() if origin else {}
+        return details | getattr(self.datasets.train, "hub_details", {})
+
+
+def prepare_run(
+    request: TrainRequest, world_size: int, damaged: Mapping[Path, str] | None = None
+) -> RunPlan:
+    """`damaged` names checkpoints that failed their checksums, so that an earlier one is taken."""
+    problems = Problems()
+    config, tokenizer, start, base = request.config(), None, Start(), None
+    with problems.collect():
+        if config.tokenizer.names_a_tokenizer:
+            tokenizer = load_tokenizer(config.tokenizer, vocab_size=config.model.vocab_size)
+    with problems.collect():
+        start = choose_start(config, tokenizer, damaged or {})
+        if start.source is not None:
+            base = _transformers_base(start.source, config)
+            config = _under_stored_model(request, start)
+            tokenizer = _tokenizer_for(start.source, tokenizer, config)
+        with problems.collect():
+            config = resolve(config, world_size, native=base is None)
+    with problems.collect():
+        _check_extras(config, base)
+    if problems.messages and not config.data.train_data:
+        _add_faults_of_indexed_data(config, tokenizer, problems)
+    problems.raise_if_any()
+
+    datasets = open_datasets(
+        config,
+        tokenizer,
+        tokens_needed=_tokens_needed(config),
+        encoder_decoder=base is not None and base.encoder_decoder,
+    )
+    config = _with_vocabulary(config, datasets.tokenizer, start)
+    progress = start.progress
+    batches = BatchSchedule(
+        config.batch,
+        datasets.train.samples_per_epoch,
+    )
+    with problems.collect():
+        check_continuity(start, config)
+    with problems.collect():
+        check_export(config, native=base is None)
+    problems.raise_if_any()
+    schedule = build_schedule(config, batches.total_samples, progress.schedule)
+    if start.continues:
+        resumed = datasets.train.resume(progress.data, progress.consumed_samples)
+        datasets = dataclasses.replace(datasets, train=resumed)
+    return RunPlan(config, world_size, datasets.tokenizer, datasets, batches, schedule, start, base)
+
+
+def _transformers_base(source: ModelSource, config: TrainConfig) -> Any:
+    if source.native:
+        return None
+    from megatron_lite.training.transformers_base import open_base
+
+    return open_base(config, source) if isinstance(source, Checkpoint) else source
+
+
+def _under_stored_model(request: TrainRequest, start: Start) -> TrainConfig:
+    """The flags, with the stored model's settings wherever they are silent."""
+    assert start.source is not None
+    stored, config = start.source.model_config, request.config()
+    given = {name: v for name, v in request.values.items() if name in options_of(ModelConfig)}
+    if start.continues:  # The vocabulary may have grown past what the flags say.
+        given.pop("vocab_size", None)
+    model = override(stored, **given)
+    if start.source.native and not (start.continues and model == stored):
+        model = continued_model_config(stored, given, config.batch.seq_length)
+    config = dataclasses.replace(config, model=model)
+
+    saved = start.source.config if isinstance(start.source, Checkpoint) and start.continues else {}
+    if saved.get("global_batch_size") and not config.batch.global_batch_size:
+        # The default follows the rank count, and a new layout must not change the result.
+        config = override(config, global_batch_size=saved["global_batch_size"])
+    return config
+
+
+def _tokenizer_for(
+    source: ModelSource, given: Tokenizer | None, config: TrainConfig
+) -> Tokenizer | None:
+    stored = source.tokenizer()
+    if stored is None:
+        return given
+    if given is None:
+        return add_tokens(stored, config.tokenizer.add_tokens)
+    if given.encode(stored.probe) != stored.encode(stored.probe):
+        raise UserError(
+            f"The tokenizer {given.name} gives other ids than the one that {source.description} "
+            "was trained with. Leave the tokenizer flags out to use that one."
+        )
+    return given
+
+
+def _with_vocabulary(config: TrainConfig, tokenizer: Tokenizer | None, start: Start) -> TrainConfig:
+    rows = config.model.vocab_size
+    if tokenizer is None and not rows:
+        raise UserError(
+            "The vocabulary's size is unknown. Pass --tokenizer-type and --tokenizer-model, "
+            "or --vocab-size."
+        )
+    if tokenizer is None or tokenizer.vocab_size <= rows:
+        return config
+    if rows and start.source is None and config.tokenizer.tokenizer_type != "NullTokenizer":
+        raise UserError(
+            f"--vocab-size {rows} is below the {tokenizer.vocab_size} tokens of {tokenizer.name}. "
+            "Leave the flag out."
+        )
+    if start.source is not None:
+        logger.info(
+            "The embedding grows from %d to %d rows; the new ones start at the mean of the old.",
+            rows,
+            tokenizer.vocab_size,
+        )
+    return override(config, vocab_size=tokenizer.vocab_size)
+
+
+def _tokens_needed(config: TrainConfig) -> int | None:
+    if config.batch.epochs:
+        return None
+    return BatchSchedule(config.batch).total_samples * config.batch.seq_length + 1
+
+
+def _check_extras(config: TrainConfig, base: Any) -> None:
+    problems = Problems()
+    name = config.optimizer.optimizer
+    if name not in OPTIMIZER_FACTORIES:
+        problems.add(
+            f"Unknown --optimizer {name}.{suggest(name, OPTIMIZER_FACTORIES)} The choices are "
+            f"{', '.join(OPTIMIZER_FACTORIES)}, and what you add to OPTIMIZER_FACTORIES."
+        )
+    tuning = config.finetuning
+    if (tuning.lora_rank or tuning.quantize) and base is None and not config.checkpoint.hf_model:
+        problems.add(
+            "--lora-rank and --quantize need --hf-model. Convert a checkpoint with --to hf first."
+        )
+    with problems.collect():
+        if name == "adamw8bit":
+            require("bitsandbytes", extra="finetune", needed_for="--optimizer adamw8bit")
+    with problems.collect():
+        if config.logging.wandb_project:
+            require("wandb", extra="wandb", needed_for="--wandb-project")
+    problems.raise_if_any()
+
+
+def _add_faults_of_indexed_data(
+    config: TrainConfig, tokenizer: Tokenizer | None, problems: Problems
+) -> None:
+    """Opening indexed files is quick, so their faults join the report on the flags."""
+    if config.batch.seq_length and (config.data.data_file_list or config.data.data_path):
+        with problems.collect():
+            open_datasets(config, tokenizer, tokens_needed=None)

@@ -1,0 +1,50 @@
+"""How a step moves a run's counters, and which steps count as bad."""
+
+import math
+import statistics
+from dataclasses import replace
+
+from megatron_lite.checkpoint.source import Progress
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.engine.engine import StepResult
+
+NORM_HISTORY = 50
+NORMS_BEFORE_JUDGING = 10
+
+
+def norm_limit(progress: Progress, config: TrainConfig) -> float:
+    """The gradient norm above which the next step is a spike."""
+    factor, norms = config.optimizer.skip_grad_spike, progress.recent_grad_norms
+    if factor is None or len(norms) < NORMS_BEFORE_JUDGING:
+        return math.inf
+    return factor * statistics.median(norms)
+
+
+def after_step(
+    progress: Progress,
+    config: TrainConfig,
+    batch_size: int,
+    result: StepResult | None,  # None: the step's data was passed over
+    loss_scale: float | None,
+) -> Progress:
+    progress = replace(
+        progress,
+        iteration=progress.iteration + 1,
+        consumed_samples=progress.consumed_samples + batch_size,
+        consumed_tokens=progress.consumed_tokens + batch_size * config.batch.seq_length,
+    )
+    if result is not None and not result.applied:
+        # Overflows are how a dynamic loss scale finds its level, so they are no sign of trouble.
+        precision = config.precision
+        can_fall = not precision.loss_scale and (loss_scale or 0) > precision.min_loss_scale
+        is_searching = can_fall and math.isinf(result.grad_norm)
+        return replace(
+            progress,
+            skipped_steps=progress.skipped_steps + 1,
+            skipped_in_a_row=progress.skipped_in_a_row + (not is_searching),
+        )
+    progress = replace(progress, schedule_samples=progress.schedule_samples + batch_size)
+    if result is None:
+        return progress
+    norms = (*progress.recent_grad_norms, result.grad_norm)[-NORM_HISTORY:]
+    return replace(progress, skipped_in_a_row=0, recent_grad_norms=norms)

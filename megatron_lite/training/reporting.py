@@ -1,0 +1,106 @@
+"""Collecting what a step has to report from all ranks, for rank 0's TrainingMetrics."""
+
+import logging
+import math
+from typing import Literal
+
+from megatron_lite.checkpoint.source import Progress
+from megatron_lite.data.batch import Batch
+from megatron_lite.engine.device import peak_memory_gb
+from megatron_lite.engine.engine import Engine, StepResult
+from megatron_lite.optim.sophia import Sophia
+from megatron_lite.runtime.tracer import PerformanceTracer
+from megatron_lite.training.metrics import TrainingMetrics
+from megatron_lite.training.prepare import RunPlan
+from megatron_lite.training.reports import RankUsage, StepReport
+from megatron_lite.training.validation import evaluate
+
+logger = logging.getLogger(__name__)
+
+
+class Reporter:
+    """All ranks call each method at the same step. Only rank 0 has `metrics`."""
+
+    def __init__(
+        self,
+        plan: RunPlan,
+        engine: Engine,
+        tracer: PerformanceTracer,
+        metrics: TrainingMetrics | None,
+    ) -> None:
+        self.plan, self.engine, self.tracer, self.metrics = plan, engine, tracer, metrics
+
+    def step(
+        self,
+        before: Progress,
+        after: Progress,
+        batch: Batch,
+        result: StepResult | None,
+        *,
+        leaving: bool,
+    ) -> None:
+        mesh, schedule = self.engine.mesh, self.plan.schedule
+        if result is not None and not result.applied:
+            self._explain_skip(after.iteration, result)
+        examples = None
+        if batch.examples is not None:
+            examples = int(mesh.total([batch.examples], mesh.data)[0])
+        extras, usage = {}, []
+        if leaving or after.iteration % self.plan.config.logging.log_interval == 0:
+            extras = self._statistics()
+            own = RankUsage(self.tracer.take_seconds(), peak_memory_gb(mesh.device))
+            usage = mesh.world.gather_objects(own)
+        if self.metrics is None:
+            return
+        self.metrics.step(
+            StepReport(
+                iteration=after.iteration,
+                loss=None if result is None else result.loss,
+                lr=schedule.lr(before.schedule_samples),
+                next_lr=schedule.lr(after.schedule_samples),
+                grad_norm=None if result is None else result.grad_norm,
+                skipped=result is None or not result.applied,
+                batch_size=after.consumed_samples - before.consumed_samples,
+                consumed_samples=after.consumed_samples,
+                consumed_tokens=after.consumed_tokens,
+                loss_scale=self.engine.loss_scale,
+                examples=examples,
+                extras=extras,
+                usage=tuple(usage),
+            )
+        )
+
+    def evaluation(self, iteration: int, split: Literal["valid", "test"]) -> None:
+        stream = getattr(self.plan.datasets, split)
+        if stream is None:
+            return
+        with self.tracer.span("evaluation"):
+            result = evaluate(self.engine, stream)
+        if self.metrics is not None:
+            self.metrics.evaluation(iteration, split, result)
+
+    def flush(self) -> None:
+        if self.metrics is not None:
+            self.metrics.flush()
+
+    def _explain_skip(self, iteration: int, result: StepResult) -> None:
+        if math.isfinite(result.grad_norm):
+            logger.warning(
+                "Step %d skipped: gradient norm %.4g is a spike.", iteration, result.grad_norm
+            )
+        elif self.engine.loss_scale is None:
+            logger.warning("Step %d skipped: its gradient is not finite.", iteration)
+
+    def _statistics(self) -> dict[str, float]:
+        flags, state, optimizer = self.plan.config.logging, self.engine.state, self.engine.optimizer
+        values = {}
+        if flags.log_params_norm:
+            values["params_norm"] = state.norm("weight")
+        if flags.log_optimizer_states_to_tensorboard:
+            own = {key for keys in state.describe_optimizer().tensor_keys.values() for key in keys}
+            keys = set().union(*self.engine.mesh.pipeline.gather_objects(own))
+            values |= {f"{key}_norm": state.norm(key) for key in sorted(keys)}
+        if isinstance(optimizer, Sophia):
+            clipped = state.total(lambda s: optimizer.count_clipped(s) if "hessian" in s else 0)
+            values["sophia_clipped_share"] = clipped / state.parameter_count()
+        return values

@@ -1,0 +1,118 @@
+"""The --save folder: claiming it, and the small files that stand beside the checkpoints."""
+
+import logging
+import socket
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import yaml
+from filelock import FileLock, Timeout
+
+from megatron_lite.checkpoint.housekeeping import remove_leftovers, set_aside
+from megatron_lite.config.options import flatten
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.convert.sources import find_megatron
+from megatron_lite.parallel.mesh import Axis
+from megatron_lite.runtime.agreement import on_every_rank
+from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, write_text
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.training.start import LR_STATE_FILE, Start
+
+logger = logging.getLogger(__name__)
+
+CONFIG_FILE, METRICS_FILE, FINISHED_FILE = "config.yaml", "metrics.jsonl", "finished"
+CONFIG_VERSION = 1
+LOCK_WAIT_SECONDS = 5  # for a job that was killed a moment ago to be gone
+VISIBILITY_WAIT_SECONDS = 10  # for a network file system to show a new file
+
+
+@contextmanager
+def claimed(folder: Path, world: Axis) -> Iterator[None]:
+    """Hold the folder against other jobs. The system frees the lock when its process dies."""
+    lock = FileLock(folder / ".lock", timeout=LOCK_WAIT_SECONDS)
+    probe = folder / world.from_first(f".probe-{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+
+    def take() -> None:
+        with _as_save_problem(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+            remove_leftovers(folder)
+            probe.mkdir()
+
+    try:
+        on_every_rank(world, take if world.rank == 0 else lambda: None)
+        on_every_rank(world, lambda: _write_into(probe, world.rank))
+        if world.rank == 0:
+            remove_leftovers(folder)
+        yield
+    finally:
+        lock.release()
+
+
+def _write_into(probe: Path, rank: int) -> None:
+    deadline = time.monotonic() + VISIBILITY_WAIT_SECONDS
+    while True:
+        with suppress(OSError):  # A listing, since a failed look-up by name is cached for longer.
+            if probe in probe.parent.iterdir():
+                break
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"{socket.gethostname()} does not see the --save folder {probe.parent} that rank 0 "
+                "sees. Put it on a file system that all hosts share."
+            )
+        time.sleep(0.5)
+    with _as_save_problem(probe.parent):
+        (probe / str(rank)).write_text("written")
+
+
+@contextmanager
+def _as_save_problem(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Timeout:
+        raise UserError(
+            f"Another job is writing to --save {folder}. Stop it, or choose another folder."
+        ) from None
+    except OSError as error:
+        raise UserError(
+            f"{socket.gethostname()} cannot write to --save {folder}: {error.strerror}. "
+            "Choose another folder."
+        ) from None
+
+
+def begin_run(folder: Path, config: TrainConfig, start: Start, *, has_steps_left: bool) -> None:
+    _set_aside_damaged(folder, start.damaged)
+    values = {"format_version": CONFIG_VERSION, **flatten(config)}
+    if config.tokenizer.tokenizer_type == "NullTokenizer":  # There the flag leaves out the EOD.
+        values["vocab_size"] -= 1
+    resolved = yaml.safe_dump(values, sort_keys=False)
+    config_file, metrics = folder / CONFIG_FILE, folder / METRICS_FILE
+    if not start.is_own:  # An earlier attempt may have ended before its first checkpoint.
+        repeats = config_file.exists() and config_file.read_bytes() == resolved.encode()
+        if repeats:
+            metrics.unlink(missing_ok=True)
+        for path in () if repeats else filter(Path.exists, (config_file, metrics)):
+            logger.warning("Kept the earlier %s as %s.", path, set_aside(path, ".previous").name)
+    write_text(config_file, resolved)
+    if has_steps_left:
+        (folder / FINISHED_FILE).unlink(missing_ok=True)
+
+
+def _set_aside_damaged(folder: Path, damaged: Mapping[Path, str]) -> None:
+    for path in damaged:
+        if path.parent == folder and path.exists():
+            logger.warning("Kept %s aside as %s.", path, set_aside(path).name)
+
+
+def write_lr_state(folder: Path, iteration: int, lr: float | None) -> None:
+    """As in Megatron-DeepSpeed, `lr` is the --lr flag. Nothing reads it back."""
+    if not find_megatron(folder):  # There the file is Megatron's.
+        write_text(folder / LR_STATE_FILE, yaml.safe_dump({"iteration": iteration, "lr": lr}))
+
+
+def mark_finished(folder: Path) -> None:
+    """Tells a launch script not to requeue."""
+    write_text(folder / FINISHED_FILE, "")

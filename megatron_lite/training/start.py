@@ -1,0 +1,130 @@
+"""Where a run starts: its own newest checkpoint, --load, --hf-model, or scratch."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from megatron_lite.checkpoint.format import DamagedCheckpoint
+from megatron_lite.checkpoint.housekeeping import DAMAGED_SUFFIX
+from megatron_lite.checkpoint.source import ModelSource, Progress
+from megatron_lite.checkpoint.store import Checkpoint, checkpoint_folders
+from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.convert.sources import NoNativeForm, find_megatron, open_source
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+LR_STATE_FILE = "lr_state_dict.yaml"
+
+
+@dataclass(frozen=True)
+class Start:
+    source: ModelSource | None = None  # None: random weights
+    progress: Progress = field(default_factory=Progress)
+    continues: bool = False  # whether the source's step and data position are kept
+    with_optimizer: bool = False
+    is_own: bool = False  # whether the source is the newest whole checkpoint in --save
+    damaged: Mapping[Path, str] = field(default_factory=dict)  # newer ones, and what ails each
+
+
+def choose_start(
+    config: TrainConfig, tokenizer: Tokenizer | None, known_damaged: Mapping[Path, str]
+) -> Start:
+    flags = config.checkpoint
+    damaged = dict(known_damaged)
+    if flags.save and (own := _newest_whole(Path(flags.save), damaged)):
+        # --no-load-optim spoke of --load. If that is another folder, it has done its work.
+        afresh = flags.no_load_optim and loads_own_folder(flags, own)
+        return dataclasses.replace(_continuing(own, afresh), is_own=True, damaged=damaged)
+    if flags.save:
+        _refuse_if_checkpoints_were_lost(Path(flags.save), damaged)
+
+    if flags.load and (source := _open_load(flags, tokenizer, damaged)):
+        if flags.finetune or source.progress is None:
+            return Start(source, damaged=damaged)
+        return dataclasses.replace(_continuing(source, flags.no_load_optim), damaged=damaged)
+    if flags.hf_model:
+        return Start(_open_hf_model(flags.hf_model, config))
+    if flags.finetune:
+        raise UserError("--finetune needs weights to start from. Pass --load or --hf-model.")
+    return Start()
+
+
+def is_same_path(first: str | Path | None, second: str | Path | None) -> bool:
+    return bool(first and second and Path(first).resolve() == Path(second).resolve())
+
+
+def loads_own_folder(flags: CheckpointConfig, own: Checkpoint) -> bool:
+    """Whether --load asks in so many words for the checkpoint that --save would resume."""
+    tags = (None, own.path.name, str(own.progress.iteration))
+    in_folder = is_same_path(flags.load, flags.save) and flags.load_tag in tags
+    return in_folder or is_same_path(flags.load, own.path)
+
+
+def _continuing(source: ModelSource, afresh: bool) -> Start:
+    progress = source.progress or Progress()
+    if afresh:
+        progress = dataclasses.replace(
+            progress, schedule_samples=0, schedule=None, loss_scaler=None, recent_grad_norms=()
+        )
+    return Start(source, progress, continues=True, with_optimizer=not afresh)
+
+
+def _newest_whole(folder: Path, damaged: dict[Path, str]) -> Checkpoint | None:
+    for path in reversed(checkpoint_folders(folder).values()):
+        if path not in damaged:
+            try:
+                checkpoint = Checkpoint(path)
+                checkpoint.tokenizer()
+                return checkpoint
+            except DamagedCheckpoint as error:
+                damaged[path] = error.reason
+    return None
+
+
+def _refuse_if_checkpoints_were_lost(save: Path, damaged: Mapping[Path, str]) -> None:
+    advice = "Restore a checkpoint, or choose another --save to start again."
+    if here := {path: reason for path, reason in damaged.items() if path.parent == save}:
+        reasons = "; ".join(f"{path.name}: {reason}" for path, reason in here.items())
+        raise UserError(f"Every checkpoint in {save} is damaged ({reasons}). {advice}")
+    saved_before = (save / LR_STATE_FILE).exists() and not find_megatron(save)
+    if saved_before or any(save.glob(f"iter_*{DAMAGED_SUFFIX}*")):
+        raise UserError(f"{save} holds a run whose checkpoints are gone. {advice}")
+
+
+def _open_load(
+    flags: CheckpointConfig, tokenizer: Tokenizer | None, damaged: dict[Path, str]
+) -> ModelSource | None:
+    load = Path(flags.load or "")
+    if flags.load_tag is None and checkpoint_folders(load):
+        if found := _newest_whole(load, damaged):
+            return found
+        raise DamagedCheckpoint(*next(iter(damaged.items())))
+    first_launch = is_same_path(load, flags.save) and not find_megatron(load)
+    if first_launch and not (flags.exit_on_missing_checkpoint or flags.load_tag):
+        return None
+    if not load.exists():
+        raise UserError(
+            f"--load {load} does not exist. Correct it, or leave it out to start from scratch."
+        )
+    source = open_source(
+        str(load), tag=flags.load_tag, tokenizer=tokenizer, training_state=not flags.finetune
+    )
+    if isinstance(source, Checkpoint) and source.path in damaged:
+        raise DamagedCheckpoint(source.path, damaged[source.path])
+    return source
+
+
+def _open_hf_model(location: str, config: TrainConfig) -> ModelSource:
+    if not (config.finetuning.lora_rank or config.finetuning.quantize):
+        try:
+            return open_source(location)
+        except NoNativeForm as reason:
+            logger.info("%s It trains as a transformers model.", reason)
+    from megatron_lite.training.transformers_base import open_base
+
+    return open_base(config, location)

@@ -1,0 +1,59 @@
+"""Models, layouts and the comparison that the engine's tests share."""
+
+import pytest
+import torch
+
+from megatron_lite.checkpoint.store import find_checkpoint
+from tests.support import GPT, LLAMA, series, weights
+
+# The loss mask differs from one micro-batch to the next, and neither vocabulary divides evenly.
+MASKED = {"eod_mask_loss": True, "log_params_norm": True}
+MODELS = {
+    "tied": {"model": GPT, **MASKED},
+    "untied": {
+        "model": LLAMA | {"qk_layernorm": True},
+        "make_vocab_size_divisible_by": 128,  # The second tensor rank has nothing but padding.
+        "reset_attention_mask": True,
+        "reset_position_ids": True,
+        **MASKED,
+    },
+}
+PIPELINE = {"pipeline_model_parallel_size": 2}
+TENSOR = {"tensor_model_parallel_size": 2}
+OFFLOAD = {"offload_optimizer": True}
+ON_TWO_RANKS = {
+    "zero1": {"zero_stage": 1},
+    "zero2": {"zero_stage": 2},
+    "zero3": {"zero_stage": 3},
+    "zero1-offload": {"zero_stage": 1, **OFFLOAD},
+    "zero2-offload": {"zero_stage": 2, **OFFLOAD},
+    "zero3-offload": {"zero_stage": 3, "offload_param": True, **OFFLOAD},
+    "pipeline": PIPELINE,
+    "pipeline-offload": PIPELINE | OFFLOAD,
+    "tensor": TENSOR,
+}
+# DeepSpeed leaves small parameters gathered, and a tiny model has no others.
+GATHER_EVERYTHING = {"zero_tuning": '{"stage3_param_persistence_threshold": 0}'}
+
+
+def with_gathering(layout):
+    return layout | GATHER_EVERYTHING if layout.get("zero_stage") == 3 else layout
+
+
+def assert_same_run(run, expected, tolerance=1e-4):
+    assert len(series(expected)) == 10
+    for key in ("loss", "grad_norm", "valid_loss", "test_loss", "params_norm", "consumed_tokens"):
+        assert series(run, key) == pytest.approx(series(expected, key), abs=tolerance), key
+    assert find_checkpoint(run).files() == find_checkpoint(expected).files()
+
+
+def assert_same_weights(run, expected, tolerance):
+    # The gradient of a key's bias is zero but for rounding, which Adam scales up to full steps.
+    names = [name for name in expected if not name.endswith("key.bias")]
+    found = weights(run)
+    torch.testing.assert_close(
+        {name: found[name] for name in names},
+        {name: expected[name].detach() for name in names},
+        atol=tolerance,
+        rtol=0,
+    )

@@ -1,0 +1,122 @@
+"""Training in plain one-process PyTorch: no DeepSpeed, no chunks, no micro-batches."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from megatron_lite.config.load import read_train_request
+from megatron_lite.model.decoder import Decoder
+from megatron_lite.model.initial_weights import initial_weight
+from megatron_lite.training.prepare import prepare_run
+
+
+def random_decoder(config, seed=0, scale=1.0):
+    model = Decoder(config)
+    for name, parameter in model.trained_tensors().items():
+        weight = initial_weight(config, seed, name, model.specs[name].shape) * scale
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(weight))
+    return model
+
+
+class Sophia:
+    """Algorithm 3 of the paper, with the denominator of its authors' code."""
+
+    def __init__(self, tensors, config):
+        self.tensors, self.config = tensors, config
+        self.m = {name: torch.zeros_like(p) for name, p in tensors.items()}
+        self.h = {name: torch.zeros_like(p) for name, p in tensors.items()}
+
+    def estimate(self, tokens):
+        beta = self.config.sophiag_beta2
+        for name, p in self.tensors.items():
+            self.h[name] = beta * self.h[name] + (1 - beta) * tokens * p.grad**2
+
+    def step(self, lr):
+        config, clipped = self.config, []
+        for name, p in self.tensors.items():
+            self.m[name] = config.sophiag_beta1 * self.m[name] + (1 - config.sophiag_beta1) * p.grad
+            ratio = self.m[name].abs() / (config.sophiag_rho * self.h[name] + config.sophiag_eps)
+            p -= lr * config.weight_decay * (p.ndim > 1) * p
+            p -= lr * self.m[name].sign() * ratio.clamp(max=1)
+            clipped.append((ratio >= 1).flatten())
+        return torch.cat(clipped).float().mean().item()
+
+
+class FromTorch:
+    def __init__(self, tensors, config):
+        def group(keep, decay):
+            return {"params": [p for p in tensors.values() if keep(p)], "weight_decay": decay}
+
+        groups = [group(lambda p: p.ndim > 1, config.weight_decay), group(lambda p: p.ndim < 2, 0)]
+        adam = {"betas": (config.adam_beta1, config.adam_beta2), "eps": config.adam_eps}
+        if config.optimizer == "sgd":
+            self.optimizer = torch.optim.SGD(groups, momentum=config.sgd_momentum)
+        else:
+            kind = torch.optim.Adam if config.optimizer == "adam" else torch.optim.AdamW
+            self.optimizer = kind(groups, **adam)
+
+    def step(self, lr):
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+
+
+class Muon:
+    """Equations 1, 2 and 4 of arXiv:2502.16982, with Newton-Schulz done on the singular values."""
+
+    def __init__(self, tensors, config):
+        self.config = config
+        self.matrices = {n: p for n, p in tensors.items() if p.ndim == 2 and "layers." in n}
+        self.m = {name: torch.zeros_like(p) for name, p in self.matrices.items()}
+        self.rest = FromTorch({n: p for n, p in tensors.items() if n not in self.matrices}, config)
+
+    def step(self, lr):
+        self.rest.step(lr)
+        mu = self.config.muon_momentum
+        for name, p in self.matrices.items():
+            self.m[name] = mu * self.m[name] + p.grad
+            u, s, v = torch.linalg.svd((mu * self.m[name] + p.grad).double(), full_matrices=False)
+            s = s / (s.norm() + 1e-7)
+            for _ in range(self.config.muon_ns_steps):
+                s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+            update = 0.2 * max(p.shape) ** 0.5 * ((u * s) @ v).float()
+            p -= lr * (update + self.config.weight_decay * p)
+
+
+def train_plainly(arguments):
+    """The losses, gradient norms and final weights that these arguments of `train` should give."""
+    plan = prepare_run(read_train_request(arguments), 1)
+    config = plan.config
+    model = random_decoder(config.model, config.batch.seed)
+    tensors = model.trained_tensors()
+    kind = {"sophiag": Sophia, "muon": Muon}.get(config.optimizer.optimizer, FromTorch)
+    optimizer = kind(tensors, config.optimizer)
+    result = {"loss": [], "grad_norm": [], "clipped": [], "weights": tensors}
+
+    def logits_of(batch):
+        model.zero_grad()
+        return model.head.logits(model.transform(torch.tensor(batch.tokens)))
+
+    consumed = 0
+    for step in range(plan.batches.total_iterations):
+        samples = range(consumed, consumed + plan.batches.size_at(consumed))
+        batch = plan.datasets.train.batch(samples)
+        labels, interval = torch.tensor(batch.labels), config.optimizer.sophiag_hessian_interval
+        lr, consumed = plan.schedule.lr(consumed), samples.stop
+        if plan.batches.is_skipped(step + 1):
+            continue
+        if kind is Sophia and interval and step % interval == 0:
+            logits = logits_of(batch)
+            streams = [np.random.default_rng([config.batch.seed, n]) for n in samples]
+            draws = torch.tensor(np.stack([s.random(labels.shape[1], np.float32) for s in streams]))
+            drawn = (logits.softmax(-1).cumsum(-1) <= draws[..., None]).sum(-1)
+            F.cross_entropy(logits[labels >= 0], drawn[labels >= 0]).backward()
+            optimizer.estimate((labels >= 0).sum())
+        loss = F.cross_entropy(logits_of(batch).flatten(0, 1), labels.flatten())
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(tensors.values(), config.optimizer.clip_grad or 1e30)
+        with torch.no_grad():
+            result["clipped"].append(optimizer.step(lr))
+        result["loss"].append(loss.item())
+        result["grad_norm"].append(norm.item())
+    return result
