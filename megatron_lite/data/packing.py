@@ -100,6 +100,15 @@ class PackedExamples:
     def samples_per_epoch(self) -> int:
         return len(self._row_starts) - 1
 
+    @property
+    def hub_details(self) -> dict[str, list[str]]:
+        """What the model card says of the data."""
+        found = {
+            plural: sorted({each.tags[key] for each in self._sets if key in each.tags})
+            for key, plural in [("id", "datasets"), ("license", "licenses"), ("source", "sources")]
+        }
+        return {key: values for key, values in found.items() if values}
+
     def batch(self, samples: range) -> Batch:
         rows = [self._examples_of(sample) for sample in samples]
         corpora = np.array([self._set_of[row[0]] for row in rows], np.int64)
@@ -131,7 +140,6 @@ class PackedExamples:
             "version": STATE_VERSION,
             "fingerprint": self._fingerprint,
             "first_sample": self._first_sample,
-            "datasets": [{"name": each.name, **each.tags} for each in self._sets],
         }
 
     def resume(self, state: dict[str, Any] | None, consumed: int) -> "PackedExamples":

@@ -136,8 +136,8 @@ def test_a_yaml_file_describes_a_data_set(tmp_path):
     examples = listed(tmp_path, tmp_path / "why.yaml")
     assert [e["trained"] for e in examples] == [[f"\\boxed{{{n}}}<|im_end|>"] for n in (0, 1)]
     assert "system\nDry.<|im_end|>\n<|im_start|>user\nQ: Why 0?<|im_end|>" in examples[0]["text"]
-    state = opened(tmp_path, tmp_path / "why.yaml")[0].state(0)
-    assert state["datasets"] == [{"name": "why", "license": "mit", "source": "A book"}]
+    details = opened(tmp_path, tmp_path / "why.yaml")[0].hub_details
+    assert details == {"licenses": ["mit"], "sources": ["A book"]}
 
 
 def test_hub_data_sets_are_named_with_their_config_and_splits(tmp_path):

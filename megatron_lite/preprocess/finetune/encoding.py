@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, models
 from tokenizers import Tokenizer as Backend
 
-from megatron_lite.tokenizer.huggingface import _without_controls
+from megatron_lite.tokenizer.huggingface import without_controls
 
 # Starts each stand-in that we put into text. Being random, it cannot be typed into the data; being
 # letters and digits, it passes through JSON and normalizers. No result depends on its value.
@@ -43,7 +43,7 @@ class ControlledEncoder:
         # In this copy a control token is matched only under an alias, so its spelling is text.
         self._backend = Backend.from_str(definition)
         if isinstance(self._backend.model, models.Unigram):
-            self._backend = Backend.from_str(_without_controls(definition))
+            self._backend = Backend.from_str(without_controls(definition))
         elif isinstance(self._backend.model, models.BPE):
             self._backend.model.dropout = None
         self._backend.no_padding()

@@ -1,0 +1,153 @@
+"""Checkpoints of transformers models and of LoRA adapters, to what transformers and peft load."""
+
+import hashlib
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_lite.checkpoint.store import Checkpoint
+from megatron_lite.model.transformers_loading import Recipe, load_base, load_skeleton, load_whole
+from megatron_lite.runtime.errors import UserError, require
+
+if TYPE_CHECKING:
+    import torch
+
+logger = logging.getLogger(__name__)
+
+RECIPE_KEY = "transformers"  # in a checkpoint's hub_details
+_STAMPED_BYTES = 1 << 20
+
+
+def stamp_of(folder: Path) -> str:
+    """Tells one model's weight files from another's, without reading them whole."""
+    stamp = hashlib.sha256()
+    for path in sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with path.open("rb") as file:
+            for eighth in range(8):
+                file.seek(path.stat().st_size * eighth // 8)
+                stamp.update(file.read(_STAMPED_BYTES))
+    return stamp.hexdigest()[:16]
+
+
+def recipe_of(checkpoint: Checkpoint) -> Recipe:
+    """Refuses a checkpoint that needs a base folder which is gone or holds other weights."""
+    recipe = Recipe.from_json(checkpoint.hub_details()[RECIPE_KEY])
+    if recipe.stamp and not recipe.configs and stamp_of(Path(recipe.location)) != recipe.stamp:
+        raise UserError(
+            f"{checkpoint.path} was trained over the model in {recipe.location}, which is gone or "
+            "has changed. Put that model back there."
+        )
+    if recipe.lora:
+        require("peft", extra="finetune", needed_for=f"The adapters in {checkpoint.path}")
+    return recipe
+
+
+def load_transformers_model(
+    checkpoint: Checkpoint, *, trust_remote_code: bool = False, dtype: "torch.dtype | None" = None
+) -> Any:
+    """The plain model, on the host and by default in fp32, with any adapters merged in."""
+    import torch
+
+    recipe, dtype = recipe_of(checkpoint), dtype or torch.float32
+    if recipe.configs:
+        network = load_whole(recipe, _tensors(checkpoint), dtype)
+    else:
+        if recipe.quantize:
+            logger.info("The adapters are merged into the base's original, unquantized weights.")
+        network = _with_tensors(load_base(recipe, trust_remote_code, dtype), recipe, checkpoint)
+        network = network.merge_and_unload(safe_merge=True) if recipe.lora else network
+    if tokenizer := checkpoint.tokenizer():
+        # Fine-tuning can teach a new end token, and generation has to stop there too.
+        ends = network.generation_config.eos_token_id
+        ends = [ends] if isinstance(ends, int) else ends or []
+        if tokenizer.eod_id not in ends:
+            network.generation_config.eos_token_id = [tokenizer.eod_id, *ends]
+    return network.eval()
+
+
+def export_transformers(
+    checkpoint: Checkpoint,
+    folder: Path,
+    *,
+    merge: bool = False,
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
+) -> list[str]:
+    """Fill `folder` with the adapter or the whole model. Returns the lines that say what it is."""
+    import torch
+
+    recipe = recipe_of(checkpoint)
+    if merge and not recipe.lora:
+        raise UserError(f"{checkpoint.path} has no adapters to merge. Leave --merge-lora out.")
+    stored = getattr(torch, dtype or "float32")
+    if recipe.lora and not merge:
+        # The adapter's files need only the base's layer names, so its weights are not read.
+        network = _with_tensors(load_skeleton(recipe, trust_remote_code), recipe, checkpoint)
+        network.to(stored).save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's empty form
+        _check_adapter(checkpoint, folder, stored)
+        lines = [f"It is a LoRA adapter for {recipe.location}, with all the trained tensors."]
+        if recipe.rows:
+            lines.append(
+                f"The tokenizer grew: call resize_token_embeddings({recipe.rows}) on the base "
+                "before PeftModel.from_pretrained, or export with --merge-lora."
+            )
+    else:
+        network = load_transformers_model(
+            checkpoint, trust_remote_code=trust_remote_code, dtype=stored
+        )
+        network.save_pretrained(folder)
+        _check_model(network, folder, trust_remote_code)
+        merged = ", with the adapters merged in" if recipe.lora else ""
+        lines = [f"It is a {type(network).__name__}{merged}, and transformers reads it back equal."]
+    if tokenizer := checkpoint.tokenizer():
+        tokenizer.save_hf(folder)
+    return lines
+
+
+def _tensors(checkpoint: Checkpoint) -> dict[str, "torch.Tensor"]:
+    return {name: checkpoint.weight(name) for name in checkpoint.names}
+
+
+def _with_tensors(network: Any, recipe: Recipe, checkpoint: Checkpoint) -> Any:
+    import torch
+
+    if recipe.lora:
+        from megatron_lite.model.lora import add_adapters
+
+        network = add_adapters(network, recipe)
+    trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
+    check_names(checkpoint, trained)
+    for name, parameter in trained.items():
+        # Swapped in place, which keeps tied tensors tied.
+        saved = checkpoint.weight(name).to(parameter.dtype)
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(saved))
+    return network
+
+
+def check_names(checkpoint: Checkpoint, trained: dict[str, Any]) -> None:
+    shapes = {name: list(tensor.shape) for name, tensor in trained.items()}
+    saved = checkpoint.manifest.shapes
+    if odd := [name for name in shapes | saved if shapes.get(name) != saved.get(name)]:
+        raise UserError(
+            f"{checkpoint.path} and the model that transformers builds disagree on {odd[0]}. "
+            "Use the versions of transformers and peft that the run was trained with."
+        )
+
+
+def _check_adapter(checkpoint: Checkpoint, folder: Path, dtype: "torch.dtype") -> None:
+    from safetensors.torch import load_file
+
+    def digests(tensors: Any) -> set[tuple[Any, ...]]:  # peft renames what it saves.
+        return {(*tensor.shape, float(tensor.to(dtype).double().sum())) for tensor in tensors}
+
+    written = load_file(folder / "adapter_model.safetensors").values()
+    if digests(written) != digests(_tensors(checkpoint).values()):
+        raise UserError(f"peft did not write the tensors of {checkpoint.path} as they are.")
+
+
+def _check_model(network: Any, folder: Path, trust_remote_code: bool) -> None:
+    written = load_base(Recipe(str(folder)), trust_remote_code, network.dtype).state_dict()
+    for name, tensor in network.state_dict().items():
+        if not (tensor.isfinite().all() and tensor.equal(written[name].to(tensor.dtype))):
+            raise UserError(f"{name} is not finite, or does not read back. Try another --dtype.")

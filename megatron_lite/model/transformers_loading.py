@@ -1,0 +1,186 @@
+"""Making a transformers model from the few facts that a checkpoint records about it."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from megatron_lite.runtime.errors import UserError
+
+if TYPE_CHECKING:
+    import torch
+
+RECIPE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """With the trained tensors, all that rebuilds the model."""
+
+    location: str  # a hub id, or a folder's absolute path
+    revision: str | None = None  # the hub's commit
+    stamp: str | None = None  # of a folder's weight files, which could be replaced
+    settings: dict[str, Any] = field(default_factory=dict)  # that we changed in the config
+    rows: int = 0  # of the embedding, where the tokenizer outgrew it
+    new_tokens: list[int] = field(default_factory=list)  # that the base model has not learned
+    lora: dict[str, Any] | None = None  # LoraConfig's arguments
+    quantize: str | None = None
+    # Where the trained tensors are the whole model, its two configs: then the base is not needed.
+    configs: dict[str, Any] | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": RECIPE_VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Recipe":
+        if saved["version"] > RECIPE_VERSION:
+            raise UserError("A newer megatron_lite saved this fine-tuned model. Upgrade.")
+        return cls(**{key: value for key, value in saved.items() if key != "version"})
+
+
+def read_config(recipe: Recipe, trust_remote_code: bool) -> Any:
+    import transformers
+
+    with _explained(recipe):
+        if recipe.configs:
+            stated = recipe.configs["model"]
+            config = transformers.CONFIG_MAPPING[stated["model_type"]].from_dict(dict(stated))
+        else:
+            config = transformers.AutoConfig.from_pretrained(
+                recipe.location, revision=recipe.revision, trust_remote_code=trust_remote_code
+            )
+    config.get_text_config().update(recipe.settings)
+    return config
+
+
+def load_skeleton(recipe: Recipe, trust_remote_code: bool) -> Any:
+    """The model on the meta device: shapes and names, with no download and no memory."""
+    import torch
+
+    config = read_config(recipe, trust_remote_code)
+    with _explained(recipe), torch.device("meta"):
+        network = _auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+        if recipe.rows:
+            network.resize_token_embeddings(recipe.rows, mean_resizing=False)
+    return network
+
+
+def load_base(
+    recipe: Recipe,
+    trust_remote_code: bool,
+    dtype: "torch.dtype | str",
+    quantize_on: "torch.device | None" = None,
+) -> Any:
+    """The pretrained weights, with rows for new tokens. They are on the host unless quantized."""
+    config = read_config(dataclasses.replace(recipe, configs=None), trust_remote_code)
+    placement: dict[str, Any] = {}
+    if quantize_on is not None:
+        placement = {"quantization_config": _quantization(recipe, dtype)}
+        placement["device_map"] = {"": quantize_on}
+    with _explained(recipe):
+        network, report = _auto_class(config).from_pretrained(
+            recipe.location,
+            config=config,
+            revision=recipe.revision,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            **placement,
+        )
+    _refuse_missing(recipe, report)
+    if recipe.rows:
+        _grow_embeddings(network, recipe.rows)
+    return network
+
+
+def load_whole(recipe: Recipe, tensors: dict[str, "torch.Tensor"], dtype: "torch.dtype") -> Any:
+    """A model all of whose tensors are given. It needs `recipe.configs`, and no base."""
+    import transformers
+
+    assert recipe.configs is not None
+    config = read_config(recipe, trust_remote_code=False)
+    kind = _auto_class(config)._model_mapping[type(config)]
+    with _explained(recipe):
+        network, report = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=dtype,
+            generation_config=transformers.GenerationConfig.from_dict(recipe.configs["generation"]),
+            output_loading_info=True,
+        )
+    _refuse_missing(recipe, report)
+    return network
+
+
+def configs_if_whole(network: Any) -> dict[str, Any] | None:
+    """None if the model has code of its own, or tensors that are not trained and so not saved."""
+    stored = network.state_dict(keep_vars=True).values()
+    is_builtin = type(network).__module__.startswith("transformers.models.")
+    if not (is_builtin and all(tensor.requires_grad for tensor in stored)):
+        return None
+    configs = {"model": network.config, "generation": network.generation_config}
+    return {key: json.loads(config.to_json_string()) for key, config in configs.items()}
+
+
+def _auto_class(config: Any) -> Any:
+    import transformers
+
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM
+
+
+def _quantization(recipe: Recipe, dtype: "torch.dtype | str") -> Any:
+    from transformers import BitsAndBytesConfig
+
+    if recipe.quantize == "8bit":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+
+
+def _grow_embeddings(network: Any, rows: int) -> None:
+    """New rows start at the mean of the old, which leaves predictions nearly as they were."""
+    old = len(network.get_input_embeddings().weight)
+    network.resize_token_embeddings(rows, mean_resizing=False)
+    for layer in filter(None, [network.get_input_embeddings(), network.get_output_embeddings()]):
+        for table in layer.parameters():
+            table.data[old:] = table.data[:old].float().mean(dim=0)
+
+
+def _refuse_missing(recipe: Recipe, report: Mapping[str, Any]) -> None:
+    if missing := report["missing_keys"]:  # transformers would leave them random.
+        raise UserError(
+            f"{recipe.location} is no whole language model: it lacks {min(missing)}"
+            f"{f' and {len(missing) - 1} more' * (len(missing) > 1)}. Name another --hf-model."
+        )
+
+
+@contextmanager
+def _explained(recipe: Recipe) -> Iterator[None]:
+    from safetensors import SafetensorError
+    from transformers.utils import logging
+
+    had_bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()  # Every rank would draw its own.
+    try:
+        yield
+    except (OSError, ValueError, KeyError, ImportError, RuntimeError, SafetensorError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{recipe.location} comes with code of its own. If you trust it, pass "
+                "--trust-remote-code."
+            ) from None
+        reason = (str(error).strip() or repr(error)).splitlines()[0]
+        how = f" with --quantize {recipe.quantize}" if recipe.quantize else ""
+        raise UserError(f"transformers cannot load {recipe.location}{how}: {reason}") from error
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,211 @@
+"""Any transformers language model, with or without adapters, as a model that the engine trains."""
+
+import inspect
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_lite.data.batch import IGNORED
+from megatron_lite.model.loss import ChunkedCrossEntropy
+from megatron_lite.model.matmul import Linear
+from megatron_lite.model.micro_batch import MicroBatch
+from megatron_lite.model.trainable import TrainableModel
+from megatron_lite.model.transformers_model_experts import (
+    has_switch_losses,
+    prepare_experts,
+    switch_losses,
+)
+
+logger = logging.getLogger(__name__)
+
+
+class TransformersModel(TrainableModel):
+    """The model runs its own forward pass. We step in at its output layer, which gets only the
+    counted tokens, and where it is a plain matrix computes their loss without keeping the logits.
+    """
+
+    def __init__(self, network: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.network = network
+        bare = network.get_base_model() if hasattr(network, "peft_config") else network
+        self._config = bare.config
+        self._start_token = bare.generation_config.decoder_start_token_id
+        if self._start_token is None:
+            self._start_token = getattr(bare.config, "decoder_start_token_id", None)
+        self._block_types = set(bare._no_split_modules or ())
+        embedding, head = bare.get_input_embeddings(), bare.get_output_embeddings()
+        tables = [head, *(m for m in bare.modules() if isinstance(m, nn.Embedding))]
+        self._tables = {
+            id(p) for table in [embedding, *tables] if table for p in table.parameters()
+        }
+
+        # In full precision, for the engine's master weights. Dropped at the first forward pass.
+        self.starting_weights = {name: p.detach() for name, p in self.trained_tensors().items()}
+        for parameter in network.parameters():
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(dtype)
+        for module in network.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = Linear
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                # Validation would repack 4-bit weights into a form that has no backward pass.
+                module.support_avx512bf16_for_cpu = False
+        prepare_experts(network, dtype)
+
+        self._batch: MicroBatch | None = None  # while the network runs, until its output layer has
+        self._losses: tuple[Tensor, Tensor] | None = None
+        takes_positions = "position_ids" in inspect.signature(bare.forward).parameters
+        network.eval()
+        device = next(embedding.parameters()).device
+        self.chunks_loss = self._has_plain_output(head, device)
+        self.packs = takes_positions and self._keeps_documents_apart(embedding, device)
+        self._told_of_unpacking = False
+        network.train()
+        if head is not None:
+            head.register_forward_pre_hook(self._keep_counted)
+            head.forward = lambda hidden, plain=head.forward: self._output(head, plain, hidden)
+
+    def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        self.starting_weights.clear()
+        if batch.source_tokens is not None:
+            inputs = self._pair_inputs(batch)
+        elif batch.documents is None or self.packs:
+            inputs = {"input_ids": batch.tokens}
+            if batch.documents is not None:  # transformers takes a reset for a new document.
+                inputs["position_ids"] = batch.positions
+        else:
+            batch = self._unpacked(batch)
+            inputs = {"input_ids": batch.tokens}
+
+        self._batch, self._losses = batch, None
+        output = self.network(**inputs, use_cache=False, return_dict=True)
+        if self._losses is not None:
+            total, losses = output.logits.sum(), self._losses[1]
+        else:
+            was_selected = self._batch is None
+            logits = output.logits[0] if was_selected else batch.counted_rows(output.logits)
+            total, losses = _cross_entropy(logits, batch)
+        self._batch = self._losses = None
+        return total + self._router_losses(output, batch), losses
+
+    def blocks(self) -> list[nn.Module]:
+        found: dict[str, nn.Module] = {}
+        for name, module in self.network.named_modules():
+            is_inside = any(name.startswith(f"{outer}.") for outer in found)
+            if type(module).__name__ in self._block_types and not is_inside:
+                found[name] = module
+        if found:
+            return list(found.values())
+        stacks = [m for m in self.network.modules() if isinstance(m, nn.ModuleList)]
+        return list(stacks[0]) if stacks else []
+
+    def is_embedding(self, name: str) -> bool:
+        return id(self.network.get_parameter(name)) in self._tables
+
+    def trained_tensors(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.network.named_parameters() if p.requires_grad}
+
+    def _keep_counted(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        return None if self._batch is None else self._batch.counted_rows(inputs[0])[None]
+
+    def _output(self, head: Any, plain: Any, hidden: Tensor) -> Tensor:
+        """The loss is computed inside the layer's call, since only then has ZeRO-3 gathered it."""
+        batch, self._batch = self._batch, None
+        if batch is None or not self.chunks_loss:
+            return plain(hidden)
+        loss = ChunkedCrossEntropy(len(head.weight))
+        self._losses = loss(hidden[0], head.weight, batch.labels, batch.draws)
+        return self._losses[0].view(1, 1, 1)
+
+    def _pair_inputs(self, batch: MicroBatch) -> dict[str, Any]:
+        assert batch.source_tokens is not None
+        tokens = batch.tokens.clone()
+        tokens[:, 0] = self._start_token
+        inputs: dict[str, Any] = {
+            "input_ids": batch.source_tokens.clamp(min=0),
+            "attention_mask": (batch.source_tokens != IGNORED).long(),
+            "decoder_input_ids": tokens,
+        }
+        if self.training and has_switch_losses(self._config):
+            inputs["output_router_logits"] = True
+        return inputs
+
+    def _router_losses(self, output: Any, batch: MicroBatch) -> Tensor | float:
+        """They are trained on but not reported, so that the loss stays the cross-entropy."""
+        config = self._config
+        if not self.training:
+            return 0.0
+        if batch.source_tokens is not None and has_switch_losses(config):
+            counted = torch.zeros(
+                batch.tokens.numel(), dtype=torch.bool, device=batch.tokens.device
+            )
+            counted[slice(None) if batch.counted is None else batch.counted] = True
+            counted = counted.view_as(batch.tokens)
+            source = batch.source_tokens != IGNORED
+            by_row = switch_losses(config, output.encoder_router_logits, source)
+            by_row = by_row + switch_losses(config, output.decoder_router_logits, counted)
+            return (by_row * counted.sum(dim=1)).sum()
+        if (balance := getattr(output, "aux_loss", None)) is not None:
+            return config.get_text_config().router_aux_loss_coef * balance * len(batch.labels)
+        return 0.0
+
+    def _unpacked(self, batch: MicroBatch) -> MicroBatch:
+        """Each document in a row of its own, padded on the right, where no causal model looks."""
+        assert batch.documents is not None
+        if not self._told_of_unpacking:
+            self._told_of_unpacking = True
+            logger.warning(
+                "%s lets packed examples see each other, so each runs in a padded row of its own.",
+                self._config.model_type,
+            )
+        lengths = batch.documents.lengths
+        tokens = nn.utils.rnn.pad_sequence(batch.tokens.flatten().split(lengths), batch_first=True)
+        width = tokens.shape[1]
+        places = torch.cat([row * width + torch.arange(n) for row, n in enumerate(lengths)])
+        places = places.to(tokens.device)
+        counted = places if batch.counted is None else places[batch.counted]
+        return MicroBatch(tokens, batch.labels, counted, draws=batch.draws)
+
+    def _probe(self, tokens: Tensor, **inputs: Tensor) -> Tensor:
+        if self._config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = tokens
+        return self.network(input_ids=tokens, **inputs, use_cache=False, return_dict=True).logits
+
+    @torch.no_grad()
+    def _has_plain_output(self, head: Any, device: torch.device) -> bool:
+        """Some models scale, cap or bias the logits after the layer. Large values show that."""
+        if type(head) is not Linear or head.bias is not None:
+            return False
+        marks = torch.tensor([[[-1000.0]]], device=device, dtype=head.weight.dtype)
+        with head.register_forward_hook(lambda _, inputs, out: marks.expand_as(out).clone()):
+            logits = self._probe(torch.ones(1, 2, dtype=torch.long, device=device))
+        is_biased = any(name.endswith("logits_bias") for name, _ in self.network.named_buffers())
+        return bool((logits == marks).all()) and not is_biased
+
+    def _keeps_documents_apart(self, embedding: nn.Module, device: torch.device) -> bool:
+        """Tried on the model itself: no gradient may flow from a document to the one before it."""
+        embedded: list[Tensor] = []
+
+        def capture(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        tokens = torch.arange(3, 9, device=device)[None]
+        with embedding.register_forward_hook(capture), torch.enable_grad():
+            logits = self._probe(tokens, position_ids=tokens % 3)
+            if not embedded:
+                return False
+            [flow] = torch.autograd.grad(logits[0, 3:].float().square().mean(), embedded[0])
+        return bool(flow[0, 3:].any()) and not flow[0, :3].any()
+
+
+def _cross_entropy(logits: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+    logits, labels = logits.float(), batch.labels
+    if batch.draws is not None:
+        cumulative = logits.detach().softmax(dim=1).cumsum(dim=1)
+        labels = torch.searchsorted(cumulative, batch.draws[:, None], right=True)[:, 0]
+        labels = labels.clamp(max=logits.shape[1] - 1)
+    losses = nn.functional.cross_entropy(logits, labels, reduction="none")
+    return losses.sum(), losses.detach()
