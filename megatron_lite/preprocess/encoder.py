@@ -4,7 +4,6 @@ The reference is the tokenizer's own library. gigatoken is about ten times as fa
 """
 
 import itertools
-import json
 import logging
 import random
 import zlib
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from megatron_lite.preprocess.gigatoken_forms import load_gigatoken
 from megatron_lite.tokenizer import ByteTokenizer, Tokenizer
 from megatron_lite.tokenizer.base import PROBE
 from megatron_lite.tokenizer.huggingface import JsonTokenizer
@@ -30,7 +30,7 @@ ODD_TEXTS = [
     "A\u030a \u212b \uff21 \u0e2a\u0e27\u0e31\u0e2a \u0928\u092e\u0938\u094d \u200d\u2695",
 ]
 SAMPLES_PER_BATCH, SAMPLE_LETTERS = 4, 2048
-BY_REFERENCE = "texts with a control or added token"
+BY_REFERENCE = "texts on which gigatoken could differ"
 
 
 class FastPathMismatch(Exception):
@@ -77,13 +77,13 @@ class ReferenceEncoder:
 
 
 class FastEncoder(ReferenceEncoder):
-    def __init__(self, tokenizer: Tokenizer, fast: Any, added_ids: list[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, fast: Any, suspect_ids: list[int]) -> None:
         super().__init__(tokenizer)
         self._fast = fast
-        # gigatoken finds added tokens in the text, where the reference leaves control tokens
-        # as text. So any document in whose ids one shows is done again.
-        self._is_added = np.zeros(max(tokenizer.vocab_size, fast.vocab_size), bool)
-        self._is_added[added_ids] = True
+        # gigatoken turns a typed <s> into BOS, where the reference leaves it as text. So any
+        # document that comes out with such an id is done again.
+        self._is_suspect = np.zeros(max(tokenizer.vocab_size, fast.vocab_size), bool)
+        self._is_suspect[suspect_ids] = True
 
     def encode(self, texts: list[str]) -> Encoded:
         encoded = self._encode_unchecked(texts)
@@ -104,7 +104,7 @@ class FastEncoder(ReferenceEncoder):
         # This call frees the GIL, and its word cache lasts only for the batch: memory stays flat.
         layout = self._fast.encode_batch(texts, parallel=False).layout
         offsets, tokens = np.asarray(layout.offsets), np.asarray(layout.content.data)
-        places = np.flatnonzero(self._is_added[tokens])
+        places = np.flatnonzero(self._is_suspect[tokens])
         redo = np.unique(np.searchsorted(offsets, places, side="right") - 1).tolist()
         if not redo:
             return Encoded(tokens, np.diff(offsets))
@@ -119,40 +119,15 @@ def fastest_encoder(tokenizer: Tokenizer) -> ReferenceEncoder:
     if not isinstance(tokenizer, SentencePieceModel | JsonTokenizer):
         return ReferenceEncoder(tokenizer)
     try:
-        encoder = FastEncoder(tokenizer, *_load_gigatoken(tokenizer))
+        encoder = FastEncoder(tokenizer, *load_gigatoken(tokenizer))
         if any(
             encoder._encode_unchecked([t]).tokens.tolist() != tokenizer.encode(t) for t in ODD_TEXTS
         ):
             raise ValueError("its ids differ on a test text")
     except (ImportError, ValueError, RuntimeError, OSError) as error:
         logger.info(
-            f"gigatoken cannot stand in for {tokenizer.name} ({error}), "
+            f"gigatoken cannot stand in for {tokenizer.name} ({str(error).splitlines()[0]}), "
             "so the slower reference library does the work."
         )
         return ReferenceEncoder(tokenizer)
     return encoder
-
-
-def _load_gigatoken(tokenizer: SentencePieceModel | JsonTokenizer) -> tuple[Any, list[int]]:
-    """Its form of the tokenizer, and the ids of the added tokens."""
-    import gigatoken
-
-    if isinstance(tokenizer, SentencePieceModel):
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
-        proto, kinds = ModelProto.FromString(tokenizer.model), ModelProto.SentencePiece
-        # The two normalize differently in ways too rare for a sample to show.
-        spec = proto.normalizer_spec
-        if spec.precompiled_charsmap or spec.remove_extra_whitespaces:
-            raise ValueError("the model normalizes text")
-        plain = (kinds.NORMAL, kinds.BYTE)
-        added = [id_ for id_, piece in enumerate(proto.pieces) if piece.type not in plain]
-        return gigatoken.Tokenizer.from_sentencepiece(tokenizer.model), added
-    definition = json.loads(tokenizer.definition)
-    steps = (definition.get("pre_tokenizer") or {}).get("pretokenizers", [])
-    if [step.get("replacement") for step in steps] == [" ", "\u2581"]:
-        # Our export of a SentencePiece model. Without added tokens in the text, this is the same.
-        definition["normalizer"]["normalizers"].insert(0, {"type": "Prepend", "prepend": " "})
-        definition["pre_tokenizer"] = None
-    added = [token["id"] for token in definition["added_tokens"]]
-    return gigatoken.Tokenizer.from_json(json.dumps(definition)), added

@@ -81,7 +81,13 @@ class Job:
             raise UserError("The ranks see different input files. Put them on a shared disk.")
         left = self.ranks.first(lambda: self._unfinished(parts))
         mine = [parts[number] for number in left[self.ranks.rank :: self.ranks.size]]
-        if mismatch := next(filter(None, self.ranks.each(lambda: self._tokenize(mine))), None):
+        try:
+            mismatches = self.ranks.each(lambda: self._tokenize(mine))
+        except UserError:
+            if self.ranks.rank == 0 and all(part.counts() is None for part in parts):
+                shutil.rmtree(self.parts_folder, ignore_errors=True)  # Nothing to go on from.
+            raise
+        if mismatch := next(filter(None, mismatches), None):
             logger.warning(
                 f"gigatoken and the reference tokenizer disagree on {mismatch}. Starting again "
                 "with the reference alone, as --reference-tokenizer does."

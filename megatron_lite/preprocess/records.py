@@ -85,7 +85,8 @@ class RecordReader:
             raise UserError(f"{name} is a Git LFS pointer. Run `git lfs pull` in its folder.")
         is_json = re.match(rb'(\[\s*)?\{\s*"[^"\n]*"\s*:', start) is not None
         if suffix in JSON_SUFFIXES or (is_json and suffix not in TEXT_SUFFIXES):
-            is_lines = not re.match(rb"\[\s*[{\]]|[\[{][ \t]*[\r\n]", start)
+            # An array of objects, or an object with its first key on a later line.
+            is_lines = not re.match(rb'\[\s*[{\]]|\{[ \t]*[\r\n]\s*"', start)
             is_lines &= not (suffix == ".json" and start.startswith(b"["))
             return self._json_lines(chunks, name) if is_lines else self._json_values(chunks, name)
         if suffix in (".csv", ".tsv", ".parquet") or b"\0" in head[:1024]:

@@ -42,7 +42,7 @@ class JsonTokenizer(_HuggingFace):
             raise UserError(f"{name} does not hold a valid tokenizer.json: {error}") from None
         self._encoder = self._backend
         if isinstance(self._backend.model, tokenizers.models.Unigram):
-            self._encoder = tokenizers.Tokenizer.from_str(_without_controls(definition))
+            self._encoder = tokenizers.Tokenizer.from_str(without_controls(definition))
         elif isinstance(self._backend.model, tokenizers.models.BPE):
             self._encoder.model.dropout = None
         self._encoder.no_truncation()
@@ -84,7 +84,7 @@ class JsonTokenizer(_HuggingFace):
         return cls(definition, saved["settings"], saved["name"])
 
 
-def _without_controls(definition: str) -> str:
+def without_controls(definition: str) -> str:
     """T5's unigram model lists </s> as a piece like any other, so typed text would become it."""
     parsed = json.loads(definition)
     pieces = parsed["model"]["vocab"]

@@ -46,22 +46,26 @@ def _pieces_of(proto: Any, kind: int) -> list[str]:
     return [piece.piece for piece in proto.pieces if piece.type == kind]
 
 
-def _bpe(proto: Any) -> Any:
+def bpe_merges(proto: Any) -> list[tuple[str, str]]:
     """SentencePiece joins any two neighbours that spell a piece, the best score first."""
-    ids = {piece.piece: id_ for id_, piece in enumerate(proto.pieces)}
-    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == Piece.NORMAL}
+    normal = Piece.NORMAL
+    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == normal}
     merges = [
-        (piece[:cut], piece[cut:])
+        (left, right)
         for piece in scores
         for cut in range(1, len(piece))
-        if piece[:cut] in scores and piece[cut:] in scores
+        if (right := piece[cut:]) in scores and (left := piece[:cut]) in scores
     ]
     # Among equal scores (Llama 2's runs of spaces) the leftmost pair wins, which is the pair
     # whose left side has already grown.
     merges.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0]), -len(pair[1])))
+    return merges
+
+
+def _bpe(proto: Any) -> Any:
     return models.BPE(
-        ids,
-        merges,
+        {piece.piece: id_ for id_, piece in enumerate(proto.pieces)},
+        bpe_merges(proto),
         unk_token=_pieces_of(proto, Piece.UNKNOWN)[0],
         fuse_unk=True,
         byte_fallback=proto.trainer_spec.byte_fallback,
@@ -95,7 +99,12 @@ def _preparation(proto: Any) -> tuple[Any, Any]:
     prepends = spec.add_dummy_prefix and spec.remove_extra_whitespaces
     splitting.append(pre.Metaspace(SPACE, "first" if prepends else "never", split=False))
     symbols = sorted(_pieces_of(proto, Piece.USER_DEFINED), key=len, reverse=True)
-    if symbols and proto.trainer_spec.model_type != TrainerSpec.UNIGRAM:
+    is_unigram = proto.trainer_spec.model_type == TrainerSpec.UNIGRAM
+    if symbols and not is_unigram:
         escaped = ("".join(f"\\x{{{ord(letter):x}}}" for letter in symbol) for symbol in symbols)
         splitting.append(pre.Split(Regex("|".join(escaped)), "isolated"))
+    has_bytes = is_unigram and proto.trainer_spec.byte_fallback
+    if has_bytes and not any("<0" in piece for piece in _pieces_of(proto, Piece.NORMAL)):
+        # Otherwise a typed "<0x41>" could be taken for that byte's piece.
+        splitting.append(pre.Split(Regex("<(?=0x[0-9A-F]{2}>)"), "merged_with_previous"))
     return normalizers.Sequence(normalizing), pre.Sequence(splitting)

@@ -52,4 +52,16 @@ def train(lines: list[str], vocab_size: int, model_type: str, threads: int) -> b
         else:
             raise UserError(f"SentencePiece could not learn from this text: {error}") from None
         raise UserError(f"--vocab-size {vocab_size} {fix}.") from None
-    return model.getvalue()
+    return _with_exact_scores(model.getvalue())
+
+
+def _with_exact_scores(model: bytes) -> bytes:
+    """Unigram scores rounded so that their sums are exact. Otherwise SentencePiece, in float32,
+    and Hugging Face, in float64, break ties such as 4+1 against 1+4 spaces differently.
+    """
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    proto = ModelProto.FromString(model)
+    for piece in proto.pieces:
+        piece.score = round(piece.score * 16) / 16
+    return proto.SerializeToString()

@@ -1,0 +1,136 @@
+"""Preprocessing against a SentencePiece process pool, which is what Megatron's tool is.
+
+    python benchmarks/preprocess.py --tokenizer-model tokenizer.model
+
+The text is generated and never repeats. Its words follow Zipf's law over two million types: real
+English words at the head, and at the tail new ones spelled like them, so that fresh words keep
+coming as in a real corpus and no tokenizer can live on a cache. Times are whole commands, start-up
+included. Then we alone read --scale times as much, to show how time and memory grow.
+"""
+
+import argparse
+import filecmp
+import json
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from array import array
+from collections import Counter
+from pathlib import Path
+
+WORD_TYPES = 2_000_000
+ENDINGS = {" ": 0.85, ", ": 0.07, ". ": 0.055, ".\n\n": 0.015, "; ": 0.005, " \u2014 ": 0.005}
+
+
+def generate(paths: list[Path], megabytes: float) -> None:
+    from pydoc_data.topics import topics
+
+    import numpy as np
+
+    chance = np.random.default_rng(0)
+    counted = Counter(re.findall(r"[A-Za-z]+", " ".join(topics.values())))
+    real = [word for word, _ in counted.most_common()]
+    pairs = chance.integers(0, len(real), (WORD_TYPES - len(real), 2)).tolist()
+    invented = [real[head][:5] + real[tail][-4:].lower() for head, tail in pairs]
+    invented[::20] = map(str, chance.integers(0, 10**6, len(invented[::20])))
+    invented[7::50] = [word.replace("e", "\u00e9") for word in invented[7::50]]
+    words, endings = np.array(real + invented, object), np.array(list(ENDINGS), object)
+    cumulative = np.cumsum((np.arange(WORD_TYPES) + 2.7) ** -1.15)
+    for path in paths:
+        with path.open("wb") as file:
+            while file.tell() < megabytes * 1e6:
+                sizes = chance.lognormal(5.5, 1.0, 100).astype(int) + 5  # words a document
+                ranks = np.searchsorted(cumulative, chance.random(sizes.sum()) * cumulative[-1])
+                after = chance.choice(endings, sizes.sum(), p=list(ENDINGS.values()))
+                for document in np.split(words[ranks] + after, np.cumsum(sizes)[:-1]):
+                    row = json.dumps({"text": "".join(document)}, ensure_ascii=False)
+                    file.write(row.encode() + b"\n")
+
+
+def start_worker(model: str) -> None:
+    import sentencepiece
+
+    global processor
+    processor = sentencepiece.SentencePieceProcessor(model)
+
+
+def encode_line(line: bytes) -> bytes:
+    ids = processor.encode(json.loads(line)["text"], add_bos=True, add_eos=True)
+    return array("H" if processor.vocab_size() < 65500 else "i", ids).tobytes()
+
+
+def run_pool(model: str, workers: int, source: Path, output: Path) -> None:
+    with (
+        multiprocessing.Pool(workers, start_worker, (model,)) as pool,
+        source.open("rb") as lines,
+        output.open("wb") as file,
+    ):
+        file.writelines(pool.imap(encode_line, lines, 32))
+
+
+def in_child(target, *arguments) -> float:
+    """Seconds taken. This process stays small, since a child's peak memory starts from its own."""
+    started = time.perf_counter()
+    child = multiprocessing.Process(target=target, args=arguments)
+    child.start()
+    child.join()
+    if child.exitcode:
+        sys.exit(f"{target.__name__} failed")
+    return time.perf_counter() - started
+
+
+def run_ours(args: argparse.Namespace, sources: list[Path], prefix: Path) -> tuple[float, float]:
+    """Seconds and peak megabytes."""
+    command = [sys.executable, "-m", "megatron_lite", "preprocess", "--input", *map(str, sources)]
+    command += ["--output-prefix", str(prefix), "--append-eod", "--overwrite"]
+    command += ["--tokenizer-type", "Llama2Tokenizer", "--tokenizer-model", args.tokenizer_model]
+    started = time.perf_counter()
+    child = subprocess.Popen([*command, "--workers", str(args.workers)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit("preprocess failed")
+    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--tokenizer-model", required=True, help="a SentencePiece model")
+    parser.add_argument("--megabytes", type=float, default=100)
+    parser.add_argument("--scale", type=int, default=10, help="1 leaves out the larger run")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3, help="the best of each side counts")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        shards = [folder / f"{number:03}.jsonl" for number in range(args.scale)]
+        in_child(generate, shards, args.megabytes)
+        os.sync()  # Otherwise our own syncs would wait for the generated text.
+        size = shards[0].stat().st_size / 1e6
+        pool_runs, our_runs = [], []
+        for _ in range(args.repeats):
+            arguments = (args.tokenizer_model, args.workers, shards[0], folder / "pool.bin")
+            pool_runs.append(in_child(run_pool, *arguments))
+            our_runs.append(run_ours(args, shards[:1], folder / "ours"))
+        if not filecmp.cmp(folder / "pool.bin", folder / "ours_text_document.bin", shallow=False):
+            sys.exit("the ids differ from SentencePiece's")
+        pool, (ours, peak) = min(pool_runs), min(our_runs)
+        print(f"{size:.0f} MB, {args.workers} workers, identical ids")
+        print(f"SentencePiece pool  {pool:6.1f} s  {size / pool:5.1f} MB/s")
+        print(f"megatron-lite       {ours:6.1f} s  {size / ours:5.1f} MB/s  {peak:.0f} MB peak")
+        print(f"speed-up            {pool / ours:6.2f}x")
+        if args.scale > 1:
+            seconds, large_peak = run_ours(args, shards, folder / "large")
+            print(
+                f"{args.scale}x the input       {seconds:6.1f} s  "
+                f"{size * args.scale / seconds:5.1f} MB/s  {large_peak:.0f} MB peak: "
+                f"{seconds / ours:.1f}x the time, {large_peak / peak:.2f}x the memory"
+            )
+
+
+if __name__ == "__main__":
+    main()
