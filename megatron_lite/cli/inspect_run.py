@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.checkpoint.source import Progress
+from megatron_lite.checkpoint.source import ModelSource, Progress
 from megatron_lite.checkpoint.store import Checkpoint, find_checkpoint
 from megatron_lite.cli.inspect_data import builtin_tokenizer, printable
 from megatron_lite.config.batch import BatchConfig
@@ -29,7 +29,7 @@ from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer, add_tokens, load_tokenizer
 from megatron_lite.training import finetune_data
 from megatron_lite.training.batch_schedule import BatchSchedule
-from megatron_lite.training.datasets import Datasets, open_datasets
+from megatron_lite.training.datasets import Datasets, open_datasets, tokens_needed
 
 logger = logging.getLogger(__name__)
 _LENGTHS = ("train_iters", "train_samples", "train_tokens", "epochs")
@@ -167,9 +167,10 @@ def _find_tokenizer(config: TrainConfig, run: Checkpoint | None) -> Tokenizer | 
     where, named = config.checkpoint, config.tokenizer
     if named.names_a_tokenizer:
         return load_tokenizer(named, config.model.vocab_size)
-    if run is None and where.load:
-        run = find_checkpoint(Path(where.load).expanduser(), where.load_tag)
-    if run and (stored := run.tokenizer()):
+    source: ModelSource | None = run
+    if run is None and where.load and where.load != where.save:
+        source = open_source(where.load, tag=where.load_tag, training_state=False)
+    if source and (stored := source.tokenizer()):
         return add_tokens(stored, named.add_tokens)
     if where.hf_model:
         return load_tokenizer(replace(named, tokenizer_model=where.hf_model))
@@ -182,13 +183,10 @@ def _is_encoder_decoder(config: TrainConfig) -> bool:
 
 
 def _open(config: TrainConfig, tokenizer: Tokenizer | None) -> Datasets:
-    batch, needed = config.batch, None
-    if not batch.epochs and any(getattr(batch, name) for name in _LENGTHS):
-        needed = BatchSchedule(batch).total_samples * batch.seq_length
     return open_datasets(
         override(config, eval_iters=0),
         tokenizer,
-        tokens_needed=needed,
+        tokens_needed=tokens_needed(config),
         encoder_decoder=_is_encoder_decoder(config),
     )
 

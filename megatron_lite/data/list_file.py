@@ -12,7 +12,9 @@ from megatron_lite.runtime.errors import Problems, UserError
 
 # Not shlex: a backslash, an apostrophe or a # inside a path is part of it.
 _WORD = re.compile(r"""(?P<comment>#.*)|"(?P<double>[^"]*)"(?!\S)|'(?P<single>[^']*)'(?!\S)|\S+""")
+_SPREADSHEET_ERROR = re.compile(r"\s*#(N/A|REF!|DIV/0!|VALUE!|NAME\?|NUM!)\s")
 _LARGEST_LIST = 64 << 20
+_MOST_BAD_LINES = 20
 
 
 @dataclass(frozen=True)
@@ -27,16 +29,19 @@ def read_list(path: Path) -> list[Entry]:
     problems = Problems()
     entries = []
     for number, line in enumerate(_read_lines(path), start=1):
-        if words := split_words(line):
+        if len(problems.messages) == _MOST_BAD_LINES:
+            problems.add(f"The rest of {path} was not read. Raw text goes to --train-data.")
+            break
+        # A weight that a spreadsheet failed to compute must not pass for a comment.
+        if words := line.split() if _SPREADSHEET_ERROR.match(line) else split_words(line):
             with problems.collect():
                 entries.append(_entry(words, f"{path}, line {number}"))
-    if any(entry.weight is not None for entry in entries):
-        for entry in entries:
-            if entry.weight is None:
-                problems.add(
-                    f"{entry.origin}: other lines have weights, so this one must be "
-                    f"'<weight> <prefix> [<corpus>]' too, not just {entry.pattern!r}."
-                )
+    unweighted = [entry for entry in entries if entry.weight is None]
+    for entry in unweighted[:_MOST_BAD_LINES] if len(unweighted) < len(entries) else ():
+        problems.add(
+            f"{entry.origin}: other lines have weights, so this one must be "
+            f"'<weight> <prefix> [<corpus>]' too, not just {entry.pattern!r}."
+        )
     problems.raise_if_any()
     if not entries:
         raise UserError(f"{path} lists no file. Each line is '<weight> <prefix> [<corpus>]'.")
@@ -105,6 +110,8 @@ def _read_lines(path: Path) -> list[str]:
 
 
 def _entry(words: Sequence[str], origin: str) -> Entry:
+    if re.match(r"[\d.]+[,;]\D", words[0] + " "):
+        raise UserError(f"{origin}: separate the columns with spaces or tabs, not with , or ;.")
     if len(words) == 1:
         return Entry(origin, None, words[0])
     if not _is_number(words[0]) or float(words[0]) < 0:

@@ -2,7 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -137,27 +138,24 @@ def _check_continuation(
                 f"repeated and skipped. Pass {flag} {was}. {_START_AFRESH}"
             )
     known = [(saved.parts[key], part) for key, part in today.parts.items() if key in saved.parts]
-    if recut := [(was, now) for was, now in known if was.tokens != now.tokens]:
-        was, now = recut[0]
+    if recut := [(old, new) for old, new in known if old.tokens != new.tokens]:
+        old, new = recut[0]
         problems.add(
-            f"--split, or a separate validation set, now trains on {len(now.tokens)} tokens of "
-            f"{now.prefix}, but the run trained on {len(was.tokens)}: samples would be repeated, "
+            f"--split, or a separate validation set, now trains on {len(new.tokens)} tokens of "
+            f"{new.prefix}, but the run trained on {len(old.tokens)}: samples would be repeated, "
             f"or held-out tokens trained on. Split the data as before. {_START_AFRESH}"
         )
     gone = [saved.parts[key] for key in saved.counts(consumed) if key not in today.parts]
-    # A file that opens like one that is gone is taken for a longer or shorter version of it.
-    versions = {part.opening: part for part in gone}
-    listed = {part.content for was, part in known}
+    # A file that opens like one that is gone is taken for a longer or shorter version of it,
+    # unless several files open that way: then it is a header that they all have.
+    openings = Counter(part.opening for part in saved.parts.values())
+    versions = {part.opening: part for part in gone if openings[part.opening] == 1}
+    by_content = {part.content: part for part in gone}
     for part in held_out:
-        trained = versions.get(part.opening)
-        if (
-            trained
-            and part.content not in listed
-            and part.tokens
-            and part.tokens.start < trained.tokens.stop
-        ):
+        source = by_content.get(part.content) or versions.get(part.opening)
+        if source and part.tokens and part.tokens.start < source.tokens.stop:
             problems.add(
-                f"The held-out part of {part.prefix} was trained on, as {trained.prefix}. "
+                f"The held-out part of {part.prefix} was trained on, as {source.prefix}. "
                 f"Go on with the earlier data, or validate on other text. {_START_AFRESH}"
             )
     problems.raise_if_any()
@@ -176,12 +174,8 @@ def _log_change(before: Phase, after: Phase, saved: SampleOrder) -> None:
         for corpus in was | now
         if before.mix.get(corpus) != after.mix.get(corpus)
     ]
-    added = after.corpus_of.keys() - before.corpus_of.keys()
-    kinds: dict[str, Iterable[str]] = {
-        "go on from their positions": after.corpus_of.keys() & saved.parts.keys(),
-        "are new": added - saved.parts.keys(),
-        "are dropped": before.corpus_of.keys() - after.corpus_of.keys(),
-    }
-    files = ", ".join(f"{len(list(keys))} {fate}" for fate, keys in kinds.items())
-    title = f"The data mix changes at sample {after.start:,}. Of the files, {files}."
+    continued = len(after.corpus_of.keys() & saved.parts.keys())
+    dropped = len(before.corpus_of.keys() - after.corpus_of.keys())
+    files = f"{continued} continued, {len(after.corpus_of) - continued} new, {dropped} dropped"
+    title = f"The data mix changes at sample {after.start:,} (files: {files})."
     logger.info("\n".join([title, *lines]))

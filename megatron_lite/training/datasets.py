@@ -20,6 +20,7 @@ from megatron_lite.data.token_files import TokenFiles
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.training import finetune_data
+from megatron_lite.training.batch_schedule import BatchSchedule
 from megatron_lite.training.datasets_raw import open_raw
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,14 @@ class Datasets:
     valid: SampleStream | None
     test: SampleStream | None
     tokenizer: Tokenizer | None  # the one to train and export with: fine-tuning may add to it
+
+
+def tokens_needed(config: TrainConfig) -> int | None:
+    """None where the run's length follows from its data, or is not given."""
+    batch = config.batch
+    if batch.epochs or not (batch.train_iters or batch.train_samples or batch.train_tokens):
+        return None
+    return BatchSchedule(batch).total_samples * batch.seq_length + 1
 
 
 def open_datasets(

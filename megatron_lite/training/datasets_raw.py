@@ -39,7 +39,7 @@ def open_raw(
         valid = _tokenize(data, data.train_data, tokenizer, "validation", valid_tokens)
     if train_sources:
         share = 1 if valid else split.train
-        limit = tokens_needed and math.ceil(_STREAM_MARGIN * (tokens_needed + 1) / share)
+        limit = tokens_needed and math.ceil(_STREAM_MARGIN * tokens_needed / share)
         train = _tokenize(data, train_sources, tokenizer, "train", limit)
     if train and valid and batch.eval_iters:
         valid = _unseen_rows(data, valid, train)
@@ -98,7 +98,7 @@ def _unseen_rows(data: DataConfig, valid_prefix: Path, train_prefix: Path) -> Pa
         def build(folder: Path) -> None:
             wanted = {_digest(valid.sequence(n)) for n in range(valid.sequence_count)}
             suspects = np.flatnonzero(np.isin(_outlines(train), _outlines(valid)))
-            shared = wanted.intersection(_digest(train.sequence(n)) for n in suspects)
+            shared = wanted.intersection(_digest(train.sequence(n)) for n in suspects.tolist())
             with IndexedWriter(folder / "data", valid.dtype, valid.sidecar) as writer:
                 for ids in map(valid.sequence, range(valid.sequence_count)):
                     if _digest(ids) not in shared:

@@ -175,7 +175,7 @@ def test_a_megatron_checkpoint(inspect, reference_data):
     [report] = inspect(f"{folder} --json")
     assert (report["format"], report["iteration"]) == ("megatron", 2)
     assert "another trainer" in inspect(f"{FLAGS} --load {folder} --step 2", 2)
-    after = step_places(inspect, f"{FLAGS} --load {folder} --step 3")
+    after = step_places(inspect, f"{FLAGS} --load {folder} --step 3 --vocab-size 2000000")
     assert after == step_places(inspect, f"{FLAGS} --step 1")
 
 

@@ -293,6 +293,13 @@ def test_another_version_of_a_trained_file_is_noticed(caplog):
         train(write_numbered("f", 9, [100] * 15)).resume(state, 10)
 
 
+def test_a_header_that_all_files_have_is_no_sign_of_shared_text():
+    for name, size in (("x", 30), ("y", 25), ("z", 15)):
+        write_numbered(name, 9, [100] * size)
+    resumed = train("1 y 1 z").resume(saved(train("1 x 1 y"), 10), 10)
+    assert {resumed.order.locate(sample).corpus for sample in range(10, 20)} == {"y", "z"}
+
+
 def test_after_another_trainer_a_whole_epoch_follows():
     stream = train("a").resume(None, 1000)
     again = train("a").resume(saved(stream, 1010), 1010)

@@ -86,6 +86,9 @@ def test_every_bad_line_is_reported_at_once(tmp_path):
     ("text", "message"),
     [
         ("# nothing\n", "lists no file"),
+        ("Friends, Romans, countrymen\n" * 1000, "(?s)^21 problems.*--train-data"),
+        ("0.5,a,web\n", "spaces or tabs"),
+        ("1 a\n#DIV/0!\tb\n", "line 2: the weight must be a number"),
         ("0 a\n0.0 b\n", "every weight is 0"),
         ('{"text": "a b c d"}\n', "--train-data"),
         ("1 nothing-* web\n1 b\n", r"(?s)line 1: no .bin and .idx files match.*line 2.*missing"),
@@ -185,3 +188,13 @@ def test_data_path_forms(tmp_path, words, expected):
 def test_bad_data_paths(words):
     with pytest.raises(UserError, match="--data-path"):
         DatasetConfig.from_data_path(words.split())
+
+
+@pytest.mark.parametrize(("name", "web"), [("pretrain", 0.6), ("anneal", 0.3), ("by-file", 0.7)])
+def test_the_example_lists(pytestconfig, name, web):
+    corpora = ["web", "web", "code", "papers", "books", "maths", "wiki", "textbooks"]
+    for number, corpus in enumerate(corpora):
+        write_numbered(f"data/{corpus}/{corpus}-000{int(number == 1)}_text_document", number, [9])
+    dataset = DatasetConfig.from_file_list(pytestconfig.rootpath / f"data_lists/{name}.txt")
+    dataset.check_files()
+    assert dataset.corpus_shares["web"] == web

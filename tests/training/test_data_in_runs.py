@@ -1,0 +1,40 @@
+"""The data's promises in real training jobs."""
+
+import json
+
+from megatron_lite import main
+from megatron_lite.data.blend import Blend
+from megatron_lite.data.indexed import IndexedFile
+from tests.support import job, records, series, train, write_corpus
+
+
+def test_inspect_shows_what_each_step_read_across_a_mix_change(tmp_path, monkeypatch, capsys):
+    a, b, c = (write_corpus(tmp_path / name, seed) for seed, name in enumerate("abc"))
+    run, read, original = tmp_path / "run", {}, Blend.batch
+
+    def recording(stream, samples):
+        batch = original(stream, samples)
+        if stream.held_out:  # Later launches replace what earlier ones only prefetched.
+            read.update(zip(samples, batch.tokens.tolist(), strict=True))
+        return batch
+
+    monkeypatch.setattr(Blend, "batch", recording)
+    common = {"load": run, "train_iters": 6, "rampup_batch_size": [2, 2, 9], "no_compile": True}
+    train(job([1, a, 3, b], run, exit_interval=4, **common))
+    train(job([2, b, 1, c], run, **common))
+    assert list(records(run, "valid_loss")[-1]["valid_loss_by_corpus"]) == ["b", "c"]
+
+    capsys.readouterr()
+    ends = series(run, "consumed_samples")
+    for step, samples in enumerate(map(range, [0, *ends], ends), start=1):
+        assert main(["inspect", str(run), "--step", str(step), "--json"]) == 0
+        rows = map(json.loads, capsys.readouterr().out.splitlines())
+        shown = [
+            IndexedFile(r["file"]).tokens(r["offset"], r["offset"] + 16).tolist() for r in rows
+        ]
+        assert shown == [read[sample] for sample in samples]
+    assert (
+        len({tuple(read[sample]) for sample in range(ends[-1])})
+        == ends[-1]
+        == 2 + 2 + 4 + 6 + 8 + 8
+    )
