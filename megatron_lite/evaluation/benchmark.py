@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from megatron_lite.runtime.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+Failures = dict[str, list[str | None]]  # for each task, why each sample failed; None if it passed
 READERS: dict[str, Any] = {"gsm8k": gsm8k.read_problems, "humaneval": humaneval.read_problems}
 
 
@@ -41,41 +43,77 @@ def run_benchmark(config: EvaluateConfig) -> dict[str, Any] | None:
         if config.generate_only:
             return None
 
-    attempts = [
-        (task_id, number, text)
-        for task_id, texts in completions.items()
-        for number, text in enumerate(texts)
-    ]
     if sandbox:
-        logger.info("Running %d programs.", len(attempts))
-        programs = [problems[task_id].program(text) for task_id, _, text in attempts]
-        failures = [run.failure for run in sandbox.run_all(programs, _workers(config.execution))]
-        details["timed_out"] = failures.count("timed out")
+        failures, troubles = _run_programs(problems, completions, sandbox, config.execution)
+        details |= troubles
     else:
-        failures = [problems[task_id].failure(text) for task_id, _, text in attempts]
-
-    passed: dict[str, list[bool]] = {task_id: [] for task_id in completions}
-    verdicts = []
-    for (task_id, number, _), failure in zip(attempts, failures, strict=True):
-        passed[task_id].append(failure is None)
-        name = task_id if sandbox else int(task_id)
-        verdicts.append(
-            {"task_id": name, "sample": number, "passed": failure is None, "failure": failure}
-        )
+        failures = {
+            task_id: [problems[task_id].failure(text) for text in texts]
+            for task_id, texts in completions.items()
+        }
     if config.output:
-        write_text(beside(Path(config.output), "verdicts.jsonl"), json_lines(verdicts))
+        _write_verdicts(beside(Path(config.output), "verdicts.jsonl"), failures, config.task)
 
-    first = {"pass@1": 1} if sandbox else {"accuracy": 1}
-    ks = {f"pass@{k}": k for k in sorted(config.k)}
-    names = ks if sandbox and ks else first | ks
-    scores = {name: mean_pass_at_k(passed.values(), k) for name, k in names.items()}
+    passed = [[failure is None for failure in of_task] for of_task in failures.values()]
+    ks = {"accuracy": 1} if config.task == "gsm8k" else {}
+    ks |= {f"pass@{k}": k for k in sorted(config.k)}
+    scores = {name: mean_pass_at_k(passed, k) for name, k in (ks or {"pass@1": 1}).items()}
     counted = {
-        "problems": len(completions),
+        "problems": len(passed),
         "problems_in_file": len(all_problems),
-        "samples": len(attempts),
-        "passed": failures.count(None),
+        "samples": sum(map(len, passed)),
+        "passed": sum(map(sum, passed)),
     }
     return scores | counted | details
+
+
+def _run_programs(
+    problems: Mapping[str, humaneval.Problem],
+    completions: dict[str, list[str]],
+    sandbox: Sandbox,
+    config: ExecutionConfig,
+) -> tuple[Failures, dict[str, Any]]:
+    """Also gives the signs that a low score is not the model's fault."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+    def run(bodies: dict[str, list[str]]) -> Failures:
+        programs = [problems[task].program(text) for task in bodies for text in bodies[task]]
+        verdicts = iter(sandbox.run_all(programs, config.workers or cores or 1))
+        return {task: [next(verdicts).failure for _ in bodies[task]] for task in bodies}
+
+    logger.info("Running %d programs.", sum(map(len, completions.values())))
+    failures = run(completions)
+    kinds = Counter(str(failure).split(":")[0] for found in failures.values() for failure in found)
+    if invalid := kinds["SyntaxError"] + kinds["IndentationError"] + kinds["TabError"]:
+        logger.warning(
+            "%d samples are not valid Python after their prompt. Were they cut off, or did they "
+            "lose their indentation?",
+            invalid,
+        )
+    solutions = {
+        task: [solution]
+        for task, found in failures.items()
+        if None not in found and (solution := problems[task].solution)
+    }
+    unsolvable = {task: failure for task, [failure] in run(solutions).items() if failure}
+    for task, failure in unsolvable.items():
+        logger.warning(
+            "Even the canonical solution of %s fails (%s). Check --problems, --timeout and "
+            "--memory-mb.",
+            *(task, failure),
+        )
+    counts = {"timed_out": kinds["timed out"], "invalid_python": invalid}
+    return failures, counts | {"unsolvable": list(unsolvable)}
+
+
+def _write_verdicts(path: Path, failures: Failures, task: str) -> None:
+    rows = (
+        {"task_id": int(task_id) if task == "gsm8k" else task_id, "sample": number}
+        | {"passed": failure is None, "failure": failure}
+        for task_id, found in failures.items()
+        for number, failure in enumerate(found)
+    )
+    write_text(path, json_lines(rows))
 
 
 def _given_samples(
@@ -91,8 +129,3 @@ def _given_samples(
             *(source, len(completions), len(problems)),
         )
     return completions
-
-
-def _workers(config: ExecutionConfig) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return config.workers or cores or 1

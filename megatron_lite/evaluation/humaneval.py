@@ -19,6 +19,7 @@ class Problem:
     prompt: str
     test: str
     entry_point: str
+    solution: str | None = None
 
     def program(self, completion: str) -> str:
         return f"{self.prompt}{completion}\n{self.test}\ncheck({self.entry_point})\n"
@@ -39,9 +40,11 @@ def read_problems(source: str) -> dict[str, Problem]:
         task_id = row.task_id()
         if task_id in problems:
             raise UserError(f"{row.place}: task {task_id} appears twice. Remove one of them.")
-        problem = Problem(row.text("prompt"), row.text("test"), row.text("entry_point").strip())
+        solution = row.text("canonical_solution") if row.values.get("canonical_solution") else None
+        name = row.text("entry_point").strip()
+        problem = Problem(row.text("prompt"), row.text("test"), name, solution)
         # Without this, a call to a missing name would fail every sample and look like a score.
-        if not problem.entry_point.isidentifier() or "def check(" not in problem.test:
+        if not name.isidentifier() or "def check(" not in problem.test:
             raise UserError(
                 f"{row.place}: 'test' must define check(candidate), and 'entry_point' must be the "
                 "name of the function to pass to it."

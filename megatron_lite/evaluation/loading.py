@@ -1,17 +1,21 @@
 """Open whatever --model names."""
 
+import dataclasses
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.checkpoint.store import Checkpoint
 from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.convert.adapter import load_transformers_model
 from megatron_lite.convert.hf_files import ModelFiles
 from megatron_lite.convert.sources import NoNativeForm, open_source
 from megatron_lite.evaluation.config import LoadConfig
 from megatron_lite.evaluation.models import LanguageModel, NativeModel, TransformersModel
 from megatron_lite.model.decoder import Decoder
+from megatron_lite.model.transformers_loading import Recipe, load_base, read_config
 from megatron_lite.runtime.errors import UserError, require
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 
@@ -31,7 +35,7 @@ def load_model(config: LoadConfig) -> LanguageModel:
         )
     except NoNativeForm:
         network, tokenizer = _load_pretrained(config.model, tokenizer, dtype, trust)
-        return _wrap(config.model, network.to(device), tokenizer, device)
+        return _wrap(config.model, network, tokenizer, device)
 
     tokenizer = tokenizer or source.tokenizer()
     if tokenizer is None:
@@ -39,9 +43,7 @@ def load_model(config: LoadConfig) -> LanguageModel:
     if isinstance(source, Checkpoint):
         source.verify(source.files(with_optimizer=False))
         if not source.native:
-            from megatron_lite.convert.adapter import load_transformers_model
-
-            network = load_transformers_model(source).to(device, dtype)
+            network = load_transformers_model(source, trust_remote_code=trust, dtype=dtype)
             return _wrap(source.description, network, tokenizer, device)
     return _native(source, tokenizer, dtype, device)
 
@@ -82,38 +84,31 @@ def _load_pretrained(
     location: str, tokenizer: Tokenizer | None, dtype: torch.dtype, trust: bool
 ) -> tuple[Any, Tokenizer]:
     """A transformers model, or a peft adapter on its base."""
-    import transformers
-
     files = ModelFiles(location)
-    adapter = files.json("adapter_config.json")
-    base = adapter.get("base_model_name_or_path") if adapter else location
-    if not base:
-        raise UserError(f"{location}: set base_model_name_or_path in its adapter_config.json.")
-    try:
-        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=trust)
-        kind = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
-        network, report = getattr(transformers, kind).from_pretrained(
-            base, dtype=dtype, trust_remote_code=trust, output_loading_info=True
-        )
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        fix = " If you trust its code, pass --trust-remote-code." * ("remote_code" in str(error))
-        raise UserError(f"transformers cannot load {base}: {reason}{fix}") from None
-    if missing := report["missing_keys"]:  # transformers would leave them random.
-        raise UserError(f"{base} is no whole language model: it lacks {min(missing)}.")
+    adapter = None if files.find("config.json") else files.json("adapter_config.json")
+    base = Recipe(location)
+    if adapter is not None:
+        require("peft", extra="finetune", needed_for=f"The adapter {location}")
+        if not adapter.get("base_model_name_or_path"):
+            raise UserError(f"{location}: set base_model_name_or_path in its adapter_config.json.")
+        base = Recipe(adapter["base_model_name_or_path"], adapter.get("revision"))
+    stated = read_config(base, trust).get_text_config()
     if tokenizer is None:
-        home = location if files.find("tokenizer_config.json") else base
+        home = location if files.find("tokenizer_config.json") else base.location
         tokenizer = load_tokenizer(TokenizerConfig(tokenizer_model=home, trust_remote_code=trust))
-    if not adapter:
-        return network, tokenizer
+    if adapter is None:
+        return load_base(base, trust, dtype), tokenizer
 
-    require("peft", extra="finetune", needed_for=f"The adapter {location}")
     from peft import PeftModel
 
-    # An adapter that added tokens brings their rows, and needs room for them.
-    if tokenizer.vocab_size > len(network.get_input_embeddings().weight):
-        network.resize_token_embeddings(tokenizer.vocab_size)
-    return PeftModel.from_pretrained(network, location), tokenizer
+    if tokenizer.vocab_size > stated.vocab_size:  # The adapter was trained with added tokens.
+        base = dataclasses.replace(base, rows=tokenizer.vocab_size)
+    network = load_base(base, trust, dtype)
+    try:
+        return PeftModel.from_pretrained(network, location, torch_device="cpu"), tokenizer
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise UserError(f"peft cannot put {location} on {base.location}: {reason}") from None
 
 
 def _wrap(name: str, network: Any, tokenizer: Tokenizer, device: torch.device) -> TransformersModel:
@@ -121,13 +116,16 @@ def _wrap(name: str, network: Any, tokenizer: Tokenizer, device: torch.device) -
 
     base = network.get_base_model() if hasattr(network, "peft_config") else network
     stated = base.generation_config
+    start = stated.decoder_start_token_id
+    if start is None:
+        start = getattr(base.config, "decoder_start_token_id", None)
     # A model's own settings, such as a repetition penalty or beams, would change scores unseen.
     base.generation_config = network.generation_config = GenerationConfig(
-        decoder_start_token_id=stated.decoder_start_token_id, bos_token_id=stated.bos_token_id
+        decoder_start_token_id=start, bos_token_id=stated.bos_token_id
     )
     return TransformersModel(
         name,
-        network.eval(),
+        network.to(device).eval(),
         tokenizer,
         device,
         network.get_input_embeddings().weight.shape[0],

@@ -67,7 +67,7 @@ def test_the_context_slides_for_each_row_by_itself(tiny, generate, kind):
 @pytest.mark.parametrize("kind", ["llama", "phi", "t5"])
 def test_a_sample_depends_on_the_seed_and_not_on_its_batch(tiny, generate, kind):
     # The stop texts end rows at different steps.
-    flags = (tiny(kind)[0], "--prompt", *PROMPTS, "--temperature", 3, "--stop", *"abcdefghijklmn")
+    flags = (tiny(kind)[0], "--prompt", *PROMPTS, "--temperature", 30, "--stop", *"abcdefghijklmn")
     samples = generate(*flags, "--num-samples", 3)
     assert len({len(tokens) for tokens in tokens_of(samples)}) > 2
     assert len({tuple(tokens) for tokens in tokens_of(samples)}) == 9

@@ -72,6 +72,16 @@ def test_the_limits_reach_the_sandbox(tmp_path, add):
     assert score(tmp_path, add, answers, "--memory-mb", 200, "--timeout", 0.3)["passed"] == 0
 
 
+def test_a_low_score_that_is_not_the_models_fault_is_pointed_out(tmp_path, caplog):
+    sound = ADD | {"canonical_solution": RIGHT}
+    broken = sound | {"task_id": "broken", "test": ADD["test"].replace("3", "4")}
+    problems = write_rows(tmp_path / "problems.jsonl", [sound, broken])
+    scores = score(tmp_path, problems, [("add", RIGHT[1:]), ("broken", RIGHT)])
+    assert (scores["pass@1"], scores["invalid_python"], scores["unsolvable"]) == (0, 1, ["broken"])
+    assert "lose their indentation" in caplog.text
+    assert "canonical solution of broken fails" in caplog.text
+
+
 def test_no_code_runs_unless_allowed(tmp_path, add, capsys):
     mark = tmp_path / "ran"
     rows = [{"task_id": "add", "completion": f"    open({str(mark)!r}, 'w')"}]

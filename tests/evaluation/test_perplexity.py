@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from megatron_lite.data.indexed import IndexedWriter
 from megatron_lite.evaluation.perplexity import windows
@@ -82,3 +83,14 @@ def test_bad_input_is_named(tiny, tmp_path, capsys, kind, tokens, flags, message
     data = write_indexed(tmp_path / "data", tokens)
     assert run("evaluate", "perplexity", "--model", tiny(kind)[0], "--data", data, *flags) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_megatron_checkpoint_scores_as_megatrons_own_logits_do(reference_data, tmp_path):
+    folder = reference_data / "megatron"
+    expected = load_file(folder / "mds-tp2/expected.safetensors")
+    tokens, logits = expected["input_ids"][0], expected["logits"][0]
+    model = ("--model", folder / "mds-tp2", "--tokenizer-model", folder / "tokenizer.model")
+    data = write_indexed(tmp_path / "data", tokens.tolist())
+    scores = scores_of(tmp_path / "out.json", "perplexity", *model, "--data", data)
+    loss = torch.nn.functional.cross_entropy(logits[:-1], tokens[1:])
+    assert scores["loss"] == pytest.approx(loss.item(), abs=1e-4)
