@@ -29,6 +29,7 @@ _NEEDS = {
     "lr_constant_plus_cooldown": ("lr_constant_plus_cooldown_frac",),
     "cooldown_iters": ("cooldown_lr", "cooldown_style"),
     "sliding_window": ("full_attention_layers",),
+    "lora_rank": ("lora_alpha", "lora_dropout", "lora_target_modules", "merge_lora"),
 }
 _STYLE_OPTIONS = {
     "constant": ("lr_constant_plus_cooldown",),

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from megatron_lite.checkpoint.source import Progress
-from megatron_lite.config.options import flatten
+from megatron_lite.config.options import build, flatten
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import UserError
@@ -21,7 +21,7 @@ from megatron_lite.training.metrics_interval import Interval
 from megatron_lite.training.reports import Evaluation, StepReport
 from megatron_lite.training.sinks.console import LogSink, TerminalSink
 from megatron_lite.training.sinks.entry import Entry, Sink
-from megatron_lite.training.sinks.jsonl import JsonLinesSink
+from megatron_lite.training.sinks.jsonl import FILE_NAME, JsonLinesSink
 from megatron_lite.training.sinks.tensorboard import TensorBoardSink
 from megatron_lite.training.sinks.wandb import WandbSink
 
@@ -66,6 +66,14 @@ class TrainingMetrics:
         """For the training loop. What earlier launches logged after `start` is dropped."""
         return cls(config, start, total_iterations, world_size, device_name)
 
+    @classmethod
+    def in_folder(cls, folder: Path | str, *, resume_after: int = 0, **options: Any) -> Self:
+        """For a loop of your own. `options` are those of `train`, such as wandb_project."""
+        if not resume_after and Path(folder, FILE_NAME).exists():
+            raise UserError(f"{folder} holds metrics. Pass resume_after, or choose another folder.")
+        config = build(TrainConfig, options | {"save": str(folder)})
+        return cls(config, Progress(resume_after), config.batch.train_iters or 0)
+
     def __enter__(self) -> Self:
         return self
 
@@ -78,6 +86,13 @@ class TrainingMetrics:
     def record(self, name: str, value: float) -> None:
         """Add a value of your own to the next logged step."""
         self._recorded[name] = float(value)
+
+    def log(self, iteration: int, **values: float) -> None:
+        """Write these values, and those recorded, as a step of a loop of your own."""
+        extras = self._recorded | {name: float(value) for name, value in values.items()}
+        self._recorded = {}
+        samples, tokens = (int(extras.pop(f"consumed_{unit}", 0)) for unit in ("samples", "tokens"))
+        self._write(Entry("step", iteration, samples, tokens, {}, extras))
 
     def step(self, report: StepReport) -> None:
         """Call after every step. It is logged if the report has the ranks' usage."""

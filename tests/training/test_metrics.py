@@ -222,6 +222,20 @@ def test_a_terminal_gets_a_bar_and_short_lines(tmp_path, monkeypatch, capsys):
         assert part in shown
 
 
+def test_a_loop_of_ones_own(tmp_path, capsys):
+    with TrainingMetrics.in_folder(tmp_path) as metrics:
+        metrics.record("accuracy", 0.5)
+        metrics.log(1, loss=2, consumed_tokens=64)
+        metrics.log(2, loss=3)
+    with pytest.raises(UserError, match="resume_after"):
+        TrainingMetrics.in_folder(tmp_path)
+    with TrainingMetrics.in_folder(tmp_path, resume_after=1) as metrics:
+        metrics.log(2, loss=1, consumed_tokens=128)
+    assert [(row["loss"], row.get("accuracy")) for row in rows(tmp_path)] == [(2, 0.5), (1, None)]
+    assert scalars(tmp_path / "tensorboard", f"{LOSS} vs tokens") == [(64, 2), (128, 1)]
+    assert "| accuracy=0.5 | loss=2 |" in capsys.readouterr().out
+
+
 def wandb_records(path):
     """A .wandb file is a LevelDB log: blocks of 32 KiB, across which a record may be split."""
     from wandb.proto.wandb_internal_pb2 import Record

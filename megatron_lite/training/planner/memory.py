@@ -13,7 +13,7 @@ PROCESS_GB = 0.42  # Python with torch and DeepSpeed loaded
 _STATE_BYTES = {"sgd": 4, "adamw8bit": 2}
 _MUON_STATE_BYTES = 4
 # Elements on a CPU and on a card, as in model/loss.py and engine/settings.py, which import torch.
-_CHUNK_LOGITS, _BUCKET = (2**23, 2**28), (2**22, 2**26)
+CHUNK_LOGITS, BUCKET_ELEMENTS = (2**23, 2**28), (2**22, 2**26)
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,24 @@ def rank_memory(config: TrainConfig, world_size: int, card: Card | None) -> Memo
     """The fullest rank's peak: allocated on a card, or without one, resident on a CPU."""
     by_stage = (_stage_memory(config, world_size, card, stage) for stage in stages_of(config))
     return max(by_stage, key=lambda memory: memory.total_gb)
+
+
+def least_memory_gb(
+    config: TrainConfig, world_size: int, card: Card | None, size: int, trained: int
+) -> float:
+    """A device's weights, gradients and optimizer state, for a model known only by its size."""
+    layout, width = config.parallel, weight_bytes(config, card)
+    stored = {None: width, "8bit": 1, "4bit": 0.5}[config.finetuning.quantize]
+    weights = stored * size + (width * trained if config.finetuning.lora_rank else 0)
+    on_device = 0.0
+    if not layout.offload_param:
+        on_device += weights / (world_size if layout.zero_stage == 3 else 1)
+    if layout.zero_stage == 1:
+        on_device += 4 * trained
+    if not layout.offload_optimizer:
+        copies = 4 if layout.zero_stage == 1 else 8  # master weights, and a share of the gradients
+        on_device += (copies * trained + _state_bytes(config, trained, trained)) / world_size
+    return on_device / GB
 
 
 def checkpoint_gb(config: TrainConfig) -> float:
@@ -105,9 +123,9 @@ def _buffer_bytes(config: TrainConfig, world_size: int, card: Card | None, stage
     layout, width = config.parallel, weight_bytes(config, card)
     rows = stage.output_size / config.model.hidden_size
     tokens = config.batch.micro_batch_size * config.batch.seq_length
-    logits = min(tokens * rows, max(_CHUNK_LOGITS[card is not None], 256 * rows))
+    logits = min(tokens * rows, max(CHUNK_LOGITS[card is not None], 256 * rows))
     total = (4 + width) * (logits + stage.output_size)
-    total += 2 * 4 * min(_BUCKET[card is not None], stage.size)
+    total += 2 * 4 * min(BUCKET_ELEMENTS[card is not None], stage.size)
     if layout.zero_stage == 3:  # gathered: the block at work and the next, and its gradient
         total += width * (3 * stage.layer_size + stage.output_size)
     return total

@@ -12,7 +12,7 @@ from megatron_lite.model.tensors import count_parameters
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.training.flops import Card, card_named, flops_per_token
 from megatron_lite.training.planner.layouts import USABLE_SHARE, fitting_layouts
-from megatron_lite.training.planner.memory import GB, checkpoint_gb, rank_memory
+from megatron_lite.training.planner.memory import GB, checkpoint_gb, least_memory_gb, rank_memory
 from megatron_lite.training.planner.speed import seconds_per_step, seconds_per_step_here
 from megatron_lite.training.planner.stages import micro_batches, stages_of
 from megatron_lite.training.sinks.console import duration
@@ -30,8 +30,12 @@ def describe_plan(plan: "RunPlan", *, as_json: bool, gpu_type: str | None) -> st
     if card and plan.config.precision.bf16 and not card.has_bf16:
         raise UserError(f"A {card.name} cannot compute in bf16. Pass --fp16 or --auto-precision.")
     facts = _arithmetic(plan)
-    if flops_per_token(plan.config):
+    if plan.base is None:
         facts |= _estimates(plan, card)
+    else:
+        whole, trained = plan.base.parameter_count, plan.base.trained_parameter_count
+        least = least_memory_gb(plan.config, plan.world_size, card, whole, trained)
+        facts |= {"trained_parameters": trained, "least_memory_per_rank_gb": least}
     if as_json:
         return json.dumps(facts)
     return "\n".join(_lines(facts, plan.config))
@@ -43,7 +47,7 @@ def _arithmetic(plan: "RunPlan") -> dict[str, Any]:
     to_read = range(start.consumed_samples, max(start.consumed_samples, batches.total_samples))
     return {
         "format_version": FORMAT_VERSION,
-        "parameters": count_parameters(config.model) if config.model.num_layers else None,
+        "parameters": plan.base.parameter_count if plan.base else count_parameters(config.model),
         "world_size": plan.world_size,
         "data_parallel_size": layout.data_parallel_size(plan.world_size),
         "tensor_model_parallel_size": layout.tensor_model_parallel_size,
@@ -118,7 +122,10 @@ def _lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
     if "seconds" in facts:
         rows |= {"Checkpoint": _size(facts["checkpoint_gb"]), **_estimate_rows(facts)}
     else:
-        rows["Estimates"] = "none for LoRA, or for a model that has no native form"
+        rows["Memory"] = (
+            f"{_size(facts['least_memory_per_rank_gb'])} a device for weights, gradients and "
+            "optimizer state\nactivations and time are not estimated for a transformers model"
+        )
     lines = [f"{label:12}" + text.replace("\n", "\n" + " " * 12) for label, text in rows.items()]
     if "layouts" in facts:
         lines += ["", *_layout_lines(facts)]
@@ -130,10 +137,8 @@ def _lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
 
 def _parameters(facts: dict[str, Any], config: TrainConfig) -> str:
     model = config.model
-    if facts["parameters"] is None:
-        return "counted once the model is loaded"
-    if not model.num_layers:
-        return f"{facts['parameters']:,}"
+    if "trained_parameters" in facts:
+        return "{parameters:,}, of which {trained_parameters:,} are trained".format(**facts)
     return (
         f"{facts['parameters']:,}: {model.num_layers} layers of width {model.hidden_size:,}, "
         f"vocabulary {model.vocab_size:,}"

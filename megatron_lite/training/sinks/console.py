@@ -31,7 +31,6 @@ _TERMINAL_FIELDS = {
     "lr": "lr {:.2e}",
     "grad_norm": "grad norm {:.3f}",
     "loss_scale": "loss scale {:g}",
-    "params_norm": "weight norm {:.3f}",
     "skipped": "{:d} skipped",
     "examples": "{:d} examples",
     "tokens_per_second": "{:,.0f} tok/s",
@@ -70,7 +69,10 @@ class LogSink(Sink):
         return "".join(f" {field} |" for field in fields)
 
     def _fields(self, entry: Entry, formats: dict[str, str], extra_format: str) -> Iterable[str]:
-        values = entry.values | entry.extras
+        values = dict(entry.values)
+        values["params_norm"] = entry.extras.get(
+            "params_norm"
+        )  # It has a place in Megatron's line.
         if step_seconds := values.get("seconds_per_step"):
             values["milliseconds"] = 1000 * step_seconds
             values["time_left"] = duration((self._total - entry.iteration) * step_seconds)
@@ -82,7 +84,7 @@ class LogSink(Sink):
             if values.get(key) is not None:
                 yield form.format(values[key])
         for name, value in entry.extras.items():
-            if name not in formats:
+            if name not in formats or values.get(name) is None:
                 yield extra_format.format(name, value)
 
 
@@ -101,12 +103,15 @@ class TerminalSink(LogSink):
             speed_estimate_period=600,
             transient=True,
         )
-        self._task = self._bar.add_task("", total=total_iterations, completed=start_iteration)
+        self._task = self._bar.add_task(
+            "", total=total_iterations or None, completed=start_iteration
+        )
         self._bar.start()
 
     def write(self, entry: Entry) -> None:
-        if (loss := entry.values.get("loss")) is not None:
-            self._bar.update(self._task, completed=entry.iteration, description=f"loss {loss:.4f}")
+        loss = entry.values.get("loss")
+        label = None if loss is None else f"loss {loss:.4f}"
+        self._bar.update(self._task, completed=entry.iteration, description=label)
         super().write(entry)
 
     def close(self, failed: bool) -> None:

@@ -1,0 +1,93 @@
+"""The memory that --dry-run predicts for a rank, beside the peak that a real run then reaches.
+
+    python benchmarks/planner_memory.py
+
+Trains one Llama for a few steps under each layout, on the CPU, in a process for each rank. Memory
+does not depend on what else the machine is doing. Flags that it does not know go to `train`.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from megatron_lite.data.indexed import IndexedWriter
+from megatron_lite.runtime.launch import LOOPBACK, free_port
+
+LAYOUTS = {
+    "one-rank": (1, ""),
+    "zero-1": (2, ""),
+    "zero-2": (2, "--zero-stage 2"),
+    "zero-3": (2, "--zero-stage 3 --recompute-granularity full"),
+    "pipeline": (2, "--pipeline-model-parallel-size 2"),
+    "tensor": (2, "--tensor-model-parallel-size 2"),
+}
+TRAIN = [sys.executable, "-m", "megatron_lite", "train"]
+
+
+def training_flags(options: argparse.Namespace, corpus: Path) -> list[str]:
+    sizes = f"""--preset llama-1b --no-bf16 --num-layers {options.layers}
+        --hidden-size {options.width} --ffn-hidden-size {options.width * 11 // 4}
+        --num-attention-heads 8 --num-key-value-heads 4 --vocab-size {options.vocab_size}
+        --seq-length {options.seq_length} --micro-batch-size 1 --global-batch-size 4
+        --train-iters {options.steps} --lr-warmup-iters 0 --log-interval 1 --eval-iters 0
+        --no-compile"""
+    return [*sizes.split(), "--data-path", str(corpus)]
+
+
+def estimated_gb(flags: list[str], ranks: int) -> float:
+    command = [*TRAIN, *flags, "--dry-run", "--json", "--world-size", str(ranks)]
+    return json.loads(subprocess.check_output(command))["memory_per_rank_gb"]
+
+
+def measured_gb(flags: list[str], ranks: int) -> float:
+    meeting = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+    shared = os.environ | meeting | {"LOCAL_WORLD_SIZE": str(ranks), "DS_ACCELERATOR": "cpu"}
+    with tempfile.TemporaryDirectory() as run, tempfile.TemporaryFile("w+") as log:
+        processes = [
+            subprocess.Popen(
+                [*TRAIN, *flags, "--save", run, "--no-save-optim"],
+                env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                stdout=log,
+                stderr=log,
+            )
+            for rank in range(ranks)
+        ]
+        if {process.wait() for process in processes} != {0}:
+            log.seek(0)
+            sys.exit(log.read())
+        last_line = Path(run, "metrics.jsonl").read_text().splitlines()[-1]
+    return json.loads(last_line)["peak_memory_gb"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
+    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--width", type=int, default=768)
+    parser.add_argument("--vocab-size", type=int, default=16000)
+    parser.add_argument("--seq-length", type=int, default=128)
+    parser.add_argument("--steps", type=int, default=3)
+    options, further = parser.parse_known_args()
+
+    print(f"{'layout':10}{'ranks':>6}{'estimated GB':>14}{'measured GB':>13}{'ratio':>7}")
+    with tempfile.TemporaryDirectory() as folder:
+        corpus = Path(folder, "corpus")
+        with IndexedWriter(corpus, np.dtype(np.int32)) as writer:
+            writer.add_document(np.random.default_rng(0).integers(options.vocab_size, size=10**6))
+        for name in options.layouts:
+            ranks, layout = LAYOUTS[name]
+            flags = [*training_flags(options, corpus), *layout.split(), *further]
+            estimate, peak = estimated_gb(flags, ranks), measured_gb(flags, ranks)
+            print(
+                f"{name:10}{ranks:6}{estimate:14.2f}{peak:13.2f}{estimate / peak:7.2f}", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

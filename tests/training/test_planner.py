@@ -1,0 +1,111 @@
+import json
+import shlex
+
+import pytest
+
+from megatron_lite import main
+from tests.support import job, train, write_corpus
+
+GB = 2**30
+SEVEN_B = 6_738_415_616
+
+
+@pytest.fixture
+def dry_run(capsys):
+    def run(line, as_json=True):
+        words = shlex.split(line) if isinstance(line, str) else line
+        assert main(["train", *words, "--dry-run", *["--json"] * as_json]) == 0
+        out = capsys.readouterr().out
+        assert not as_json or out.count("\n") == 1
+        return json.loads(out) if as_json else out
+
+    return run
+
+
+def test_a_preset_needs_no_data_to_be_planned(dry_run):
+    plan = dry_run("--preset llama2-7b --world-size 64")
+    assert (plan["parameters"], plan["gradient_accumulation_steps"]) == (SEVEN_B, 16)
+    assert plan["iterations"] == -(-2 * 10**12 // (1024 * 4096))
+    assert plan["checkpoint_gb"] == pytest.approx(12 * SEVEN_B / GB)
+
+
+@pytest.mark.parametrize(
+    ("layout", "weights", "gradients", "optimizer"),
+    [
+        ("--zero-stage 1", 2, 4, 12 / 8),
+        ("--zero-stage 2", 2, 4 / 8, 12 / 8),
+        ("--zero-stage 3", 2 / 8, 4 / 8, 12 / 8),
+        ("--zero-stage 1 --optimizer sgd", 2, 4, 8 / 8),
+        ("--zero-stage 1 --tensor-model-parallel-size 4", 2 / 4, 4 / 4, 12 / 8),
+        ("--zero-stage 1 --pipeline-model-parallel-size 2", 2 / 2, 4 / 2, 12 / 8),
+        ("--zero-stage 3 --offload-optimizer --offload-param", 0, 0, 0),
+    ],
+)
+def test_bytes_for_each_parameter_follow_the_zero_paper(
+    dry_run, layout, weights, gradients, optimizer
+):
+    parts = dry_run(f"--preset llama2-7b --world-size 8 --gpu-type h100 {layout}")[
+        "memory_parts_gb"
+    ]
+    found = [parts.get(name, 0) * GB / SEVEN_B for name in ("weights", "gradients", "optimizer")]
+    assert found == pytest.approx([weights, gradients, optimizer], rel=0.01)
+
+
+def test_recomputation_trades_memory_for_time(dry_run):
+    plans = [
+        dry_run(f"--preset llama2-7b --world-size 8 --gpu-type h100 {flags}")
+        for flags in ("", "--recompute-activations", "--checkpoint-activations")
+    ]
+    none, selective, full = (plan["memory_parts_gb"]["activations"] for plan in plans)
+    assert none > selective > 4 * full
+    assert plans[0]["seconds"] < plans[1]["seconds"] < plans[2]["seconds"]
+
+
+def test_time_is_near_what_llama_2_took(dry_run):
+    """Its paper gives 184,320 A100 hours for the 7B model and 1,720,320 for the 70B."""
+    for preset, ranks, hours in (("llama2-7b", 256, 184_320), ("llama2-70b", 1024, 1_720_320)):
+        plan = dry_run(f"--preset {preset} --world-size {ranks} --gpu-type a100-80gb")
+        assert plan["seconds"] / 3600 * ranks == pytest.approx(hours, rel=0.35)
+
+
+def test_listed_layouts_fit_and_the_first_can_be_pasted(dry_run):
+    line = "--preset llama2-70b --world-size 64 --gpu-type a100-40gb"
+    plan, text = dry_run(line), dry_run(line, as_json=False)
+    times = [layout["seconds"] for layout in plan["layouts"]]
+    assert not plan["fits"] and len(times) > 3 and times == sorted(times)
+    assert all(layout["memory_per_rank_gb"] < 40 for layout in plan["layouts"])
+    assert "DOES NOT FIT" in text and "estimates" in text
+    best = dry_run(f"{line} {text.partition('The first is: ')[2].splitlines()[0]}")
+    assert best["fits"] and best["seconds"] == times[0]
+
+
+def test_too_few_cards_are_told_so(dry_run):
+    line = "--preset llama2-70b --world-size 32 --gpu-type l4 --seq-length 1000000"
+    assert "No layout fits on 32 x l4" in dry_run(line, as_json=False)
+
+
+@pytest.mark.parametrize(("card", "message"), [("h10", "Did you mean h100"), ("t4", "--fp16")])
+def test_a_card_that_cannot_do_is_refused(capsys, card, message):
+    assert main(["train", "--preset", "llama-1b", "--dry-run", "--gpu-type", card]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_plan_agrees_with_the_run(dry_run, tmp_path, capsys):
+    flags = job(write_corpus(tmp_path / "web"), tmp_path / "run", hidden_size=128, exit_interval=4)
+    plan = dry_run(flags)
+    assert not (tmp_path / "run").exists() and "epochs" in plan["data"]
+    train(flags)
+    assert f"Training {plan['parameters']:,} parameters" in capsys.readouterr().err
+    saved = sum(path.stat().st_size for path in (tmp_path / "run").glob("iter_*/*"))
+    assert plan["checkpoint_gb"] * GB == pytest.approx(saved, rel=0.03)
+    assert dry_run(flags)["start_iteration"] == 4
+
+
+def test_copied_constants_equal_the_engines():
+    from megatron_lite.engine import settings
+    from megatron_lite.model import loss
+    from megatron_lite.training.planner.memory import BUCKET_ELEMENTS, CHUNK_LOGITS
+
+    assert (loss.CHUNK_LOGITS_ON_CPU, loss.CHUNK_LOGITS_ON_ACCELERATOR) == CHUNK_LOGITS
+    buckets = (settings.BUCKET_ELEMENTS_ON_CPU, settings.BUCKET_ELEMENTS_ON_ACCELERATOR)
+    assert buckets == BUCKET_ELEMENTS
