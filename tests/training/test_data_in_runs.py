@@ -5,7 +5,7 @@ import json
 from megatron_lite import main
 from megatron_lite.data.blend import Blend
 from megatron_lite.data.indexed import IndexedFile
-from tests.support import job, records, series, train, write_corpus
+from tests.support import job, records, train, write_corpus
 
 
 def test_inspect_shows_what_each_step_read_across_a_mix_change(tmp_path, monkeypatch, capsys):
@@ -25,7 +25,7 @@ def test_inspect_shows_what_each_step_read_across_a_mix_change(tmp_path, monkeyp
     assert list(records(run, "valid_loss")[-1]["valid_loss_by_corpus"]) == ["b", "c"]
 
     capsys.readouterr()
-    ends = series(run, "consumed_samples")
+    ends = [record["consumed_samples"] for record in records(run)]
     for step, samples in enumerate(map(range, [0, *ends], ends), start=1):
         assert main(["inspect", str(run), "--step", str(step), "--json"]) == 0
         rows = map(json.loads, capsys.readouterr().out.splitlines())
