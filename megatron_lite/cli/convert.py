@@ -10,7 +10,7 @@ from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, flag, option
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.runtime.atomic import refuse_existing
-from megatron_lite.runtime.errors import Problems
+from megatron_lite.runtime.errors import Problems, UserError
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -44,6 +44,9 @@ class ConvertConfig:
         "--to megatron: write the layout of a job with this flag, as is the default for one "
         "stage. --pipeline-parallel writes a file a layer even then.",
     )
+    merge_lora: bool | None = option(
+        None, "--to hf: write a LoRA run as a plain model, not as an adapter."
+    )
     push_to_hub: str | None = option(None, "--to hf: upload the result to this repository.")
     public: bool = option(False, "Make the --push-to-hub repository public.")
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
@@ -66,6 +69,8 @@ def run(argv: Sequence[str]) -> None:
         tokenizer=tokenizer,
         training_state=config.to == "native",
     )
+    if Path(source.description).resolve().is_relative_to(output.resolve()) and output.exists():
+        raise UserError(f"--output {output} holds the input. Choose another.")
     settings: dict[str, Any] = {
         "overwrite": config.overwrite,
         "dtype": config.dtype and _DTYPES.get(config.dtype, config.dtype),
@@ -80,8 +85,11 @@ def run(argv: Sequence[str]) -> None:
         sizes = (config.tensor_model_parallel_size, config.pipeline_model_parallel_size)
         layout = choose_layout(source, *sizes, config.no_pipeline_parallel)
         report = export_megatron(source, output, layout, **settings)
+    elif config.to == "native":
+        report = export_native(source, output, **settings)
     else:
-        report = (export_hf if config.to == "hf" else export_native)(source, output, **settings)
+        settings["trust_remote_code"] = config.tokenizer.trust_remote_code
+        report = export_hf(source, output, merge_lora=bool(config.merge_lora), **settings)
     print("\n".join(report), flush=True)
     publish(output, export)
 
@@ -96,7 +104,7 @@ def _check(config: ConvertConfig, output: Path, export: ExportConfig) -> None:
             "pipeline_model_parallel_size",
             "no_pipeline_parallel",
         ),
-        "hf": ("push_to_hub",),
+        "hf": ("push_to_hub", "merge_lora"),
     }
     for target, names in only_for.items():
         for name in names:
@@ -106,12 +114,11 @@ def _check(config: ConvertConfig, output: Path, export: ExportConfig) -> None:
         problems.add("--iteration and --load-tag both choose the checkpoint. Pass one.")
     if config.tokenizer.add_tokens:
         problems.add("--add-tokens needs training for its new rows. Pass it to `train`.")
-    held = (Path(config.input).expanduser().resolve(), Path.cwd())
     with problems.collect():
         if not config.overwrite:
             refuse_existing(output)
-    if any(path.is_relative_to(output.resolve()) for path in held):
-        problems.add(f"--output {output} holds the input or the working folder. Choose another.")
+    if Path.cwd().is_relative_to(output.resolve()):
+        problems.add(f"--output {output} would replace the working folder. Name a new folder.")
     with problems.collect():
         check_publishable(export)
     problems.raise_if_any()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.checkpoint.store import Checkpoint, write_checkpoint
+from megatron_lite.convert.adapter import export_transformers
 from megatron_lite.convert.fitting import Fitted
 from megatron_lite.convert.hf_families import FAMILIES, read_config, write_config
 from megatron_lite.convert.hf_names import HfTensor, hf_tensors
@@ -35,14 +36,33 @@ def export_hf(
     dtype: str | None = None,
     tokenizer: Tokenizer | None = None,
     compare_logits: bool = True,
+    merge_lora: bool = False,
+    trust_remote_code: bool = False,
     shard_bytes: int = SHARD_BYTES,
 ) -> list[str]:
     """Returns the lines that say what was checked. `tokenizer` replaces the source's."""
+    if isinstance(source, Checkpoint) and not source.native:
+        source.verify(source.files(with_optimizer=False))
+        if merge_lora or not source.config.get("lora_rank"):
+            dtype = dtype or usual_dtype(source)
+        with atomic_directory(output, overwrite=overwrite) as folder:
+            report = export_transformers(
+                source, folder, merge=merge_lora, dtype=dtype, trust_remote_code=trust_remote_code
+            )
+            if tokenizer is not None:
+                tokenizer.save_hf(folder)
+            is_adapter = (folder / "adapter_config.json").exists()
+            write_text(folder / "README.md", model_card(source, is_adapter=is_adapter))
+        return [f"Wrote {output}.", *report]
+    if merge_lora:
+        raise UserError(f"{source.description} has no adapters to merge. Leave --merge-lora out.")
+
+    check_convertible(source)
     details = source.hub_details()
     if tokenizer is not None and _differs(tokenizer, source):
         details = _without_token_ids(details)
     tokenizer = checked_tokenizer(source, tokenizer)
-    stated = write_config(source.model_config, details.get("family"))
+    stated = write_config(source.model_config, details.get("family"), details.get("activation"))
     family = stated["model_type"]
     if details.get("family", family) != family:
         logger.warning("The model is written as %s: %s cannot hold it.", family, details["family"])
@@ -73,6 +93,7 @@ def export_native(
     tokenizer: Tokenizer | None = None,
     compare_logits: bool = True,
 ) -> list[str]:
+    check_convertible(source, with_optimizer=True)
     tokenizer = checked_tokenizer(source, tokenizer)
     meant = Fitted(source, source.model_config, dtype)
     with atomic_directory(output, overwrite=overwrite) as folder:
@@ -81,6 +102,18 @@ def export_native(
         report = verify(source, meant, Checkpoint(path), compare_logits)
     state = "with" if source.optimizer else "without"
     return [f"Wrote {output / path.name}, {state} optimizer state.", *report]
+
+
+def check_convertible(source: ModelSource, *, with_optimizer: bool = False) -> None:
+    """Only our own format has checksums. Its tokenizer's are compared when that is opened."""
+    if not source.native:
+        raise UserError(
+            f"{source.description} holds a transformers model or its adapters, which convert "
+            "only --to hf."
+        )
+    if isinstance(source, Checkpoint):
+        files = source.files(with_optimizer=with_optimizer)
+        source.verify(file for file in files if file.endswith(".safetensors"))
 
 
 def checked_tokenizer(source: ModelSource, given: Tokenizer | None) -> Tokenizer | None:
@@ -105,7 +138,7 @@ def usual_dtype(source: ModelSource) -> str | None:
     original = source.hub_details().get("dtype")
     if not isinstance(source, Checkpoint) or original not in ("bfloat16", "float16"):
         return None
-    if "bf16" not in source.config:  # It was converted, and not trained here.
+    if "bf16" not in source.config:  # Converted, not trained here: only Megatron's has masters.
         return None if "family" in source.hub_details() else original
     return original if source.config.get("bf16" if original == "bfloat16" else "fp16") else None
 
@@ -152,5 +185,6 @@ def _write_configs(
     if trained and tokenizer is not None and tokenizer.eod_id not in ends:
         # Fine-tuning can teach a new end token, and generation has to stop there too.
         generation["eos_token_id"] = [tokenizer.eod_id, *(end for end in ends if end is not None)]
+        config["eos_token_id"] = tokenizer.eod_id
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", generation)

@@ -51,6 +51,9 @@ def behaviour(config: ModelConfig) -> dict[str, Any]:
         names += ["rotary_position_embeddings_theta", "rotary_percent", "rope_scaling_type"]
         names += ROPE_OPTIONS[config.rope_scaling_type]
     values = flatten(config)
+    values["rope_original_max_position_embeddings"] = (
+        config.rope_original_max_position_embeddings or config.max_position_embeddings
+    )
     windowed = [layer for layer in range(config.num_layers) if config.window_of(layer)]
     full = [layer for layer in range(config.num_layers) if layer not in windowed]
     return {name: values[name] for name in names} | {

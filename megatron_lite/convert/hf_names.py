@@ -39,6 +39,14 @@ LLAMA = NameTable(
         "head.output": "lm_head",
     },
 )
+STARCODER2 = NameTable(
+    "model.",
+    LLAMA.modules
+    | {
+        "layers.{}.mlp.up": "model.layers.{}.mlp.c_fc",
+        "layers.{}.mlp.down": "model.layers.{}.mlp.c_proj",
+    },
+)
 GPT2 = NameTable(
     "transformer.",
     {

@@ -28,7 +28,7 @@ class HfSource(ModelSource):
         self.files = ModelFiles(location)
         stated = self.files.json("config.json")
         if stated is None and self.files.find("adapter_config.json"):
-            raise NoNativeForm(f"{location} is a LoRA adapter, not a whole model.")
+            raise NoNativeForm(f"{location} is a LoRA adapter. Convert its run with --merge-lora.")
         if stated is None:
             raise UserError(f"{location} has no config.json, so it is no Hugging Face model.")
         self.stated = stated
@@ -78,6 +78,7 @@ class HfSource(ModelSource):
     def hub_details(self) -> dict[str, Any]:
         details = {
             "family": self.stated["model_type"],
+            "activation": self.stated.get("hidden_act") or self.stated.get("activation_function"),
             "base_model": self.description if self.files.on_hub else None,
             "dtype": self.stated.get("dtype") or self.stated.get("torch_dtype"),
             "config": other_keys(self.stated),

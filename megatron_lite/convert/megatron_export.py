@@ -12,8 +12,9 @@ import torch
 
 from megatron_lite.checkpoint.source import ModelSource, Progress
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.convert.export import checked_tokenizer, usual_dtype
-from megatron_lite.convert.fitting import Fitted, obstacles
+from megatron_lite.config.options import flag
+from megatron_lite.convert.export import check_convertible, checked_tokenizer, usual_dtype
+from megatron_lite.convert.fitting import Fitted, behaviour, obstacles
 from megatron_lite.convert.megatron_args import read_args, write_args
 from megatron_lite.convert.megatron_layouts import TRACKER, parallel_sizes
 from megatron_lite.convert.megatron_names import megatron_tensors
@@ -56,6 +57,7 @@ def export_megatron(
     tokenizer: Tokenizer | None = None,
     compare_logits: bool = True,
 ) -> list[str]:
+    check_convertible(source)
     tokenizer = checked_tokenizer(source, tokenizer)
     args = write_args(source.model_config)
     config = read_args(args, source.model_config.vocab_size, source.description)
@@ -72,12 +74,27 @@ def export_megatron(
             (folder / "tokenizer").mkdir()
             tokenizer.save(folder / "tokenizer")
         report = verify(source, meant, MegatronSource(folder), compare_logits)
-    flags = [
-        f"--tensor-model-parallel-size {layout.tensor_size}",
-        f"--pipeline-model-parallel-size {layout.stages}",
-        *["--no-pipeline-parallel"] * (not layout.layer_files),
+    flags = " ".join(_flags(config, layout))
+    return [f"Wrote {output}, without optimizer state. Load it with: {flags}", *report]
+
+
+def _flags(config: ModelConfig, layout: MegatronLayout) -> list[str]:
+    """Megatron takes the architecture from its command line, and checks only part of it."""
+    rotary = config.use_rotary_position_embeddings
+    values = {
+        "finetune": True,
+        "tensor_model_parallel_size": layout.tensor_size,
+        "pipeline_model_parallel_size": layout.stages,
+        "no_pipeline_parallel": not layout.layer_files,
+        **{name: value for name, value in behaviour(config).items() if "rope" not in name},
+        "num_key_value_heads": config.kv_heads,
+        "disable_bias_linear": config.disable_bias_linear,
+        "rotary_position_embeddings_theta": rotary and int(config.rotary_position_embeddings_theta),
+        "make_vocab_size_divisible_by": config.make_vocab_size_divisible_by,
+    }
+    return [
+        flag(name) + f" {value}" * (value is not True) for name, value in values.items() if value
     ]
-    return [f"Wrote {output}, weights only. Load it with --finetune {' '.join(flags)}.", *report]
 
 
 def _check(wanted: ModelConfig, held: ModelConfig, layout: MegatronLayout) -> None:

@@ -19,12 +19,12 @@ _OPTIONS = (
 )
 
 
-def model_card(source: ModelSource) -> str:
+def model_card(source: ModelSource, *, is_adapter: bool = False) -> str:
     details = source.hub_details()
-    tags = {"library_name": "transformers", "tags": ["megatron-lite"]}
+    tags = {"library_name": "peft" if is_adapter else "transformers", "tags": ["megatron-lite"]}
     tags |= {key: details[key] for key in ("base_model", "datasets") if details.get(key)}
     facts: dict[str, Any] = {"Base model": details.get("base_model")}
-    if not isinstance(source, Checkpoint) or source.native:
+    if source.native:
         config = source.model_config
         tags["pipeline_tag"] = "text-generation"
         facts |= {
@@ -37,6 +37,7 @@ def model_card(source: ModelSource) -> str:
     if source.progress:
         facts |= {"Steps": source.progress.iteration, "Tokens": source.progress.consumed_tokens}
     facts |= {"Data": details.get("datasets"), "Licences of the data": details.get("licenses")}
+    facts["Sources of the data"] = details.get("sources")
 
     sections = [f"---\n{yaml.safe_dump(tags, sort_keys=False)}---", "# Model card"]
     sections += ["Exported by megatron_lite.", _table("Model", facts.items())]

@@ -38,11 +38,10 @@ def check_publishable(export: ExportConfig) -> None:
 
 
 def publish(folder: Path, export: ExportConfig) -> None:
-    """One commit, so the repository never holds half a model."""
-    from huggingface_hub import HfApi
-
     if export.push_to_hub is None:
         return
+    from huggingface_hub import HfApi
+
     api = HfApi()
     try:
         url = api.create_repo(export.push_to_hub, private=not export.public, exist_ok=True)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from megatron_lite.checkpoint.source import ModelSource
-from megatron_lite.checkpoint.store import find_checkpoint
+from megatron_lite.checkpoint.store import checkpoint_folders, find_checkpoint
 from megatron_lite.convert.hf_families import NoNativeForm
 from megatron_lite.convert.hf_files import is_hub_id
 from megatron_lite.convert.hf_source import HfSource
@@ -38,7 +38,10 @@ def open_source(
         fault = "is a file: name the model's folder" if path.exists() else "does not exist"
         raise UserError(f"{location} {fault}.")
     if tag is not None:
-        raise UserError(f"{location} has no checkpoint {tag}.")
+        others = ", ".join(folder.name for folder in checkpoint_folders(path).values())
+        raise UserError(
+            f"{location} has no checkpoint {tag}." + f" It has {others}." * bool(others)
+        )
     if on_hub or any((path / name).exists() for name in ("config.json", "adapter_config.json")):
         return HfSource(location if on_hub else str(path))
     raise UserError(

@@ -22,6 +22,7 @@ from tests.convert.models import (
     gap,
     hf_model,
     load_hf,
+    logits,
     read_json,
     refusal,
     stored_tensors,
@@ -64,22 +65,12 @@ MODELS = {
             "layer_types": ["sliding_attention", "full_attention"],
         },
     ),
+    "starcoder2": ("starcoder2", {"sliding_window": 5}),
+    "stablelm": ("stablelm", {"use_qkv_bias": True}),
     "gpt2": ("gpt2", {}),
     "gpt2 untied": ("gpt2", {"tie_word_embeddings": False, "activation_function": "gelu"}),
     "gpt2 square": ("gpt2", {"n_inner": 32, "layer_norm_epsilon": 0.1}),
 }
-
-
-@pytest.fixture(scope="module")
-def saved_llama(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama")
-    hf_model(folder, shard="40KB")
-    return folder
-
-
-@pytest.fixture
-def llama(saved_llama, tmp_path):
-    return shutil.copytree(saved_llama, tmp_path / "llama")
 
 
 @pytest.mark.parametrize("case", MODELS)
@@ -127,6 +118,15 @@ SCRATCH = {
     ),
     "llama with biases": ("llama", LLAMA | {"disable_bias_linear": False}),
     "llama with some biases": ("llama", LLAMA | {"add_qkv_bias": True}),
+    "yarn from the start": (
+        "llama",
+        LLAMA | {"rope_scaling_type": "yarn", "rope_scaling_factor": 2.0},
+    ),
+    "a GPT with RoPE": ("starcoder2", {"use_rotary_position_embeddings": True, "kv_channels": 16}),
+    "llama with LayerNorm": (
+        "stablelm",
+        LLAMA | {"normalization": "layernorm", "rotary_percent": 0.5},
+    ),
     "windowed": ("mistral", LLAMA | {"sliding_window": 4}),
     "partly windowed": ("qwen2", LLAMA | {"sliding_window": 4, "full_attention_layers": (1,)}),
     "normalized heads": ("qwen3", LLAMA | {"qk_layernorm": True, "add_qkv_bias": True}),
@@ -175,6 +175,7 @@ def test_an_export_refuses_by_name_what_no_family_holds(options, named, tmp_path
         (rope("dynamic", factor=2.0), "rope_type = 'dynamic'"),
         (rope("yarn", factor=2.0, truncate=False), "truncate = False"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
+        ({"model_type": "stablelm", "use_parallel_residual": True}, "use_parallel_residual"),
         ({"model_type": "gpt2", "embd_pdrop": 0.3}, "embd_pdrop"),
     ],
 )
@@ -275,10 +276,20 @@ def test_a_published_model_goes_in_and_out_bit_for_bit(name, tmp_path):
     )
     assert_same_tensors(before, after)
 
-    text = "Now is the winter of our discontent\nMade glorious summer by this sun of York; " * 8
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode(text) == [*tokens[0]]
-    difference = gap(open_source(str(tmp_path / "ours")), load_hf(name), tokens)
+    text = "Now is the winter of our discontent\nMade glorious summer by this sun of York; "
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert exported.encode(text) == tokenizer.encode(text)
+    ours, theirs = open_source(str(tmp_path / "ours")), load_hf(name)
+    difference = gap(ours, theirs, torch.tensor([tokenizer.encode(text)]))
     print(f"{name}: logits differ by {difference:.1e}")
     assert difference < 1e-3
+
+    # GPT-2's logits pass 300 on longer texts, and there transformers' own fp32 result is more
+    # than 1e-3 from the exact one. So the yardstick is its error.
+    tokens = torch.tensor([tokenizer.encode(text * 8)])
+    ours, rounded, exact = (
+        logits(model, tokens) for model in (ours, theirs, load_hf(name).double())
+    )
+    assert (ours - exact).abs().max() < 2 * (rounded - exact).abs().max()
     shutil.rmtree(tmp_path)

@@ -1,10 +1,6 @@
 """A Megatron job's progress, master weights and Adam state."""
 
-import os
 import shutil
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,6 +12,7 @@ from megatron_lite.model.tensors import tensor_specs
 from megatron_lite.runtime.errors import UserError
 from tests.convert import megatron_files as files
 from tests.convert.models import LLAMA, RandomModel, convert
+from tests.support import finish, output_of, start_ranks
 
 OPTIMIZER_FILE = "global_step2/bf16_zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 MODEL_FILE = "global_step2/mp_rank_00_model_states.pt"
@@ -151,33 +148,27 @@ def test_what_deepspeed_saves_on_three_ranks(tmp_path):
 
     write_checkpoint(RandomModel(**LLAMA), tmp_path / "random", None)
     assert convert(tmp_path / "random", tmp_path / "start", "megatron") == 0
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    world = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.convert.zero_job", tmp_path],
-            env=os.environ | world | {"RANK": rank, "LOCAL_RANK": rank},
-            cwd=Path(__file__).parents[2],
-        )
-        for rank in "012"
-    ]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    script = Path(__file__).with_name("zero_job.py")
+    statuses = finish(start_ranks(3, [tmp_path], tmp_path / "logs", script))
+    assert statuses == [0, 0, 0], output_of(tmp_path / "logs")
 
-    for case in CASES:
-        source, whole = open_source(str(tmp_path / case)), torch.load(tmp_path / case / "whole.pt")
+    # The job's loss treats each number alone, so plain AdamW on our tensors has to agree with it.
+    for case, settings in CASES.items():
+        source = open_source(str(tmp_path / case))
         assert source.optimizer.scalars == {"step": 3}, case
-        for ours, theirs in {
-            "layers.1.mlp.down.weight": "layers.1.mlp.dense_4h_to_h.weight",
-            "layers.0.attention.output.weight": "layers.0.self_attention.dense.weight",
-            "head.norm.weight": "final_layernorm.weight",
-        }.items():
-            wanted = whole[f"language_model.encoder.{theirs}"]
-            assert source.weight(ours).equal(wanted["master"]), case
+        dtype = torch.bfloat16 if "bf16" in settings else torch.float32
+        for name, start in RandomModel(**LLAMA).weights.items():
+            master = start.to(dtype).float()
+            optimizer = torch.optim.AdamW([master], lr=0.01)
+            for _ in range(3):
+                master.grad = master.to(dtype).float().cos()
+                optimizer.step()
+            close = (
+                {"rtol": 0, "atol": 1e-6}
+                if dtype == torch.float32
+                else {"rtol": 0.02, "atol": 1e-4}
+            )
+            torch.testing.assert_close(source.weight(name), master, **close)
             for key in ("exp_avg", "exp_avg_sq"):
-                assert source.optimizer_tensor(ours, key).equal(wanted[key]), case
-        assert everything(source).isfinite().all()
+                found = source.optimizer_tensor(name, key)
+                torch.testing.assert_close(found, optimizer.state[master][key], **close)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import deepspeed
 import torch
-from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
 from tests.convert import megatron_files as files
 
@@ -21,7 +20,13 @@ CASES = {
         "bf16": {"enabled": True},
         "data_types": {"grad_accum_dtype": "fp32"},
     },
-    "stage 3": {"zero_optimization": {"stage": 3, "sub_group_size": 5000}},
+    "stage 3": {
+        "zero_optimization": {
+            "stage": 3,
+            "sub_group_size": 5000,
+            "leaf_module": {"classes": ["Parameters"]},
+        }
+    },
 }
 
 
@@ -55,8 +60,7 @@ def main(folder):
         model = Parameters({name: t * (not loads) for name, t in tensors.items()})
         groups = [{"params": [p for p in model.parameters() if p.ndim == n]} for n in (2, 1)]
         config = {"train_micro_batch_size_per_gpu": 1, "zero_allow_untested_optimizer": True}
-        if case == "stage 3":
-            settings["zero_optimization"]["leaf_module"] = {"classes": ["Parameters"]}
+        config["gradient_clipping"] = 0
         engine, *_ = deepspeed.initialize(
             model=model, optimizer=torch.optim.AdamW(groups, lr=0.01), config=config | settings
         )
@@ -68,16 +72,6 @@ def main(folder):
             engine.step()
         kept = ("args", "checkpoint_version", "universal_checkpoint_info")
         engine.save_checkpoint(folder / case, client_state={key: start[key] for key in kept})
-        whole = {
-            name: {
-                "master": safe_get_full_fp32_param(p).clone(),
-                "exp_avg": safe_get_full_optimizer_state(p, "exp_avg").clone(),
-                "exp_avg_sq": safe_get_full_optimizer_state(p, "exp_avg_sq").clone(),
-            }
-            for name, p in model.named_parameters()
-        }
-        if torch.distributed.get_rank() == 0:
-            torch.save(whole, folder / case / "whole.pt")
 
 
 if __name__ == "__main__":
