@@ -128,8 +128,8 @@ def tokenize_cached(
     found = find_sources(sources, split)
     if all(isinstance(source, Path) for source in found):
         token_limit = None
-    given = {"json_keys": tuple(json_keys), "on_bad_line": on_bad_line}
-    reading = build_config(ReadingConfig, given | {"max_record_mb": max_record_mb})
+    given = {"json_keys": json_keys, "on_bad_line": on_bad_line, "max_record_mb": max_record_mb}
+    reading = build_config(ReadingConfig, given)
     settings = [tokenizer.identity, tokenizer.adds_bos, dataclasses.asdict(reading), token_limit]
     key = ["text", _content_key(found, cache_dir, split), settings]
 
@@ -141,9 +141,15 @@ def tokenize_cached(
         logger.info(f"tokenizing {', '.join(sources[:3])} into {folder.parent}{limit}")
         frame = Sidecar.of(tokenizer, add_bos=tokenizer.adds_bos, append_eod=True)
         parts_folder = folder.with_name(f".{digest(key)}.parts")  # It outlives a killed build.
-        prefixes, threads = [folder / "data"], usable_cores()
         job = Job(
-            shards, tokenizer, reading, frame, prefixes, parts_folder, threads, False, token_limit
+            shards=shards,
+            tokenizer=tokenizer,
+            reading=reading,
+            frame=frame,
+            prefixes=[folder / "data"],
+            parts_folder=parts_folder,
+            threads=usable_cores(),
+            token_limit=token_limit,
         )
         counts = job.run()
         logger.info(

@@ -86,33 +86,37 @@ class FastEncoder(ReferenceEncoder):
         self._is_suspect[suspect_ids] = True
 
     def encode(self, texts: list[str]) -> Encoded:
-        encoded = self._encode_unchecked(texts)
-        ends = np.cumsum(encoded.lengths)
         chance = random.Random(zlib.crc32(texts[0][:SAMPLE_LETTERS].encode()))
-        for number in chance.sample(range(len(texts)), min(len(texts), SAMPLES_PER_BATCH)):
-            text = texts[number]
-            ids = encoded.tokens[ends[number] - encoded.lengths[number] : ends[number]]
-            if len(text) > SAMPLE_LETTERS:  # A whole book would cost as much as not being fast.
-                start = chance.randrange(len(text) - SAMPLE_LETTERS)
-                text = text[start : start + SAMPLE_LETTERS]
-                ids = self._encode_unchecked([text]).tokens
-            if ids.tolist() != self.tokenizer.encode(text):
-                raise FastPathMismatch(f"the text that starts {text[:40]!r}")
-        return encoded
+        samples = []
+        for text in chance.sample(texts, min(len(texts), SAMPLES_PER_BATCH)):
+            # A stretch only: checking a whole book would cost as much as not being fast.
+            start = chance.randint(0, max(0, len(text) - SAMPLE_LETTERS))
+            samples.append(text[start : start + SAMPLE_LETTERS])
+        return self.encode_checked(texts, samples)
 
-    def _encode_unchecked(self, texts: list[str]) -> Encoded:
+    def encode_checked(self, texts: list[str], samples: list[str]) -> Encoded:
+        """The samples ride in the same call, since each call has a large fixed cost."""
+        tokens, offsets = self._run_gigatoken(texts + samples)
+        places = np.flatnonzero(self._is_suspect[tokens])
+        redo = set((np.searchsorted(offsets, places, side="right") - 1).tolist())
+        for number, sample in enumerate(samples, len(texts)):
+            ids = tokens[offsets[number] : offsets[number + 1]].tolist()
+            if number not in redo and ids != self.tokenizer.encode(sample):
+                raise FastPathMismatch(f"they disagree on the text that starts {sample[:40]!r}")
+        offsets = offsets[: len(texts) + 1]
+        numbers = sorted(number for number in redo if number < len(texts))
+        if not numbers:
+            return Encoded(tokens[: offsets[-1]], np.diff(offsets))
+        rows: list[Any] = [tokens[start:end] for start, end in itertools.pairwise(offsets)]
+        redone = self.tokenizer.encode_batch([texts[number] for number in numbers])
+        for number, again in zip(numbers, redone, strict=True):
+            rows[number] = again
+        return Encoded.of(rows, len(numbers))
+
+    def _run_gigatoken(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         # This call frees the GIL, and its word cache lasts only for the batch: memory stays flat.
         layout = self._fast.encode_batch(texts, parallel=False).layout
-        offsets, tokens = np.asarray(layout.offsets), np.asarray(layout.content.data)
-        places = np.flatnonzero(self._is_suspect[tokens])
-        redo = np.unique(np.searchsorted(offsets, places, side="right") - 1).tolist()
-        if not redo:
-            return Encoded(tokens, np.diff(offsets))
-        rows: list[Any] = [tokens[start:end] for start, end in itertools.pairwise(offsets)]
-        redone = self.tokenizer.encode_batch([texts[number] for number in redo])
-        for number, ids in zip(redo, redone, strict=True):
-            rows[number] = ids
-        return Encoded.of(rows, len(redo))
+        return np.asarray(layout.content.data), np.asarray(layout.offsets)
 
 
 def fastest_encoder(tokenizer: Tokenizer) -> ReferenceEncoder:
@@ -120,11 +124,8 @@ def fastest_encoder(tokenizer: Tokenizer) -> ReferenceEncoder:
         return ReferenceEncoder(tokenizer)
     try:
         encoder = FastEncoder(tokenizer, *load_gigatoken(tokenizer))
-        if any(
-            encoder._encode_unchecked([t]).tokens.tolist() != tokenizer.encode(t) for t in ODD_TEXTS
-        ):
-            raise ValueError("its ids differ on a test text")
-    except (ImportError, ValueError, RuntimeError, OSError) as error:
+        encoder.encode_checked([], ODD_TEXTS)
+    except (FastPathMismatch, ImportError, ValueError, RuntimeError, OSError) as error:
         logger.info(
             f"gigatoken cannot stand in for {tokenizer.name} ({str(error).splitlines()[0]}), "
             "so the slower reference library does the work."

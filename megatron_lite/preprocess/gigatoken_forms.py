@@ -29,7 +29,7 @@ def load_gigatoken(tokenizer: SentencePieceModel | JsonTokenizer) -> tuple[Any, 
 
 def _from_sentencepiece(model: bytes) -> dict[str, Any]:
     """gigatoken's own conversion takes twice as long, and every run would wait for it."""
-    from megatron_lite.tokenizer.sentencepiece_to_hf import ModelProto, Piece, bpe_merges
+    from megatron_lite.tokenizer.sentencepiece_proto import ModelProto, Piece, bpe_merges
 
     proto = ModelProto.FromString(model)
     trainer, spec = proto.trainer_spec, proto.normalizer_spec

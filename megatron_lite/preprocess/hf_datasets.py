@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.runtime.errors import UserError, require
+from megatron_lite.tokenizer.base import digest
 
 
 @dataclass(frozen=True)
 class DatasetShard:
-    location: str
-    name: str  # says which revision, config and split
+    name: str  # says which data set, revision, config and split
     index: int
     count: int
+    version: str  # changes when a folder's files do
     stream: Any = field(compare=False, repr=False)
 
     def __str__(self) -> str:
@@ -68,8 +69,11 @@ def open_dataset(
             return []
         stream = stream.to_iterable_dataset(max(1, min(len(stream), len(stream.cache_files))))
     name = f"{location}{'@' + revision if revision else ''}:{config or ''}:{split}"
+    files = sorted(Path(location).rglob("*")) if is_local else []
+    statuses = [(str(file), file.stat()) for file in files if file.is_file()]
+    version = digest([(file, status.st_size, status.st_mtime_ns) for file, status in statuses])
     count = stream.num_shards
-    return [DatasetShard(location, name, index, count, stream) for index in range(count)]
+    return [DatasetShard(name, index, count, version, stream) for index in range(count)]
 
 
 def _import_datasets(location: str) -> Any:

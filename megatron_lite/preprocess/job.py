@@ -73,6 +73,7 @@ class Job:
 
     def run(self) -> Counter[str]:
         """Write the prefixes; return what was counted. The caller keeps other jobs away."""
+        recipe = self.recipe()  # Now, since a file may change while the job runs.
         settings, outputs = [self.settings, self.reference_only], len(self.prefixes)
         parts = [
             Part.plan(some, self.parts_folder, settings, outputs) for some in group(self.shards)
@@ -89,11 +90,11 @@ class Job:
             raise
         if mismatch := next(filter(None, mismatches), None):
             logger.warning(
-                f"gigatoken and the reference tokenizer disagree on {mismatch}. Starting again "
+                f"gigatoken was checked against the reference, and {mismatch}. Starting again "
                 "with the reference alone, as --reference-tokenizer does."
             )
             return dataclasses.replace(self, reference_only=True).run()
-        return self.ranks.first(lambda: self._join(parts))
+        return self.ranks.first(lambda: self._join(parts, recipe))
 
     def _unfinished(self, parts: list[Part]) -> list[int]:
         """Their numbers, the largest first where ranks take them in turn."""
@@ -142,7 +143,7 @@ class Job:
                 part.finish(Counter())
         return streams
 
-    def _join(self, parts: list[Part]) -> Counter[str]:
+    def _join(self, parts: list[Part], recipe: str) -> Counter[str]:
         counts: Counter[str] = Counter()
         for part in parts:
             if (counted := part.counts()) is None:
@@ -158,7 +159,7 @@ class Job:
                 f"{', '.join(map(str, self.shards[:3])) or 'the input'}: "
                 f"{describe_skips(counts)}. Check the input and --json-keys."
             )
-        sidecar = dataclasses.replace(self.frame, recipe=self.recipe())
+        sidecar = dataclasses.replace(self.frame, recipe=recipe)
         with ExitStack() as writers:
             for output, prefix in enumerate(self.prefixes):
                 writer = IndexedWriter(prefix, token_dtype(self.tokenizer.vocab_size), sidecar)

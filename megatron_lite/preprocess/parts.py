@@ -13,7 +13,6 @@ import numpy as np
 from megatron_lite.data.indexed import IndexedWriter, read_chunks
 from megatron_lite.preprocess.encoder import Encoded
 from megatron_lite.preprocess.hf_datasets import DatasetShard
-from megatron_lite.preprocess.sources import visible_files
 from megatron_lite.runtime.atomic import write_json
 from megatron_lite.tokenizer.base import digest
 
@@ -26,9 +25,7 @@ def stamp(shard: Shard) -> Any:
     if isinstance(shard, Path):
         status = shard.stat()
         return [str(shard.resolve()), status.st_size, status.st_mtime_ns]
-    folder = Path(shard.location)
-    files = visible_files(folder) if folder.is_dir() else []
-    return [str(shard), shard.count, [stamp(file) for file in files]]
+    return [str(shard), shard.count, shard.version]
 
 
 def group(shards: Sequence[Shard]) -> Iterator[tuple[Shard, ...]]:

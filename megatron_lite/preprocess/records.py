@@ -81,6 +81,8 @@ class RecordReader:
                 return _numbered(self._parquet_rows(shard, columns), name)
         head, chunks = streams.peek(streams.utf8_chunks(shard, self._on_read), 1 << 16)
         start = head.lstrip()
+        if not head and suffix in JSON_SUFFIXES:  # as a failed download leaves it
+            logger.warning(f"{name} is empty.")
         if start.startswith(b"version https://git-lfs"):
             raise UserError(f"{name} is a Git LFS pointer. Run `git lfs pull` in its folder.")
         is_json = re.match(rb'(\[\s*)?\{\s*"[^"\n]*"\s*:', start) is not None
@@ -89,7 +91,8 @@ class RecordReader:
             is_lines = not re.match(rb'\[\s*[{\]]|\{[ \t]*[\r\n]\s*"', start)
             is_lines &= not (suffix == ".json" and start.startswith(b"["))
             return self._json_lines(chunks, name) if is_lines else self._json_values(chunks, name)
-        if suffix in (".csv", ".tsv", ".parquet") or b"\0" in head[:1024]:
+        is_binary = b"\0" in head[:1024] and suffix not in TEXT_SUFFIXES
+        if is_binary or suffix in (".csv", ".tsv", ".parquet"):
             raise UserError(
                 f"{name} is not JSON Lines, JSON, plain text or Parquet. Unpack or convert it."
             )

@@ -37,9 +37,9 @@ class SentencePieceModel(Tokenizer):
 
     def with_megatron_tokens(self) -> Self:
         """The fork's SentencePieceTokenizer: these are appended where missing, and EOD is <EOD>."""
-        from sentencepiece import sentencepiece_model_pb2
+        from megatron_lite.tokenizer.sentencepiece_proto import ModelProto
 
-        proto = sentencepiece_model_pb2.ModelProto.FromString(self.model)
+        proto = ModelProto.FromString(self.model)
         roles = {
             "<PAD>": self._processor.pad_id(),
             "<BOS>": self._processor.bos_id(),
@@ -61,7 +61,7 @@ class SentencePieceModel(Tokenizer):
         return self._processor.decode([int(id_) for id_ in ids if id_ < self.vocab_size])
 
     def pieces(self) -> list[str | None]:
-        return self._processor.id_to_piece(list(range(self.vocab_size)))
+        return list(self._processor.id_to_piece(list(range(self.vocab_size))))
 
     def hf_form(self) -> tuple[str, dict[str, Any]]:
         from megatron_lite.tokenizer.sentencepiece_to_hf import convert

@@ -5,16 +5,15 @@ transformers' own conversion gives other ids for text that starts with a space.
 
 from typing import Any
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
 from tokenizers import pre_tokenizers as pre
 from tokenizers.processors import TemplateProcessing
 
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer.sentencepiece_proto import ModelProto, Piece, TrainerSpec, bpe_merges
 
 SPACE = "\u2581"
 UNREACHABLE = -1e4  # a unigram score that any other way to spell the text beats
-Piece = ModelProto.SentencePiece
 
 
 def convert(model: bytes, name: str, bos_id: int | None) -> str:
@@ -44,22 +43,6 @@ def convert(model: bytes, name: str, bos_id: int | None) -> str:
 
 def _pieces_of(proto: Any, kind: int) -> list[str]:
     return [piece.piece for piece in proto.pieces if piece.type == kind]
-
-
-def bpe_merges(proto: Any) -> list[tuple[str, str]]:
-    """SentencePiece joins any two neighbours that spell a piece, the best score first."""
-    normal = Piece.NORMAL
-    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == normal}
-    merges = [
-        (left, right)
-        for piece in scores
-        for cut in range(1, len(piece))
-        if (right := piece[cut:]) in scores and (left := piece[:cut]) in scores
-    ]
-    # Among equal scores (Llama 2's runs of spaces) the leftmost pair wins, which is the pair
-    # whose left side has already grown.
-    merges.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0]), -len(pair[1])))
-    return merges
 
 
 def _bpe(proto: Any) -> Any:

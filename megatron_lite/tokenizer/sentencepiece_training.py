@@ -59,7 +59,7 @@ def _with_exact_scores(model: bytes) -> bytes:
     """Unigram scores rounded so that their sums are exact. Otherwise SentencePiece, in float32,
     and Hugging Face, in float64, break ties such as 4+1 against 1+4 spaces differently.
     """
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from megatron_lite.tokenizer.sentencepiece_proto import ModelProto
 
     proto = ModelProto.FromString(model)
     for piece in proto.pieces:

@@ -156,12 +156,12 @@ def test_a_tokenizer_that_gigatoken_cannot_match_is_announced(tmp_path, caplog):
 
 
 def test_a_wrong_sample_discards_all_fast_work(tmp_path, model, as_if_large, monkeypatch, capsys):
-    honest = encoder.FastEncoder._encode_unchecked
+    honest = encoder.FastEncoder._run_gigatoken
 
     def faulty(self, batch):
         return honest(self, [text.replace("late", "LATE") for text in batch])
 
-    monkeypatch.setattr(encoder.FastEncoder, "_encode_unchecked", faulty)
+    monkeypatch.setattr(encoder.FastEncoder, "_run_gigatoken", faulty)
     monkeypatch.setattr(encoder, "SAMPLES_PER_BATCH", 1)
     corpus = [["late", *map(str, range(50))], ["late"] * 50]
     for number, shard in enumerate(corpus):

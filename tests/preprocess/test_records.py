@@ -156,6 +156,13 @@ def test_a_text_file_is_one_document_until_it_is_large(tmp_path, monkeypatch):
     assert second.line == pieces[0].count("\n") + 1
 
 
+def test_an_empty_shard_is_warned_of(tmp_path, caplog):
+    assert texts_of(saved(tmp_path, "a.jsonl", b""), saved(tmp_path, "b.txt", b"text\0")) == [
+        "text\0"
+    ]
+    assert "a.jsonl is empty" in caplog.text
+
+
 def test_parquet(tmp_path):
     import pyarrow.parquet
 
