@@ -48,12 +48,17 @@ def run(argv: Sequence[str]) -> None:
 
 
 def _dry_run(request: TrainRequest, launch: Launch) -> None:
+    from megatron_lite.training.dry_run_unchecked import unchecked_plan
     from megatron_lite.training.planner import describe_plan
     from megatron_lite.training.prepare import prepare_run
 
-    if launch.rank == 0:
-        plan = prepare_run(request, request.world_size or launch.world_size)
-        print(describe_plan(plan, as_json=request.json, gpu_type=request.gpu_type))
+    if launch.rank > 0:
+        return
+    world_size = request.world_size or launch.world_size
+    if (description := unchecked_plan(request, world_size)) is None:
+        plan = prepare_run(request, world_size)
+        description = describe_plan(plan, as_json=request.json, gpu_type=request.gpu_type)
+    print(description)
 
 
 def _train(request: TrainRequest, launch: Launch) -> None:

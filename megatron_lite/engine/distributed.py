@@ -1,11 +1,13 @@
 """Joining the other ranks, and telling them when this one fails."""
 
 import atexit
-import logging
 import os
 import re
 import sys
 import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import deepspeed
@@ -23,7 +25,8 @@ _STORE_PATIENCE_SECONDS = 3.0
 
 def join(launch: Launch, timeout: timedelta) -> tuple[torch.device, Axis]:
     """Bind this rank's device and meet the others. A process joins once; later calls are free."""
-    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    # DeepSpeed calls collectives by their old names, and torch would say so at every call.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     accelerator = get_accelerator()
     device = torch.device(accelerator.device_name(_device_index(launch)))
     # DeepSpeed makes groups of its own without a timeout, and those would wait half an hour.
@@ -70,6 +73,15 @@ def _device_index(launch: Launch) -> int:
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+@contextmanager
+def temporary_groups() -> Iterator[None]:
+    """End the groups made in the block. Each has threads, and a process may run many jobs."""
+    before = set(distributed_c10d._world.pg_map)
+    yield
+    for group in [group for group in distributed_c10d._world.pg_map if group not in before]:
+        dist.destroy_process_group(group)
 
 
 def patient(world: Axis) -> Axis:

@@ -65,7 +65,8 @@ class Stage(nn.Module):
         topology = PipeModelDataParallelTopology(
             num_pp=mesh.pipeline.size, num_mp=mesh.tensor.size, num_dp=mesh.data.size
         )
-        pipeline = PipelineModule(specs, topology=topology, partition_method="uniform")
+        with torch.no_grad():  # It broadcasts the tied weight in place.
+            pipeline = PipelineModule(specs, topology=topology, partition_method="uniform")
         # DeepSpeed left the whole of the second tied layer out of the gradient norm.
         for parameter in self.parameters():
             vars(parameter)["ds_pipe_replicated"] = False

@@ -14,7 +14,7 @@ from megatron_lite.runtime.errors import UserError
 
 class TrainingState:
     """An optimizer that stores its state in a packed form, such as 8 bits, offers it in fp32
-    through `unpacked_state(partition)` and takes it back in `load_unpacked_state(partition, state)`.
+    through `unpacked_state(partition)`, and takes it back through `load_unpacked_state`.
     """
 
     def __init__(self, shards: Shards, optimizer: torch.optim.Optimizer, name: str) -> None:

@@ -29,6 +29,8 @@ def check_export(config: TrainConfig, *, native: bool) -> None:
     with problems.collect():
         if native and wants_export(config):
             write_config(config.model)
+    if config.export.merge_lora and not (config.finetuning.lora_rank and wants_export(config)):
+        problems.add("--merge-lora needs --lora-rank, and --save for the export. Add them.")
     problems.raise_if_any()
 
 
@@ -39,7 +41,14 @@ def export_run(config: TrainConfig) -> None:
     checkpoint = find_checkpoint(run_folder)
     if checkpoint is None:  # It started from a finished run in another folder.
         return
-    for line in export_hf(checkpoint, run_folder / EXPORT_FOLDER, overwrite=True):
+    findings = export_hf(
+        checkpoint,
+        run_folder / EXPORT_FOLDER,
+        overwrite=True,
+        merge_lora=config.export.merge_lora,
+        trust_remote_code=config.tokenizer.trust_remote_code,
+    )
+    for line in findings:
         logger.info("%s", line)
     logger.info("The Hugging Face model is in %s", run_folder / EXPORT_FOLDER)
     if config.export.push_to_hub:

@@ -1,5 +1,6 @@
 """One launch of a run, from the flags to the export."""
 
+import functools
 import logging
 from contextlib import ExitStack
 from datetime import timedelta
@@ -9,7 +10,7 @@ from megatron_lite.checkpoint.format import DamagedCheckpoint
 from megatron_lite.checkpoint.store import Checkpoint, checkpoint_folders
 from megatron_lite.config.load import TrainRequest
 from megatron_lite.engine import device as devices
-from megatron_lite.engine.distributed import join, patient
+from megatron_lite.engine.distributed import join, patient, temporary_groups
 from megatron_lite.engine.engine import Engine
 from megatron_lite.parallel.mesh import Axis, Mesh, build_mesh
 from megatron_lite.runtime.agreement import on_every_rank
@@ -42,12 +43,13 @@ def run_job(
     if world.from_first(stop.kill_switch_is_set()):
         logger.info("Not starting: --kill-switch-file %s exists.", stop.config.kill_switch_file)
         return
-    unhurried = patient(world)
-    if plan is None:
-        with tracer.span("dataset"):
-            plan = on_every_rank(unhurried, lambda: prepare_run(request, world.size))
 
     with ExitStack() as stack:
+        stack.enter_context(temporary_groups())
+        unhurried = patient(world)
+        if plan is None:
+            with tracer.span("dataset"):
+                plan = on_every_rank(unhurried, lambda: prepare_run(request, world.size))
         if save:
             stack.enter_context(run_folder.claimed(Path(save), world))
         plan = _with_whole_start(plan, request, unhurried)
@@ -79,8 +81,9 @@ def run_job(
 def _with_whole_start(plan: RunPlan, request: TrainRequest, world: Axis) -> RunPlan:
     """The plan, made again until it starts from the newest checkpoint that passes its checksums."""
     damaged = dict(plan.start.damaged)
+    plan_again = functools.partial(prepare_run, request, world.size, damaged)
     while _is_outdated(plan, damaged, world) or _finds_damage(plan, damaged, world):
-        plan = on_every_rank(world, lambda: prepare_run(request, world.size, damaged))
+        plan = on_every_rank(world, plan_again)
         damaged |= plan.start.damaged
     for path, reason in damaged.items():
         logger.warning("%s is damaged (%s), so the one before it is used.", path, reason)

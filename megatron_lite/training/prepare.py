@@ -21,7 +21,7 @@ from megatron_lite.runtime.errors import Problems, UserError, require, suggest
 from megatron_lite.tokenizer import Tokenizer, add_tokens, load_tokenizer
 from megatron_lite.training.batch_schedule import BatchSchedule
 from megatron_lite.training.continuity import check_continuity
-from megatron_lite.training.datasets import Datasets, open_datasets
+from megatron_lite.training.datasets import Datasets, open_datasets, tokens_needed
 from megatron_lite.training.export import check_export
 from megatron_lite.training.start import Start, choose_start
 
@@ -72,7 +72,7 @@ def prepare_run(
     datasets = open_datasets(
         config,
         tokenizer,
-        tokens_needed=_tokens_needed(config),
+        tokens_needed=tokens_needed(config),
         encoder_decoder=base is not None and base.encoder_decoder,
     )
     config = _with_vocabulary(config, datasets.tokenizer, start)
@@ -80,6 +80,7 @@ def prepare_run(
     batches = BatchSchedule(
         config.batch,
         datasets.train.samples_per_epoch,
+        start=(progress.iteration, progress.consumed_samples),
     )
     with problems.collect():
         check_continuity(start, config)
@@ -157,12 +158,6 @@ def _with_vocabulary(config: TrainConfig, tokenizer: Tokenizer | None, start: St
             tokenizer.vocab_size,
         )
     return override(config, vocab_size=tokenizer.vocab_size)
-
-
-def _tokens_needed(config: TrainConfig) -> int | None:
-    if config.batch.epochs:
-        return None
-    return BatchSchedule(config.batch).total_samples * config.batch.seq_length + 1
 
 
 def _check_extras(config: TrainConfig, base: Any) -> None:

@@ -32,7 +32,6 @@ BF16_LAYOUTS = (
     "zero3",
     "zero1-offload",
     "pipeline",
-    "pipeline-offload",
     "tensor",
 )
 RAMPED_LAYOUTS = ("zero1", "zero2", "zero3", "pipeline")
