@@ -120,7 +120,7 @@ def _with_tensors(network: Any, recipe: Recipe, checkpoint: Checkpoint) -> Any:
     check_names(checkpoint, trained)
     for name, parameter in trained.items():
         # Swapped in place, which keeps tied tensors tied.
-        saved = checkpoint.weight(name).to(parameter.dtype)
+        saved = checkpoint.weight(name).to(torch.float32 if recipe.lora else parameter.dtype)
         torch.utils.swap_tensors(parameter, torch.nn.Parameter(saved))
     return network
 

@@ -1,0 +1,121 @@
+import json
+import sys
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from megatron_lite import main
+from tests.model.tiny_transformers import job, load, reference_loss, save_tiny
+from tests.preprocess.finetune.chats import sums
+from tests.support import series, train, weights
+
+VALID = sums(4, 12)
+
+
+def merge(run, output):
+    return main(["convert", f"--input={run}", f"--output={output}", "--to=hf", "--merge-lora"])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "t5"])
+def test_adapters_resume_load_in_peft_and_merge(tmp_path, architecture):
+    folder, run = save_tiny(tmp_path / "model", architecture), tmp_path / "run"
+    options = {"lora_rank": 4, "lr": 0.02, "train_iters": 4, "export_hf": True}
+    train(job(folder, tmp_path / "whole", **options))
+    train(job(folder, run, exit_interval=2, **options))
+    train(job(folder, run, **options))
+    assert series(run) == series(tmp_path / "whole")
+    assert series(run)[0] == pytest.approx(reference_loss(load(folder)).item(), abs=1e-4)
+    assert all(".lora_" in name for name in weights(run))
+
+    before, *_, after = series(run, "valid_loss")
+    assert after < before - 0.01
+    adapted = peft.PeftModel.from_pretrained(load(folder), run / "hf")
+    assert reference_loss(adapted, VALID).item() == pytest.approx(after, abs=1e-4)
+    assert merge(run, tmp_path / "merged") == 0
+    assert reference_loss(load(tmp_path / "merged"), VALID).item() == pytest.approx(after, abs=1e-4)
+
+
+def test_the_defaults_and_the_flags_reach_peft(tmp_path):
+    folder = save_tiny(tmp_path / "model", "llama")
+    chosen = {"lora_alpha": 3, "lora_dropout": 0.5, "lora_target_modules": "q_proj"}
+    found = {}
+    for name, options in {"default": {}, "chosen": chosen}.items():
+        train(job(folder, tmp_path / name, lora_rank=4, train_iters=1, export_hf=True, **options))
+        stated = json.loads((tmp_path / name / "hf/adapter_config.json").read_text())
+        layers = {tensor.split(".")[-4] for tensor in weights(tmp_path / name)}
+        found[name] = (stated["r"], stated["lora_alpha"], stated["lora_dropout"], len(layers))
+        assert stated["base_model_name_or_path"] == str(folder)
+    assert found == {"default": (4, 8, 0.0, 7), "chosen": (4, 3, 0.5, 1)}
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "phi"])  # tied, and not
+def test_a_base_model_learns_chatml_tokens_under_lora(tmp_path, architecture):
+    folder, run = save_tiny(tmp_path / "model", architecture), tmp_path / "run"
+    train(job(folder, run, lora_rank=4, lr=0.02, chat_template=None, export_hf=True))
+    assert merge(run, tmp_path / "merged") == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "hf")
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(run / "hf")
+    merged = load(tmp_path / "merged")
+    assert tokenizer.eos_token == "<|im_end|>"
+    assert tokenizer.eos_token_id in merged.generation_config.eos_token_id
+    old, new = (model.get_output_embeddings().weight for model in (load(folder), merged))
+    assert new[: len(old)].equal(old)
+    assert not torch.allclose(new[-1], old.mean(dim=0), atol=1e-3)
+
+    for model in (adapted, merged):
+        total = count = 0
+        for row in VALID:
+            asked = [{"role": "user", "content": row["prompt"]}]
+            prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+            answer = tokenizer.encode(row["response"] + "<|im_end|>")
+            labels = torch.tensor([[-100] * len(prompt) + answer])
+            total += model(torch.tensor([prompt + answer]), labels=labels).loss.item() * len(answer)
+            count += len(answer)
+        assert total / count == pytest.approx(series(run, "valid_loss")[-1], abs=1e-4)
+
+
+@pytest.mark.parametrize("bits", ["4bit", "8bit"])
+def test_qlora_trains_over_really_quantized_weights(tmp_path, bits):
+    folder, run = save_tiny(tmp_path / "model", "llama"), tmp_path / "run"
+    options = {"lora_rank": 4, "lr": 0.02, "quantize": bits, "export_hf": True}
+    if bits == "8bit":  # LLM.int8() picks its outlier columns from the whole micro-batch.
+        options |= {"no_packing": True, "micro_batch_size": 1}
+    train(job(folder, run, exit_interval=2, **options))
+    train(job(folder, run, **options))
+    settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    quantization = transformers.BitsAndBytesConfig(**{f"load_in_{bits}": True}, **settings)
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=quantization, device_map="cpu"
+    )
+    first = series(run)[0]
+    assert abs(first - reference_loss(load(folder)).item()) > 1e-4
+    assert first == pytest.approx(reference_loss(base.train()).item(), abs=1e-4)
+    before, *_, after = series(run, "valid_loss")
+    assert after < before - 0.01
+    adapted = peft.PeftModel.from_pretrained(base, run / "hf").train()
+    assert reference_loss(adapted, VALID).item() == pytest.approx(after, abs=1e-4)
+
+
+def test_a_bf16_base_gets_adapters_in_full_precision(tmp_path):
+    folder, run = save_tiny(tmp_path / "model", "llama", dtype="bfloat16"), tmp_path / "run"
+    train(job(folder, run, lora_rank=4, bf16=True, chat_template=None, export_hf=True))
+    written = safetensors.torch.load_file(run / "hf/adapter_model.safetensors").values()
+    assert sorted(t.sum() for t in written) == sorted(t.sum() for t in weights(run).values())
+
+
+def test_a_missing_package_is_an_error_and_no_fallback(tmp_path, capsys, monkeypatch):
+    arguments = job(save_tiny(tmp_path / "model", "llama"), None, lora_rank=4, quantize="4bit")
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    assert main(["train", *arguments]) == 2
+    assert "--quantize needs the package bitsandbytes" in capsys.readouterr().err
+
+
+def test_adapters_refuse_a_base_that_was_replaced(tmp_path, capsys):
+    folder = save_tiny(tmp_path / "model", "llama")
+    train(job(folder, tmp_path / "run", lora_rank=4, train_iters=1))
+    save_tiny(folder, "llama", initializer_range=0.05)
+    assert merge(tmp_path / "run", tmp_path / "merged") == 2
+    assert "is gone or has changed" in capsys.readouterr().err

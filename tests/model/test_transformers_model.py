@@ -1,0 +1,161 @@
+import pytest
+import torch
+
+from megatron_lite import main
+from megatron_lite.model.transformers_model import TransformersModel
+from tests.model.tiny_transformers import job, load, reference_loss, save_tiny
+from tests.preprocess.finetune.chats import sums
+from tests.support import series, train, train_on_ranks, weights
+
+
+def gradient_norm(model, loss):
+    gradients = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+    return torch.cat([g.flatten() for g in gradients if g is not None]).norm().item()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("llama", {}),  # on the native decoder
+        ("llama", {"no_packing": True}),
+        ("phi", {}),
+        ("gpt_neox", {"zero_stage": 3, "recompute_granularity": "full"}),
+        ("gemma2", {}),
+        ("bloom", {}),
+        ("t5", {}),
+        ("switch_transformers", {"recompute_granularity": "full"}),
+    ],
+)
+def test_the_first_step_is_transformers_on_unpacked_examples(tmp_path, architecture, options):
+    folder = save_tiny(tmp_path / "model", architecture)
+    train(job(folder, tmp_path / "run", export_hf=True, **options))
+    model = load(folder)
+    loss = reference_loss(model)
+    assert series(tmp_path / "run")[0] == pytest.approx(loss.item(), abs=1e-4)
+    if architecture == "switch_transformers":
+        loss, plain = reference_loss(model, output_router_logits=True), loss
+        assert gradient_norm(model, loss) != pytest.approx(gradient_norm(model, plain), rel=1e-3)
+        loss = reference_loss(model, output_router_logits=True)
+    norm = gradient_norm(model, loss)
+    assert series(tmp_path / "run", "grad_norm")[0] == pytest.approx(norm, rel=1e-4)
+
+    before, after = series(tmp_path / "run", "valid_loss")
+    assert after < before
+    exported = reference_loss(load(tmp_path / "run/hf"), sums(4, 12))
+    assert after == pytest.approx(exported.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "packs", "chunks_loss"),
+    [
+        ("gpt_neox", True, True),
+        ("phi", True, False),
+        ("gemma2", True, False),
+        ("bloom", False, True),
+        ("t5", False, True),
+    ],
+)
+def test_the_fast_paths_are_taken_where_they_are_exact(tmp_path, architecture, packs, chunks_loss):
+    model = TransformersModel(load(save_tiny(tmp_path, architecture)), torch.float32)
+    assert (model.packs, model.chunks_loss) == (packs, chunks_loss)
+    assert len(model.blocks()) == (4 if architecture == "t5" else 2)
+
+
+def test_a_decoder_of_experts_trains_on_its_balance_loss(tmp_path):
+    norms = []
+    for coefficient in (0.0, 1.0):
+        folder = save_tiny(tmp_path / f"{coefficient}", "mixtral", router_aux_loss_coef=coefficient)
+        train(job(folder, folder / "run", train_iters=1))
+        norms += series(folder / "run", "grad_norm")
+        expected = reference_loss(load(folder), output_router_logits=False)
+        assert series(folder / "run")[0] == pytest.approx(expected.item(), abs=1e-4)
+    assert norms[0] != pytest.approx(norms[1], rel=1e-2)
+
+
+def test_a_resume_is_exact_with_dropout_and_needs_no_base(tmp_path):
+    folder = save_tiny(tmp_path / "model", "t5")
+    options = {"hidden_dropout": 0.1, "train_iters": 4}
+    train(job(folder, tmp_path / "whole", **options))
+    assert series(tmp_path / "whole")[0] != pytest.approx(
+        reference_loss(load(folder)).item(), abs=1e-3
+    )
+    train(job(folder, tmp_path / "broken", exit_interval=2, **options))
+    (folder / "model.safetensors").unlink()
+    train(job(folder, tmp_path / "broken", **options))
+    assert series(tmp_path / "broken") == series(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("architecture", ["t5", "switch_transformers"])
+def test_bf16_follows_fp32_and_keeps_the_master_weights(tmp_path, architecture):
+    folder = save_tiny(tmp_path / "model", architecture)
+    train(job(folder, tmp_path / "run", bf16=True, lr=0.0, train_iters=1))
+    model = load(folder)
+    assert series(tmp_path / "run")[0] == pytest.approx(reference_loss(model).item(), rel=0.02)
+    saved = weights(tmp_path / "run")
+    assert all(saved[name].equal(tensor) for name, tensor in model.named_parameters())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_layers": 5}, "--num-layers cannot change"),
+        ({"seq_length": 512}, "more than the 256 positions"),
+        ({"quantize": "4bit"}, "--quantize needs --lora-rank"),
+        ({"quantize": "4bit", "lora_rank": 2, "zero_stage": 3}, "ZeRO-3 cannot shard"),
+        ({"lora_rank": 2, "lora_target_modules": ["q_proj", "vproj"]}, "Did you mean v_proj"),
+        ({"lora_alpha": 3}, "--lora-rank"),
+    ],
+)
+def test_a_dry_run_refuses_what_cannot_be_honoured(tmp_path, capsys, options, message):
+    folder = save_tiny(tmp_path / "model", "phi")
+    assert main(["train", *job(folder, None, dry_run=True, **options)]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_remote_code_runs_only_when_asked_for(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", tmp_path / "modules")
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    folder = save_tiny(tmp_path / "model", "phi")
+    arguments = job(folder, tmp_path / "run", train_iters=1, export_hf=True)
+    expected = reference_loss(load(folder)).item()
+    (folder / "own.py").write_text(
+        "import pathlib, transformers\n"
+        f"pathlib.Path({str(tmp_path / 'ran')!r}).touch()\n"
+        "class Config(transformers.PhiConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.PhiForCausalLM):\n    config_class = Config\n"
+    )
+    classes = '{"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}'
+    stated = (folder / "config.json").read_text()
+    (folder / "config.json").write_text(stated.replace('"phi"', f'"own", "auto_map": {classes}'))
+    assert main(["train", *arguments]) == 2
+    assert "--trust-remote-code" in capsys.readouterr().err
+    assert not (tmp_path / "ran").exists()
+    train([*arguments, "--trust-remote-code"])
+    assert series(tmp_path / "run")[0] == pytest.approx(expected, abs=1e-4)
+    assert (tmp_path / "run/hf/own.py").exists()
+
+
+@pytest.mark.slow
+def test_two_ranks_give_one_ranks_losses_under_each_zero_stage(tmp_path):
+    lora = {"lora_rank": 4, "chat_template": "builtin", "seq_length": 256}
+    cases = {
+        "switch": ("switch_transformers", {"micro_batch_size": 1}, (1, 2, 3)),
+        "phi": ("phi", {"offload_optimizer": True}, (2, 3)),
+        "t5": ("t5", {"optimizer": "muon"}, (3,)),
+        "tied-lora": ("qwen2", lora, (1, 2, 3)),
+        "untied-lora": ("phi", lora, (3,)),
+        "4bit": ("llama", lora | {"quantize": "4bit"}, (1, 2)),
+        "8bit": ("llama", lora | {"quantize": "8bit"}, (2,)),
+    }
+    jobs = {}
+    for name, (architecture, options, stages) in cases.items():
+        folder = save_tiny(tmp_path / name, architecture)
+        train(job(folder, folder / "alone", **options))
+        for stage in stages:
+            jobs[folder / f"{stage}"] = job(
+                folder, folder / f"{stage}", zero_stage=stage, **options
+            )
+    train_on_ranks(2, list(jobs.values()), tmp_path / "logs")
+    for run in jobs:
+        for key in ("loss", "grad_norm", "valid_loss"):
+            assert series(run, key) == pytest.approx(series(run.parent / "alone", key), 1e-4), run
