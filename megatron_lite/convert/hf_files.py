@@ -38,12 +38,10 @@ class ModelFiles:
             path = Path(
                 huggingface_hub.hf_hub_download(self.location, name, revision=self._revision)
             )
-        except (
-            errors.EntryNotFoundError,
-            errors.HfHubHTTPError,
-            errors.HFValidationError,
-        ) as error:
-            reason = str(error).strip().splitlines()[0]
+        except Exception as error:  # The client passes on the errors of its HTTP library.
+            if isinstance(error, OSError) and error.errno:  # such as a full disk
+                raise
+            reason = (str(error).strip() or repr(error)).splitlines()[0]
             uncached = isinstance(error, errors.LocalEntryNotFoundError)
             if isinstance(error, errors.EntryNotFoundError) and not uncached:
                 return None

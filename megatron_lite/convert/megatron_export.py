@@ -80,17 +80,22 @@ def export_megatron(
 
 def _flags(config: ModelConfig, layout: MegatronLayout) -> list[str]:
     """Megatron takes the architecture from its command line, and checks only part of it."""
-    rotary = config.use_rotary_position_embeddings
+    rotary, ranks = config.use_rotary_position_embeddings, layout.tensor_size
     values = {
         "finetune": True,
         "tensor_model_parallel_size": layout.tensor_size,
         "pipeline_model_parallel_size": layout.stages,
         "no_pipeline_parallel": not layout.layer_files,
-        **{name: value for name, value in behaviour(config).items() if "rope" not in name},
+        **{
+            name: value
+            for name, value in behaviour(config).items()
+            if not name.startswith(("rope_", "vocab_"))
+        },
         "num_key_value_heads": config.kv_heads,
         "disable_bias_linear": config.disable_bias_linear,
         "rotary_position_embeddings_theta": rotary and int(config.rotary_position_embeddings_theta),
-        "make_vocab_size_divisible_by": config.make_vocab_size_divisible_by,
+        # Megatron pads the tokenizer's size, which may be well below the model's.
+        "make_vocab_size_divisible_by": config.padded_vocab_size(ranks) // ranks,
     }
     return [
         flag(name) + f" {value}" * (value is not True) for name, value in values.items() if value

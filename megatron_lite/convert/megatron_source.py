@@ -80,7 +80,12 @@ class MegatronSource(ModelSource):
     ) -> None:
         self.path = _choose_step_folder(folder, tag)
         self.description = str(self.path)
-        contents = read_step_folder(self.path)
+        try:
+            contents = read_step_folder(self.path)
+        except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
+            raise UserError(
+                f"{self.path} is in no layout of Megatron's that we know ({error!r})."
+            ) from None
         self.header = contents.header
         self.args = args_of(self.header, self.path)
         if self.header.get("checkpoint_version", 0) < 2:
@@ -89,8 +94,14 @@ class MegatronSource(ModelSource):
                 "which orders attention's rows in another way. Megatron itself reads it: load "
                 "and save it there once."
             )
-        self.progress = _progress(self.header, self.args)
-        self._tokenizer = tokenizer
+        # Megatron itself takes a release for weights alone, and counts from step 0.
+        is_release = self.path.name == "release" or not isinstance(
+            self.header.get("iteration"), int
+        )
+        self.progress = None if is_release else _progress(self.header, self.args)
+        info = self.header.get("universal_checkpoint_info") or {}
+        self._stated_vocab_size: int | None = info.get("original_vocab_size")
+        self._tokenizer = tokenizer or self._find_tokenizer()
         self._dtype = getattr(self.args.get("params_dtype"), "__name__", None)
 
         self._state: dict[str, Ranks] = {}
@@ -115,7 +126,7 @@ class MegatronSource(ModelSource):
 
         name = _adam_name(self.args)
         if training_state and name and ADAM_KEYS[0] in self._state and zero:
-            step = self.progress.iteration if zero.step is None else zero.step
+            step = self.header.get("iteration", 0) if zero.step is None else zero.step
             keys = {tensor: list(ADAM_KEYS) for tensor in self._homes}
             self.optimizer = SavedOptimizer(name, keys, {"step": step})
 
@@ -130,11 +141,9 @@ class MegatronSource(ModelSource):
             )
 
     def _vocab_size(self, padded: int) -> int:
-        info = self.header.get("universal_checkpoint_info") or {}
-        if stated := info.get("original_vocab_size"):
-            return int(stated)
-        tokenizer = self.tokenizer()
-        size = tokenizer.vocab_size if tokenizer else self.args.get("vocab_size")
+        if self._stated_vocab_size:
+            return self._stated_vocab_size
+        size = self._tokenizer.vocab_size if self._tokenizer else self.args.get("vocab_size")
         if not size:
             raise UserError(
                 f"{self.path} does not say how many of its {padded} embedding rows are padding, "
@@ -181,20 +190,27 @@ class MegatronSource(ModelSource):
         return self._read(self._state[key], name)
 
     def tokenizer(self) -> Tokenizer | None:
-        """The one that was given, or else the one that the run named, if its files are found."""
-        beside = self.path.parent / "tokenizer"  # where `convert --to megatron` leaves it
-        if self._tokenizer is None and is_saved_tokenizer(beside):
-            self._tokenizer = open_saved_tokenizer(beside)
-        if self._tokenizer is None:
-            names = ("tokenizer_model", "vocab_file", "merge_file")
-            files = {name: self._locate(self.args[name]) for name in names if self.args.get(name)}
-            if files and all(files.values()):
-                logger.info(
-                    "Using the tokenizer that the run named: %s", next(iter(files.values()))
-                )
-                kind = {"tokenizer_type": self.args.get("tokenizer_type")}
-                self._tokenizer = load_tokenizer(build(TokenizerConfig, files | kind))
         return self._tokenizer
+
+    def _find_tokenizer(self) -> Tokenizer | None:
+        """The one that the run named, if its files are found and fit the embedding."""
+        beside = self.path.parent / "tokenizer"  # where `convert --to megatron` leaves it
+        if is_saved_tokenizer(beside):
+            return open_saved_tokenizer(beside)
+        names = ("tokenizer_model", "vocab_file", "merge_file")
+        files = {name: self._locate(self.args[name]) for name in names if self.args.get(name)}
+        if not files or not all(files.values()):
+            return None
+        place, kind = next(iter(files.values())), self.args.get("tokenizer_type")
+        try:
+            found = load_tokenizer(build(TokenizerConfig, files | {"tokenizer_type": kind}))
+            if self._stated_vocab_size not in (None, found.vocab_size):
+                raise UserError(f"It has {found.vocab_size} tokens, not {self._stated_vocab_size}.")
+        except UserError as error:
+            logger.warning("The run's tokenizer, %s, is not used. %s", place, error)
+            return None
+        logger.info("Using the tokenizer that the run named: %s", place)
+        return found
 
     def _locate(self, named: str) -> str | None:
         places = [self.path / "tokenizer" / Path(named).name]
@@ -215,10 +231,9 @@ def _progress(header: dict[str, Any], args: dict[str, Any]) -> Progress:
     for phase in ("warmup", "decay"):  # Megatron-DeepSpeed can count either in tokens.
         if tokens := saved.get(f"lr_{phase}_tokens"):
             schedule[f"lr_{phase}_steps"] = tokens / args["seq_length"]
-    iteration = header.get("iteration")
     samples = args.get("consumed_train_samples") or 0
     return Progress(
-        iteration=iteration if isinstance(iteration, int) else 0,  # A release has none.
+        iteration=header["iteration"],
         consumed_samples=samples,
         consumed_tokens=header.get("tokens") or samples * (args.get("seq_length") or 0),
         schedule_samples=saved.get("num_steps", samples),

@@ -1,5 +1,6 @@
 """The checks that a converted model passes before it appears. Each returns a line of the report."""
 
+import copy
 import logging
 from pathlib import Path
 from typing import Any
@@ -73,7 +74,10 @@ def _transformers_logits(source: HfSource, tokens: Tensor, dtype: str | None) ->
     """transformers' own model of the files, in which a module has its weights only as it runs."""
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(source.files.find("config.json"))
+    try:
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(source.stated))
+    except Exception as error:  # Its validators raise several unrelated types.
+        raise _failed(f"transformers rejects the config ({error})") from None
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     if rotary := getattr(model.base_model, "rotary_emb", None):

@@ -10,8 +10,11 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from megatron_lite.checkpoint.store import write_checkpoint
+from megatron_lite.config.load import read_train_request
+from megatron_lite.convert.fitting import behaviour
 from megatron_lite.convert.megatron_args import read_args
 from megatron_lite.convert.sources import find_megatron, open_source
+from megatron_lite.model.tensors import tensor_specs
 from megatron_lite.runtime.errors import UserError
 from tests.convert import megatron_files as files
 from tests.convert.models import (
@@ -156,6 +159,7 @@ def test_a_gpt_in_pipeline_stages(chunks, renames, gpt2, tmp_path):
     write_stages(gpt2, tmp_path / "in", chunks, renames)
     assert convert(tmp_path / "in", tmp_path / "out") == 0
     assert gap(load_hf(tmp_path / "out"), gpt2) < 1e-6
+    assert open_source(str(tmp_path / "in")).progress is None
 
 
 def test_a_tied_gpt_goes_to_layer_files_as_megatron_cuts_it(gpt2, tmp_path):
@@ -300,6 +304,25 @@ def test_nvidias_vocabulary_comes_from_the_tokenizer(copy_of, tokenizer_flags, t
     assert "Pass --tokenizer-model" in refusal(capsys, folder, tmp_path / "out")
     assert convert(folder, tmp_path / "out", "hf", *tokenizer_flags) == 0
     assert len(stored_tensors(tmp_path / "out")["lm_head.weight"]) == 300
+
+
+def test_another_file_under_the_name_of_the_runs_tokenizer_is_not_used(reference_data, copy_of):
+    folder = copy_of("mds-tp2")
+    (folder / "global_step2/tokenizer").mkdir()
+    for file, size in [("megatron/tokenizer.model", 300), ("llama2-tokenizer.model", None)]:
+        shutil.copyfile(reference_data / file, folder / "global_step2/tokenizer/tokenizer.model")
+        assert getattr(open_source(str(folder)).tokenizer(), "vocab_size", None) == size
+
+
+@pytest.mark.parametrize("options", [LLAMA | {"num_key_value_heads": 2}, {"openai_gelu": True}])
+def test_the_printed_flags_describe_the_written_model(options, tmp_path, capsys):
+    write_checkpoint(RandomModel(**options), tmp_path / "run", None)
+    assert convert(tmp_path / "run", tmp_path / "out", "megatron") == 0
+    words = capsys.readouterr().out.splitlines()[0].partition("Load it with:")[2].split()
+    config = read_train_request([*words, "--vocab-size", "300"]).config().model
+    written = open_source(str(tmp_path / "out")).model_config
+    assert behaviour(config) == behaviour(written) and tensor_specs(config) == tensor_specs(written)
+    assert config.padded_vocab_size(1) == 384
 
 
 def test_the_tracker_or_a_flag_chooses_the_step(copy_of, tmp_path, capsys):

@@ -37,7 +37,7 @@ def continued(model, text, save, **options):
 def samples(arguments, split, numbers):
     """The inputs and labels that the run will read."""
     plan = prepare_run(read_train_request(arguments), 2 if "--pipeline" in str(arguments) else 1)
-    batch = getattr(plan.datasets, split).read(numbers)
+    batch = getattr(plan.datasets, split).batch(numbers)
     return torch.as_tensor(batch.tokens).long(), torch.as_tensor(batch.labels).long()
 
 
@@ -138,9 +138,9 @@ def test_a_running_megatron_job_switches_to_us(reference_data, tmp_path, capsys)
     }
     arguments = job(write_corpus(tmp_path / "corpus"), run, {}, **flags)
     plan = prepare_run(read_train_request(arguments), 1)
-    batch = plan.datasets.train.read(range(4, 6))
+    batch = plan.datasets.train.batch(range(4, 6))
     train([*arguments, "--exit-interval", "3"])
-    assert "data order" in capsys.readouterr().err
+    log = capsys.readouterr().err
 
     (step,) = records(run)
     assert (step["iteration"], step["consumed_samples"], step["consumed_tokens"]) == (3, 6, 192)
@@ -160,6 +160,7 @@ def test_a_running_megatron_job_switches_to_us(reference_data, tmp_path, capsys)
     assert series(run, "iteration")[-1] == 10
     assert [path.name for path in run.glob("iter_*")] == ["iter_0000010"]
     assert all(path.read_bytes() == content for path, content in theirs.items())
+    assert "data order" in log
 
 
 def test_pruning_spares_megatrons_iter_folders(reference_data, tmp_path):

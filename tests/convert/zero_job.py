@@ -20,13 +20,7 @@ CASES = {
         "bf16": {"enabled": True},
         "data_types": {"grad_accum_dtype": "fp32"},
     },
-    "stage 3": {
-        "zero_optimization": {
-            "stage": 3,
-            "sub_group_size": 5000,
-            "leaf_module": {"classes": ["Parameters"]},
-        }
-    },
+    "stage 3": {"zero_optimization": {"stage": 3, "sub_group_size": 5000}},
 }
 
 
@@ -40,12 +34,13 @@ class Parameters(torch.nn.Module):
             module = self
             for step in path:
                 if not hasattr(module, step):
-                    module.add_module(step, torch.nn.Module())
+                    module.add_module(step, Parameters({}))
                 module = getattr(module, step)
             module.register_parameter(last, torch.nn.Parameter(tensor.clone()))
 
     def forward(self):
-        return sum(parameter.float().sin().sum() for parameter in self.parameters())
+        own = sum(parameter.float().sin().sum() for parameter in self.parameters(recurse=False))
+        return own + sum(child() for child in self.children())
 
     def load_state_dict(self, saved, strict=True):
         return super().load_state_dict(files.flatten(saved), strict)
@@ -54,6 +49,7 @@ class Parameters(torch.nn.Module):
 def main(folder):
     deepspeed.init_distributed()
     start = files.load(folder / "start/global_step0/mp_rank_00_model_states.pt")
+    start["args"].optimizer = "adamw"
     tensors = files.flatten(start["module"])
     for case, settings in CASES.items():
         loads = case == "stage 1"
