@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -137,6 +138,8 @@ def _quantization(recipe: Recipe, dtype: "torch.dtype | str") -> Any:
     from transformers import BitsAndBytesConfig
 
     if recipe.quantize == "8bit":
+        # It warns at every matmul of every step that it casts the input to fp16.
+        logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(
         load_in_4bit=True,
@@ -166,10 +169,10 @@ def _refuse_missing(recipe: Recipe, report: Mapping[str, Any]) -> None:
 @contextmanager
 def _explained(recipe: Recipe) -> Iterator[None]:
     from safetensors import SafetensorError
-    from transformers.utils import logging
+    from transformers.utils import logging as output
 
-    had_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()  # Every rank would draw its own.
+    had_bars = output.is_progress_bar_enabled()
+    output.disable_progress_bar()  # Every rank would draw its own.
     try:
         yield
     except (OSError, ValueError, KeyError, ImportError, RuntimeError, SafetensorError) as error:
@@ -183,4 +186,4 @@ def _explained(recipe: Recipe) -> Iterator[None]:
         raise UserError(f"transformers cannot load {recipe.location}{how}: {reason}") from error
     finally:
         if had_bars:
-            logging.enable_progress_bar()
+            output.enable_progress_bar()

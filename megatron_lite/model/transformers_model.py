@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -49,20 +49,17 @@ class TransformersModel(TrainableModel):
         for module in network.modules():
             if type(module) is nn.Linear:
                 module.__class__ = Linear
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                # Validation would repack 4-bit weights into a form that has no backward pass.
-                module.support_avx512bf16_for_cpu = False
         prepare_experts(network, dtype)
 
         self._batch: MicroBatch | None = None  # while the network runs, until its output layer has
         self._losses: tuple[Tensor, Tensor] | None = None
         takes_positions = "position_ids" in inspect.signature(bare.forward).parameters
-        network.eval()
+        self.eval()
         device = next(embedding.parameters()).device
         self.chunks_loss = self._has_plain_output(head, device)
         self.packs = takes_positions and self._keeps_documents_apart(embedding, device)
         self._told_of_unpacking = False
-        network.train()
+        self.train()
         if head is not None:
             head.register_forward_pre_hook(self._keep_counted)
             head.forward = lambda hidden, plain=head.forward: self._output(head, plain, hidden)
@@ -89,6 +86,15 @@ class TransformersModel(TrainableModel):
             total, losses = _cross_entropy(logits, batch)
         self._batch = self._losses = None
         return total + self._router_losses(output, batch), losses
+
+    def train(self, mode: bool = True) -> Self:
+        """On a CPU bitsandbytes would validate with other arithmetic than it trains with, and
+        repack 4-bit weights into a form that has no backward pass. Its layers have no dropout.
+        """
+        super().train(mode)
+        for module in self.modules():
+            module.training |= type(module).__module__.startswith("bitsandbytes.")
+        return self
 
     def blocks(self) -> list[nn.Module]:
         found: dict[str, nn.Module] = {}

@@ -81,8 +81,6 @@ def test_a_base_model_learns_chatml_tokens_under_lora(tmp_path, architecture):
 def test_qlora_trains_over_really_quantized_weights(tmp_path, bits):
     folder, run = save_tiny(tmp_path / "model", "llama"), tmp_path / "run"
     options = {"lora_rank": 4, "lr": 0.02, "quantize": bits, "export_hf": True}
-    if bits == "8bit":  # LLM.int8() picks its outlier columns from the whole micro-batch.
-        options |= {"no_packing": True, "micro_batch_size": 1}
     train(job(folder, run, exit_interval=2, **options))
     train(job(folder, run, **options))
     settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
