@@ -21,8 +21,12 @@ seconds_left=$(seconds_in "${TIME_LIMIT:-}")
 build_flags "$seconds_left" "$@"
 choose_ranks_per_host ""
 
-train "$PYTHON" -m torch.distributed.run --nproc-per-node "$RANKS_PER_HOST" \
-    --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 --
+# Left to itself, torchrun would give each rank one thread; the ranks divide the cores better.
+rank=("$PYTHON")
+[[ -n ${OMP_NUM_THREADS:-} ]] || rank=(env -u OMP_NUM_THREADS "$PYTHON")
+OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} train "$PYTHON" -m torch.distributed.run \
+    --nproc-per-node "$RANKS_PER_HOST" --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
+    --local-addr 127.0.0.1 --no-python -- "${rank[@]}"
 if needs_more_time; then
     echo "The run is saved in $SAVE and not finished. Run the same command to go on." >&2
 fi

@@ -81,8 +81,8 @@ def _number(environment: Mapping[str, str], name: str) -> int:
 
 
 def export_rendezvous(launch: Launch) -> None:
-    """Set the five variables that torch and DeepSpeed read, so that neither has to guess."""
-    if launch.launcher == "none" or not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+    """Set the variables by which torch and DeepSpeed find several ranks, so neither guesses."""
+    if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         address, port = _agree_on_rendezvous(launch)
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=port)
     os.environ.update(
@@ -94,8 +94,6 @@ def export_rendezvous(launch: Launch) -> None:
 
 
 def _agree_on_rendezvous(launch: Launch) -> tuple[str, str]:
-    if launch.world_size == 1:
-        return LOOPBACK, str(free_port())
     address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if launch.local_size == launch.world_size:
         address = address or LOOPBACK

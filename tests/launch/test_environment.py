@@ -54,10 +54,6 @@ def test_slurms_ranks_meet_on_the_first_host_at_a_port_for_their_step(monkeypatc
     assert rendezvous(monkeypatch, STEP | {"MASTER_ADDR": "fast"}) == ("fast", port)
 
 
-def test_one_rank_ignores_a_stale_master(monkeypatch):
-    assert rendezvous(monkeypatch, {"MASTER_ADDR": "gone", "MASTER_PORT": "1"})[0] == "127.0.0.1"
-
-
 @pytest.mark.parametrize(
     ("environment", "message"),
     [
