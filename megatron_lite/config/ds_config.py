@@ -189,9 +189,10 @@ def _meaning(key: str, name: str, value: Any) -> Any:
 def _compare(name: str, meant: Any, given: Mapping[str, Any], read: Mapping[str, Any]) -> None:
     if read.get(name, meant) != meant:
         raise UserError("another of its keys says otherwise. Keep one.")
-    rivals = {"bf16": "fp16", "fp16": "bf16"}
-    if meant and name in rivals and given.get(rivals[name]):
-        name = rivals[name]
+    precisions = ("bf16", "fp16", "auto_precision")
+    rivals = [other for other in precisions if other != name and given.get(other)]
+    if meant and name in precisions and rivals:
+        name = rivals[0]
     elif given.get(name, meant) == meant:
         return
     value = given[name]

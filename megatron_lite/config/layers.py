@@ -58,9 +58,8 @@ class Layer:
 
     def over(self, beneath: "Layer") -> "Layer":
         values = translate(self.values, beneath.values)
-        replaced = {
-            name for group in _ALTERNATIVES if any(map(values.get, group)) for name in group
-        }
+        chosen = {name for name, value in values.items() if value or type(value) in (int, float)}
+        replaced = {name for group in _ALTERNATIVES if chosen.intersection(group) for name in group}
         kept = {name: value for name, value in beneath.values.items() if name not in replaced}
         return Layer(kept | values, beneath.unimplemented | self.unimplemented)
 
@@ -70,7 +69,7 @@ def flag_layer(argv: Sequence[str], command: str, problems: Problems) -> Layer:
     ours: list[str] = []
     words = ours
     for word in argv:
-        if not word.startswith("--"):
+        if not re.match(r"--[A-Za-z]", word):
             words.append(word)
             continue
         typed, equals, value = word.partition("=")
@@ -126,8 +125,6 @@ def _options_by_spelling() -> dict[str, Option]:
 
 def _convert(found: Option, setting: Setting) -> Any:
     value: Any = setting.value
-    if value is None and not found.is_optional:
-        raise UserError(f"{found.name} has no value. Give one, or remove the line.")
     if found.kind is bool:
         value = _TRUTHS.get(str(value).lower(), value)
     elif found.name == "split" and isinstance(value, list):

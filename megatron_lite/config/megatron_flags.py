@@ -37,9 +37,10 @@ _NO_EFFECT = _by_name({
     "--recompute-granularity covers every layer": """
         recompute-method= recompute-num-layers= checkpoint-num-layers=""",
     "dropout is seeded from the step": "no-load-rng no-save-rng",
-    "use --profile-steps": "profile?",
+    "use --profile-steps": "profile? profile-step-start= profile-step-end= use-pytorch-profiler",
+    "there are no experts": "topk= expert-interval=",
     "not logged": "log-num-zeros-in-grad",
-    "unused in Megatron too": "no-load-lr-state timescale= expert-interval=",
+    "unused in Megatron too": "no-load-lr-state timescale=",
     "files are always blended and shuffled": "blend-sample-in-corpus shuffle-sample-in-corpus",
 })  # fmt: skip
 NO_EFFECT = {name.rstrip("=?"): reason for name, reason in _NO_EFFECT.items()}
@@ -69,7 +70,6 @@ REFUSED = _by_name({
 # Accepted only with values that leave things as they are here.
 ONLY: dict[str, tuple[tuple[str, ...], str]] = {
     "num_experts": (("1",), _NO_EXPERTS),
-    "topk": (("1",), _NO_EXPERTS),
     "expert_model_parallel_size": (("1",), _NO_EXPERTS),
     "ds_sequence_parallel_size": (("1",), "use --tensor-model-parallel-size for long sequences"),
     "context_parallel_size": (("1",), "use --tensor-model-parallel-size for long sequences"),
@@ -95,10 +95,12 @@ def judge(given: Mapping[str, Sequence[str]], problems: Problems) -> dict[str, s
             if len(words) not in counts:
                 problems.add(f"{typed}: that flag takes {'one' if 1 in counts else 'no'} value.")
             accepted[name] = NO_EFFECT[name]
+        elif name.startswith("moe_"):  # --num-experts above 1 is refused, so these are idle.
+            accepted[name] = NO_EFFECT["topk"]
         elif name in ONLY and len(words) == 1 and words[0] in ONLY[name][0]:
             accepted[name] = "always so"
         else:
-            reason = ONLY[name][1] if name in ONLY else REFUSED.get(name, _NO_EXPERTS)
+            reason = ONLY[name][1] if name in ONLY else REFUSED[name]
             problems.add(f"{typed} is not supported, and would change the run: {reason}.")
     return accepted
 

@@ -28,13 +28,15 @@ def preset_names() -> list[str]:
 
 def read_settings(path: Path, sections: Collection[str] = ()) -> list[Setting]:
     """The file's keys. They may stand at the top, or under a heading that is one of `sections`."""
+    text = read_text(path, "--config")
     try:
-        root = yaml.compose(read_text(path, "--config"), yaml.SafeLoader)
+        root = yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or getattr(error, "reason", "nested too deeply")
-        raise UserError(f"{place}: this is not valid YAML ({problem}).") from None
+        hint = " Replace its no-break spaces with plain ones." if "\xa0" in text else ""
+        raise UserError(f"{place}: this is not valid YAML ({problem}).{hint}") from None
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold `option: value` lines, such as `num_layers: 12`.")
     settings = list(_settings(root, path, sections))
@@ -63,5 +65,7 @@ def _settings(
             raise UserError(f"{place}: YAML tags are not read. Write {name}'s plain value.")
         if isinstance(node, yaml.SequenceNode):
             yield Setting(name, [item.value for item in items], place)
+        elif not node.value and not node.style:  # `save:` from an unset variable must not pass.
+            raise UserError(f"{place}: {name} has no value. Give one, or remove the line.")
         else:
             yield Setting(name, None if node.tag.endswith(":null") else node.value, place)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_lite.config.batch import BatchConfig
+from megatron_lite.config.schedule import ScheduleConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import UserError
 
@@ -128,7 +129,11 @@ def build_schedule(
         return Schedule(curve, config.batch)
     known = {name: saved[name] for name in dataclasses.asdict(curve) if name in saved}
     stored = dataclasses.replace(curve, **known)
-    curve = _reconcile(config, curve, stored)
+    if not config.schedule.override_opt_param_scheduler:
+        if config.schedule.cooldown_iters or (curve.is_endless and stored.is_endless):
+            # The run's new length is no reason to stretch the saved curve.
+            curve = _from_flags(config, total_samples, stored.lr_decay_steps)
+        curve = _reconcile(config.schedule, curve, stored)
     _check(curve)
     schedule = Schedule(curve, config.batch)
     old, new = Schedule(stored, config.batch).lr(position), schedule.lr(position)
@@ -137,7 +142,7 @@ def build_schedule(
     return schedule
 
 
-def _from_flags(config: TrainConfig, total_samples: int) -> Curve:
+def _from_flags(config: TrainConfig, total_samples: int, saved_length: float = 0) -> Curve:
     flags, batch = config.schedule, config.batch
     size, style = batch.global_batch_size, flags.lr_decay_style
 
@@ -149,7 +154,7 @@ def _from_flags(config: TrainConfig, total_samples: int) -> Curve:
     if not (batch.train_iters or batch.epochs):
         run = run or samples(tokens=batch.train_tokens)
     decay = samples(flags.lr_decay_iters, flags.lr_decay_samples, flags.lr_decay_tokens)
-    decay = decay or run or total_samples
+    decay = decay or saved_length or run or total_samples
     warmup = samples(flags.lr_warmup_iters, flags.lr_warmup_samples, flags.lr_warmup_tokens)
     extra: dict[str, Any] = {}
     if style == "WSD":
@@ -183,23 +188,15 @@ def _from_flags(config: TrainConfig, total_samples: int) -> Curve:
     )
 
 
-def _reconcile(config: TrainConfig, given: Curve, stored: Curve) -> Curve:
-    flags = config.schedule
-    if flags.override_opt_param_scheduler:
-        return given
+def _reconcile(flags: ScheduleConfig, given: Curve, stored: Curve) -> Curve:
     if flags.cooldown_iters:
-        # A cool-down branches off the saved curve, whose lengths came from the old run's.
         fields = dataclasses.asdict(given)
         cooldown = {name: fields[name] for name in fields if name.startswith("cooldown_")}
         stored = dataclasses.replace(stored, **cooldown)
-    harmless = {"lr_decay_steps"} if given.is_endless and stored.is_endless else set()
-    if flags.cooldown_iters:
-        harmless = {name for name in dataclasses.asdict(given) if name.endswith(_LENGTHS)}
     differences = "; ".join(
         f"{field.metadata['flags']}: {_show(old)} in the checkpoint, {_show(new)} now"
         for field in dataclasses.fields(Curve)
         if (old := getattr(stored, field.name)) != (new := getattr(given, field.name))
-        and field.name not in harmless
     )
     if differences and not flags.use_checkpoint_opt_param_scheduler:
         raise UserError(
@@ -213,9 +210,6 @@ def _reconcile(config: TrainConfig, given: Curve, stored: Curve) -> Curve:
             "--use-checkpoint-opt_param-scheduler keeps the saved schedule (%s).", differences
         )
     return stored
-
-
-_LENGTHS = ("_steps", "_samples")
 
 
 def _show(value: Any) -> str:

@@ -125,7 +125,7 @@ def moving_average(values: np.ndarray, window: int) -> np.ndarray:
 def _dress(axes: Any, panel: Panel, x_axis: str) -> None:
     axes.set_title(panel.title, loc="left")
     axes.set_xlabel("seconds of training" if x_axis == "time" else x_axis)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(FuncFormatter(_short))
     axes.yaxis.set_major_formatter(FuncFormatter(_short))
     if panel.from_zero:

@@ -46,6 +46,12 @@ def test_a_flag_replaces_the_presets_way_of_saying_the_same():
     assert config.precision.fp16 and not config.precision.bf16 and not config.model.swiglu
 
 
+def test_a_zero_replaces_too(from_yaml):
+    assert from_yaml("lr_warmup_fraction: 0.1", "--lr-warmup-iters 0").values == {
+        "lr_warmup_iters": 0
+    }
+
+
 def test_a_saved_config_gives_the_same_run(from_yaml):
     config = resolved("--data-path 1 'a b' 2 c --split 9,1 --train-range-to-skip 2 3 --save 010")
     text = yaml.safe_dump({"format_version": 1, **flatten(config)})
@@ -82,7 +88,9 @@ def test_yaml_values_mean_what_was_typed(from_yaml, text, name, value):
         ("lr: 1\nlr: 2", "line 2: lr is set again"),
         ("norm_epsilon: 1\nlayernorm_epsilon: 2", "is set again"),
         ("lr: fast", "line 1: --lr must be a number"),
-        ("seed:", "seed has no value"),
+        ("save:", "save has no value"),
+        ("seed: null", "--seed must be a number"),
+        ("lr:\xa01\nseed: 2", "no-break spaces"),
         ("lr: 1\n\tseed: 2", "line 2: this is not valid YAML"),
         ("", "must hold `option: value` lines"),
         ("lr: {a: 1}", "not nested"),

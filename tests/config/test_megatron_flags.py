@@ -70,12 +70,13 @@ ACCEPTED = """
 --timescale 10 --zero-reduce-scatter --zero-reduce-bucket-size 1 --zero-contigious-gradients
 --num-experts 1 --topk 1 --expert-interval 2 --calculate-per-token-loss --use-checkpoint-args
 --weight-decay-incr-style constant --dataloader-type single --vocab-extra-ids 0
+--moe-loss-coeff 0.1 --profile-step-start 10
 """
 REFUSED = """
 --step-batch-size-schedule 0:768 --ds-sequence-parallel-size 2 --squared-relu --apply-layernorm-1p
 --apply-residual-connection-post-layernorm --no-position-embedding --fp32-residual-connection
 --embedding-weights-in-fp32 --fp16-lm-cross-entropy --fp8-e4m3 --fp8-hybrid
---init-method-xavier-uniform --num-experts 8 --num-experts 1 8 --topk 2 --moe-loss-coeff 0.1
+--init-method-xavier-uniform --num-experts 8 --num-experts 1 8
 --weight-decay-incr-style cosine --start-weight-decay 0.1 --end-weight-decay 0.2 --lr-finder --kd
 --mos --random-ltd --reset-iteration --skip-train --universal-checkpoint --dataloader-type cyclic
 --train-data-exact-num-epochs 2 --data-efficiency-curriculum-learning --vocab-extra-ids 100

@@ -177,6 +177,11 @@ def test_a_cool_down_from_any_checkpoint_starts_at_its_rate(line, step):
     assert schedule(flags, cooled.state()) == cooled  # and it can be resumed in its turn
 
 
+def test_a_cool_down_hides_no_other_change():
+    with pytest.raises(UserError, match="--lr-warmup"):
+        schedule(f"{COSINE} --lr-warmup-iters 20 --cooldown-iters 4", saved_by(COSINE))
+
+
 def test_a_cool_down_ends_at_its_own_rate():
     built = schedule("--lr-decay-style constant --cooldown-iters 4 --cooldown-lr 2e-4")
     assert rates(built, 101)[96::4] == [PEAK, 2e-4]

@@ -187,6 +187,14 @@ def test_after_a_resume_each_step_is_there_once(tmp_path, died_after, torn_bytes
     assert scalars(events, "lm-loss-validation/lm loss validation") == [(2, 2), (4, 2)]
 
 
+def test_zeros_left_by_a_crash_do_not_stop_a_resume(tmp_path):
+    run(tmp_path, range(1, 2))
+    with (tmp_path / "metrics.jsonl").open("ab") as file:
+        file.write(b'\0\0\0 2}\n{"iteration": 3}\n')
+    run(tmp_path, range(2, 3))
+    assert [row["iteration"] for row in rows(tmp_path) if "loss" in row] == [1, 2]
+
+
 def test_a_run_leaves_the_events_of_another_alone(tmp_path):
     flags = f"--tensorboard-dir {tmp_path}/shared"
     run(tmp_path / "a", range(1, 4), flags)

@@ -75,7 +75,7 @@ def test_listed_layouts_fit_and_the_first_can_be_pasted(dry_run):
     assert not plan["fits"] and len(times) > 3 and times == sorted(times)
     assert all(layout["memory_per_rank_gb"] < 40 for layout in plan["layouts"])
     assert "DOES NOT FIT" in text and "estimates" in text
-    best = dry_run(f"{line} {text.partition('The first is: ')[2].splitlines()[0]}")
+    best = dry_run(f"{line} {text.partition('the first is: ')[2].splitlines()[0]}")
     assert best["fits"] and best["seconds"] == times[0]
 
 

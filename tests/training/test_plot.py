@@ -71,7 +71,7 @@ def test_a_picture_is_written(tmp_path, monkeypatch):
         ("run --output a.jpg", "must end in"),
         ("run --labels a b", "one name for each"),
         ("run --x-axis samples", "no consumed_samples"),
-        ("broken.jsonl", "broken.jsonl, line 1"),
+        ("broken.jsonl", "passing over line 1"),
         ("empty.jsonl", "no loss yet"),
     ],
 )

@@ -1,5 +1,6 @@
 """A rank's peak memory, counted from what the engine keeps."""
 
+import json
 from dataclasses import dataclass
 
 from megatron_lite.config.train import TrainConfig
@@ -8,12 +9,13 @@ from megatron_lite.training.flops import Card
 from megatron_lite.training.planner.stages import Stage, micro_batches, stages_of
 
 GB = 2**30
-PROCESS_GB = 0.42  # Python with torch and DeepSpeed loaded
+PROCESS_GB = 0.4  # Python with torch and DeepSpeed loaded
 # Bytes of state for each parameter. An optimizer that is not listed is taken to be like Adam.
 _STATE_BYTES = {"sgd": 4, "adamw8bit": 2}
 _MUON_STATE_BYTES = 4
 # Elements on a CPU and on a card, as in model/loss.py and engine/settings.py, which import torch.
 CHUNK_LOGITS, BUCKET_ELEMENTS = (2**23, 2**28), (2**22, 2**26)
+_ALL_REDUCE_ELEMENTS = 500_000_000  # DeepSpeed's own
 
 
 @dataclass(frozen=True)
@@ -76,22 +78,30 @@ def _stage_memory(config: TrainConfig, world_size: int, card: Card | None, stage
     replicas = layout.data_parallel_size(world_size)
     size, shard = stage.size, stage.size / replicas
     state = _state_bytes(config, size, stage.layers * stage.layer_size) / replicas
+    activations = _activation_bytes(config, world_size, card, stage)
+    buffers, update = _buffer_bytes(config, card, stage), _update_bytes(config, card, size, shard)
     parts = {
         "weights": width * (shard if layout.zero_stage == 3 else size),
         "gradients": 4 * (size if layout.zero_stage == 1 else shard),
         "optimizer": 4 * shard + state,
-        "activations": _activation_bytes(config, world_size, card, stage),
-        "buffers": _buffer_bytes(config, world_size, card, stage),
+        "activations": activations,
     }
+    # An offloading optimizer has gradients of its own, and stages the new weights.
+    staging = (4 + width) * shard if layout.offload_optimizer else 0
     host = 0.0
     if card is None:
-        parts["process"] = PROCESS_GB * GB
-    elif layout.offload_optimizer:
-        host += parts.pop("optimizer") + 4 * shard
-        if layout.zero_stage > 1:
-            del parts["gradients"]
-    if card and layout.offload_param:
-        host += parts.pop("weights")
+        # The heap keeps what is freed, in pieces too small for the update's flat copies. The
+        # holes come to about one fp32 copy of the weights.
+        parts |= {"buffers": buffers + update + staging, "process": PROCESS_GB * GB + 4 * size}
+        if config.checkpoint.save and config.checkpoint.save_interval:
+            parts["saving"] = checkpoint_gb(config) * GB / world_size
+    else:
+        parts["buffers"] = max(buffers, update - activations)  # The passes are over by the update.
+        if layout.offload_optimizer:
+            host += parts.pop("optimizer") + staging
+            host += parts.pop("gradients") if layout.zero_stage > 1 else 0
+        if layout.offload_param:
+            host += parts.pop("weights")
     return Memory({name: value / GB for name, value in parts.items()}, host / GB)
 
 
@@ -108,6 +118,8 @@ def _activation_bytes(
         whole += 2 * hidden * (1 if card else width)
     if card is None and model.normalization == "rmsnorm":
         whole += 2 * hidden * (8 - width)  # Its unfused form keeps two fp32 copies.
+    if card is None and width == 2:  # Most CPUs attend in fp32.
+        whole += 4 * (queries + keys)
     if card is None and model.attention_dropout:  # No fused kernel: scores, mask and their product.
         whole += 12 * config.batch.seq_length * model.num_attention_heads / tensor
     products = 3 * hidden + queries + 2 * keys + (2 if model.swiglu else 1) * inner
@@ -118,14 +130,29 @@ def _activation_bytes(
     return per_token * config.batch.micro_batch_size * config.batch.seq_length
 
 
-def _buffer_bytes(config: TrainConfig, world_size: int, card: Card | None, stage: Stage) -> float:
+def _buffer_bytes(config: TrainConfig, card: Card | None, stage: Stage) -> float:
     """The loss's chunk of logits and weight gradient, and what is on its way between ranks."""
     layout, width = config.parallel, weight_bytes(config, card)
     rows = stage.output_size / config.model.hidden_size
     tokens = config.batch.micro_batch_size * config.batch.seq_length
     logits = min(tokens * rows, max(CHUNK_LOGITS[card is not None], 256 * rows))
     total = (4 + width) * (logits + stage.output_size)
-    total += 2 * 4 * min(BUCKET_ELEMENTS[card is not None], stage.size)
-    if layout.zero_stage == 3:  # gathered: the block at work and the next, and its gradient
+    if layout.zero_stage > 1:
+        tuning = json.loads(layout.zero_tuning or "{}")
+        bucket = tuning.get("reduce_bucket_size", BUCKET_ELEMENTS[card is not None])
+        total += 2 * 4 * min(bucket, stage.size)
+    if layout.zero_stage == 3:  # gathered: the block at work, its gradient, and the next block
         total += width * (3 * stage.layer_size + stage.output_size)
     return total
+
+
+def _update_bytes(config: TrainConfig, card: Card | None, size: int, shard: float) -> float:
+    """The flat copy of the gradients that DeepSpeed makes, to sum them or to step."""
+    layout = config.parallel
+    if layout.offload_optimizer:
+        return 0
+    if layout.zero_stage == 3:
+        return 4 * min(shard, 4 * BUCKET_ELEMENTS[card is not None])
+    if layout.zero_stage == 1 and weight_bytes(config, card) == 2 and not config.precision.fp16:
+        return 4 * min(size, _ALL_REDUCE_ELEMENTS)
+    return 4 * shard

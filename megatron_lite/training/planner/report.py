@@ -201,7 +201,7 @@ def _layout_lines(facts: dict[str, Any]) -> list[str]:
     return [
         f"Layouts that fit on {cards}, best first ({len(rows)} of {len(layouts)}):",
         format_table(header, rows),
-        f"The first is: {' '.join(best)}",
+        f"In place of your layout flags, the first is: {' '.join(best)}",
     ]
 
 

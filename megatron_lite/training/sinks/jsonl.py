@@ -1,6 +1,7 @@
 """metrics.jsonl: one object for each logged step and each evaluation."""
 
 import json
+import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,12 +13,15 @@ from megatron_lite.runtime.errors import UserError
 from megatron_lite.training.sinks.append import AppendFile
 from megatron_lite.training.sinks.entry import Entry, Sink
 
+logger = logging.getLogger(__name__)
+
 FILE_NAME = "metrics.jsonl"
 FORMAT_VERSION = 1
 
 
 def read_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each object, with the offset at which its line ends. A torn last line is passed over."""
+    """Each object, with the offset at which its line ends. Torn lines are passed over."""
+    has_warned = False
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if not line.strip():
@@ -27,12 +31,14 @@ def read_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
             except orjson.JSONDecodeError:
                 row = None
             if not isinstance(row, dict) or not isinstance(row.get("iteration"), int):
-                if row is None and not file.read().strip():
-                    return
-                raise UserError(
-                    f"{path}, line {number}: this is not an object with an iteration. "
-                    "Remove the line, or move the file aside."
-                )
+                if line.endswith(b"\n") and not has_warned:
+                    has_warned = True
+                    logger.warning(
+                        "%s: passing over line %d and others like it, which hold no step.",
+                        path,
+                        number,
+                    )
+                continue
             if row.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
                 raise UserError(
                     f"{path}, line {number}: format_version is {row['format_version']}, and this "

@@ -23,6 +23,8 @@ TAGS = {
     "loss_scale": "loss-scale/loss-scale",
     "grad_norm": "grad-norm/grad-norm",
     "params_norm": "params-norm/params-norm",
+    "exp_avg_norm": "optimizer/momentum_l2",
+    "exp_avg_sq_norm": "optimizer/variance_l2",
     "world_size": "world-size/world-size",
     "seq_length": "seqlen/actual_seq_length",
     "seconds_per_step": "iteration-time/iteration-time",

@@ -13,6 +13,8 @@ KEYS = {
     "grad_norm": ("loss/grad_norm", "training/grad-norm"),
     "loss_scale": ("loss/loss_scale",),
     "params_norm": ("loss/params_norm", "training/params-norm"),
+    "exp_avg_norm": ("optimizer/momentum_l2",),
+    "exp_avg_sq_norm": ("optimizer/variance_l2",),
     "lr": ("learning-rate/learning-rate",),
     "batch_size": ("training/batch_size",),
     "examples": ("training/examples",),
