@@ -114,12 +114,16 @@ def output_of(logs):
     return "".join(path.read_text() for path in sorted(logs.glob("*.log")))
 
 
-def train_on_ranks(count, jobs, folder, script=ROOT / "tests" / "run_jobs.py"):
+def run_on_ranks(count, jobs, folder, script=ROOT / "tests" / "run_jobs.py", environment=None):
     """Several jobs in one launch, since starting the processes is most of the cost."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    statuses = finish(start_ranks(count, [folder / "jobs.json"], folder, script))
-    assert statuses == [0] * count, output_of(folder)
+    return finish(start_ranks(count, [folder / "jobs.json"], folder, script, environment))
+
+
+def train_on_ranks(count, jobs, folder, script=ROOT / "tests" / "run_jobs.py", environment=None):
+    statuses = run_on_ranks(count, jobs, folder, script, environment)
+    assert statuses == [0] * count, output_of(folder)[-6000:]
 
 
 def records(run, key="loss"):

@@ -1,5 +1,6 @@
 """One training step and one evaluation pass, with the same result under every layout."""
 
+import gc
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -108,6 +109,7 @@ class Engine:
 
     def close(self) -> None:
         self._passes.engine.destroy()
+        gc.unfreeze()  # `start_deepspeed` hid the model from the collector.
 
     def _counted_here(self, losses: list[torch.Tensor]) -> NDArray[np.float64]:
         """Token losses on the host. Tensor ranks all have them, so only the first keeps them."""

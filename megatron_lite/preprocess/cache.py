@@ -14,7 +14,6 @@ from megatron_lite.config.options import build as build_config
 from megatron_lite.config.preprocess import MAX_RECORD_MB, ReadingConfig
 from megatron_lite.data.indexed import Sidecar
 from megatron_lite.preprocess.job import RULES_VERSION, Job, describe_skips, usable_cores
-from megatron_lite.preprocess.locks import held
 from megatron_lite.preprocess.parts import stamp
 from megatron_lite.preprocess.sources import (
     Dataset,
@@ -25,6 +24,7 @@ from megatron_lite.preprocess.sources import (
 )
 from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, sync, write_json
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.locks import held
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import digest
 

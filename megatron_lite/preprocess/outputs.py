@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from megatron_lite.data.indexed import SUFFIXES, beside
-from megatron_lite.preprocess.locks import held
 from megatron_lite.runtime.atomic import PARTIAL_SUFFIX
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.locks import held
 
 
 def output_prefix(name: str) -> Path:

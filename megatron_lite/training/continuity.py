@@ -64,6 +64,11 @@ def check_continuity(start: Start, config: TrainConfig) -> None:
         _check_optimizer(start, config.optimizer.optimizer, problems)
     problems.raise_if_any()
 
+    if start.progress.iteration and start.progress.data is None:
+        logger.warning(
+            "The data order is not carried over: ours differs from Megatron's, so reading starts "
+            "afresh and samples that the run has seen may come again."
+        )
     if start.continues and changes:
         level = logging.WARNING if changes.keys() & _DEFINING else logging.INFO
         logger.log(level, "Changed since the checkpoint: %s", "; ".join(changes.values()))

@@ -43,6 +43,10 @@ def tokens_needed(config: TrainConfig) -> int | None:
     return BatchSchedule(batch).total_samples * batch.seq_length + 1
 
 
+def names_training_data(data: DataConfig) -> bool:
+    return any(getattr(data, name) for name in _TRAINING_SOURCES)
+
+
 def open_datasets(
     config: TrainConfig,
     tokenizer: Tokenizer | None,

@@ -21,7 +21,12 @@ from megatron_lite.runtime.errors import Problems, UserError, require, suggest
 from megatron_lite.tokenizer import Tokenizer, add_tokens, load_tokenizer
 from megatron_lite.training.batch_schedule import BatchSchedule
 from megatron_lite.training.continuity import check_continuity
-from megatron_lite.training.datasets import Datasets, open_datasets, tokens_needed
+from megatron_lite.training.datasets import (
+    Datasets,
+    names_training_data,
+    open_datasets,
+    tokens_needed,
+)
 from megatron_lite.training.export import check_export
 from megatron_lite.training.start import Start, choose_start
 
@@ -33,12 +38,17 @@ class RunPlan:
     config: TrainConfig  # resolved: nothing in it is left to be derived
     world_size: int
     tokenizer: Tokenizer | None
-    datasets: Datasets  # its training stream stands at the start's position
+    data: Datasets | None  # at the start's position; a dry run may have none
     batches: BatchSchedule
     schedule: Schedule
     start: Start
     # A transformers model: the start itself, or what our checkpoint's tensors are loaded over.
     base: Any = None
+
+    @property
+    def datasets(self) -> Datasets:
+        assert self.data is not None
+        return self.data
 
     def hub_details(self) -> dict[str, Any]:
         origin = self.base or self.start.source
@@ -69,17 +79,18 @@ def prepare_run(
         _add_faults_of_indexed_data(config, tokenizer, problems)
     problems.raise_if_any()
 
-    datasets = open_datasets(
-        config,
-        tokenizer,
-        tokens_needed=tokens_needed(config),
-        encoder_decoder=base is not None and base.encoder_decoder,
-    )
-    config = _with_vocabulary(config, datasets.tokenizer, start)
+    data = None
+    if names_training_data(config.data) or not request.dry_run:
+        encoder_decoder = base is not None and base.encoder_decoder
+        data = open_datasets(
+            config, tokenizer, tokens_needed=tokens_needed(config), encoder_decoder=encoder_decoder
+        )
+        tokenizer = data.tokenizer
+    config = _with_vocabulary(config, tokenizer, start)
     progress = start.progress
     batches = BatchSchedule(
         config.batch,
-        datasets.train.samples_per_epoch,
+        data.train.samples_per_epoch if data else None,
         start=(progress.iteration, progress.consumed_samples),
     )
     with problems.collect():
@@ -87,11 +98,13 @@ def prepare_run(
     with problems.collect():
         check_export(config, native=base is None)
     problems.raise_if_any()
-    schedule = build_schedule(config, batches.total_samples, progress.schedule)
-    if start.continues:
-        resumed = datasets.train.resume(progress.data, progress.consumed_samples)
-        datasets = dataclasses.replace(datasets, train=resumed)
-    return RunPlan(config, world_size, datasets.tokenizer, datasets, batches, schedule, start, base)
+    schedule = build_schedule(
+        config, batches.total_samples, progress.schedule, progress.schedule_samples
+    )
+    if data and start.continues:
+        resumed = data.train.resume(progress.data, progress.consumed_samples)
+        data = dataclasses.replace(data, train=resumed)
+    return RunPlan(config, world_size, tokenizer, data, batches, schedule, start, base)
 
 
 def _transformers_base(source: ModelSource, config: TrainConfig) -> Any:

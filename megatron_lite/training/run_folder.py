@@ -5,11 +5,10 @@ import socket
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import yaml
-from filelock import FileLock, Timeout
 
 from megatron_lite.checkpoint.housekeeping import remove_leftovers, set_aside
 from megatron_lite.config.options import flatten
@@ -19,6 +18,7 @@ from megatron_lite.parallel.mesh import Axis
 from megatron_lite.runtime.agreement import on_every_rank
 from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, write_text
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.locks import held
 from megatron_lite.training.start import LR_STATE_FILE, Start
 
 logger = logging.getLogger(__name__)
@@ -32,24 +32,21 @@ VISIBILITY_WAIT_SECONDS = 10  # for a network file system to show a new file
 @contextmanager
 def claimed(folder: Path, world: Axis) -> Iterator[None]:
     """Hold the folder against other jobs. The system frees the lock when its process dies."""
-    lock = FileLock(folder / ".lock", timeout=LOCK_WAIT_SECONDS)
     probe = folder / world.from_first(f".probe-{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
 
     def take() -> None:
         with _as_save_problem(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            stack.enter_context(held(folder / ".lock", "the run folder", LOCK_WAIT_SECONDS))
             remove_leftovers(folder)
             probe.mkdir()
 
-    try:
+    with ExitStack() as stack:
         on_every_rank(world, take if world.rank == 0 else lambda: None)
         on_every_rank(world, lambda: _write_into(probe, world.rank))
         if world.rank == 0:
             remove_leftovers(folder)
         yield
-    finally:
-        lock.release()
 
 
 def _write_into(probe: Path, rank: int) -> None:
@@ -72,7 +69,7 @@ def _write_into(probe: Path, rank: int) -> None:
 def _as_save_problem(folder: Path) -> Iterator[None]:
     try:
         yield
-    except Timeout:
+    except TimeoutError:
         raise UserError(
             f"Another job is writing to --save {folder}. Stop it, or choose another folder."
         ) from None

@@ -1,0 +1,59 @@
+"""What only a real accelerator can show. scripts/gpu_check.sh runs these."""
+
+import math
+
+import pytest
+import torch
+
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.model.micro_batch import micro_batch
+from tests.model.test_decoder import PACKED, PLAIN
+from tests.reference import random_decoder, train_plainly
+from tests.support import LLAMA, VOCAB_SIZE, job, series, train, write_corpus
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("data") / "corpus")
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({}, 1e-4),
+        ({"zero_stage": 3, "offload_optimizer": True, "offload_param": True}, 1e-4),
+        ({"bf16": True}, 0.01),
+        ({"bf16": True, "compile": True, "zero_stage": 2, "optimizer": "muon"}, 0.01),
+        ({"fp16": True, "loss_scale": 128}, 0.01),
+    ],
+    ids=str,
+)
+def test_a_resumed_run_equals_plain_pytorch_on_the_cpu(corpus, tmp_path, options, tolerance):
+    arguments = job(corpus, tmp_path, exit_interval=6, **options)
+    expected = train_plainly(arguments)
+    for _ in range(2):
+        train(arguments)
+    assert series(tmp_path) == pytest.approx(expected["loss"], abs=tolerance)
+
+
+def test_fp16_overflows_then_learns(corpus, tmp_path):
+    train(job(corpus, tmp_path, fp16=True, initial_loss_scale=2**24, train_iters=30))
+    assert series(tmp_path, "loss_scale")[-1] < 2**24
+    assert series(tmp_path, "valid_loss")[-1] < math.log(VOCAB_SIZE) - 0.1
+
+
+@pytest.mark.parametrize("batch", [PLAIN, PACKED], ids=["plain", "packed"])
+def test_forward_and_backward_never_wait_for_the_device(batch):
+    if not torch.cuda.is_available():
+        pytest.skip("only CUDA can report a synchronization")
+    config = ModelConfig(**LLAMA, vocab_size=50, attention_dropout=0)
+    model = random_decoder(config).to("cuda", torch.bfloat16)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        total, _ = model(micro_batch(batch, slice(None), torch.device("cuda")))
+        total.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert total.isfinite()
