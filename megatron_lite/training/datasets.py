@@ -44,7 +44,7 @@ def tokens_needed(config: TrainConfig) -> int | None:
 
 
 def names_training_data(data: DataConfig) -> bool:
-    return any(getattr(data, name) for name in _TRAINING_SOURCES)
+    return any(getattr(data, name) for name in TRAINING_SOURCES)
 
 
 def open_datasets(
