@@ -80,7 +80,7 @@ def test_listed_layouts_fit_and_the_first_can_be_pasted(dry_run):
 
 
 def test_too_few_cards_are_told_so(dry_run):
-    line = "--preset llama2-70b --world-size 32 --gpu-type l4 --seq-length 1000000"
+    line = "--preset llama2-70b --world-size 32 --gpu-type l4 --seq-length 500000"
     assert "No layout fits on 32 x l4" in dry_run(line, as_json=False)
 
 
@@ -96,7 +96,7 @@ def test_the_plan_agrees_with_the_run(dry_run, tmp_path, capsys):
     assert not (tmp_path / "run").exists() and "epochs" in plan["data"]
     train(flags)
     assert f"Training {plan['parameters']:,} parameters" in capsys.readouterr().err
-    saved = sum(path.stat().st_size for path in (tmp_path / "run").glob("iter_*/*"))
+    saved = sum(path.stat().st_size for path in (tmp_path / "run").glob("iter_*/**/*.safetensors"))
     assert plan["checkpoint_gb"] * GB == pytest.approx(saved, rel=0.03)
     assert dry_run(flags)["start_iteration"] == 4
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,8 +47,18 @@ def fitting_layouts(config: TrainConfig, world_size: int, card: Card) -> list[Ca
                 if memory <= USABLE_SHARE * card.memory_gb:
                     seconds = seconds_per_step(variant, world_size, card)
                     fitting.append(Candidate(variant, memory, seconds))
-        best += sorted(fitting, key=_rank)[:1]
-    return sorted(best, key=_rank)
+        best += sorted(fitting, key=_seconds)[:1]
+    return list(_without_needless_offload(sorted(best, key=_seconds)))
+
+
+def _without_needless_offload(fastest_first: list[Candidate]) -> Iterator[Candidate]:
+    seen = set()
+    for candidate in fastest_first:
+        layout = candidate.config.parallel
+        shape = (layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size)
+        if not (layout.offload_optimizer and shape in seen):
+            yield candidate
+        seen.add(shape)
 
 
 def _with(config: TrainConfig, micro_batch_size: int, recompute: Any) -> TrainConfig:
@@ -58,5 +69,5 @@ def _with(config: TrainConfig, micro_batch_size: int, recompute: Any) -> TrainCo
     )
 
 
-def _rank(candidate: Candidate) -> tuple[float, int]:
-    return candidate.seconds_per_step, candidate.config.parallel.zero_stage
+def _seconds(candidate: Candidate) -> float:
+    return candidate.seconds_per_step

@@ -61,7 +61,7 @@ def _arithmetic(plan: "RunPlan") -> dict[str, Any]:
         "iterations": batches.total_iterations,
         "samples": batches.total_samples,
         "tokens": batches.total_samples * batch.seq_length,
-        "data": plan.datasets.train.summary(to_read) if plan.datasets else None,
+        "data": plan.data.train.summary(to_read) if plan.data else None,
     }
 
 
@@ -108,8 +108,8 @@ def _lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
         "Ranks": _ranks(facts, config),
         "Batch": (
             "{global_batch_size:,} samples = {micro_batch_size} in a micro-batch x "
-            "{gradient_accumulation_steps:,} accumulated x {data_parallel_size:,} data-parallel "
-            "ranks; {tokens_per_step:,} tokens".format(**facts)
+            "{gradient_accumulation_steps:,} accumulated x {data_parallel_size:,} data-parallel; "
+            "{tokens_per_step:,} tokens".format(**facts)
         ),
         "Length": "{iterations:,} steps, {samples:,} samples, {tokens:,} tokens".format(**facts),
     }
@@ -162,7 +162,9 @@ def _estimate_rows(facts: dict[str, Any]) -> dict[str, str]:
         memory += f": {verdict} in the {_size(facts['usable_gb'])} usable on {facts['device']}"
     else:
         memory += f" on a CPU, {_size(facts['gpu_memory_per_rank_gb'])} on a GPU"
-    parts = ", ".join(f"{name} {_size(size)}" for name, size in facts["memory_parts_gb"].items())
+    parts = ", ".join(
+        f"{name} {_size(size)}" for name, size in facts["memory_parts_gb"].items() if size
+    )
     if facts["offloaded_per_rank_gb"]:
         parts += f"; {_size(facts['offloaded_per_rank_gb'])} more in host memory"
     device = f"{facts['world_size']:,} x {facts['time_device']}"

@@ -16,6 +16,7 @@ NETWORK_GBPS = 50.0  # a ring's rate between hosts
 HOST_LINK_GBPS = 20.0
 HOST_UPDATES_PER_SECOND = 5e8  # parameters that a rank's share of the CPU updates
 _HALF_SPEED_ELEMENTS = 2**19  # A card is half idle when a pass's activations are this few.
+_HOOK_COSTS = {1: 1.0, 2: 1.01, 3: 1.05}  # by ZeRO stage: DeepSpeed's work around each tensor
 _UNHIDDEN = 0.2  # of traffic that runs beside arithmetic
 
 
@@ -48,6 +49,7 @@ def _pass_seconds(config: TrainConfig, world_size: int, card: Card, stage: Stage
     busy = elements / (elements + _HALF_SPEED_ELEMENTS * tensor)
     rate = card.peak_tflops(config) * 1e12 * SHARE_OF_PEAK * busy
     arithmetic = tokens * (stage.layers * layer + 6 * stage.output_size) / rate
+    arithmetic *= _HOOK_COSTS[layout.zero_stage]
 
     width = weight_bytes(config, card)
     sums = stage.layers * (6 if layout.recompute_granularity == "full" else 4)
