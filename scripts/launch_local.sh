@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Train on this host, one rank for each device. docs/launching.md lists the variables.
 #
-#   MODEL=shakespeare-char SAVE=run RANKS_PER_HOST=2 scripts/launch_local.sh --train-data plays.txt
+#   MODEL=model.yaml SAVE=run TP=2 scripts/launch_local.sh --data-file-list list.txt
 set -euo pipefail
 
 CHECKOUT=${CHECKOUT:-$(cd "$(dirname "$0")/.." && pwd)}

@@ -120,6 +120,7 @@ def test_code_is_found_in_a_chat_reply(reply):
     assert Sandbox().run(problem.program(problem.completion_of(reply))).failure is None
 
 
+@pytest.mark.slow
 def test_the_canonical_solutions_pass(tmp_path, real):
     path, rows = real
     scores = score(tmp_path, path, [(row["task_id"], row["canonical_solution"]) for row in rows])

@@ -37,8 +37,8 @@ def start(launcher, arguments, log):
 @pytest.mark.parametrize(
     "launcher",
     [
-        "deepspeed",
         "mpiexec",
+        pytest.param("deepspeed", marks=slow),
         pytest.param("torchrun", marks=slow),
         pytest.param("script", marks=slow),
     ],

@@ -157,7 +157,7 @@ def test_no_other_ending_is_requeued(site, kind, flags, left, status):
 @pytest.mark.parametrize(
     ("kind", "name", "ranks"),
     [
-        ("local", "SIGTERM", 2),
+        pytest.param("local", "SIGTERM", 2, marks=pytest.mark.slow),
         ("slurm", "SIGTERM", 1),
         ("slurm", "SIGUSR1", 1),
         ("pbs", "SIGUSR1", 2),
