@@ -1,5 +1,6 @@
 """`megatron-lite convert`."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,8 @@ from megatron_lite.config.options import REQUIRED, flag, option
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.runtime.atomic import refuse_existing
 from megatron_lite.runtime.errors import Problems, UserError
+
+logger = logging.getLogger(__name__)
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -71,6 +74,7 @@ def run(argv: Sequence[str]) -> None:
     )
     if Path(source.description).resolve().is_relative_to(output.resolve()) and output.exists():
         raise UserError(f"--output {output} holds the input. Choose another.")
+    logger.info("Converting %s", source.description)
     settings: dict[str, Any] = {
         "overwrite": config.overwrite,
         "dtype": config.dtype and _DTYPES.get(config.dtype, config.dtype),

@@ -98,7 +98,7 @@ def cast(tensor: "Tensor", dtype: str | None, name: str) -> "Tensor":
 
 @dataclass
 class Fitted(ModelSource):
-    """`source` in `dtype`, with the zero biases and repeated heads that `model_config` adds."""
+    """`source` in `dtype`, with zero biases, repeated heads or fewer ids to fit `model_config`."""
 
     source: ModelSource
     model_config: ModelConfig
@@ -114,8 +114,8 @@ class Fitted(ModelSource):
         shape = self._specs[name].shape
         if name not in self._stored:
             return self.weight("head.norm.weight").new_zeros(shape)
-        tensor = cast(self.source.weight(name), self.dtype, name)
-        if shape == self._stored[name].shape:
+        tensor = cast(self.source.weight(name)[: shape[0]], self.dtype, name)
+        if len(tensor) == shape[0]:
             return tensor
         heads = tensor.unflatten(0, (self.source.model_config.kv_heads, -1))
         return heads.repeat_interleave(shape[0] // len(tensor), 0).flatten(0, 1)

@@ -245,7 +245,7 @@ def _write_as(kind: str, config: ModelConfig, activation: str | None) -> dict[st
     family = FAMILIES[kind]
     gelus = _TANH_GELU if config.openai_gelu else _EXACT_GELU
     gelu = activation if activation in gelus else gelus[0]
-    values = flatten(config) | {
+    values: dict[str, Any] = flatten(config) | {
         "ffn_hidden_size": config.ffn_size,
         "num_key_value_heads": config.kv_heads,
         "kv_channels": config.head_size,

@@ -94,7 +94,7 @@ def _read_layer_files(folder: Path, tensor_size: int, contents: Contents) -> Non
     files = folder.glob("layer_*-model_*-model_states.pt")
     numbers = sorted({int(path.name.split("-")[0].removeprefix("layer_")) for path in files})
     contents.ranks = [{} for _ in range(tensor_size)]
-    layer_files = []
+    layer_files: list[int] = []
     for number in numbers:
         names = [
             f"layer_{number:02}-model_{rank:02}-model_states.pt" for rank in range(tensor_size)

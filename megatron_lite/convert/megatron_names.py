@@ -69,15 +69,15 @@ class MegatronTensor:
 
         if self.split_axis is None:
             return pieces[0]
-        whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.split_axis)
         if len(self.rows) == 1:
+            whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.split_axis)
             return whole[: self.rows[name]]
         groups = self.groups or len(pieces)
-        shares = whole.unflatten(0, (groups, -1)).split(
-            [n // groups for n in self.rows.values()], 1
-        )
-        share = shares[list(self.rows).index(name)]
-        return share.clone(memory_format=torch.contiguous_format).flatten(0, 1)
+        if groups % len(pieces):  # NVIDIA can have more tensor ranks than key/value heads.
+            pieces = [torch.cat(pieces)]
+        sizes, which = [n // groups for n in self.rows.values()], list(self.rows).index(name)
+        shares = [piece.unflatten(0, (-1, sum(sizes))).split(sizes, 1)[which] for piece in pieces]
+        return torch.cat(shares).flatten(0, 1)
 
     def cut(self, ours: "list[Tensor]", ranks: int) -> "list[Tensor]":
         """The inverse: each tensor rank's piece, from our tensors in the order of `rows`."""

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_EMBEDDING, _OUTPUT = "word_embeddings.weight", "output_layer.weight"
 # The schedule's saved settings, and what older code called them.
 _SCHEDULE_KEYS = {
     "max_lr": "start_lr",
@@ -95,9 +96,8 @@ class MegatronSource(ModelSource):
                 "and save it there once."
             )
         # Megatron itself takes a release for weights alone, and counts from step 0.
-        is_release = self.path.name == "release" or not isinstance(
-            self.header.get("iteration"), int
-        )
+        iteration = self.header.get("iteration")
+        is_release = self.path.name == "release" or not isinstance(iteration, int)
         self.progress = None if is_release else _progress(self.header, self.args)
         info = self.header.get("universal_checkpoint_info") or {}
         self._stated_vocab_size: int | None = info.get("original_vocab_size")
@@ -115,7 +115,7 @@ class MegatronSource(ModelSource):
         self._weights = contents.ranks
         self._training_state = training_state
 
-        first = (contents.ranks or self._state[MASTER])[0].get("word_embeddings.weight")
+        first = (contents.ranks or self._state[MASTER])[0].get(_EMBEDDING)
         rows = first.shape[0] * len(contents.ranks or self._state[MASTER]) if first else 0
         padded = rows or self.args.get("padded_vocab_size", 0)
         self.model_config = read_args(self.args, self._vocab_size(padded), self.description)
@@ -132,11 +132,10 @@ class MegatronSource(ModelSource):
 
     def _check(self, ranks: Ranks) -> None:
         for tensors in ranks:
-            if self.model_config.tied:  # The last stage keeps a copy of the embedding.
-                tensors.pop("output_layer.weight", None)
+            copy = _OUTPUT if self.model_config.tied else None  # A last stage has its own.
             check_inventory(
                 self.description,
-                {name: tensor.shape for name, tensor in tensors.items()},
+                {name: tensor.shape for name, tensor in tensors.items() if name != copy},
                 {name: held.rank_shape(len(ranks)) for name, held in self._layout.items()},
             )
 
@@ -165,6 +164,16 @@ class MegatronSource(ModelSource):
         pieces = [rank[home].read() for rank in ranks]
         if held.split_axis is None and not all(piece.equal(pieces[0]) for piece in pieces[1:]):
             logger.warning("The tensor ranks' copies of %s differ. Rank 0's is used.", home)
+        if home == _EMBEDDING and self.model_config.tied:
+            copies = [
+                (rank[_OUTPUT], piece)
+                for rank, piece in zip(ranks, pieces, strict=True)
+                if _OUTPUT in rank
+            ]
+            if not all(copy.read().equal(piece) for copy, piece in copies):
+                logger.warning(
+                    "The output layer's copy of the tied embedding differs, and is not used."
+                )
         return held.extract(name, pieces)
 
     def weight(self, name: str) -> "Tensor":

@@ -44,7 +44,7 @@ def write_shards(
     """Write model.safetensors, or its shards and their index. Each tensor is made when needed."""
     # A shard's header comes first but is known last, so it gets room for every tensor's entry.
     room = 64 * (1 + sum(len(name) + 128 for name in tensors) // 64) + 56
-    pending = list(reversed(tensors))
+    pending = list(tensors)[::-1]
     shards: list[list[str]] = []
     total = 0
     while pending:
@@ -71,7 +71,7 @@ def write_shards(
     if len(shards) == 1:
         (folder / "shard-0").rename(folder / "model.safetensors")
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards):
         file_name = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         (folder / f"shard-{number}").rename(folder / file_name)

@@ -31,7 +31,7 @@ class _Written:
     strides: tuple[int, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = (self.storage, 0, self.shape, self.strides, False, OrderedDict())
+        arguments: Any = (self.storage, 0, self.shape, self.strides, False, OrderedDict())
         return torch._utils._rebuild_tensor_v2, arguments
 
 

@@ -1,7 +1,9 @@
 """The checks that a converted model passes before it appears. Each returns a line of the report."""
 
 import copy
+import hashlib
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import Tensor
 from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.convert.fitting import Fitted, cast, obstacles
 from megatron_lite.convert.hf_source import HfSource
-from megatron_lite.convert.stored import some
+from megatron_lite.convert.stored import raw_bytes, some
 from megatron_lite.model.streaming import streamed_logits
 from megatron_lite.model.tensors import tensor_specs
 from megatron_lite.runtime.errors import UserError
@@ -22,6 +24,8 @@ logger = logging.getLogger(__name__)
 # As a share of the largest logit. fp32 rounding stays far below, and a misplaced tensor far above.
 LOGIT_TOLERANCE = 2e-4
 _PROBE_TOKENS = 48
+# An embedding with more numbers than this takes part with its first rows, to bound the memory.
+EMBEDDING_LIMIT = 2**26
 
 
 def _failed(reason: str) -> UserError:
@@ -33,44 +37,48 @@ def compare_tensors(meant: ModelSource, written: ModelSource) -> str:
         raise _failed(f"the output lost {', '.join(lost)}")
     names = tensor_specs(meant.model_config)
     for name in names:
-        if not _same_bits(meant.weight(name), written.weight(name)):
+        if _digest(meant.weight(name)) != _digest(written.weight(name)):
             raise _failed(f"{name} was not read back as it was written")
     return f"Tensors: all {len(names)} were read back bit for bit, with none left over or missing."
 
 
-def _same_bits(first: Tensor, second: Tensor) -> bool:
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
-    return first.contiguous().view(torch.int16).equal(second.contiguous().view(torch.int16))
+def _digest(tensor: Tensor) -> tuple[Any, ...]:
+    """So that two large tensors are compared with one in memory at a time."""
+    return tensor.shape, tensor.dtype, hashlib.sha256(raw_bytes(tensor)).digest()
 
 
 def compare_logits(source: ModelSource, written: ModelSource, dtype: str | None) -> str:
     """Both sides run in fp32, a part at a time; transformers runs the one that it can."""
     config = source.model_config
     length = min(_PROBE_TOKENS, config.max_position_embeddings or _PROBE_TOKENS)
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(config.vocab_size, (1, length), generator=generator)
-    rounded = Fitted(source, config, dtype)
+    rows = min(config.vocab_size, EMBEDDING_LIMIT // config.hidden_size)
+    tokens = torch.randint(rows, (1, length), generator=torch.Generator().manual_seed(0))
+
+    def our_logits(side: ModelSource) -> Tensor:
+        cut = Fitted(side, replace(side.model_config, vocab_size=rows), dtype)
+        return streamed_logits(cut, tokens)
+
     if isinstance(written, HfSource):
-        ours, theirs = streamed_logits(rounded, tokens), _transformers_logits(written, tokens, None)
+        ours, theirs = our_logits(source), _transformers_logits(written, tokens, rows, dtype)
         sides = "our decoder on the input against transformers on the output"
     elif isinstance(source, HfSource):
-        ours, theirs = streamed_logits(written, tokens), _transformers_logits(source, tokens, dtype)
+        ours, theirs = our_logits(written), _transformers_logits(source, tokens, rows, dtype)
         sides = "transformers on the input against our decoder on the output"
     else:
-        ours, theirs = streamed_logits(rounded, tokens), streamed_logits(written, tokens)
+        ours, theirs = our_logits(source), our_logits(written)
         sides = "our decoder on both sides, as transformers reads neither"
     if not ours.isfinite().all():
         raise _failed("the model's logits are not finite (--no-verify converts it all the same)")
     difference = (ours - theirs).abs().max().item()
     if not difference <= LOGIT_TOLERANCE * max(1.0, ours.abs().max().item()):
         raise _failed(f"the logits differ by {difference:.2g} ({sides})")
-    rounding = f", with the weights of both rounded to {dtype}" * (dtype not in (None, "float32"))
-    return f"Logits: largest difference {difference:.1e} on {length} tokens ({sides}{rounding})."
+    sides += f", with the weights of both rounded to {dtype}" * (dtype not in (None, "float32"))
+    sides += f", over the first {rows:,} ids" * (rows < config.vocab_size)
+    return f"Logits: largest difference {difference:.1e} on {length} tokens ({sides})."
 
 
 @torch.no_grad()
-def _transformers_logits(source: HfSource, tokens: Tensor, dtype: str | None) -> Tensor:
+def _transformers_logits(source: HfSource, tokens: Tensor, rows: int, dtype: str | None) -> Tensor:
     """transformers' own model of the files, in which a module has its weights only as it runs."""
     import transformers
 
@@ -86,11 +94,14 @@ def _transformers_logits(source: HfSource, tokens: Tensor, dtype: str | None) ->
     if unmatched := sorted(set(names.values()) ^ set(source.tensors)):
         raise _failed(f"transformers and the files disagree about {some(unmatched)}")
 
+    by_token = (model.get_input_embeddings(), model.get_output_embeddings())
+    by_token[0].padding_idx = None  # It may lie beyond `rows`, and only matters to gradients.
+
     def fill(module: Any, _inputs: Any) -> None:
         for key, parameter in list(module.named_parameters(recurse=False)):
             name = names[parameter]
-            weight = cast(source.tensors[name].read(), dtype, name).float()
-            setattr(module, key, torch.nn.Parameter(weight))
+            weight = source.tensors[name].read()[: rows if module in by_token else None]
+            setattr(module, key, torch.nn.Parameter(cast(weight, dtype, name).float()))
 
     def empty(module: Any, _inputs: Any, _output: Any) -> None:
         for key in list(dict(module.named_parameters(recurse=False))):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from megatron_lite.checkpoint.source import Progress
 from megatron_lite.checkpoint.store import write_checkpoint
-from megatron_lite.convert import hf_names
+from megatron_lite.convert import hf_names, verify
 from megatron_lite.convert.export import export_hf
 from megatron_lite.convert.hf_source import HfSource
 from megatron_lite.convert.sources import open_source
@@ -137,6 +137,15 @@ def test_a_wrong_name_table_is_caught_by_transformers(to, llama, tmp_path, capsy
     assert "the logits differ by" in refusal(capsys, source, tmp_path / "out", to)
     assert convert(source, tmp_path / "out", to, "--no-verify") == 0
     assert "Logits: not compared" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("to", ["hf", "native"])
+def test_a_large_embedding_is_compared_by_its_first_rows(to, llama, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(verify, "EMBEDDING_LIMIT", 100 * 32)
+    edit_json(llama / "config.json", pad_token_id=299)
+    assert convert(llama, tmp_path / "out", to) == 0
+    assert "over the first 100 ids" in capsys.readouterr().out
+    assert len(open_source(str(tmp_path / "out")).weight("head.output.weight")) == 300
 
 
 def test_a_tensor_or_setting_that_changes_on_the_way_is_caught(tmp_path, monkeypatch):

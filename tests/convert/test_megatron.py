@@ -13,6 +13,7 @@ from megatron_lite.checkpoint.store import write_checkpoint
 from megatron_lite.config.load import read_train_request
 from megatron_lite.convert.fitting import behaviour
 from megatron_lite.convert.megatron_args import read_args
+from megatron_lite.convert.megatron_names import megatron_tensors
 from megatron_lite.convert.sources import find_megatron, open_source
 from megatron_lite.model.tensors import tensor_specs
 from megatron_lite.runtime.errors import UserError
@@ -189,6 +190,13 @@ def test_a_distributed_checkpoint_with_numbered_layers_and_an_optimizer(gpt2, tm
     assert gap(open_source(str(tmp_path / "iter_0000000")), gpt2) < 1e-4
 
 
+def test_more_tensor_ranks_than_key_value_heads():
+    config = RandomModel(num_key_value_heads=1).model_config
+    fused = megatron_tensors(config, 384)["layers.0.self_attention.query_key_value.weight"]
+    whole = torch.randn(48, 32)
+    assert fused.extract("layers.0.attention.key.weight", list(whole.chunk(2))).equal(whole[32:40])
+
+
 SIZES = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
 
 
@@ -304,6 +312,18 @@ def test_nvidias_vocabulary_comes_from_the_tokenizer(copy_of, tokenizer_flags, t
     assert "Pass --tokenizer-model" in refusal(capsys, folder, tmp_path / "out")
     assert convert(folder, tmp_path / "out", "hf", *tokenizer_flags) == 0
     assert len(stored_tensors(tmp_path / "out")["lm_head.weight"]) == 300
+
+
+def test_copies_that_drifted_apart_are_reported(gpt2, tmp_path, caplog):
+    write_stages(gpt2, tmp_path / "in", 1, {})
+    path = tmp_path / "in/release/mp_rank_01_001/model_optim_rng.pt"
+    saved = files.load(path)
+    for name in ("word_embeddings_for_head.weight", "language_model.encoder.final_layernorm.bias"):
+        saved["model"][name] += 1
+    files.save(saved, path)
+    assert gap(open_source(str(tmp_path / "in")), gpt2) < 1e-4
+    assert "tied embedding differs" in caplog.text
+    assert "copies of final_layernorm.bias differ" in caplog.text
 
 
 def test_another_file_under_the_name_of_the_runs_tokenizer_is_not_used(reference_data, copy_of):
