@@ -10,6 +10,7 @@ from typing import Any
 
 from megatron_lite.config import megatron_flags
 from megatron_lite.config.checks import EXCLUSIVE
+from megatron_lite.config.data import TRAINING_SOURCES
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.options import Option, flag, option, options_of
 from megatron_lite.config.spellings import Spellings, translate
@@ -22,7 +23,7 @@ from megatron_lite.runtime.errors import Problems, UserError, suggest
 _ALTERNATIVES = (
     *EXCLUSIVE,
     ("train_iters", "train_samples", "epochs", "train_tokens"),
-    ("data_file_list", "data_path", "data_args_path", "train_data", "train_data_path"),
+    TRAINING_SOURCES,
 )
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 

@@ -17,7 +17,7 @@ from megatron_lite.training.plot_data import Run
 
 MOST_POINTS = 1000
 _COLUMNS = 3
-_STYLE = {
+_STYLE: Any = {
     "text.parse_math": False,  # A $ in a run's name is a dollar sign.
     "axes.spines.top": False,
     "axes.spines.right": False,

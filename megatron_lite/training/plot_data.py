@@ -31,7 +31,8 @@ class Run:
 
     def series(self, key: str, x_axis: str) -> tuple[np.ndarray, np.ndarray]:
         """Where on the x axis each of this key's values lies, and the values."""
-        steps, values = self.columns.get(key, np.empty((0, 2))).T
+        points = self.columns.get(key, np.empty((0, 2)))
+        steps, values = points[:, 0], points[:, 1]
         if x_axis == "steps":
             return steps, values
         if _X_KEYS[x_axis] not in self.columns:

@@ -75,7 +75,7 @@ def _estimates(plan: "RunPlan", card: Card | None) -> dict[str, Any]:
         time_device, seconds = timed_on.name, seconds_per_step(config, world_size, timed_on)
     samples_left = max(plan.batches.total_samples - plan.start.progress.consumed_samples, 0)
     full_steps = samples_left / config.batch.global_batch_size
-    facts = {
+    facts: dict[str, Any] = {
         "flops_per_token": flops_per_token(config),
         "layers_by_stage": [stage.layers for stage in stages_of(config)],
         "checkpoint_gb": checkpoint_gb(config),

@@ -16,7 +16,7 @@ class Entry:
 
     def numbers(self) -> dict[str, float]:
         """The values that are known, with those of a dict under `key/name`."""
-        numbers = {}
+        numbers: dict[str, float] = {}
         for key, value in self.values.items():
             if isinstance(value, dict):
                 numbers |= {f"{key}/{name}": number for name, number in value.items()}
