@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.config.options import build, flatten
+from megatron_lite.config.options import build, flatten, options_of
 from megatron_lite.convert.fitting import obstacles
 from megatron_lite.convert.hf_attention import (
     ATTENTION_KEYS,
@@ -192,8 +192,9 @@ def read_config(stated: Mapping[str, Any], where: str) -> ModelConfig:
     if refused:
         settings = ", ".join(f"{key} = {value!r}" for key, value in refused.items())
         raise NoNativeForm(f"{where} has settings that our decoder cannot represent: {settings}.")
-    if not (config.num_layers and config.num_attention_heads and config.vocab_size):
-        raise UserError(f"config.json of {where} gives no layers, no heads or no vocabulary.")
+    sizes = (config.num_layers, config.num_attention_heads, config.vocab_size)
+    if not all(sizes) or not config.max_position_embeddings:
+        raise UserError(f"config.json of {where} gives no layers, heads, vocabulary or length.")
     return config
 
 
@@ -203,7 +204,7 @@ def _read_keys(
     activations = ("silu", "swish") if "swiglu" in family.always else _EXACT_GELU + _TANH_GELU
     values: dict[str, Any] = {}
     for key, (options, default) in family.keys.items():
-        value = stated.get(key, default)
+        value = _typed(key, stated.get(key, default), options.split()[0])
         for name in options.split():
             # Two dropouts that are one option of ours have to agree.
             if values.setdefault(name, value) != value:
@@ -213,6 +214,19 @@ def _read_keys(
     values["openai_gelu"] = values.pop("activation") in _TANH_GELU
     values["untie_embeddings_and_output_weights"] = not values.pop("tied")
     return values
+
+
+def _typed(key: str, value: Any, name: str) -> Any:
+    """A null must not fall through to our own default, which is Megatron's."""
+    option = options_of(ModelConfig).get(name)
+    if option is None:
+        return value
+    if value is None and (option.kind is bool or name.endswith("dropout")):
+        return option.kind()
+    try:
+        return option.convert(value)
+    except UserError:
+        raise UserError(f"{key} = {value!r}.") from None
 
 
 def other_keys(stated: Mapping[str, Any]) -> dict[str, Any]:

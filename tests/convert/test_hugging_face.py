@@ -96,6 +96,12 @@ def test_a_key_left_out_has_the_default_that_transformers_gives_it(family):
     assert vars(bare) | derived == vars(full) | derived
 
 
+def test_a_null_dropout_is_none_at_all_and_a_whole_number_may_have_a_point():
+    stated = {"model_type": "llama", "attention_dropout": None, "num_hidden_layers": 3.0}
+    config = read_config(stated, "")
+    assert (config.attention_dropout, config.num_layers) == (0, 3)
+
+
 def test_the_rope_keys_of_transformers_4_are_read_and_written(llama, tmp_path):
     scaling = {"type": "linear", "factor": 2.0}
     edit_json(llama / "config.json", rope_parameters=None, rope_theta=77, rope_scaling=scaling)
@@ -242,7 +248,8 @@ def test_a_truncated_shard_is_named(kept, llama, tmp_path, capsys):
         ({"num_hidden_layers": 1}, "has no place for: model.layers.1."),
         ({"intermediate_size": 64}, "gate_proj.weight is (48, 32), not (64, 32)"),
         ({"tie_word_embeddings": True}, "lm_head.weight differs from its embedding"),
-        ({"hidden_size": "wide"}, "config.json of"),
+        ({"hidden_size": "wide"}, "hidden_size = 'wide'"),
+        ({"rms_norm_eps": None}, "rms_norm_eps = None"),
     ],
 )
 def test_tensors_must_be_those_of_the_config(changes, message, llama, tmp_path, capsys):
