@@ -187,7 +187,7 @@ class PackedExamples:
     def _deal(self, epoch: int) -> tuple[Integers, Integers]:
         """The order of the rows, and for each example the one that takes its place."""
         # NumPy keeps a bit generator's raw stream fixed across versions, but not its shuffles.
-        draw = np.random.PCG64([self._seed, abs(epoch)]).random_raw
+        draw = np.random.PCG64([self._seed, epoch]).random_raw
         order = np.argsort(draw(self.samples_per_epoch), kind="stable")
         kind = (self._sizes, self._set_of)
         stand_ins = np.empty(len(self._sizes), np.int64)

@@ -17,6 +17,7 @@ from megatron_lite.model.transformers_model_experts import (
     prepare_experts,
     switch_losses,
 )
+from megatron_lite.runtime.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,8 @@ class TransformersModel(TrainableModel):
         self._start_token = bare.generation_config.decoder_start_token_id
         if self._start_token is None:
             self._start_token = getattr(bare.config, "decoder_start_token_id", None)
+        if bare.config.is_encoder_decoder and self._start_token is None:
+            raise UserError("The model names no decoder_start_token_id. Set it in config.json.")
         self._block_types = set(bare._no_split_modules or ())
         embedding, head = bare.get_input_embeddings(), bare.get_output_embeddings()
         tables = [head, *(m for m in bare.modules() if isinstance(m, nn.Embedding))]

@@ -50,7 +50,7 @@ def is_finetuning_data(config: TrainConfig) -> bool:
     if False in kinds and (finetuning.chat_template or finetuning.no_packing):
         raise UserError(
             "--chat-template and --no-packing are for chats, or prompts with responses, but "
-            f"{kinds[False]} holds plain text. Leave them out, or pass --response-template."
+            f"{kinds[False]} has no such rows. For plain text, leave them out."
         )
     return True in kinds
 

@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from megatron_lite import main
+from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.model.transformers_model import TransformersModel
 from tests.model.tiny_transformers import job, load, reference_loss, save_tiny
-from tests.preprocess.finetune.chats import sums
+from tests.preprocess.finetune.chats import sums, write_rows
 from tests.support import series, train, train_on_ranks, weights
 
 
@@ -59,6 +60,28 @@ def test_the_fast_paths_are_taken_where_they_are_exact(tmp_path, architecture, p
     model = TransformersModel(load(save_tiny(tmp_path, architecture)), torch.float32)
     assert (model.packs, model.chunks_loss) == (packs, chunks_loss)
     assert len(model.blocks()) == (4 if architecture == "t5" else 2)
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_plain_text_gives_the_native_decoders_loss(tmp_path, apart):
+    folder = save_tiny(tmp_path / "model", "llama")
+    text = write_rows(tmp_path / "text.jsonl", [{"text": row["prompt"]} for row in sums(60)])
+    options = {"train_data": text, "valid_data": None, "chat_template": None, "eval_iters": 0}
+    options |= {"seq_length": 32, "train_iters": 1, "split": "100,0"}
+    options |= {"reset_attention_mask": apart, "reset_position_ids": apart}
+    train(job(folder, tmp_path / "native", **options))
+    train(job(folder, tmp_path / "lora", lora_rank=2, **options))
+    assert series(tmp_path / "lora") == pytest.approx(series(tmp_path / "native"), abs=1e-5)
+
+
+def test_drawn_labels_are_the_same_with_and_without_the_chunked_loss(tmp_path):
+    model = TransformersModel(load(save_tiny(tmp_path, "gpt_neox")), torch.float32)
+    tokens = torch.arange(40).view(2, 20)
+    batch = MicroBatch(tokens, tokens.flatten(), draws=torch.linspace(0.01, 0.99, 40))
+    chunked = model(batch)[1]
+    model.chunks_loss = False
+    torch.testing.assert_close(model(batch)[1], chunked)
+    assert not torch.allclose(model(MicroBatch(tokens, tokens.flatten()))[1], chunked)
 
 
 def test_a_decoder_of_experts_trains_on_its_balance_loss(tmp_path):

@@ -39,7 +39,7 @@ def test_the_kind_of_data_is_detected(tmp_path):
     assert not is_finetuning_data(config_for(tmp_path, chats, json_keys=["prompt"]))
     with pytest.raises(UserError, match="each kind"):
         is_finetuning_data(config_for(tmp_path, chats, text))
-    with pytest.raises(UserError, match="holds plain text"):
+    with pytest.raises(UserError, match="has no such rows"):
         is_finetuning_data(config_for(tmp_path, text, no_packing=True))
 
 

@@ -34,7 +34,8 @@ class Conversation:
 
 def is_conversation(row: Row) -> bool:
     has_pair = _first_key(row, PROMPT_KEYS) and any(key in row for key in RESPONSE_KEYS)
-    is_chat = isinstance(row.get(_first_key(row, CHAT_KEYS) or ""), list | str)
+    chat = row.get(_first_key(row, CHAT_KEYS) or "")
+    is_chat = isinstance(chat, list) or (isinstance(chat, str) and chat.lstrip().startswith("["))
     return bool(has_pair or is_chat)
 
 

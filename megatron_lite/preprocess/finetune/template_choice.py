@@ -64,7 +64,9 @@ def _read_template(path: Path) -> str:
 
 
 def _added_tokens(definition: str) -> list[str]:
-    return [token["content"] for token in json.loads(definition)["added_tokens"]]
+    """Those that could mark a turn. Gemma's and Phi's also include runs of white space."""
+    added = json.loads(definition)["added_tokens"]
+    return [t["content"] for t in added if t["special"] or t["content"].startswith(("<", "["))]
 
 
 def _templates_of(tokenizer: Tokenizer, name: str) -> dict[str, ChatTemplate]:

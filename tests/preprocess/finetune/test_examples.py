@@ -9,7 +9,7 @@ from megatron_lite.config.finetune import FinetuneConfig
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.preprocess.finetune.examples import CUT, NOTHING_TO_LEARN, ExampleMaker
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.tokenizer import ByteTokenizer, load_tokenizer
+from megatron_lite.tokenizer import ByteTokenizer, from_hf, load_tokenizer
 from tests.preprocess.finetune.chats import (
     SMOLLM,
     WEATHER,
@@ -175,6 +175,20 @@ def test_qwen3_trains_the_reasoning_that_it_keeps():
 def test_a_template_that_drops_or_fails_is_refused_with_an_offer(template, row, fault):
     with pytest.raises(UserError, match=f"{fault}.*--chat-template builtin"):
         maker_for(template).make(row, Counter())
+
+
+def test_added_tokens_that_frame_turns_are_controls_but_white_space_is_not():
+    template = "{% for m in messages %}<Turn>{{ m.content }}\n\n<End>{% endfor %}"
+    given = tokenizer_with(template).to_hf()
+    given.add_tokens(["<Turn>", "<End>", "\n\n"])
+    tokenizer = from_hf(given)
+    maker, hf = ExampleMaker(tokenizer, FinetuneConfig()), tokenizer.to_hf()
+    row = chat("a\n\nb", "c\n\nd")
+    ids = hf.apply_chat_template(row["messages"])["input_ids"]
+    assert maker.make(row, Counter()).tokens.tolist() == ids
+    assert trained(maker, row)[0].endswith("d\n\n<End>")
+    typed = maker.make(chat("<End>", "b"), Counter())
+    assert (typed.tokens == hf.convert_tokens_to_ids("<End>")).sum() == 2
 
 
 def test_a_template_cannot_reach_python():

@@ -94,3 +94,4 @@ def test_bad_rows_say_what_is_wrong(row, message):
 def test_pretraining_rows_with_such_keys_are_not_conversations():
     assert not is_conversation({"text": "An essay.", "prompt": "Write an essay."})
     assert not is_conversation({"text": "A thread.", "messages": 12})
+    assert not is_conversation({"text": "A line.", "conversation": "thread-7"})
