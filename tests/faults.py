@@ -1,0 +1,67 @@
+"""A rank like tests/run_jobs.py, in which the faults named in $FAULTS happen at chosen steps."""
+
+import json
+import os
+import signal
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from megatron_lite.engine.engine import Engine
+from megatron_lite.model.decoder import Decoder
+from tests.run_jobs import run_jobs
+
+
+def inject(setattr, faults, rank=0):
+    """`faults` maps a step to (rank, fault): a factor on that rank's loss, "raise" or a signal."""
+    train_step, loss = Engine.train_step, Decoder.loss
+    factor = [1.0]
+
+    def faulty_step(engine, batch, samples, iteration, *rest):
+        where, fault = faults.get(iteration, (None, None))
+        if where == rank and fault == "raise":
+            raise ZeroDivisionError("a fault on one rank")
+        if where == rank and isinstance(fault, str):
+            os.kill(os.getpid(), getattr(signal, fault))
+        factor[0] = fault if where == rank and isinstance(fault, float) else 1.0
+        return train_step(engine, batch, samples, iteration, *rest)
+
+    def faulty_loss(model, *arguments):
+        total, by_token = loss(model, *arguments)
+        return total * factor[0], by_token
+
+    setattr(Engine, "train_step", faulty_step)
+    setattr(Decoder, "loss", faulty_loss)
+
+
+def allow_fp16(setattr):
+    """Any CPU can compute in fp16 slowly, though DeepSpeed refuses most."""
+    setattr(type(get_accelerator()), "is_fp16_supported", lambda _: True)
+
+
+def keep_final_parameters(folder, rank):
+    """Write each job's parameters, as this rank's forward pass sees them, to <run>-<rank>.pt."""
+    models, create, close = {}, Engine.__init__, Engine.close
+
+    def remembering(engine, model, *rest):
+        models[engine] = model
+        create(engine, model, *rest)
+
+    def writing(engine):
+        tensors = {
+            name: p.detach().clone() for name, p in models.pop(engine).trained_tensors().items()
+        }
+        torch.save(tensors, f"{folder}/{os.path.basename(engine.config.checkpoint.save)}-{rank}.pt")
+        close(engine)
+
+    Engine.__init__, Engine.close = remembering, writing
+
+
+if __name__ == "__main__":
+    own_rank = int(os.environ["RANK"])
+    faults = json.loads(os.environ.get("FAULTS", "{}"))
+    inject(setattr, {int(step): fault for step, fault in faults.items()}, own_rank)
+    allow_fp16(setattr)
+    if "PARAMETERS_TO" in os.environ:
+        keep_final_parameters(os.environ["PARAMETERS_TO"], own_rank)
+    run_jobs()
