@@ -1,0 +1,71 @@
+"""A rank's peak memory under each layout while it trains, saves and loads; and a save's stall.
+
+    python benchmarks/layout_memory.py
+
+The sequences are short, so that weights and optimizer state make up the memory. Each figure is the
+fullest rank's peak since its start, so each includes the phases before it in the same launch.
+"""
+
+import argparse
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import runs
+
+LAYOUTS = {
+    "one rank": (1, {}),
+    "ZeRO-1 x 2": (2, {}),
+    "ZeRO-3 x 2": (2, {"zero_stage": 3}),
+    "pipeline 2": (2, {"pipeline_model_parallel_size": 2}),
+    "tensor 2": (2, {"tensor_model_parallel_size": 2}),
+    "ZeRO-3 x 4": (4, {"zero_stage": 3}),
+    "pipeline 2 x tensor 2": (
+        4,
+        {"pipeline_model_parallel_size": 2, "tensor_model_parallel_size": 2},
+    ),
+}
+TINY = {"num_layers": 1, "hidden_size": 16, "ffn_hidden_size": 16}
+
+
+def spans(trace: Path, name: str) -> list[tuple[float, float]]:
+    """Start and end, in seconds."""
+    events = [event for event in json.loads(trace.read_text()) if event.get("name") == name]
+    return [(event["ts"] / 1e6, (event["ts"] + event["dur"]) / 1e6) for event in events]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--layers", type=int, default=32)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder, run = Path(name), Path(name, "run")
+        job = {"num_layers": options.layers, "seq_length": 16, "micro_batch_size": 1}
+        job |= {"global_batch_size": 4, "lr_decay_style": "constant", "lr_decay_iters": 10}
+        tiny = runs.timed_llama(folder, "56m", **job | TINY, train_iters=1)
+        idle = runs.train(tiny, folder / "tiny")[-1]["peak_memory_gb"]
+        print(f"GB above the {idle:.2f} of a rank with a tiny model, and as a share of one rank's")
+        print(f"{'':24}training      saving     loading   stall  on disk after")
+
+        alone = None
+        for label, (ranks, layout) in LAYOUTS.items():
+            common = runs.timed_llama(folder, "56m", **job, **layout)
+            first = runs.flags(train_iters=3, save_interval=2, trace_dir=run / "trace")
+            runs.train([*common, *first], run, ranks)
+            # The first save overlaps step 3. Its files are written before the second one begins.
+            trace = min((run / "trace").glob("*.json"))
+            (start, end), writes = spans(trace, "checkpoint")[0], spans(trace, "checkpoint write")
+            on_disk = writes[len(writes) // 2 - 1][1] - start
+            steps = runs.train([*common, *runs.flags(train_iters=4)], run, ranks)
+            peaks = [step["peak_memory_gb"] - idle for step in steps[1:]]
+            alone = alone or peaks
+            cells = (
+                f"{peak:6.2f} {peak / one:5.0%}" for peak, one in zip(peaks, alone, strict=True)
+            )
+            print(f"{label:21}{''.join(cells)}{end - start:6.2f} s{on_disk:13.2f} s", flush=True)
+            shutil.rmtree(run)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""What the training benchmarks share: data, real launches, and reading their metrics."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_lite.data.indexed import IndexedWriter
+from megatron_lite.runtime.launch import LOOPBACK, free_port
+
+TRAIN = [sys.executable, "-m", "megatron_lite", "train"]
+VOCAB_SIZE = 32000
+LLAMA = {
+    "swiglu": True,
+    "normalization": "rmsnorm",
+    "use_rotary_position_embeddings": True,
+    "disable_bias_linear": True,
+    "untie_embeddings_and_output_weights": True,
+    "hidden_dropout": 0,
+    "attention_dropout": 0,
+}
+_SIZE_OPTIONS = (
+    "num_layers",
+    "hidden_size",
+    "ffn_hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+SIZES = {
+    "56m": dict(zip(_SIZE_OPTIONS, (8, 512, 1408, 8, 4), strict=True)),
+    "1b": dict(zip(_SIZE_OPTIONS, (24, 2048, 5504, 16, 4), strict=True)),
+}
+
+
+def flags(**options: Any) -> list[str]:
+    words = []
+    for name, value in options.items():
+        name = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        else:
+            words += [f"--{name}", str(value)]
+    return words
+
+
+def timed_llama(folder: Path, size: str, **options: Any) -> list[str]:
+    """The flags of a run on random documents of 500 tokens on average, which logs every step."""
+    corpus, end = folder / "corpus", VOCAB_SIZE - 1
+    if not corpus.with_suffix(".idx").exists():
+        random = np.random.default_rng(0)
+        with IndexedWriter(corpus, np.dtype(np.uint16)) as writer:
+            for length in random.integers(1, 1000, size=2000):
+                writer.add_document(np.append(random.integers(end, size=length), end))
+    data = {"data_path": corpus, "split": "1,0,0", "tokenizer_type": "NullTokenizer"}
+    loop = {"lr": 3e-4, "log_interval": 1, "eval_iters": 0}
+    return flags(**LLAMA | SIZES[size] | data | loop | {"vocab_size": end} | options)
+
+
+def launch(command: Sequence[Any], ranks: int, environment: Mapping[str, str] = {}) -> None:
+    """A process for each rank, meeting on loopback. Their output is shown only if one fails."""
+    meeting = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+    shared = {**os.environ, **meeting, "LOCAL_WORLD_SIZE": str(ranks), **environment}
+    with tempfile.TemporaryFile("w+") as log:
+        places = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+        processes = [subprocess.Popen(command, env=own, stdout=log, stderr=log) for own in places]
+        if {process.wait() for process in processes} != {0}:
+            log.seek(0)
+            sys.exit(log.read())
+
+
+def train(
+    arguments: Sequence[str], run: Path, ranks: int = 1, threads: int | None = None
+) -> list[dict[str, Any]]:
+    """The lines of the run's metrics.jsonl."""
+    environment = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    launch([*TRAIN, *arguments, "--save", run], ranks, environment)
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def steady_rate(steps: list[dict[str, Any]]) -> float:
+    """Tokens a second over all steps but the first, which compiles and allocates."""
+    return (len(steps) - 1) / sum(1 / step["tokens_per_second"] for step in steps[1:])
