@@ -89,10 +89,8 @@ def main() -> None:
                 outcome = f"after {tokens:,} tokens ({tokens / all_tokens:.0%})"
                 outcome += f" and {seconds:.1f} s ({seconds / all_seconds:.0%})"
             memory = max(record.get("peak_memory_gb", 0) for record in results[name, lr])
-            step_cost = curves[name, lr][-1][2] / all_seconds
-            print(
-                f"{name:8} reaches {goal:.3f} {outcome}; a step costs {step_cost:.2f}x; {memory:.2f} GB"
-            )
+            cost = f"a step costs {curves[name, lr][-1][2] / all_seconds:.2f}x; {memory:.2f} GB"
+            print(f"{name:8} reaches {goal:.3f} {outcome}; {cost}")
         if options.plot:
             folders = [f"{folder}/{name} {lr:g}" for name, lr in best.items()]
             megatron_lite.main(["plot", *folders, "--x-axis", "time", "--output", options.plot])

@@ -7,6 +7,7 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.utils.z3_leaf_module import set_z3_leaf_module
 from torch import nn
 
@@ -17,7 +18,7 @@ from megatron_lite.engine.settings import deepspeed_settings
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
-from megatron_lite.parallel.mesh import Mesh
+from megatron_lite.parallel.mesh import Axis, Mesh
 from megatron_lite.runtime.tracer import PerformanceTracer
 
 GROUPS = ("matrices", "embeddings", "vectors")
@@ -68,7 +69,7 @@ def start_deepspeed(
     with contextlib.redirect_stdout(io.StringIO()):  # and prints its pipeline's layers
         if mesh.pipeline.size == 1:
             optimizer = _build_optimizer(groups, config)
-            engine = _initialize(model, optimizer, settings, unit)
+            engine = _initialize(model, optimizer, settings, unit, mesh.data)
             return PlainPasses(engine, tracer), optimizer
         assert isinstance(model, Decoder)
         stage = Stage(model)
@@ -76,7 +77,7 @@ def start_deepspeed(
             if not members:  # Stages with different numbers of groups would hang.
                 members.append(stage.add_placeholder(dtype, mesh.device))
         optimizer = _build_optimizer(groups, config)
-        engine = _initialize(stage.as_pipeline(mesh), optimizer, settings, None)
+        engine = _initialize(stage.as_pipeline(mesh), optimizer, settings, None, mesh.data)
         return PipelinePasses(engine, stage, tracer), optimizer
 
 
@@ -104,6 +105,21 @@ def _build_optimizer(
 
 
 def _initialize(
-    module: nn.Module, optimizer: torch.optim.Optimizer, settings: dict[str, Any], unit: Any
+    module: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    settings: dict[str, Any],
+    unit: Any,
+    replicas: Axis,
 ) -> Any:
-    return deepspeed.initialize(model=module, optimizer=optimizer, config=settings, mpu=unit)[0]
+    engine = deepspeed.initialize(model=module, optimizer=optimizer, config=settings, mpu=unit)[0]
+    if isinstance(engine.optimizer, BF16_Optimizer):
+        # DeepSpeed would reduce a copy of these flat buffers: 4 more bytes for each parameter.
+        buffers = engine.optimizer.fp32_groups_gradients_flat
+        engine.buffered_allreduce_fallback = lambda **_: _average_in_place(buffers, replicas)
+    return engine
+
+
+def _average_in_place(buffers: list[torch.Tensor], replicas: Axis) -> None:
+    if replicas.size > 1:
+        for buffer in buffers:
+            replicas.sum_(buffer).div_(replicas.size)

@@ -16,14 +16,14 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch.distributed import distributed_c10d
 
-from megatron_lite.parallel.mesh import Axis
+from megatron_lite.parallel.mesh import Axis, Mesh
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.launch import Launch, export_rendezvous
 
 _STORE_PATIENCE_SECONDS = 3.0
 
 
-def join(launch: Launch, timeout: timedelta) -> tuple[torch.device, Axis]:
+def join(launch: Launch, timeout: timedelta) -> Mesh:
     """Bind this rank's device and meet the others. A process joins once; later calls are free."""
     # DeepSpeed calls collectives by their old names, and torch would say so at every call.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
@@ -52,7 +52,7 @@ def join(launch: Launch, timeout: timedelta) -> tuple[torch.device, Axis]:
         # Otherwise DeepSpeed compiles a shared-memory operator, which takes most of a minute.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout)
-    return device, Axis(launch.rank, launch.world_size, dist.group.WORLD)
+    return Mesh(device, Axis(launch.rank, launch.world_size, dist.group.WORLD))
 
 
 def _device_index(launch: Launch) -> int:
@@ -82,11 +82,6 @@ def temporary_groups() -> Iterator[None]:
     yield
     for group in [group for group in distributed_c10d._world.pg_map if group not in before]:
         dist.destroy_process_group(group)
-
-
-def patient(world: Axis) -> Axis:
-    """The same ranks with no timeout to speak of, for waiting while one of them tokenizes."""
-    return Axis(world.rank, world.size, dist.new_group(timeout=timedelta(days=20)))
 
 
 def is_lost_contact(error: BaseException) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint.store import Checkpoint, is_ours, iteration_folders
+from megatron_lite.config.checkpoint import ExitConfig
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.finetune import FinetuneConfig
 from megatron_lite.config.model import ModelConfig
@@ -40,7 +41,7 @@ def changed_options(saved: dict[str, Any], config: TrainConfig) -> dict[str, str
     return {
         name: f"{flag(name)} {_shown(saved[name])} -> {_shown(value)}"
         for name, value in flatten(config).items()
-        if saved.get(name, value) != value
+        if saved.get(name, value) != value and name not in options_of(ExitConfig)
     }
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from pathlib import Path
 
@@ -10,10 +10,10 @@ from megatron_lite.checkpoint.format import DamagedCheckpoint
 from megatron_lite.checkpoint.store import Checkpoint, checkpoint_folders
 from megatron_lite.config.load import TrainRequest
 from megatron_lite.engine import device as devices
-from megatron_lite.engine.distributed import join, patient, temporary_groups
+from megatron_lite.engine.distributed import join, temporary_groups
 from megatron_lite.engine.engine import Engine
+from megatron_lite.parallel.agreement import on_every_rank, on_first_rank
 from megatron_lite.parallel.mesh import Axis, Mesh, build_mesh
-from megatron_lite.runtime.agreement import on_every_rank
 from megatron_lite.runtime.launch import Launch
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training import run_folder
@@ -39,51 +39,38 @@ def run_job(
 ) -> None:
     """A single rank comes with its plan made: it can refuse bad input before importing torch."""
     layout, save = request.config().parallel, request.config().checkpoint.save
-    device, world = join(launch, timedelta(minutes=layout.distributed_timeout_minutes))
-    if world.from_first(stop.kill_switch_is_set()):
+    ranks = join(launch, timedelta(minutes=layout.distributed_timeout_minutes))
+    if ranks.world.from_first(stop.kill_switch_is_set()):
         logger.info("Not starting: --kill-switch-file %s exists.", stop.config.kill_switch_file)
         return
+    if plan is None:
+        with tracer.span("dataset"):
+            plan = on_every_rank(ranks, lambda: prepare_run(request, launch.world_size))
 
     with ExitStack() as stack:
-        stack.enter_context(temporary_groups())
-        unhurried = patient(world)
-        if plan is None:
-            with tracer.span("dataset"):
-                plan = on_every_rank(unhurried, lambda: prepare_run(request, world.size))
-        if save:
-            stack.enter_context(run_folder.claimed(Path(save), world))
-        plan = _with_whole_start(plan, request, unhurried)
-        config = plan.config
-        has_steps_left = plan.start.progress.iteration < plan.batches.total_iterations
-        mesh = build_mesh(
-            device, layout.pipeline_model_parallel_size, layout.tensor_model_parallel_size
-        )
         stack.enter_context(stop)
-        engine = None
-        if has_steps_left:
-            devices.share_cores(mesh)
-            engine = start_engine(plan, mesh, unhurried, tracer)
-            stack.callback(engine.close)
-            _introduce(plan, engine)
-        else:
+        stack.enter_context(temporary_groups())
+        if save:
+            stack.enter_context(run_folder.claimed(Path(save), ranks))
+        plan = _with_whole_start(plan, request, ranks)
+        mesh = build_mesh(
+            ranks.device, layout.pipeline_model_parallel_size, layout.tensor_model_parallel_size
+        )
+        finished = plan.start.progress.iteration >= plan.batches.total_iterations
+        if finished:
             logger.info("The run is complete, at step %d.", plan.start.progress.iteration)
-        if save and world.rank == 0:
-            run_folder.begin_run(Path(save), config, plan.start, has_steps_left=has_steps_left)
-
-        finished = engine is None or _train(plan, engine, stop, tracer)
-        if finished and save and world.rank == 0:
-            if wants_export(config):
-                export_run(config)
-            run_folder.mark_finished(Path(save))
-        unhurried.barrier()
+        else:
+            finished = _train(plan, mesh, stop, tracer)
+        if finished and save:
+            on_first_rank(ranks, functools.partial(_finish, Path(save), plan))
 
 
-def _with_whole_start(plan: RunPlan, request: TrainRequest, world: Axis) -> RunPlan:
+def _with_whole_start(plan: RunPlan, request: TrainRequest, ranks: Mesh) -> RunPlan:
     """The plan, made again until it starts from the newest checkpoint that passes its checksums."""
     damaged = dict(plan.start.damaged)
-    plan_again = functools.partial(prepare_run, request, world.size, damaged)
-    while _is_outdated(plan, damaged, world) or _finds_damage(plan, damaged, world):
-        plan = on_every_rank(world, plan_again)
+    plan_again = functools.partial(prepare_run, request, plan.world_size, damaged)
+    while _is_outdated(plan, damaged, ranks.world) or _finds_damage(plan, damaged, ranks.world):
+        plan = on_every_rank(ranks, plan_again)
         damaged |= plan.start.damaged
     for path, reason in damaged.items():
         logger.warning("%s is damaged (%s), so the one before it is used.", path, reason)
@@ -141,9 +128,14 @@ def _introduce(plan: RunPlan, engine: Engine) -> None:
         logger.info("%s", plan.datasets.train.summary(ahead))
 
 
-def _train(plan: RunPlan, engine: Engine, stop: StopConditions, tracer: PerformanceTracer) -> bool:
-    config, mesh = plan.config, engine.mesh
+def _train(plan: RunPlan, mesh: Mesh, stop: StopConditions, tracer: PerformanceTracer) -> bool:
+    config = plan.config
+    devices.share_cores(mesh)
     with ExitStack() as stack:
+        engine = stack.enter_context(closing(start_engine(plan, mesh, tracer)))
+        _introduce(plan, engine)
+        if config.checkpoint.save and mesh.world.rank == 0:
+            run_folder.begin_run(Path(config.checkpoint.save), config, plan.start)
         metrics = stack.enter_context(_metrics(plan, mesh)) if mesh.world.rank == 0 else None
         saver = None
         if config.checkpoint.save:
@@ -164,3 +156,9 @@ def _metrics(plan: RunPlan, mesh: Mesh) -> TrainingMetrics:
         world_size=mesh.world.size,
         device_name=devices.device_name(mesh.device),
     )
+
+
+def _finish(folder: Path, plan: RunPlan) -> None:
+    if wants_export(plan.config):
+        export_run(plan.config)
+    run_folder.mark_finished(folder)

@@ -13,9 +13,9 @@ from megatron_lite.model.recompute import recompute_blocks
 from megatron_lite.model.split import split_across
 from megatron_lite.model.tensors import VOCABULARY_TENSORS, count_parameters
 from megatron_lite.model.trainable import TrainableModel
-from megatron_lite.parallel.mesh import Axis, Mesh
+from megatron_lite.parallel.agreement import on_every_rank
+from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.parallel.stages import split_layers
-from megatron_lite.runtime.agreement import on_every_rank
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training.prepare import RunPlan
@@ -28,8 +28,7 @@ COMPILE_FROM_FLOP_ON_ACCELERATOR = 1e17
 COMPILE_BACKEND = "inductor"
 
 
-def start_engine(plan: RunPlan, mesh: Mesh, unhurried: Axis, tracer: PerformanceTracer) -> Engine:
-    """`unhurried` is the world without a timeout, since a rank may have to download weights."""
+def start_engine(plan: RunPlan, mesh: Mesh, tracer: PerformanceTracer) -> Engine:
     config, start = plan.config, plan.start
     dtype = choose_dtype(config.precision, mesh.device)
     if mesh.device.type == "cpu" and config.precision.tf32:
@@ -38,7 +37,7 @@ def start_engine(plan: RunPlan, mesh: Mesh, unhurried: Axis, tracer: Performance
         rounded = config.precision.tf32 or dtype != torch.float32
         torch.set_float32_matmul_precision("high" if rounded else "highest")
 
-    model = on_every_rank(unhurried, lambda: _own_part_of_model(plan, mesh, dtype))
+    model = on_every_rank(mesh, lambda: _own_part_of_model(plan, mesh, dtype))
     if config.parallel.recompute_granularity:
         recompute_blocks(model, config.parallel.recompute_granularity)
     if _should_compile(plan, mesh):

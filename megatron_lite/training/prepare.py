@@ -120,7 +120,8 @@ def _under_stored_model(request: TrainRequest, start: Start) -> TrainConfig:
     assert start.source is not None
     stored, config = start.source.model_config, request.config()
     given = {name: v for name, v in request.values.items() if name in options_of(ModelConfig)}
-    if start.continues:  # The vocabulary may have grown past what the flags say.
+    # The vocabulary may have grown past the flag, which for NullTokenizer also leaves out the EOD.
+    if start.continues or config.tokenizer.tokenizer_type == "NullTokenizer":
         given.pop("vocab_size", None)
     model = override(stored, **given)
     if start.source.native and not (start.continues and model == stored):

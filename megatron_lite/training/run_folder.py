@@ -14,8 +14,8 @@ from megatron_lite.checkpoint.housekeeping import remove_leftovers, set_aside
 from megatron_lite.config.options import flatten
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.convert.sources import find_megatron
-from megatron_lite.parallel.mesh import Axis
-from megatron_lite.runtime.agreement import on_every_rank
+from megatron_lite.parallel.agreement import on_every_rank, on_first_rank
+from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, write_text
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.locks import held
@@ -30,8 +30,9 @@ VISIBILITY_WAIT_SECONDS = 10  # for a network file system to show a new file
 
 
 @contextmanager
-def claimed(folder: Path, world: Axis) -> Iterator[None]:
+def claimed(folder: Path, mesh: Mesh) -> Iterator[None]:
     """Hold the folder against other jobs. The system frees the lock when its process dies."""
+    world = mesh.world
     probe = folder / world.from_first(f".probe-{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
 
     def take() -> None:
@@ -42,8 +43,8 @@ def claimed(folder: Path, world: Axis) -> Iterator[None]:
             probe.mkdir()
 
     with ExitStack() as stack:
-        on_every_rank(world, take if world.rank == 0 else lambda: None)
-        on_every_rank(world, lambda: _write_into(probe, world.rank))
+        on_first_rank(mesh, take)
+        on_every_rank(mesh, lambda: _write_into(probe, world.rank))
         if world.rank == 0:
             remove_leftovers(folder)
         yield
@@ -80,7 +81,7 @@ def _as_save_problem(folder: Path) -> Iterator[None]:
         ) from None
 
 
-def begin_run(folder: Path, config: TrainConfig, start: Start, *, has_steps_left: bool) -> None:
+def begin_run(folder: Path, config: TrainConfig, start: Start) -> None:
     _set_aside_damaged(folder, start.damaged)
     values = {"format_version": CONFIG_VERSION, **flatten(config)}
     if config.tokenizer.tokenizer_type == "NullTokenizer":  # There the flag leaves out the EOD.
@@ -94,8 +95,7 @@ def begin_run(folder: Path, config: TrainConfig, start: Start, *, has_steps_left
         for path in () if repeats else filter(Path.exists, (config_file, metrics)):
             logger.warning("Kept the earlier %s as %s.", path, set_aside(path, ".previous").name)
     write_text(config_file, resolved)
-    if has_steps_left:
-        (folder / FINISHED_FILE).unlink(missing_ok=True)
+    (folder / FINISHED_FILE).unlink(missing_ok=True)
 
 
 def _set_aside_damaged(folder: Path, damaged: Mapping[Path, str]) -> None:

@@ -140,7 +140,8 @@ class Saver:
 
 
 def _merged(own: Manifest, shares: list[Manifest]) -> Manifest:
-    shapes, files = {}, {}
+    shapes: dict[str, list[int]] = {}
+    files: Files = {}
     keys: dict[str, list[str]] = {}
     scalars: dict[str, float] = {}
     for share in shares:

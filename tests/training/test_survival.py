@@ -1,5 +1,6 @@
 """Bad gradients, signals, full disks and failing ranks."""
 
+import itertools
 import json
 import math
 import os
@@ -74,7 +75,7 @@ def test_fp16_finds_its_loss_scale_and_resumes_with_it(corpus, tmp_path, monkeyp
         train(job(corpus, tmp_path / "halves", exit_interval=9, **options))
     scales = series(tmp_path / "whole", "loss_scale")
     assert scales[:2] == [2**21, 2**20]
-    assert any(after == 2 * before for before, after in zip(scales, scales[1:], strict=False))
+    assert any(after == 2 * before for before, after in itertools.pairwise(scales))
     for key in ("loss", "loss_scale"):
         assert series(tmp_path / "halves", key) == series(tmp_path / "whole", key)
     assert series(tmp_path / "whole", "valid_loss")[-1] < math.log(support.VOCAB_SIZE) - 0.1

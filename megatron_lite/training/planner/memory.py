@@ -15,7 +15,6 @@ _STATE_BYTES = {"sgd": 4, "adamw8bit": 2}
 _MUON_STATE_BYTES = 4
 # Elements on a CPU and on a card, as in model/loss.py and engine/settings.py, which import torch.
 CHUNK_LOGITS, BUCKET_ELEMENTS = (2**23, 2**28), (2**22, 2**26)
-_ALL_REDUCE_ELEMENTS = 500_000_000  # DeepSpeed's own
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ def _stage_memory(config: TrainConfig, world_size: int, card: Card | None, stage
     size, shard = stage.size, stage.size / replicas
     state = _state_bytes(config, size, stage.layers * stage.layer_size) / replicas
     activations = _activation_bytes(config, world_size, card, stage)
-    buffers, update = _buffer_bytes(config, card, stage), _update_bytes(config, card, size, shard)
+    buffers, update = _buffer_bytes(config, card, stage), _update_bytes(config, card, shard)
     parts = {
         "weights": width * (shard if layout.zero_stage == 3 else size),
         "gradients": 4 * (size if layout.zero_stage == 1 else shard),
@@ -146,13 +145,13 @@ def _buffer_bytes(config: TrainConfig, card: Card | None, stage: Stage) -> float
     return total
 
 
-def _update_bytes(config: TrainConfig, card: Card | None, size: int, shard: float) -> float:
-    """The flat copy of the gradients that DeepSpeed makes, to sum them or to step."""
+def _update_bytes(config: TrainConfig, card: Card | None, shard: float) -> float:
+    """The flat copy of the gradients that DeepSpeed makes for the step."""
     layout = config.parallel
     if layout.offload_optimizer:
         return 0
     if layout.zero_stage == 3:
         return 4 * min(shard, 4 * BUCKET_ELEMENTS[card is not None])
     if layout.zero_stage == 1 and weight_bytes(config, card) == 2 and not config.precision.fp16:
-        return 4 * min(size, _ALL_REDUCE_ELEMENTS)
+        return 0  # That wrapper steps on its gradient sums where they are.
     return 4 * shard
