@@ -51,9 +51,9 @@ def test_every_preset_that_starts_from_a_model_is_listed_here():
 
 @pytest.mark.parametrize("preset", ARCHITECTURES)
 def test_a_dry_run_passes(preset, tmp_path, capsys):
-    assert (
-        main(["train", *arguments(preset, tmp_path), "--dry-run", "--json", "--world-size=8"]) == 0
-    )
+    given = arguments(preset, tmp_path)
+    capsys.readouterr()
+    assert main(["train", *given, "--dry-run", "--json", "--world-size=8"]) == 0
     assert json.loads(capsys.readouterr().out)["parameters"] > 50_000
 
 

@@ -139,7 +139,7 @@ def test_a_model_pretrained_here_learns_to_call_a_tool(tmp_path, capsys):
     ]
     tuning = {"train_data": write_rows(tmp_path / "calls.jsonl", rows), "split": "100,0"}
     tuning |= {"load": tmp_path / "base", "finetune": True, "tokenizer_type": None}
-    train(support.job(None, tmp_path / "tuned", {}, **common | tuning | {"train_iters": 250}))
+    train(support.job(None, tmp_path / "tuned", {}, **common | tuning | {"train_iters": 800}))
 
     (tmp_path / "tools.json").write_text(json.dumps(tools))
     capsys.readouterr()
@@ -150,4 +150,4 @@ def test_a_model_pretrained_here_learns_to_call_a_tool(tmp_path, capsys):
     assert found, answer
     emitted = json.loads(found[1])
     print(emitted)
-    assert emitted["name"] == "weather" and emitted["arguments"]["city"] in cities
+    assert emitted == {"name": "weather", "arguments": {"city": "Lima"}}
