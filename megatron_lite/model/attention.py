@@ -31,8 +31,8 @@ def fused_attention(
 ) -> Tensor:
     """PyTorch's fused kernel: causal, unless `visible` [..., queries, keys] says otherwise."""
     dtype = arithmetic_dtype(query.dtype, query.device.type)
-    if query.device.type != "cpu" and (visible is not None or dtype == torch.float32):
-        # Flash attention takes neither, and the next kernel that fits cannot group queries.
+    if query.is_cuda and (visible is not None or not _has_flash_attention(query.dtype)):
+        # The next kernel cannot group queries, and the last resort keeps all the scores.
         key, value = _one_for_each_query(query, key, value)
     attended = F.scaled_dot_product_attention(
         query.transpose(1, 2).to(dtype),
@@ -61,7 +61,8 @@ def _attention_in_pieces(
     window: int | None,
     dropout: float,
 ) -> Tensor:
-    if not dropout and _has_variable_length_kernel(query):
+    fits_kernel = not dropout and query.shape[-1] % 8 == 0
+    if fits_kernel and query.is_cuda and _has_flash_attention(query.dtype):
         return _variable_length_attention(query, key, value, documents, window)
     if documents is None:
         return _windowed_attention(query, key, value, window, dropout)
@@ -90,12 +91,11 @@ def _windowed_attention(
     return torch.cat(blocks, dim=1)
 
 
-def _has_variable_length_kernel(query: Tensor) -> bool:
-    if not query.is_cuda:
-        return False
-    heads = query.transpose(1, 2)
-    call = torch.backends.cuda.SDPAParams(heads, heads, heads, None, 0.0, True, False)
-    return query.shape[-1] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(call)
+@torch.compiler.assume_constant_result
+def _has_flash_attention(dtype: torch.dtype) -> bool:
+    """The one place where NVIDIA's cards get kernels of their own. They need Ampere or later."""
+    built = torch.backends.cuda.is_flash_attention_available()
+    return built and dtype.itemsize == 2 and torch.cuda.get_device_capability() >= (8, 0)
 
 
 def _variable_length_attention(

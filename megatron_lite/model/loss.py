@@ -13,10 +13,10 @@ from torch import Tensor
 from megatron_lite.model.matmul import arithmetic_dtype
 from megatron_lite.parallel.mesh import Axis
 
-# Logits in a chunk. Each chunk also reads and writes the weight's whole gradient, so chunks must
-# not be short, and an accelerator needs long ones to be busy.
-CHUNK_LOGITS_ON_CPU = 2**23
-CHUNK_LOGITS_ON_ACCELERATOR = 2**28
+# The size of a chunk's logits. Each chunk also reads and writes the weight's whole gradient, so
+# chunks must not be short, and an accelerator needs long ones to be busy.
+CHUNK_BYTES_ON_CPU = 2**26
+CHUNK_BYTES_ON_ACCELERATOR = 2**29
 SHORTEST_CHUNK = 256
 
 
@@ -101,8 +101,8 @@ class _Loss(torch.autograd.Function):
         hidden_gradient = torch.empty_like(hidden) if for_hidden else None
         weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if for_weight else None
 
-        budget = CHUNK_LOGITS_ON_CPU if weight.is_cpu else CHUNK_LOGITS_ON_ACCELERATOR
-        length = max(1, budget // len(weight) // SHORTEST_CHUNK) * SHORTEST_CHUNK
+        budget = CHUNK_BYTES_ON_CPU if weight.is_cpu else CHUNK_BYTES_ON_ACCELERATOR
+        length = max(1, budget // dtype.itemsize // len(weight) // SHORTEST_CHUNK) * SHORTEST_CHUNK
         for start in range(0, len(hidden), length):
             chunk = slice(start, start + length)
             losses[chunk], gradient = cross_entropy.of_chunk(
