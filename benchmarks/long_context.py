@@ -24,7 +24,8 @@ def main() -> None:
             peak = runs.train(arguments, Path(name, str(length)))[-1]["peak_memory_gb"]
             line = f"{length:7,} tokens {peak:6.2f} GB"
             if previous:
-                line += f"{(peak - previous[1]) * 2**20 / (length - previous[0]):7.1f} KB a further token"
+                slope = (peak - previous[1]) * 2**20 / (length - previous[0])
+                line += f"{slope:7.1f} KB a further token"
             print(line, flush=True)
             previous = length, peak
 
