@@ -63,6 +63,8 @@ class TransformersModel(TrainableModel):
         self.packs = takes_positions and self._keeps_documents_apart(embedding, device)
         self._told_of_unpacking = False
         self.train()
+        for block in self.blocks():
+            block.register_forward_pre_hook(_with_input_gradient)
         if head is not None:
             head.register_forward_pre_hook(self._keep_counted)
             head.forward = lambda hidden, plain=head.forward: self._output(head, plain, hidden)
@@ -208,6 +210,15 @@ class TransformersModel(TrainableModel):
                 return False
             [flow] = torch.autograd.grad(logits[0, 3:].float().square().mean(), embedded[0])
         return bool(flow[0, 3:].any()) and not flow[0, :3].any()
+
+
+def _with_input_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """ZeRO-3 frees a block when its input's gradient is done, and too early if there is none, as
+    after a frozen embedding.
+    """
+    if not inputs or inputs[0].requires_grad or not torch.is_grad_enabled():
+        return inputs
+    return (inputs[0].detach().requires_grad_(), *inputs[1:])
 
 
 def _cross_entropy(logits: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:

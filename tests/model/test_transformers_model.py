@@ -8,6 +8,9 @@ from tests.model.tiny_transformers import job, load, reference_loss, save_tiny
 from tests.preprocess.finetune.chats import sums, write_rows
 from tests.support import series, train, train_on_ranks, weights
 
+# Otherwise ZeRO-3 would leave all of a tiny model gathered.
+SHARDED = {"zero_stage": 3, "zero_tuning": '{"stage3_param_persistence_threshold": 0}'}
+
 
 def gradient_norm(model, loss):
     gradients = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
@@ -20,7 +23,7 @@ def gradient_norm(model, loss):
         ("llama", {}),  # on the native decoder
         ("llama", {"no_packing": True}),
         ("phi", {}),
-        ("gpt_neox", {"zero_stage": 3, "recompute_granularity": "full"}),
+        ("gpt_neox", SHARDED | {"recompute_granularity": "full"}),
         ("gemma2", {}),
         ("bloom", {}),
         ("t5", {}),
@@ -72,6 +75,13 @@ def test_plain_text_gives_the_native_decoders_loss(tmp_path, apart):
     train(job(folder, tmp_path / "native", **options))
     train(job(folder, tmp_path / "lora", lora_rank=2, **options))
     assert series(tmp_path / "lora") == pytest.approx(series(tmp_path / "native"), abs=1e-5)
+
+
+def test_lora_over_a_frozen_embedding_trains_the_same_under_zero_3(tmp_path):
+    folder = save_tiny(tmp_path / "model", "llama")
+    train(job(folder, tmp_path / "plain", lora_rank=2))
+    train(job(folder, tmp_path / "sharded", lora_rank=2, **SHARDED))
+    assert series(tmp_path / "sharded") == pytest.approx(series(tmp_path / "plain"), abs=1e-5)
 
 
 def test_drawn_labels_are_the_same_with_and_without_the_chunked_loss(tmp_path):
@@ -167,6 +177,8 @@ def test_two_ranks_give_one_ranks_losses_under_each_zero_stage(tmp_path):
         "t5": ("t5", {"optimizer": "muon"}, (3,)),
         "tied-lora": ("qwen2", lora, (1, 2, 3)),
         "untied-lora": ("phi", lora, (3,)),
+        "frozen-embedding": ("llama", {"lora_rank": 4, "recompute_granularity": "full"}, (3,)),
+        "t5-lora": ("t5", {"lora_rank": 4}, (3,)),
         "4bit": ("llama", lora | {"quantize": "4bit"}, (1, 2)),
         "8bit": ("llama", lora | {"quantize": "8bit"}, (2,)),
     }
@@ -175,9 +187,8 @@ def test_two_ranks_give_one_ranks_losses_under_each_zero_stage(tmp_path):
         folder = save_tiny(tmp_path / name, architecture)
         train(job(folder, folder / "alone", **options))
         for stage in stages:
-            jobs[folder / f"{stage}"] = job(
-                folder, folder / f"{stage}", zero_stage=stage, **options
-            )
+            layout = SHARDED if stage == 3 else {"zero_stage": stage}
+            jobs[folder / f"{stage}"] = job(folder, folder / f"{stage}", **layout, **options)
     train_on_ranks(2, list(jobs.values()), tmp_path / "logs")
     for run in jobs:
         for key in ("loss", "grad_norm", "valid_loss"):
