@@ -25,6 +25,8 @@ _ALTERNATIVES = (
     ("train_iters", "train_samples", "epochs", "train_tokens"),
     TRAINING_SOURCES,
 )
+# How a run got going. A --load of that run's own checkpoints does not do it over again.
+_HOW_IT_STARTED = ("finetune", "no_load_optim", "load_tag", "override_opt_param_scheduler")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -61,8 +63,17 @@ class Layer:
         values = translate(self.values, beneath.values)
         chosen = {name for name, value in values.items() if value or type(value) in (int, float)}
         replaced = {name for group in _ALTERNATIVES if chosen.intersection(group) for name in group}
+        if _loads_run_of(values, beneath.values):
+            replaced.update(_HOW_IT_STARTED)
         kept = {name: value for name, value in beneath.values.items() if name not in replaced}
         return Layer(kept | values, beneath.unimplemented | self.unimplemented)
+
+
+def _loads_run_of(values: dict[str, Any], beneath: dict[str, Any]) -> bool:
+    load, save = values.get("load"), beneath.get("save")
+    if not (load and save and (beneath.get("load") or beneath.get("hf_model"))):
+        return False
+    return Path(load).resolve().is_relative_to(Path(save).resolve())
 
 
 def flag_layer(argv: Sequence[str], command: str, problems: Problems) -> Layer:

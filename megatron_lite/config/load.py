@@ -58,6 +58,9 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
     for name in ("json", "world_size", "gpu_type"):
         if chosen.get(name) and not is_plan:
             problems.add(f"{flag(name)} is for --dry-run. Add that, or drop the flag.")
+    for name in ("save", "tensorboard_dir", "trace_dir", "wandb_save_dir"):
+        if asked.dry_run and chosen.get(name):  # A real run finds out by writing.
+            _check_writable(flag(name), Path(chosen[name]), problems)
     problems.raise_if_any()
 
     beneath = Layer(deepspeed.values).over(preset) if deepspeed else preset
@@ -70,8 +73,11 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
     if values.get("zero_stage") == 0:
         notices.append("ZeRO stage 0 runs as stage 1: the same result in less memory.")
     if project := _wandb_project_from_environment(values):
-        values["wandb_project"] = project
-        notices.append(f"Logging to the W&B project {project}, which the environment names.")
+        if importlib.util.find_spec("wandb"):
+            values["wandb_project"] = project
+            notices.append(f"Logging to the W&B project {project}, which the environment names.")
+        else:
+            notices.append(f'Not logging to the W&B project {project}: pip install ".[wandb]".')
 
     world_size = _world_size(asked, build(TrainConfig, values), deepspeed, is_plan)
     if deepspeed and deepspeed.accumulation_steps:
@@ -98,6 +104,14 @@ def _answer_help(argv: Sequence[str]) -> None:
             raise SystemExit(0)
 
 
+def _check_writable(label: str, folder: Path, problems: Problems) -> None:
+    nearest = next(filter(os.path.lexists, [folder, *folder.absolute().parents]))
+    if not os.path.isdir(nearest):
+        problems.add(f"{label} {folder}: {nearest} is not a folder. Choose another path.")
+    elif not os.access(nearest, os.W_OK | os.X_OK):
+        problems.add(f"{label} {folder}: you cannot write to {nearest}. Choose another path.")
+
+
 def _only(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name in options_of(config_class)}
 
@@ -116,9 +130,8 @@ def _preset_layer(name: str | None, problems: Problems) -> Layer:
 def _wandb_project_from_environment(values: Mapping[str, Any]) -> str | None:
     """The ALCF scripts name the project this way, with no flag."""
     project = os.environ.get("WB_PROJECT") or os.environ.get("WANDB_PROJECT")
-    if not project or values.get("wandb_project") or os.environ.get("WANDB_MODE") == "disabled":
-        return None
-    return project if importlib.util.find_spec("wandb") else None
+    is_settled = values.get("wandb_project") or os.environ.get("WANDB_MODE") == "disabled"
+    return None if is_settled else project
 
 
 def _world_size(

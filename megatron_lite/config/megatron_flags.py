@@ -20,12 +20,13 @@ _NO_EFFECT = _by_name({
         disable-mem-efficient-ln use-flash-attn use-flash-attn-v1 use-flash-attn-v2
         use-flash-attn-triton use-flash-attn-builder attention-softmax-in-fp32 use-mcore-models
         transformer-impl= attention-backend= no-query-key-layer-scaling cross-entropy-loss-fusion
-        apply-query-key-layer-scaling""",
+        apply-query-key-layer-scaling no-create-attention-mask-in-dataloader""",
     "always so": """
         deepspeed no-pipeline-parallel use-distributed-optimizer exit-signal-handler
         accumulate-allreduce-grads-in-fp32 calculate-per-token-loss use-checkpoint-args
         log-timers-to-tensorboard log-batch-size-to-tensorboard log-memory-to-tensorboard
-        log-validation-ppl-to-tensorboard log-world-size-to-tensorboard log-throughput""",
+        log-validation-ppl-to-tensorboard log-world-size-to-tensorboard log-throughput
+        log-progress repeated-dataloader""",
     "memory and transport are ours to arrange": """
         sequence-parallel deepspeed-activation-checkpointing partition-activations
         contigious-checkpointing checkpoint-in-cpu distribute-saved-activations
@@ -33,12 +34,22 @@ _NO_EFFECT = _by_name({
         overlap-param-gather num-layers-per-virtual-pipeline-stage= DDP-impl=
         empty-unused-memory-level= distributed-backend= zero-reduce-scatter
         zero-reduce-bucket-size= zero-contigious-gradients mmap-warmup num-workers=
-        tensorboard-queue-size= timing-log-level= ckpt-format=""",
+        tensorboard-queue-size= ckpt-format= use-cpu-initialization no-initialization
+        distribute-checkpointed-activations synchronize-each-layer enable-zbh1-pipeline
+        enable-zbh1-exact-semantics standalone-embedding-stage use-ring-exchange-p2p
+        no-contiguous-buffers-in-local-ddp no-scatter-gather-tensors-in-pipeline tp-comm-overlap
+        zero-allgather-bucket-size= use-pin-memory multiprocessing-context= no-mmap-bin-files
+        manual-gc manual-gc-interval= async-save""",
+    "the same things are always timed and logged": """
+        timing-log-level= timing-log-option= no-barrier-with-level-1-timing
+        no-log-learnig-rate-to-tensorboard no-log-loss-scale-to-tensorboard""",
     "--recompute-granularity covers every layer": """
         recompute-method= recompute-num-layers= checkpoint-num-layers=""",
     "dropout is seeded from the step": "no-load-rng no-save-rng",
     "use --profile-steps": "profile? profile-step-start= profile-step-end= use-pytorch-profiler",
-    "there are no experts": "topk= expert-interval=",
+    "there are no experts": """
+        topk= expert-interval= disable-moe-token-dropping disable-moe-top2-2nd-expert-sampling
+        create-moe-param-group enable-expert-tensor-parallelism use-tutel""",
     "not logged": "log-num-zeros-in-grad",
     "unused in Megatron too": "no-load-lr-state timescale=",
     "files are always blended and shuffled": "blend-sample-in-corpus shuffle-sample-in-corpus",
@@ -51,7 +62,7 @@ _NO_EXPERTS = (
 REFUSED = _by_name({
     "the decoder has no such variant": """
         squared-relu apply-layernorm-1p apply-residual-connection-post-layernorm
-        no-position-embedding init-method-xavier-uniform""",
+        init-method-xavier-uniform data-parallel-random-init""",
     "the precisions are --bf16, --fp16 and fp32, each with an fp32 loss and master weights": """
         fp32-residual-connection embedding-weights-in-fp32 fp16-lm-cross-entropy fp8-e4m3
         fp8-hybrid fp8-format""",
@@ -63,6 +74,7 @@ REFUSED = _by_name({
     "use --finetune to take the weights and count from step 0": "reset-iteration",
     "use `megatron-lite evaluate perplexity` to score without training": "skip-train",
     "point --load at the ordinary checkpoint, which loads on any layout": "universal-checkpoint",
+    "use --num-layers and --seq-length": "encoder-num-layers encoder-seq-length",
     "use --epochs": "train-data-exact-num-epochs",
     "use --rampup-batch-size START INCREMENT SAMPLES": "step-batch-size-schedule",
 })  # fmt: skip

@@ -9,6 +9,7 @@ from megatron_lite.runtime.errors import UserError
 
 # Apex's fused Adam decouples its weight decay.
 _OPTIMIZER_NAMES = {"apex.adam": "adamw", "apex.sgd": "sgd"}
+_ROPE = "use_rotary_position_embeddings"
 _LLAMA3_ROPE = {"rope_scaling_factor": 8.0, "rope_original_max_position_embeddings": 8192}
 
 
@@ -21,6 +22,7 @@ class Spellings:
     position_embedding_type: Literal["learned_absolute", "rope"] | None = option(
         None, "rope is --use-rotary-position-embeddings."
     )
+    no_position_embedding: bool = option(False, "No learned positions, which RoPE implies.")
     use_rope_scaling: bool = option(False, "Llama 3's RoPE scaling: by 8, from 8,192 tokens.")
     rotary_seq_len_interpolation_factor: float | None = option(
         None, "Linear RoPE scaling by this factor.", minimum=1
@@ -60,6 +62,11 @@ def translate(layer: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str,
     if other.position_embedding_type:
         rotary = other.position_embedding_type == "rope"
         mean("--position-embedding-type", use_rotary_position_embeddings=rotary)
+    if other.no_position_embedding and not {**beneath, **values}.get(_ROPE):
+        raise UserError(
+            "--no-position-embedding is not supported without --use-rotary-position-embeddings: "
+            "the decoder needs positions of one kind or the other."
+        )
     if other.use_rope_scaling:
         mean("--use-rope-scaling", rope_scaling_type="llama3")
         values = _LLAMA3_ROPE | values

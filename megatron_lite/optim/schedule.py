@@ -53,6 +53,8 @@ class Curve:
     cooldown_samples: float = _setting("--cooldown-iters, in samples", 0)
     cooldown_lr: float = _setting("--cooldown-lr", 0.0)
     cooldown_shape: str = _setting("--cooldown-style", "")
+    # The schedule's clock leaves out skipped steps, and --no-load-optim restarts it.
+    cooldown_lag: int = _setting("samples before the cool-down that the schedule left out", 0)
 
     @property
     def is_endless(self) -> bool:
@@ -90,10 +92,10 @@ class Schedule:
 
     def lr(self, samples: int) -> float:
         """The rate of the update made after this many samples."""
-        curve = self.curve
-        if curve.cooldown_samples and samples > curve.cooldown_start:
-            high = self._before_cooldown(curve.cooldown_start)
-            done = (samples - curve.cooldown_start) / curve.cooldown_samples
+        curve, start = self.curve, self.curve.cooldown_start - self.curve.cooldown_lag
+        if curve.cooldown_samples and samples > start:
+            high = self._before_cooldown(max(start, 0))
+            done = (samples - start) / curve.cooldown_samples
             return _fall(curve.cooldown_shape, high, curve.cooldown_lr, done)
         return self._before_cooldown(samples)
 
@@ -120,25 +122,40 @@ class Schedule:
 
 
 def build_schedule(
-    config: TrainConfig, total_samples: int, saved: dict[str, Any] | None, position: int = 0
+    config: TrainConfig,
+    total_samples: int,
+    saved: dict[str, Any] | None,
+    position: int = 0,
+    consumed_samples: int = 0,
 ) -> Schedule:
-    """The flags' schedule, or on a resume at `position` samples what they and `saved` agree on."""
-    curve = _from_flags(config, total_samples)
-    if saved is None:
-        _check(curve)
-        return Schedule(curve, config.batch)
-    known = {name: saved[name] for name in dataclasses.asdict(curve) if name in saved}
+    """The flags' schedule, or on a resume what they and `saved` agree on.
+
+    `position` is the schedule's own count of samples, which may be behind `consumed_samples`.
+    """
+    curve, lag = _from_flags(config, total_samples), max(consumed_samples - position, 0)
+    known = {name: value for name, value in (saved or {}).items() if hasattr(curve, name)}
     stored = dataclasses.replace(curve, **known)
-    if not config.schedule.override_opt_param_scheduler:
+    if saved is not None and not config.schedule.override_opt_param_scheduler:
         if config.schedule.cooldown_iters or (curve.is_endless and stored.is_endless):
             # The run's new length is no reason to stretch the saved curve.
             curve = _from_flags(config, total_samples, stored.lr_decay_steps)
         curve = _reconcile(config.schedule, curve, stored)
+    if config.schedule.cooldown_iters:
+        is_planned = known.get("cooldown_samples") and stored.cooldown_start == curve.cooldown_start
+        curve = dataclasses.replace(curve, cooldown_lag=stored.cooldown_lag if is_planned else lag)
     _check(curve)
+
     schedule = Schedule(curve, config.batch)
     old, new = Schedule(stored, config.batch).lr(position), schedule.lr(position)
-    if not math.isclose(old, new, rel_tol=0.01):
+    if saved is not None and not math.isclose(old, new, rel_tol=0.01):
         logger.warning("The new schedule moves the learning rate from %.4g to %.4g.", old, new)
+    last = total_samples - lag - config.batch.global_batch_size
+    is_after_warmup = last > curve.lr_warmup_steps + config.batch.global_batch_size
+    if curve.max_lr and last >= position and is_after_warmup and not schedule.lr(last):
+        logger.warning(
+            "The learning rate reaches 0 before the run ends, and steps after that learn nothing. "
+            "Raise --min-lr or lengthen the decay, on a resume with --override-opt_param-scheduler."
+        )
     return schedule
 
 

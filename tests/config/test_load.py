@@ -179,3 +179,24 @@ def test_the_environment_can_name_the_wandb_project(monkeypatch):
     assert request("--wandb-project mine").values == {"wandb_project": "mine"}
     monkeypatch.setenv("WANDB_MODE", "disabled")
     assert request("").values == {}
+
+
+@pytest.mark.parametrize(("load", "starts_over"), [("run", 0), ("./run/iter_1", 0), ("base2", 1)])
+def test_a_branch_of_a_run_does_not_repeat_how_that_run_started(from_yaml, load, starts_over):
+    saved = "save: run\nload: base\nload_tag: old\nfinetune: true\nno_load_optim: true"
+    flags = from_yaml(saved, f"--load {load} --save branch").config().checkpoint
+    assert [flags.finetune, flags.no_load_optim, bool(flags.load_tag)] == [starts_over] * 3
+
+
+@pytest.mark.parametrize("name", ["--save", "--tensorboard-dir", "--trace-dir"])
+def test_a_dry_run_checks_the_folders_that_the_run_will_write(tmp_path, name):
+    (tmp_path / "file").touch()
+    request(f"--dry-run {name} {tmp_path}/new/folder")
+    assert not (tmp_path / "new").exists()
+    with pytest.raises(UserError, match=f"{name} .*file is not a folder"):
+        request(f"--dry-run {name} {tmp_path}/file/folder")
+
+
+def test_rope_may_come_with_no_position_embedding():
+    rope = "--use-rotary-position-embeddings"
+    assert request(f"{rope} --no-position-embedding").values == request(rope).values

@@ -51,6 +51,8 @@ IMPLEMENTED = """
 """
 ACCEPTED = """
 --blend-sample-in-corpus --shuffle-sample-in-corpus --no-load-rng --no-save-rng
+--use-cpu-initialization --no-initialization --timing-log-option all --repeated-dataloader
+--create-moe-param-group --disable-moe-token-dropping --multiprocessing-context spawn
 --ds-sequence-parallel-size 1 --sequence-parallel --deepspeed --no-pipeline-parallel
 --use-distributed-optimizer --recompute-method block --recompute-num-layers 2
 --checkpoint-num-layers 2 --accumulate-allreduce-grads-in-fp32 --log-num-zeros-in-grad

@@ -186,3 +186,28 @@ def test_a_cool_down_ends_at_its_own_rate():
     built = schedule("--lr-decay-style constant --cooldown-iters 4 --cooldown-lr 2e-4")
     assert rates(built, 101)[96::4] == [PEAK, 2e-4]
     assert built.lr(2 * 97) == pytest.approx(6e-4)
+
+
+@pytest.mark.parametrize("saved", [None, saved_by("--lr-decay-style constant")])
+def test_a_cool_down_ends_with_the_run_although_the_schedule_left_out_steps(saved):
+    config = resolved(
+        f"--min-lr {FLOOR} --lr-decay-style constant --cooldown-iters 4 --cooldown-style linear"
+    )
+    built = build_schedule(config, 200, saved, position=180, consumed_samples=192)
+    assert rates(built, 95)[90:] == pytest.approx([PEAK * n / 4 for n in (4, 3, 2, 1, 0)])
+    # One more skipped step, then a resume: the rates stay those of the unbroken run.
+    assert build_schedule(config, 200, built.state(), 182, consumed_samples=196) == built
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [
+        ("--min-lr 0 --train-iters 101 --use-checkpoint-opt_param-scheduler", True),
+        ("--min-lr 0 --train-iters 104 --cooldown-iters 4", True),
+        ("--min-lr 0 --train-iters 104 --override-opt_param-scheduler", False),
+        ("--min-lr 0", False),
+    ],
+)
+def test_training_on_at_a_rate_of_zero_is_warned_of(caplog, flags, warns):
+    schedule(f"{COSINE} {flags}", saved_by(f"{COSINE} --min-lr 0"), position=200)
+    assert ("learn nothing" in caplog.text) == warns
