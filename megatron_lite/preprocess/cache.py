@@ -130,8 +130,8 @@ def tokenize_cached(
         token_limit = None
     given = {"json_keys": json_keys, "on_bad_line": on_bad_line, "max_record_mb": max_record_mb}
     reading = build_config(ReadingConfig, given)
-    settings = [tokenizer.identity, tokenizer.adds_bos, dataclasses.asdict(reading), token_limit]
-    key = ["text", _content_key(found, cache_dir, split), settings]
+    settings = [tokenizer.identity, tokenizer.adds_bos, reading.json_keys, token_limit]
+    work = digest(["text", _content_key(found, cache_dir, split), settings])
 
     def build(folder: Path) -> None:
         shards = find_shards(found, split)
@@ -140,7 +140,8 @@ def tokenize_cached(
         limit = f", up to {token_limit:,} tokens from a stream" if token_limit else ""
         logger.info(f"tokenizing {', '.join(sources[:3])} into {folder.parent}{limit}")
         frame = Sidecar.of(tokenizer, add_bos=tokenizer.adds_bos, append_eod=True)
-        parts_folder = folder.with_name(f".{digest(key)}.parts")  # It outlives a killed build.
+        # It outlives a killed or failed build, and serves the next one with more lenient flags.
+        parts_folder = folder.with_name(f".{work}.parts")
         job = Job(
             shards=shards,
             tokenizer=tokenizer,
@@ -151,10 +152,11 @@ def tokenize_cached(
             threads=usable_cores(),
             token_limit=token_limit,
         )
-        counts = job.run()
+        with held(folder.with_name(f"{work}.lock"), "another process that reads the same text"):
+            counts = job.run()
         logger.info(
             f"{counts['documents']:,} documents, {counts['tokens']:,} tokens; "
             + describe_skips(counts)
         )
 
-    return cache_entry(cache_dir, key, build) / "data"
+    return cache_entry(cache_dir, [work, on_bad_line, reading.max_record_mb], build) / "data"

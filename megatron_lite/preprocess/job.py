@@ -22,6 +22,7 @@ from megatron_lite.preprocess.encoder import (
 from megatron_lite.preprocess.parts import Part, Shard, group, stamp
 from megatron_lite.preprocess.progress import Progress
 from megatron_lite.preprocess.ranks import Ranks
+from megatron_lite.preprocess.records import MEGABYTE, WHOLE_TEXT_BYTES
 from megatron_lite.preprocess.texts import BLANK, MENDED
 from megatron_lite.preprocess.workers import Workers
 from megatron_lite.runtime.errors import UserError
@@ -61,23 +62,24 @@ class Job:
     log_interval: int | None = None
     ranks: Ranks = dataclasses.field(default_factory=Ranks)
 
-    @property
-    def settings(self) -> list[Any]:
-        """All but the input that decides the tokens."""
-        ends = [self.frame.bos_id, self.frame.eod_id]
-        rules = [RULES_VERSION, dataclasses.asdict(self.reading), len(self.prefixes)]
-        return [*rules, self.tokenizer.identity, *ends, self.token_limit]
+    def _digest(self, shards: Sequence[Shard], *more: Any) -> str:
+        """Of all that decides the tokens of these shards, if they have no bad line."""
+        text_cut = min(WHOLE_TEXT_BYTES, int(self.reading.max_record_mb * MEGABYTE))
+        rules = [RULES_VERSION, self.reading.json_keys, text_cut, len(self.prefixes)]
+        ids = [self.tokenizer.identity, self.frame.bos_id, self.frame.eod_id, self.token_limit]
+        return digest([rules, ids, [stamp(shard) for shard in shards], *more])
 
     def recipe(self) -> str:
-        return digest([self.settings, [stamp(shard) for shard in self.shards]])
+        return self._digest(self.shards, dataclasses.asdict(self.reading))
+
+    def _part(self, shards: tuple[Shard, ...]) -> Part:
+        stem = self.parts_folder / self._digest(shards, self.reference_only)
+        return Part(shards, stem, len(self.prefixes), self.reading)
 
     def run(self) -> Counter[str]:
         """Write the prefixes; return what was counted. The caller keeps other jobs away."""
         recipe = self.recipe()  # Now, since a file may change while the job runs.
-        settings, outputs = [self.settings, self.reference_only], len(self.prefixes)
-        parts = [
-            Part.plan(some, self.parts_folder, settings, outputs) for some in group(self.shards)
-        ]
+        parts = [self._part(some) for some in group(self.shards)]
         if len(set(self.ranks.each(lambda: digest([part.stem.name for part in parts])))) > 1:
             raise UserError("The ranks see different input files. Put them on a shared disk.")
         left = self.ranks.first(lambda: self._unfinished(parts))

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from megatron_lite.config.preprocess import ReadingConfig
 from megatron_lite.data.indexed import IndexedWriter, read_chunks
 from megatron_lite.preprocess.encoder import Encoded
 from megatron_lite.preprocess.hf_datasets import DatasetShard
 from megatron_lite.runtime.atomic import write_json
-from megatron_lite.tokenizer.base import digest
 
 Shard = Path | DatasetShard
 SMALLEST_PART_BYTES = 1 << 18  # Smaller files share a part, since each part costs a few syncs.
@@ -51,10 +51,11 @@ class Part:
     shards: tuple[Shard, ...]
     stem: Path
     outputs: int
+    reading: ReadingConfig
 
-    @classmethod
-    def plan(cls, shards: tuple[Shard, ...], folder: Path, settings: Any, outputs: int) -> "Part":
-        return cls(shards, folder / digest([settings, [stamp(shard) for shard in shards]]), outputs)
+    @property
+    def _leniency(self) -> list[Any]:
+        return [self.reading.max_record_mb, self.reading.on_bad_line]
 
     @property
     def input_bytes(self) -> int:
@@ -67,13 +68,19 @@ class Part:
         return [file for output in range(self.outputs) for file in self._files(output)]
 
     def counts(self) -> Counter[str] | None:
-        """What was read and skipped, or None unless the part is finished and whole."""
+        """What was read and skipped, or None unless the part is finished, whole and still right.
+
+        It stays right when the user follows the advice of a later shard's error, and skips bad
+        lines or raises the size limit, unless the part had bad lines itself.
+        """
         try:
             marker = json.loads(self.stem.with_suffix(".done").read_bytes())
             is_whole = marker["sizes"] == [file.stat().st_size for file in self._all_files()]
         except (FileNotFoundError, ValueError):
             return None
-        return Counter(marker["counts"]) if is_whole else None
+        counts, then = Counter(marker["counts"]), marker["leniency"]
+        is_clean = not counts["bad lines"] and then[0] <= self.reading.max_record_mb
+        return counts if is_whole and (is_clean or then == self._leniency) else None
 
     def begin(self) -> None:
         self.stem.with_suffix(".done").unlink(missing_ok=True)
@@ -91,7 +98,8 @@ class Part:
             with path.open("ab") as file:
                 os.fsync(file.fileno())
         sizes = [file.stat().st_size for file in self._all_files()]
-        write_json(self.stem.with_suffix(".done"), {"counts": counts, "sizes": sizes})
+        marker = {"counts": counts, "sizes": sizes, "leniency": self._leniency}
+        write_json(self.stem.with_suffix(".done"), marker)
 
     def copy_to(self, writer: IndexedWriter, output: int) -> None:
         tokens_path, lengths_path = self._files(output)

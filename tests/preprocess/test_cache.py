@@ -8,7 +8,7 @@ import pytest
 
 from megatron_lite import UserError
 from megatron_lite.data.indexed import IndexedFile
-from megatron_lite.preprocess import cache, workers
+from megatron_lite.preprocess import cache, parts, workers
 from megatron_lite.preprocess.cache import cache_entry, tokenize_cached
 from megatron_lite.tokenizer import ByteTokenizer
 from tests.tokenizer.samples import load_model, our_model, write_jsonl
@@ -54,6 +54,17 @@ def test_what_was_skipped_does_not_pass_for_clean(tmp_path):
     assert tokens(cached(tmp_path / "a.jsonl", tmp_path, on_bad_line="skip")) == [97, 256]
     with pytest.raises(UserError, match="line 2"):
         cached(tmp_path / "a.jsonl", tmp_path)
+
+
+def test_skipping_goes_on_from_the_shards_before_the_bad_line(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(parts, "SMALLEST_PART_BYTES", 1)
+    caplog.set_level("INFO", "megatron_lite")
+    write_jsonl(tmp_path / "in/a.jsonl", ["a"])
+    (tmp_path / "in/b.jsonl").write_text('{"text": "b"}\nbroken')
+    with pytest.raises(UserError, match="line 2"):
+        cached(tmp_path / "in", tmp_path)
+    assert tokens(cached(tmp_path / "in", tmp_path, on_bad_line="skip")) == [97, 256, 98, 256]
+    assert "resuming: 1 of 2 shards" in caplog.text
 
 
 def test_a_stream_is_read_only_as_far_as_needed(tmp_path, monkeypatch):

@@ -193,6 +193,27 @@ def test_finished_shards_are_kept_only_while_they_are_right(tmp_path, as_if_larg
     assert sequences(output) == [list(word) for word in (b"a", b"changed", b"c", b"d")]
 
 
+@pytest.mark.parametrize("limit", ["64", "8"])
+def test_following_an_errors_advice_keeps_the_finished_shards(limit, tmp_path, as_if_large, capsys):
+    source, output = tmp_path / "in", tmp_path / "o"
+    write_jsonl(source / "a.jsonl", ["a"])
+    (source / "b.jsonl").write_text('{"text": "b"}\nbroken')
+    assert preprocess(source, output, *BYTES, "--max-record-mb", limit) == 2
+    assert preprocess(source, output, *BYTES, "--on-bad-line", "skip") == 0
+    assert "resuming: 1 of 2 shards" in capsys.readouterr().err
+    assert texts(output) == ["a", "b"]
+
+
+@pytest.mark.parametrize("stricter", [[], ["--on-bad-line", "skip", "--max-record-mb", "9"]])
+def test_stricter_flags_read_a_finished_shard_again(stricter, tmp_path, as_if_large, capsys):
+    source, output = tmp_path / "in", tmp_path / "o"
+    write_jsonl(source / "a.jsonl", ["a"] if stricter else ["a", True])
+    (source / "b.json").write_text("[{")
+    assert preprocess(source, output, *BYTES, "--on-bad-line", "skip") == 2
+    assert preprocess(source, output, *BYTES, *stricter) == 2
+    assert "resuming" not in capsys.readouterr().err
+
+
 KILLED_AT = """
 import os, sys
 from megatron_lite import main
