@@ -1,5 +1,6 @@
 """megatron-lite data-list"""
 
+import glob
 import logging
 import math
 from dataclasses import dataclass
@@ -64,7 +65,7 @@ def _find_corpora(config: DataListConfig) -> dict[str, dict[Path, int]]:
     corpora: dict[str, dict[Path, int]] = {}
     seen: dict[Path, Path] = {}
     by_name: dict[str, Path] = {}
-    for word in config.folders:
+    for word in [match for given in config.folders for match in _matches(given)]:
         folder = Path(word).expanduser()
         prefixes = find_prefixes("**", folder) if folder.is_dir() else []
         if not prefixes:
@@ -89,6 +90,12 @@ def _find_corpora(config: DataListConfig) -> dict[str, dict[Path, int]]:
     if not corpora:
         raise UserError("Every file is empty, so there is nothing to list.")
     return corpora
+
+
+def _matches(word: str) -> list[str]:
+    """The folders that a quoted glob matches, or else the word itself."""
+    path = Path(word).expanduser()
+    return [word] if path.exists() else sorted(glob.glob(f"{path}/")) or [word]
 
 
 def _corpus_weights(config: DataListConfig, sizes: dict[str, int]) -> dict[str, float]:

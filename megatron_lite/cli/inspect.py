@@ -1,6 +1,7 @@
 """megatron-lite inspect"""
 
 import argparse
+import glob
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,12 @@ from megatron_lite.cli import inspect_data
 from megatron_lite.config.flags import parse_config, with_dashes
 from megatron_lite.config.options import REQUIRED, flag, option, options_of
 from megatron_lite.config.tokenizer import TokenizerConfig
-from megatron_lite.data.dataset_config import DatasetConfig, find_prefixes, without_suffix
+from megatron_lite.data.dataset_config import (
+    DatasetConfig,
+    find_prefixes,
+    without_companions,
+    without_suffix,
+)
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import load_tokenizer
 
@@ -29,7 +35,9 @@ class InspectConfig:
     With --step or --examples it takes the flags of `train` instead, and needs no model flags.
     """
 
-    target: str = option(REQUIRED, "A prefix, a list, a checkpoint or a hub id.", positional=True)
+    target: tuple[str, ...] = option(
+        REQUIRED, "Prefixes, a folder of them, a list, a checkpoint or a hub id.", positional=True
+    )
     step: int | None = option(None, "Show what this step, from 1, trains on.", minimum=1)
     examples: int | None = option(None, "Show this many fine-tuning examples.", minimum=1)
     json: bool = option(False, "Print JSON, one object a line.")
@@ -37,39 +45,45 @@ class InspectConfig:
         None, "Documents to show. Default: 3 of a file, or 1 of each corpus.", minimum=0
     )
     first_document: int = option(0, "The number of the first one, from 0.", minimum=0)
-    max_tokens: int = option(200, "Tokens to show of each; 0 is all.", minimum=0)
+    max_tokens: int = option(200, "Tokens to show of each; 0 is all, as --step shows.", minimum=0)
     verify: bool = option(False, "Compare a checkpoint's files with their checksums.")
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
 
 
 def run(argv: list[str]) -> None:
     asked, rest = _take_run_flags(argv)
-    if asked and not {"-h", "--help"} & set(rest):
+    if asked.keys() & {"step", "examples"} and not {"-h", "--help"} & set(rest):
         from megatron_lite.cli import inspect_run
 
         if rest and not rest[0].startswith("-"):
-            rest = [_FLAG_FOR[_kind_of(rest[0])], *rest]
+            kind, first = _identify(rest[0])
+            rest = [_FLAG_FOR[kind], first, *rest[1:]]
         if "step" in asked:
-            inspect_run.show_step(asked["step"], rest)
+            inspect_run.show_step(asked["step"], rest, asked.get("max_tokens", 0))
         else:
             inspect_run.show_examples(asked["examples"], rest)
         return
 
-    config = parse_config(InspectConfig, argv, "inspect")
-    kind = _kind_of(config.target)
+    # A target may come with the flag that `train` takes it by.
+    words = [word for word in argv if with_dashes(word) not in _FLAG_FOR.values()]
+    config = parse_config(InspectConfig, words, "inspect")
+    targets = without_companions(config.target)
+    kind, target = _identify(targets[0])
+    if kind != "indexed" and targets[1:]:
+        raise UserError(f"{target} is a {kind}, which is inspected alone. Drop {targets[1]}.")
     _refuse_idle_flags(config, kind)
     tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer.names_a_tokenizer else None
     if kind == "model":
         from megatron_lite.cli.inspect_model import describe_model, format_model
 
-        report = describe_model(config.target, tokenizer, verify=config.verify)
+        report = describe_model(target, tokenizer, verify=config.verify)
         print(json.dumps(report) if config.json else format_model(report))
         return
 
     if kind == "list":
-        dataset = DatasetConfig.from_file_list(config.target)
+        dataset = DatasetConfig.from_file_list(target)
     else:
-        dataset = DatasetConfig.from_data_path([config.target])
+        dataset = DatasetConfig.from_data_path([target, *targets[1:]], "inspect")
     dataset.check_files()
     is_file = kind == "indexed" and len(dataset.sources) == 1
     count = (3 if is_file else 1) if config.documents is None else config.documents
@@ -86,35 +100,36 @@ def _take_run_flags(argv: list[str]) -> tuple[dict[str, int], list[str]]:
     parser = argparse.ArgumentParser(
         add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=argparse.SUPPRESS
     )
-    parser.add_argument("--step")
-    parser.add_argument("--examples")
+    for name in ("step", "examples", "max_tokens"):
+        parser.add_argument(flag(name))
     try:
         given, rest = parser.parse_known_args([with_dashes(word) for word in argv])
     except argparse.ArgumentError as error:
         raise UserError(f"{error}. See megatron-lite inspect --help.") from None
     options = options_of(InspectConfig)
     asked = {name: options[name].convert(value) for name, value in vars(given).items()}
-    if len(asked) > 1:
-        raise UserError("--step and --examples exclude each other. Keep one.")
+    if "examples" in asked and (others := sorted(asked.keys() - {"examples"})):
+        raise UserError(f"{flag(others[-1])} and --examples exclude each other. Keep one.")
     return asked, rest
 
 
-def _kind_of(target: str) -> Kind:
+def _identify(target: str) -> tuple[Kind, str]:
     from megatron_lite.convert.hf_files import is_hub_id
 
     path = Path(target).expanduser()
     if find_prefixes(without_suffix(str(path)), Path()):
-        return "indexed"
+        return "indexed", target
     if path.is_file():
-        return "list"
-    if path.is_dir() and any(path.glob("*.idx")):
-        raise UserError(f"{target} is a folder of indexed files. Name one, or all as '{path}/*'.")
+        return "list", target
+    is_model = any(any(path.glob(name)) for name in ("iter_*", "global_step*", "config.json"))
+    if path.is_dir() and not is_model and any(path.rglob("*.idx")):
+        return "indexed", f"{glob.escape(str(path))}/**"
     is_data_name = target.endswith(("_document", ".bin", ".idx", ".txt"))
     is_remote = (
         "/" in target and not path.parent.exists() and not is_data_name and is_hub_id(target)
     )
     # What is not there is reported as indexed data, whose message suggests the nearest prefix.
-    return "model" if path.is_dir() or is_remote else "indexed"
+    return "model" if path.is_dir() or is_remote else "indexed", target
 
 
 def _refuse_idle_flags(config: InspectConfig, kind: Kind) -> None:
@@ -122,4 +137,4 @@ def _refuse_idle_flags(config: InspectConfig, kind: Kind) -> None:
     for name in ("documents", "first_document", "max_tokens") if kind == "model" else ("verify",):
         if getattr(config, name) != options[name].default:
             what = "a model" if kind == "model" else "data"
-            raise UserError(f"{flag(name)} does not apply: {config.target} is {what}.")
+            raise UserError(f"{flag(name)} does not apply: {config.target[0]} is {what}.")

@@ -17,7 +17,7 @@ from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.convert.hf_files import ModelFiles
 from megatron_lite.convert.sources import find_megatron, open_source
-from megatron_lite.data.batch import IGNORED, SampleStream
+from megatron_lite.data.batch import IGNORED, Integers, SampleStream
 from megatron_lite.data.blend import Blend
 from megatron_lite.data.order import SampleOrder
 from megatron_lite.data.parts import probe_content
@@ -55,7 +55,7 @@ def show_examples(count: int, argv: list[str]) -> None:
         finetune_data.show_examples(examples)
 
 
-def show_step(step: int, argv: list[str]) -> None:
+def show_step(step: int, argv: list[str], max_tokens: int) -> None:
     request = read_train_request(argv, "inspect")
     run = _find_run(request.config())
     config = _complete_config(request, run)
@@ -75,7 +75,7 @@ def show_step(step: int, argv: list[str]) -> None:
         if any(request.values.get(name) for name in TRAINING_SOURCES if name != "train_data"):
             today = _open(config, tokenizer).train  # The files may have moved since.
             order = relocate(order, today.order) if isinstance(today, Blend) else order
-        _print_text(order, samples, tokenizer, as_json=request.json)
+        _print_text(order, samples, tokenizer, max_tokens, as_json=request.json)
         return
 
     datasets = _open(config, tokenizer)
@@ -87,11 +87,11 @@ def show_step(step: int, argv: list[str]) -> None:
         if step > length and not progress.iteration:
             raise UserError(f"--step {step} is beyond the run, which has {length} steps.")
     if isinstance(stream, Blend):
-        _print_text(stream.order, samples, tokenizer, as_json=request.json)
+        _print_text(stream.order, samples, tokenizer, max_tokens, as_json=request.json)
     elif is_past and stream.state(progress.consumed_samples) != progress.data:
         raise UserError("The examples are not those of the run. Pass the flags that it was given.")
     else:
-        _print_rows(stream, samples, datasets.tokenizer, as_json=request.json)
+        _print_rows(stream, samples, datasets.tokenizer, max_tokens, as_json=request.json)
 
 
 def _find_run(config: TrainConfig) -> Checkpoint | None:
@@ -192,7 +192,12 @@ def _open(config: TrainConfig, tokenizer: Tokenizer | None) -> Datasets:
 
 
 def _print_text(
-    order: SampleOrder, samples: range, tokenizer: Tokenizer | None, *, as_json: bool
+    order: SampleOrder,
+    samples: range,
+    tokenizer: Tokenizer | None,
+    max_tokens: int,
+    *,
+    as_json: bool,
 ) -> None:
     located = [order.locate(number) for number in samples]
     if as_json:
@@ -209,11 +214,16 @@ def _print_text(
     reader = SampleReader(files, order.seq_length)
     for number, sample in zip(samples, located, strict=True):
         title = f"sample {number}: {sample.corpus}, {sample.part.prefix}, offset {sample.offset}"
-        print(printable(f"--- {title}\n{_as_text(reader.tokens(sample).tolist(), tokenizer)}"))
+        print(printable(f"--- {title}\n{_as_text(reader.tokens(sample), tokenizer, max_tokens)}"))
 
 
 def _print_rows(
-    stream: SampleStream, samples: range, tokenizer: Tokenizer | None, *, as_json: bool
+    stream: SampleStream,
+    samples: range,
+    tokenizer: Tokenizer | None,
+    max_tokens: int,
+    *,
+    as_json: bool,
 ) -> None:
     """A row of packed examples has no one place in a file, so its text stands in for that."""
     for number in samples:
@@ -221,15 +231,17 @@ def _print_rows(
         corpus = stream.corpora[batch.corpora[0]]
         inputs = batch.tokens if batch.source_tokens is None else batch.source_tokens
         row: dict[str, Any] = {"corpus": corpus, "file": None, "offset": None}
-        row["text"] = _as_text(inputs[inputs != IGNORED].tolist(), tokenizer)
-        row["trained"] = _as_text(batch.labels[batch.labels != IGNORED].tolist(), tokenizer)
+        row["text"] = _as_text(inputs[inputs != IGNORED], tokenizer, max_tokens)
+        row["trained"] = _as_text(batch.labels[batch.labels != IGNORED], tokenizer, max_tokens)
         shown = f"--- sample {number}: {corpus}\n{row['text']}\n--- trained\n{row['trained']}"
         print(json.dumps(row) if as_json else printable(shown))
 
 
-def _as_text(ids: list[int], tokenizer: Tokenizer | None) -> str:
+def _as_text(tokens: Integers, tokenizer: Tokenizer | None, max_tokens: int) -> str:
+    ids = tokens[: max_tokens or None].tolist()
+    cut = " [...]" if len(ids) < len(tokens) else ""
     if tokenizer is None:
-        return " ".join(map(str, ids))
+        return " ".join(map(str, ids)) + cut
     ends = [place for place, token in enumerate(ids) if token == tokenizer.eod_id]
     bounds = zip([0, *(end + 1 for end in ends)], [*ends, len(ids)], strict=True)
-    return "<EOD>".join(tokenizer.decode(ids[start:stop]) for start, stop in bounds)
+    return "<EOD>".join(tokenizer.decode(ids[start:stop]) for start, stop in bounds) + cut

@@ -1,12 +1,12 @@
 """megatron-lite merge: several indexed files as one."""
 
-import glob
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, option
+from megatron_lite.data.dataset_config import find_prefixes, without_companions
 from megatron_lite.data.indexed import IndexedFile, as_prefix, beside
 from megatron_lite.data.indexed_tools import merge
 from megatron_lite.preprocess import outputs
@@ -30,7 +30,8 @@ def run(argv: Sequence[str]) -> None:
     if config.multimodal:
         raise UserError("--multimodal is not supported: only text data can be merged.")
     output = as_prefix(outputs.output_prefix(config.output_prefix))
-    prefixes = _each_once([prefix for name in config.input for prefix in _expand(name, output)])
+    found = [each for name in without_companions(config.input) for each in _expand(name, output)]
+    prefixes = list({prefix.resolve(): prefix for prefix in found}.values())
     with outputs.writing([output]):
         if not config.overwrite:
             outputs.refuse_replacing(output)
@@ -42,20 +43,11 @@ def run(argv: Sequence[str]) -> None:
 
 def _expand(name: str, output: Path) -> list[Path]:
     path = Path(name).expanduser()
-    if beside(prefix := as_prefix(path.absolute()), ".idx").exists():
-        if prefix.resolve() == output.resolve():
-            raise UserError(f"{name} is both input and output. Choose another --output-prefix.")
-        return [prefix]
-    matches = path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
-    found = {match.with_suffix("") for match in matches if match.suffix in (".bin", ".idx")}
+    prefix = as_prefix(path.absolute())
+    if prefix.resolve() == output.resolve() and beside(output, ".idx").exists():
+        raise UserError(f"{name} is both input and output. Choose another --output-prefix.")
+    found = find_prefixes(str(as_prefix(path)), Path()) or find_prefixes("*", path)
     # An earlier run's output may lie among the inputs.
-    found = {each for each in found if each.resolve() != output.resolve()}
-    prefixes = sorted((each for each in found if not each.name.startswith(".")), key=str)
-    if not prefixes:
-        raise UserError(f"--input {name} names no indexed files (a .bin with its .idx).")
-    return prefixes
-
-
-def _each_once(prefixes: list[Path]) -> list[Path]:
-    """A shell turns data/* into both files of each pair."""
-    return list({prefix.resolve(): prefix for prefix in prefixes}.values())
+    if prefixes := [each for each in found if each.resolve() != output.resolve()]:
+        return prefixes
+    raise UserError(f"--input {name} names no indexed files (a .bin with its .idx).")

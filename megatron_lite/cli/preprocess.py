@@ -103,5 +103,5 @@ def _is_done(job: Job) -> bool:
         except UserError:
             sidecar = None
         if sidecar is None or sidecar.recipe != job.recipe():
-            outputs.refuse_replacing(prefix)
+            outputs.refuse_replacing(prefix, "already exists, from other input or settings")
     return len(existing) == len(job.prefixes)

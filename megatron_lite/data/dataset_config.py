@@ -13,7 +13,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Self
 
-from megatron_lite.data.indexed import IndexedFile
+from megatron_lite.data.indexed import SUFFIXES, IndexedFile
 from megatron_lite.data.list_file import Entry, parse_words, read_list
 from megatron_lite.runtime.errors import Problems, UserError, suggest
 
@@ -52,7 +52,7 @@ class DatasetConfig:
     @classmethod
     def from_data_path(cls, words: Sequence[str], flag: str = "--data-path") -> Self:
         """From prefixes, `weight prefix` pairs or `weight prefix corpus` triples."""
-        words = [words] if isinstance(words, str) else [str(word) for word in words]
+        words = [words] if isinstance(words, str) else without_companions([*map(str, words)])
         return cls._from_entries(parse_words(words, flag), [Path()], flag)
 
     @classmethod
@@ -96,6 +96,13 @@ def without_suffix(name: str) -> str:
     return name[:-4] if name.endswith((".bin", ".idx")) else name
 
 
+def without_companions(words: Sequence[str]) -> list[str]:
+    """A shell turns data/* into every file of each prefix. Of those, keep the .bin."""
+    data = [word.removesuffix(".bin") for word in words if word.endswith(".bin")]
+    companions = {stem + suffix for stem in data for suffix in SUFFIXES if suffix != ".bin"}
+    return [word for word in words if word not in companions]
+
+
 def token_count(prefix: Path) -> int:
     with IndexedFile(prefix) as file:
         return file.token_count
@@ -115,7 +122,8 @@ def _expand(entry: Entry, folders: list[Path], *, is_alone: bool) -> list[DataSo
     prefixes = found[0] if found else [_absolute(folders[0] / pattern)]
     corpus = entry.corpus or ""
     if len(prefixes) > 1 and not corpus:
-        corpus = _short_name(re.sub(r"[*?]|\[.*?\]", "", Path(pattern).name), prefixes[0])
+        common = Path(os.path.commonpath([at.parent for at in prefixes]))
+        corpus = _short_name(re.sub(r"[*?]|\[.*?\]", "", Path(pattern).name), common)
     sources = [DataSource(entry.weight or Fraction(1), at, corpus, entry.origin) for at in prefixes]
     if len(sources) == 1 and (entry.weight or is_alone):
         return sources
@@ -210,7 +218,7 @@ def _name_corpora(sources: list[DataSource]) -> list[DataSource]:
     if len(unnamed) > _MOST_UNNAMED_CORPORA:
         names = {at: series_name(at) for at in unnamed}
     else:
-        names = {at: _short_name(at.name, at) for at in unnamed}
+        names = {at: _short_name(at.name, at.parent) for at in unnamed}
         uses = Counter(names.values())
         clashing = [at for at in unnamed if uses[names[at]] > 1]
         common = os.path.commonpath([at.parent for at in clashing]) if clashing else ""
@@ -220,11 +228,11 @@ def _name_corpora(sources: list[DataSource]) -> list[DataSource]:
 
 def series_name(prefix: Path) -> str:
     """The name without its shard number: c4 for c4-0017_text_document."""
-    return _short_name(re.sub(r"[-_.]\d+(?![^-_.])|\d{3,}", "", prefix.name), prefix)
+    return _short_name(re.sub(r"[-_.]\d+(?![^-_.])|\d{3,}", "", prefix.name), prefix.parent)
 
 
-def _short_name(name: str, prefix: Path) -> str:
-    return re.sub(r"_?text_document$", "", name).strip("-_.") or prefix.parent.name or "data"
+def _short_name(name: str, folder: Path) -> str:
+    return re.sub(r"_?text_document$", "", name).strip("-_.") or folder.name or "data"
 
 
 def _near_names(names: set[str]) -> Iterator[tuple[str, str]]:

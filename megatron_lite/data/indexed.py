@@ -205,11 +205,6 @@ class IndexedWriter:
         self.add_tokens(np.asarray(ids))
         self.add_index(np.array([len(ids)] if len(ids) else []), np.array([0, min(len(ids), 1)]))
 
-    def add_documents(self, tokens: np.ndarray, lengths: np.ndarray) -> None:
-        """Documents of one sequence each, given back to back."""
-        self.add_tokens(tokens)
-        self.add_index(lengths, np.arange(len(lengths) + 1))
-
     def add_file(self, file: IndexedFile) -> None:
         with beside(file.prefix, ".bin").open("rb") as data:  # Mapped pages would count as memory.
             for tokens in read_chunks(data, file.dtype):

@@ -124,6 +124,11 @@ def _entry(words: Sequence[str], origin: str) -> Entry:
             f"{origin}: {len(words)} columns, where '<weight> <prefix> [<corpus>]' was expected. "
             "Put quotes round a name that has spaces."
         )
+    if words[2:] and words[2].endswith((".bin", ".idx")):  # as a shell makes of `1 data/*.bin`
+        raise UserError(
+            f"{origin}: {words[2]} stands where the corpus name goes, and would not be read. "
+            "Give each file its own weight, or one weight to a glob in quotes."
+        )
     # Exact decimals, so that 0.1 0.3 and 1 3 are the same mix.
     weight = Fraction(repr(float(words[0])))
     return Entry(origin, weight, words[1], words[2] if len(words) == 3 else None)

@@ -17,10 +17,10 @@ def output_prefix(name: str) -> Path:
     return Path(name).expanduser()
 
 
-def refuse_replacing(prefix: Path) -> None:
+def refuse_replacing(prefix: Path, state: str = "already exists") -> None:
     if beside(prefix, ".idx").exists():
         raise UserError(
-            f"{prefix}.idx already exists. Choose another --output-prefix, or pass --overwrite."
+            f"{prefix}.idx {state}. Choose another --output-prefix, or pass --overwrite."
         )
 
 

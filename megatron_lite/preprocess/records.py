@@ -173,11 +173,5 @@ class RecordReader:
             raise UserError(f"{path} is not a whole Parquet file: {error}") from None
 
 
-def read_records(
-    sources: Sequence[str], *, on_bad_line: str = "stop", split: str = "train"
-) -> Iterator[Record]:
-    return RecordReader(on_bad_line).read(sources, split)
-
-
 def _numbered(rows: Iterator[dict[str, Any]], name: str) -> Iterator[Record]:
     return (Record(row, name, number, "table") for number, row in enumerate(rows, 1))

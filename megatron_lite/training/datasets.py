@@ -21,7 +21,7 @@ from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.training import finetune_data
 from megatron_lite.training.batch_schedule import BatchSchedule
-from megatron_lite.training.datasets_raw import open_raw
+from megatron_lite.training.datasets_raw import open_raw, refuse_indexed
 
 logger = logging.getLogger(__name__)
 _MASK_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
@@ -189,6 +189,10 @@ def _check_flags(data: DataConfig, tokenizer: Tokenizer | None) -> None:
         for name in ("json_keys", "on_bad_line", "max_record_mb"):
             if getattr(data, name) != getattr(DataConfig, name):
                 problems.add(f"{flag(name)} is for --train-data and --valid-data. Leave it out.")
+    for name in ("train_data", "valid_data"):
+        for source in getattr(data, name)[:1]:
+            with problems.collect():
+                refuse_indexed(source, flag(name))
     for name in ("train_data", "valid_data", *_MASK_FLAGS):
         if getattr(data, name) and tokenizer is None:
             problems.add(

@@ -11,8 +11,14 @@ import numpy as np
 
 from megatron_lite.config.data import DEFAULT_SPLIT, DataConfig
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.data.dataset_config import DatasetConfig, DataSource
+from megatron_lite.data.dataset_config import (
+    DatasetConfig,
+    DataSource,
+    find_prefixes,
+    without_suffix,
+)
 from megatron_lite.data.indexed import IndexedFile, IndexedWriter
+from megatron_lite.data.list_file import read_list
 from megatron_lite.data.split import Split
 from megatron_lite.preprocess.cache import cache_entry, tokenize_cached
 from megatron_lite.preprocess.sources import find_sources, has_split
@@ -44,6 +50,22 @@ def open_raw(
     if train and valid and batch.eval_iters:
         valid = _unseen_rows(data, valid, train)
     return _as_dataset(train), _as_dataset(valid)
+
+
+def refuse_indexed(source: str, flag: str) -> None:
+    """A data list is a text file too, and the run would train on its few lines."""
+    path = Path(source).expanduser()
+    is_other_file = path.exists() and path.suffix not in (".bin", ".idx")
+    if not is_other_file and Path(f"{without_suffix(str(path))}.idx").exists():
+        right = "--data-path" if flag == "--train-data" else f"{flag}-path"
+        raise UserError(f"{flag} takes raw text. {source} is indexed: pass it as {right}.")
+    try:
+        entries = read_list(path) if path.is_file() and path.stat().st_size < 4 << 20 else []
+    except UserError:
+        return
+    first = next((without_suffix(entry.pattern) for entry in entries if entry.weight != 0), "")
+    if first and (find_prefixes(first, path.parent) or find_prefixes(first, Path())):
+        raise UserError(f"{flag} takes raw text. {source} is a list: pass it as --data-file-list.")
 
 
 def _as_dataset(prefix: Path | None) -> DatasetConfig | None:

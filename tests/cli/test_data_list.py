@@ -68,3 +68,8 @@ def test_nothing_is_overwritten_unasked():
 def test_refusals(flags, message, capsys):
     assert data_list(*flags) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_quoted_glob_names_its_folders():
+    assert main(["data-list", "data/*", "--output", "mix.txt"]) == 0
+    assert DatasetConfig.from_file_list("mix.txt").corpus_shares == {"my code": 0.1, "web": 0.9}

@@ -142,6 +142,28 @@ def test_a_step_as_text(inspect):
     assert "offset 0\nfirst<EOD>second \\x1b[2J document<EOD>third<EOD>fourth<EOD>" in shown
 
 
+def test_a_step_cut_short(inspect):
+    flags = "--step 1 --seq-length 39 --micro-batch-size 1 --split 1 --max-tokens 8"
+    assert inspect(f"words_text_document {flags}").endswith("first<EOD>se [...]\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "tokens"),
+    [
+        ("a b", 2000),
+        ("--data-path 1 a 3 b", 2000),
+        ("a.bin a.idx", 1000),
+        ("--data-file-list mix.txt", 1000),
+        ("data", 12),
+    ],
+)
+def test_ways_to_name_data(inspect, words, tokens):
+    Path("mix.txt").write_text("1 c")
+    write_numbered("data/web/x", 0, [5])
+    write_numbered("data/code/y", 1, [7])
+    assert inspect(f"{words} --json")[0]["tokens"] == tokens
+
+
 def test_a_skipped_step_says_so(inspect, caplog):
     inspect(f"{FLAGS} --train-range-to-skip 2 3 --step 4")
     assert "passes over" not in caplog.text
@@ -184,7 +206,8 @@ def test_a_megatron_checkpoint(inspect, reference_data):
     [
         ("", "TARGET is required"),
         ("words", "Did you mean words_text_document?"),
-        (".", "folder of indexed files"),
+        ("a.idx nothing", "inspect: "),
+        ("words_text_document.meta.json a", "inspected alone"),
         ("a --verify", "--verify does not apply"),
         ("a --first-document 100", "must be below 100"),
         (f"{FLAGS} --step 0", "--step must be at least 1"),

@@ -16,7 +16,8 @@ FILE_STRIDE = 1_000_000
 def write_numbered(prefix, number, lengths):
     """Token k of the file is number * FILE_STRIDE + k. `lengths` are its documents'."""
     with IndexedWriter(prefix, "<i4") as writer:
-        writer.add_documents(number * FILE_STRIDE + np.arange(sum(lengths)), np.array(lengths))
+        writer.add_tokens(number * FILE_STRIDE + np.arange(sum(lengths)))
+        writer.add_index(np.array(lengths), np.arange(len(lengths) + 1))
     return prefix
 
 

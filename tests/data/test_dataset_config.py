@@ -198,3 +198,19 @@ def test_the_example_lists(pytestconfig, name, web):
     dataset = DatasetConfig.from_file_list(pytestconfig.rootpath / f"data_lists/{name}.txt")
     dataset.check_files()
     assert dataset.corpus_shares["web"] == web
+
+
+def test_globs_that_a_shell_expanded(tmp_path, caplog):
+    write_numbered("a", 0, [10])
+    write_numbered("b", 1, [30])
+    dataset = DatasetConfig.from_data_path(["a.bin", "a.idx", "a.meta.json", "b.bin", "b.idx"])
+    assert rows(dataset, tmp_path) == [(0.25, "a", "a"), (0.75, "b", "b")]
+    assert not caplog.text
+    with pytest.raises(UserError, match="stands where the corpus name goes"):
+        DatasetConfig.from_data_path(["1", "a.bin", "b.bin"])
+
+
+def test_a_glob_over_folders_is_named_after_the_one_they_share():
+    write_numbered("all/web/a", 0, [10])
+    write_numbered("all/code/b", 1, [30])
+    assert DatasetConfig.from_data_path(["all/**"]).corpus_shares == {"all": 1}

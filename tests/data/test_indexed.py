@@ -149,6 +149,15 @@ def test_merge_joins_a_folder_in_name_order_and_widens(tmp_path):
     assert read(tmp_path / "ba") == [[70000], [], [1, 2], [3]]
 
 
+def test_merge_takes_globs_quoted_or_not(tmp_path):
+    write(tmp_path / "a_document", [[1]], sidecar=BYTES)
+    write(tmp_path / "b_document", [[2]], sidecar=BYTES)
+    for name, words in {"x": sorted(tmp_path.iterdir()), "y": [tmp_path / "*_document"]}.items():
+        output = tmp_path / name
+        assert main(["merge", "--input", *map(str, words), "--output-prefix", str(output)]) == 0
+        assert read(output) == [[1], [2]]
+
+
 @pytest.mark.parametrize(
     ("other", "message"),
     [

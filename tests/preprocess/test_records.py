@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from megatron_lite import UserError
 from megatron_lite.preprocess import json_stream, records, streams
-from megatron_lite.preprocess.records import RecordReader, read_records
+from megatron_lite.preprocess.records import RecordReader
 from megatron_lite.preprocess.sources import has_split
 from megatron_lite.preprocess.texts import documents
 from tests.tokenizer.samples import write_jsonl
@@ -152,7 +152,7 @@ def test_a_text_file_is_one_document_until_it_is_large(tmp_path, monkeypatch):
     pieces = texts_of(path)
     assert "".join(pieces) == text and max(map(len, pieces)) <= 1001
     assert all(piece.startswith("paragraph") and piece.endswith("\n\n\n") for piece in pieces[:7])
-    second = list(read_records([str(path)]))[1]
+    second = list(RecordReader().read([str(path)]))[1]
     assert second.line == pieces[0].count("\n") + 1
 
 

@@ -11,6 +11,7 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import IGNORED
 from megatron_lite.tokenizer import ByteTokenizer
 from megatron_lite.training.datasets import open_datasets
+from tests.data.numbered import write_numbered
 
 TOKENIZER = ByteTokenizer()
 # With its EOD a row is four tokens, and one more token ends the sample: a sample is a row.
@@ -110,3 +111,14 @@ def test_a_stream_gives_only_what_the_run_needs():
     datasets.Dataset.from_dict({"text": [f"{n:099}" for n in range(50_000)]}).save_to_disk("set")
     samples = open_raw("set", tokens_needed=20_000, split="1,1").train.samples_per_epoch
     assert 20_000 <= samples * 4 < 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("source", "flag"),
+    [("web", "--data-path"), ("web.bin", "--data-path"), ("mix.txt", "--data-file-list")],
+)
+def test_indexed_data_is_not_taken_for_text(source, flag):
+    write_numbered("web", 0, [100])
+    Path("mix.txt").write_text("# weight prefix corpus\n0 old old\n1 web web\n")
+    with pytest.raises(UserError, match=f"pass it as {flag}"):
+        open_raw(source)
