@@ -8,7 +8,7 @@ from typing import Any
 
 import hjson
 
-from megatron_lite.config.options import flag, options_of
+from megatron_lite.config.options import as_typed, options_of
 from megatron_lite.config.text_file import read_text
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import Problems, UserError, suggest
@@ -195,11 +195,7 @@ def _compare(name: str, meant: Any, given: Mapping[str, Any], read: Mapping[str,
         name = rivals[0]
     elif given.get(name, meant) == meant:
         return
-    value = given[name]
-    typed = f"{flag(name)} {value}"
-    if isinstance(value, bool):
-        typed = flag(name if value else f"no_{name}")
-    raise UserError(f"{typed} is given. Make them agree, or drop one.")
+    raise UserError(f"{as_typed(name, given[name])} is given. Make them agree, or drop one.")
 
 
 def _accept(key: str, value: Any, entries: Mapping[str, Any]) -> str:

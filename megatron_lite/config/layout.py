@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from megatron_lite.config.options import flag
+from megatron_lite.config.options import as_typed
 from megatron_lite.config.train import TrainConfig
 
 TENSOR, PIPELINE = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
@@ -91,12 +91,7 @@ def nearest_layout(config: TrainConfig, world_size: int, *, native: bool = True)
         return not batch_divides(candidate, world_size), len(changes), far
 
     nearest = min(workable_layouts(config, world_size, native=native), key=distance)
-    return " ".join(
-        flag(name if value else f"no_{name}")
-        if isinstance(value, bool)
-        else f"{flag(name)} {value}"
-        for name, value in changed(nearest).items()
-    )
+    return " ".join(as_typed(name, value) for name, value in changed(nearest).items())
 
 
 def batch_divides(config: TrainConfig, world_size: int) -> bool:

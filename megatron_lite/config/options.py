@@ -47,6 +47,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_typed(name: str, value: Any) -> str:
+    """The words of a command line that give an option this value."""
+    if isinstance(value, bool):
+        return flag(name if value else f"no_{name}")
+    return f"{flag(name)} {'none' if value is None else value}"
+
+
 @dataclass(frozen=True)
 class Option:
     name: str
@@ -81,6 +88,8 @@ class Option:
             for choice in self.choices:
                 if str(value).lower() == choice.lower():
                     return choice
+            if self.is_optional and str(value).lower() == "none":  # undoes a preset's choice
+                return None
             raise self._refusal(value, "one of " + ", ".join(self.choices))
         if self.kind is bool:
             if not isinstance(value, bool):

@@ -19,7 +19,7 @@ class Spellings:
 
     group_query_attention: bool = option(False, "Make --num-query-groups count.")
     num_query_groups: int = option(1, "With the above: --num-key-value-heads.", minimum=1)
-    position_embedding_type: Literal["learned_absolute", "rope"] | None = option(
+    position_embedding_type: Literal["learned_absolute", "rope", "none"] | None = option(
         None, "rope is --use-rotary-position-embeddings."
     )
     no_position_embedding: bool = option(False, "No learned positions, which RoPE implies.")
@@ -59,6 +59,8 @@ def translate(layer: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str,
         raise UserError(
             "--num-query-groups does nothing without --group-query-attention. Add that, or drop it."
         )
+    if other.position_embedding_type == "none":
+        raise UserError("--position-embedding-type none is not supported: use one of the others.")
     if other.position_embedding_type:
         rotary = other.position_embedding_type == "rope"
         mean("--position-embedding-type", use_rotary_position_embeddings=rotary)

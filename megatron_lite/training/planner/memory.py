@@ -13,8 +13,8 @@ PROCESS_GB = 0.4  # Python with torch and DeepSpeed loaded
 # Bytes of state for each parameter. An optimizer that is not listed is taken to be like Adam.
 _STATE_BYTES = {"sgd": 4, "adamw8bit": 2}
 _MUON_STATE_BYTES = 4
-# Elements on a CPU and on a card, as in model/loss.py and engine/settings.py, which import torch.
-CHUNK_LOGITS, BUCKET_ELEMENTS = (2**23, 2**28), (2**22, 2**26)
+# On a CPU and on a card, as in model/loss.py and engine/settings.py, which import torch.
+CHUNK_BYTES, BUCKET_ELEMENTS = (2**26, 2**29), (2**22, 2**26)
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,8 @@ def _buffer_bytes(config: TrainConfig, card: Card | None, stage: Stage) -> float
     layout, width = config.parallel, weight_bytes(config, card)
     rows = stage.output_size / config.model.hidden_size
     tokens = config.batch.micro_batch_size * config.batch.seq_length
-    logits = min(tokens * rows, max(CHUNK_LOGITS[card is not None], 256 * rows))
+    chunk = CHUNK_BYTES[1] / width if card else CHUNK_BYTES[0] / 4  # Most CPUs multiply in fp32.
+    logits = min(tokens * rows, max(chunk, 256 * rows))
     total = (4 + width) * (logits + stage.output_size)
     if layout.zero_stage > 1:
         tuning = json.loads(layout.zero_tuning or "{}")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from megatron_lite.config.options import flag
+from megatron_lite.config.options import as_typed, flatten
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.table import format_table
 from megatron_lite.model.tensors import count_parameters
@@ -128,7 +128,7 @@ def _lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
         )
     lines = [f"{label:12}" + text.replace("\n", "\n" + " " * 12) for label, text in rows.items()]
     if "layouts" in facts:
-        lines += ["", *_layout_lines(facts)]
+        lines += ["", *_layout_lines(facts, config)]
     if "seconds" in facts:
         hint = "" if "layouts" in facts else " --gpu-type CARD lists the layouts that fit."
         lines += ["", f"Memory and time are estimates, not measurements.{hint}"]
@@ -161,7 +161,7 @@ def _estimate_rows(facts: dict[str, Any]) -> dict[str, str]:
         verdict = "fits" if facts["fits"] else "DOES NOT FIT"
         memory += f": {verdict} in the {_size(facts['usable_gb'])} usable on {facts['device']}"
     else:
-        memory += f" on a CPU, {_size(facts['gpu_memory_per_rank_gb'])} on a GPU"
+        memory = f"{_size(facts['gpu_memory_per_rank_gb'])} a rank on a GPU; {memory} on a CPU:"
     parts = ", ".join(
         f"{name} {_size(size)}" for name, size in facts["memory_parts_gb"].items() if size
     )
@@ -173,7 +173,7 @@ def _estimate_rows(facts: dict[str, Any]) -> dict[str, str]:
     return {"Memory": f"{memory}\n{parts}", "Time": time}
 
 
-def _layout_lines(facts: dict[str, Any]) -> list[str]:
+def _layout_lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
     layouts, cards = facts["layouts"], f"{facts['world_size']:,} x {facts['device']}"
     if not layouts:
         return [f"No layout fits on {cards}. Raise --world-size, or lower --seq-length."]
@@ -195,10 +195,11 @@ def _layout_lines(facts: dict[str, Any]) -> list[str]:
         for layout in layouts[:LAYOUTS_SHOWN]
     ]
     header = ("tensor", "pipeline", "ZeRO", "offload", "recompute", "micro-batch", "memory", "time")
+    given = flatten(config)  # What a preset turned on must be turned off in so many words.
     best = [
-        flag(name) if value is True else f"{flag(name)} {value}"
+        as_typed(name, value)
         for name, value in layouts[0].items()
-        if value and name not in ("memory_per_rank_gb", "seconds")
+        if name in given and (value or given[name])
     ]
     return [
         f"Layouts that fit on {cards}, best first ({len(rows)} of {len(layouts)}):",
@@ -208,4 +209,6 @@ def _layout_lines(facts: dict[str, Any]) -> list[str]:
 
 
 def _size(gb: float) -> str:
-    return f"{gb:,.1f} GB" if gb >= 1 else f"{gb * 1024:.0f} MB"
+    if gb >= 1:
+        return f"{gb:,.1f} GB"
+    return f"{gb * 2**10:.0f} MB" if gb >= 2**-10 else f"{gb * 2**20:.0f} KB"

@@ -70,9 +70,8 @@ class LogSink(Sink):
 
     def _fields(self, entry: Entry, formats: dict[str, str], extra_format: str) -> Iterable[str]:
         values = dict(entry.values)
-        values["params_norm"] = entry.extras.get(
-            "params_norm"
-        )  # It has a place in Megatron's line.
+        # It has a place in Megatron's line.
+        values["params_norm"] = entry.extras.get("params_norm")
         if step_seconds := values.get("seconds_per_step"):
             values["milliseconds"] = 1000 * step_seconds
             values["time_left"] = duration((self._total - entry.iteration) * step_seconds)

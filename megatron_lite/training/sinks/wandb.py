@@ -54,7 +54,7 @@ class WandbSink(Sink):
             dir=folder,
             config=flatten(config),
             # Its capture of stdout would break the progress bar.
-            settings=wandb.Settings(console="off"),
+            settings=wandb.Settings(console="off", quiet=True),
         )
         # W&B's own step may never go back, as ours does on a resume.
         self._run.define_metric("*", step_metric="iteration")
