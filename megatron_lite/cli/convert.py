@@ -32,7 +32,7 @@ class ConvertConfig:
     )
     iteration: int | None = option(None, "Take this step's checkpoint, not the newest.", minimum=0)
     load_tag: str | None = option(None, "Take the checkpoint in this folder of --input.")
-    overwrite: bool = option(False, "Replace --output if it exists.")
+    overwrite: bool = option(False, "Replace --output if it is a model, and no training run.")
     no_verify: bool = option(False, "Do not compare logits. Tensors are checked all the same.")
     tensor_model_parallel_size: int | None = option(
         None,
@@ -51,7 +51,7 @@ class ConvertConfig:
         None, "--to hf: write a LoRA run as a plain model, not as an adapter."
     )
     push_to_hub: str | None = option(None, "--to hf: upload the result to this repository.")
-    public: bool = option(False, "Make the --push-to-hub repository public.")
+    public: bool = option(False, "Let the --push-to-hub repository be public.")
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
 
 
@@ -62,10 +62,9 @@ def run(argv: Sequence[str]) -> None:
     _check(config, output, export)
 
     from megatron_lite.convert.publish import publish
-    from megatron_lite.convert.sources import open_source
-    from megatron_lite.tokenizer import load_tokenizer
+    from megatron_lite.convert.sources import given_tokenizer, open_source
 
-    tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer.names_a_tokenizer else None
+    tokenizer = given_tokenizer(config.tokenizer)
     source = open_source(
         config.input,
         tag=config.load_tag if config.iteration is None else str(config.iteration),
@@ -74,6 +73,8 @@ def run(argv: Sequence[str]) -> None:
     )
     if Path(source.description).resolve().is_relative_to(output.resolve()) and output.exists():
         raise UserError(f"--output {output} holds the input. Choose another.")
+    if config.overwrite:
+        _check_replaceable(output)
     logger.info("Converting %s", source.description)
     settings: dict[str, Any] = {
         "overwrite": config.overwrite,
@@ -116,8 +117,6 @@ def _check(config: ConvertConfig, output: Path, export: ExportConfig) -> None:
                 problems.add(f"{flag(name)} is only for --to {target}.")
     if config.iteration is not None and config.load_tag is not None:
         problems.add("--iteration and --load-tag both choose the checkpoint. Pass one.")
-    if config.tokenizer.add_tokens:
-        problems.add("--add-tokens needs training for its new rows. Pass it to `train`.")
     with problems.collect():
         if not config.overwrite:
             refuse_existing(output)
@@ -126,3 +125,21 @@ def _check(config: ConvertConfig, output: Path, export: ExportConfig) -> None:
     with problems.collect():
         check_publishable(export)
     problems.raise_if_any()
+
+
+def _check_replaceable(output: Path) -> None:
+    """A slip of the hand must not delete what no conversion could write again."""
+    if not output.exists() or (output.is_dir() and not any(output.iterdir())):
+        return
+    marks = ("config.json", "adapter_config.json", "iter_*", "global_step*")
+    if (output / "metrics.jsonl").exists():
+        fault = "a training run"
+    elif (output / ".git").exists():
+        fault = "a git repository"
+    elif not any(any(output.glob(mark)) for mark in marks):
+        fault = "no model's folder"
+    else:
+        return
+    raise UserError(
+        f"--output {output} is {fault}, which --overwrite does not delete. Choose another output."
+    )

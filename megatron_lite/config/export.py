@@ -14,4 +14,4 @@ class ExportConfig:
     )
     merge_lora: bool = option(False, "Export a LoRA run as a plain model, not as an adapter.")
     push_to_hub: str | None = option(None, "Upload the Hugging Face folder to this repository.")
-    public: bool = option(False, "Make a new --push-to-hub repository public.")
+    public: bool = option(False, "Let the --push-to-hub repository be public.")

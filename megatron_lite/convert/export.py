@@ -1,5 +1,6 @@
 """Write any stored model as a Hugging Face folder, or as a checkpoint of ours."""
 
+import json
 import logging
 from functools import partial
 from pathlib import Path
@@ -80,6 +81,8 @@ def export_hf(
         report = verify(source, meant, HfSource(str(folder)), compare_logits)
         if tokenizer is not None:
             tokenizer.save_hf(folder)
+            if trained:
+                _raise_length_limit(folder, stated.get("max_position_embeddings", 0))
             report.append(compare_tokenizers(tokenizer, folder))
     return [f"Wrote {output}: {stated['architectures'][0]} in {stored}.", *report]
 
@@ -163,6 +166,14 @@ def _without_token_ids(details: dict[str, Any]) -> dict[str, Any]:
         for part in ("config", "generation_config")
         if part in details
     }
+
+
+def _raise_length_limit(folder: Path, context: int) -> None:
+    """Or the base's tokenizer would truncate the texts of a stretched model to the old length."""
+    path = folder / "tokenizer_config.json"
+    settings = json.loads(path.read_bytes())
+    if settings.get("model_max_length", context) < context:
+        write_json(path, settings | {"model_max_length": context})
 
 
 def _write_configs(

@@ -49,7 +49,7 @@ def _reshaping(stored: ModelConfig, config: ModelConfig, given: Mapping[str, Any
     return alone or changed
 
 
-def _trained_length(config: ModelConfig) -> int:
+def trained_length(config: ModelConfig) -> int:
     """Qwen's models with YaRN leave their maximum at the length before the stretch."""
     length = config.max_position_embeddings or 0
     if config.rope_scaling_type != "yarn":
@@ -61,7 +61,7 @@ def _trained_length(config: ModelConfig) -> int:
 def _fit_context(
     stored: ModelConfig, config: ModelConfig, given: Mapping[str, Any], seq_length: int
 ) -> ModelConfig:
-    trained, kind = _trained_length(stored), config.rope_scaling_type
+    trained, kind = trained_length(stored), config.rope_scaling_type
     if not stored.use_rotary_position_embeddings:
         if seq_length > trained or kind != "none":
             raise UserError(

@@ -9,6 +9,13 @@ from megatron_lite.runtime.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+# Left by an earlier upload, each of these would be loaded in place of what this one brings.
+_SUPERSEDED = [
+    *("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json"),
+    *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer.model"),
+    *("added_tokens.json", "special_tokens_map.json"),
+]
+
 
 def check_publishable(export: ExportConfig) -> None:
     """Everything that can be known without the network, so before hours of training."""
@@ -45,21 +52,26 @@ def publish(folder: Path, export: ExportConfig) -> None:
     api = HfApi()
     try:
         url = api.create_repo(export.push_to_hub, private=not export.public, exist_ok=True)
-        if not export.public and not api.model_info(url.repo_id).private:
-            raise UserError("it exists and is public, and --public was not given")
-        api.upload_folder(
-            repo_id=url.repo_id,
-            folder_path=folder,
-            commit_message="Upload with megatron_lite",
-            # Weights of an earlier upload could be loaded in place of these.
-            delete_patterns=["model*.safetensors", "model.safetensors.index.json"],
-        )
+        private = api.model_info(url.repo_id).private
+        if private or export.public:
+            api.upload_folder(
+                repo_id=url.repo_id,
+                folder_path=folder,
+                commit_message="Upload with megatron_lite",
+                delete_patterns=_SUPERSEDED,
+            )
     except Exception as error:  # The client passes on the errors of several libraries.
         reason = " ".join(str(error).split()) or type(error).__name__
+        retry = f"hf upload {export.push_to_hub} {quote(str(folder))} ."
         raise UserError(
             f"The upload to {export.push_to_hub} failed: {reason}\nThe model is whole in {folder}. "
-            f"To try again, run: hf upload {export.push_to_hub} {quote(str(folder))} ."
-            + " --private"
-            * (not export.public)
+            f"To try again, run: {retry if export.public else retry + ' --private'}"
         ) from None
-    logger.info("Published %s (%s).", url, "public" if export.public else "private")
+    if not (private or export.public):
+        raise UserError(
+            f"Nothing was uploaded: {url.repo_id} is public, and --public was not given. Pass "
+            f"that, or name another repository. The model is whole in {folder}."
+        )
+    if private and export.public:
+        logger.warning("%s was private and stays so. Its settings page can change that.", url)
+    logger.info("Published %s (%s).", url, "private" if private else "public")

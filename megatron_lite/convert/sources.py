@@ -4,14 +4,22 @@ from pathlib import Path
 
 from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.checkpoint.store import checkpoint_folders, find_checkpoint
+from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.convert.hf_families import NoNativeForm
 from megatron_lite.convert.hf_files import is_hub_id
 from megatron_lite.convert.hf_source import HfSource
 from megatron_lite.convert.megatron_source import MegatronSource, find_megatron
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 
-__all__ = ["NoNativeForm", "find_megatron", "open_source"]
+__all__ = ["NoNativeForm", "find_megatron", "given_tokenizer", "open_source"]
+
+
+def given_tokenizer(config: TokenizerConfig) -> Tokenizer | None:
+    """The one that the flags put in place of a stored model's own."""
+    if config.add_tokens:
+        raise UserError("--add-tokens needs training for its new rows. Pass it to `train`.")
+    return load_tokenizer(config) if config.names_a_tokenizer or config.merge_file else None
 
 
 def open_source(

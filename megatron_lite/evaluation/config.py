@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from megatron_lite.config.options import REQUIRED, option
+from megatron_lite.config.preprocess import MAX_RECORD_MB
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.runtime.errors import UserError
 
@@ -92,6 +93,8 @@ class PerplexityConfig:
         None, "Tokens between the starts of windows. Default: --seq-length.", minimum=1
     )
     json_keys: tuple[str, ...] = option(("text",), "The fields of raw rows that hold the text.")
+    on_bad_line: Literal["stop", "skip"] = option("stop", "What a raw row that is unreadable does.")
+    max_record_mb: float = option(MAX_RECORD_MB, "Largest raw row, in MB.", minimum=0.001)
     max_tokens: int | None = option(None, "Score only this many of each source.", minimum=1)
 
 
@@ -140,7 +143,7 @@ class GenerateConfig:
     system: str | None = option(None, "The system message of a chat.")
     tools: str | None = option(None, "A JSON file that lists the tools of a chat.")
     messages: str | None = option(
-        None, "A file of chats to answer: rows with messages, and perhaps tools."
+        None, "A file of chats to answer, as for fine-tuning. A final answer is written anew."
     )
     chat_template: str | None = option(None, "builtin, none or a Jinja file. Default: the model's.")
     json: bool = option(False, "Print one JSON object for each sample.")

@@ -10,8 +10,9 @@ from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.checkpoint.store import Checkpoint
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.convert.adapter import load_transformers_model
+from megatron_lite.convert.hf_config import trained_length
 from megatron_lite.convert.hf_files import ModelFiles
-from megatron_lite.convert.sources import NoNativeForm, open_source
+from megatron_lite.convert.sources import NoNativeForm, given_tokenizer, open_source
 from megatron_lite.evaluation.config import LoadConfig
 from megatron_lite.evaluation.models import LanguageModel, NativeModel, TransformersModel
 from megatron_lite.model.decoder import Decoder
@@ -27,8 +28,7 @@ def load_model(config: LoadConfig) -> LanguageModel:
         raise UserError("--model is required: a run folder, or a Hugging Face id or folder.")
     device, dtype = _device(config.device), DTYPES[config.dtype]
     trust = config.tokenizer.trust_remote_code
-    named = config.tokenizer != TokenizerConfig(trust_remote_code=trust)
-    tokenizer = load_tokenizer(config.tokenizer) if named else None
+    tokenizer = given_tokenizer(config.tokenizer)
     try:
         source = open_source(
             config.model, tag=config.load_tag, tokenizer=tokenizer, training_state=False
@@ -68,14 +68,15 @@ def _end_tokens(tokenizer: Tokenizer, stated: int | list[int] | None) -> frozens
 def _native(
     source: ModelSource, tokenizer: Tokenizer, dtype: torch.dtype, device: torch.device
 ) -> NativeModel:
-    generation = source.hub_details().get("generation_config", {})
+    details = source.hub_details()
+    generation = details.get("generation_config") or details.get("config", {})  # as transformers
     return NativeModel(
         source.description,
         Decoder.from_source(source, dtype, device),
         tokenizer,
         device,
         source.model_config.vocab_size,
-        source.model_config.max_position_embeddings,
+        trained_length(source.model_config),
         _end_tokens(tokenizer, generation.get("eos_token_id")),
     )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_lite.config.finetune import FinetuneConfig
 from megatron_lite.preprocess.finetune.examples import ExampleMaker
+from megatron_lite.preprocess.finetune.rows import read_conversation
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 
@@ -78,6 +79,9 @@ class ChatPrompts:
         self._decode = tokenizer.decode if encoder_decoder else self._maker.encoder.decode
 
     def prompt(self, row: Mapping[str, Any]) -> Prompt:
-        """`row` has `messages`, and perhaps `tools`."""
+        """`row` is in any form of fine-tuning's. An answer at its end is for the model to give."""
+        chat = read_conversation(row)
+        if chat.messages and chat.messages[-1]["role"] == "assistant":
+            row = {"messages": chat.messages[:-1], "tools": chat.tools}
         ends = frozenset(self._maker.end_of_turn_ids)
         return Prompt(self._maker.prompt(row), end_tokens=ends, decode_reply=self._decode)

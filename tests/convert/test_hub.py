@@ -46,7 +46,9 @@ def test_the_folder_is_published_and_private_by_default(public, hub, llama, tmp_
 
 def test_a_new_upload_leaves_no_old_weights_and_names_its_base(hub, llama, tmp_path):
     hub.repos["them/tiny"] = {"private": False, "files": files_in(llama)}
-    hub.repos["me/tuned"] = {"private": True, "files": files_in(llama) | {"LICENSE": b"mine"}}
+    old = ["LICENSE", "adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"]
+    earlier = files_in(llama) | dict.fromkeys(old, b"mine")
+    hub.repos["me/tuned"] = {"private": True, "files": earlier}
     assert convert("them/tiny", tmp_path / "out", "hf", "--push-to-hub", "me/tuned") == 0
     files = hub.repos["me/tuned"]["files"]
     assert files == files_in(tmp_path / "out") | {"LICENSE": b"mine"}
@@ -56,8 +58,16 @@ def test_a_new_upload_leaves_no_old_weights_and_names_its_base(hub, llama, tmp_p
 def test_nothing_goes_to_a_public_repository_unasked(hub, llama, tmp_path, capsys):
     hub.repos["me/open"] = {"private": False, "files": {}}
     assert convert(llama, tmp_path / "out", "hf", "--push-to-hub", "me/open") == 2
-    assert "--public was not given" in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert "--public was not given" in message and "hf upload" not in message
     assert not hub.repos["me/open"]["files"]
+
+
+def test_a_repository_that_stays_private_is_not_called_public(hub, llama, tmp_path, capsys):
+    hub.repos["me/shut"] = {"private": True, "files": {}}
+    assert convert(llama, tmp_path / "out", "hf", "--push-to-hub", "me/shut", "--public") == 0
+    message = capsys.readouterr().err
+    assert "stays so" in message and "(private)" in message
 
 
 def test_a_failed_upload_loses_nothing(hub, llama, tmp_path, capsys):

@@ -14,7 +14,7 @@ from megatron_lite.config.load import read_train_request
 from megatron_lite.convert.sources import open_source
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.training.prepare import prepare_run
-from tests.convert.models import gap, hf_model, load_hf, read_json, stored_tensors
+from tests.convert.models import edit_json, gap, hf_model, load_hf, read_json, stored_tensors
 from tests.support import job, records, series, train, train_on_ranks, write_corpus
 
 TEXT = "When in disgrace with fortune and men's eyes, I all alone beweep my outcast state. "
@@ -99,6 +99,7 @@ def test_new_tokens_start_at_the_mean_and_reach_the_export(text, tmp_path):
 
 @pytest.mark.parametrize("kind", ["linear", "llama3", "yarn"])
 def test_a_longer_context_trains_as_transformers_reads_it(kind, llama, text, tmp_path, capsys):
+    edit_json(llama / "tokenizer_config.json", model_max_length=64)
     options = {"seq_length": 128, "train_iters": 1, "global_batch_size": 2, "eval_iters": 0}
     assert main(["train", *continued(llama, text, tmp_path / "run", **options)]) == 2
     assert "--rope-scaling-type yarn --rope-scaling-factor 2" in capsys.readouterr().err
@@ -110,6 +111,7 @@ def test_a_longer_context_trains_as_transformers_reads_it(kind, llama, text, tmp
     written = read_json(tmp_path / "run/hf/config.json")
     assert (written["max_position_embeddings"], written["rope_scaling"]["rope_type"]) == (128, kind)
     assert written["rope_scaling"].get("original_max_position_embeddings", 64) == 64
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run/hf").model_max_length == 128
     stretched = load_hf(tmp_path / "run/hf")
     assert gap(stretched, find_checkpoint(tmp_path / "run"), tokens) < 1e-4
     stretched.load_state_dict(load_hf(llama).state_dict())

@@ -9,6 +9,7 @@ from megatron_lite.checkpoint.source import Progress
 from megatron_lite.checkpoint.store import write_checkpoint
 from megatron_lite.convert.sources import open_source
 from megatron_lite.tokenizer import ByteTokenizer, from_hf
+from tests.convert.models import edit_json
 from tests.evaluation.files import run, write_rows
 from tests.evaluation.scripted import scripted
 
@@ -162,6 +163,22 @@ def test_a_chat_with_tools_is_rendered_as_transformers_does(chatting, generate, 
     )
     text = hf.apply_chat_template(messages, TOOLS, add_generation_prompt=True, tokenize=False)
     assert seen == [hf.encode(text)] * 2
+
+
+def test_a_final_answer_in_the_file_is_not_shown_to_the_model(chatting, generate, tmp_path):
+    hf, seen = chatting
+    turns = [{"role": "user", "content": "Time?"}, {"role": "assistant", "content": "Noon."}]
+    for row in ({"messages": turns}, {"question": "Time?", "answer": "Noon."}):
+        generate("m", "--messages", write_rows(tmp_path / "c", [row | {"tools": TOOLS}]))
+    text = hf.apply_chat_template(turns[:1], TOOLS, add_generation_prompt=True, tokenize=False)
+    assert seen == [hf.encode(text)] * 2
+
+
+def test_end_tokens_come_from_config_json_where_nothing_else_states_them(tiny, generate, tmp_path):
+    folder = shutil.copytree(tiny("llama")[0], tmp_path / "model")
+    (folder / "generation_config.json").unlink()
+    edit_json(folder / "config.json", eos_token_id=list(range(257)))
+    assert generate(folder, "--prompt", "a")[0]["tokens"] == []
 
 
 def test_a_control_token_typed_in_a_chat_stays_text(chatting, generate):

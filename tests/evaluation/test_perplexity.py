@@ -1,14 +1,17 @@
 import math
+import shutil
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from megatron_lite.data.indexed import IndexedWriter
 from megatron_lite.evaluation.perplexity import windows
+from tests.convert.models import edit_json
 from tests.evaluation.files import run, scores_of, write_rows
 
 TEXT = "Now is the winter of our discontent, made glorious summer by this sun of York."
@@ -93,4 +96,27 @@ def test_a_megatron_checkpoint_scores_as_megatrons_own_logits_do(reference_data,
     data = write_indexed(tmp_path / "data", tokens.tolist())
     scores = scores_of(tmp_path / "out.json", "perplexity", *model, "--data", data)
     loss = torch.nn.functional.cross_entropy(logits[:-1], tokens[1:])
+    assert scores["loss"] == pytest.approx(loss.item(), abs=1e-4)
+
+
+def test_the_flags_that_a_bad_row_is_told_to_pass_exist(tiny, tmp_path, capsys):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "abc"}, {"body": "x"}])
+    words = ("perplexity", "--model", tiny("llama")[0], "--data", rows)
+    assert run("evaluate", *words) == 2
+    assert "--on-bad-line skip" in capsys.readouterr().err
+    assert scores_of(tmp_path / "scores.json", *words, "--on-bad-line", "skip")["tokens"] == 3
+    write_rows(rows, [{"text": "a" * 5000}])
+    assert run("evaluate", *words, "--max-record-mb", 0.001) == 2
+    assert "Raise --max-record-mb" in capsys.readouterr().err
+
+
+def test_yarn_reaches_beyond_a_maximum_that_was_left_as_it_was(tiny, tmp_path):
+    """Qwen's instructions add the scaling to config.json, and change nothing else."""
+    folder = shutil.copytree(tiny("llama")[0], tmp_path / "model")
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 96}
+    edit_json(folder / "config.json", rope_parameters=yarn | {"rope_theta": 10000.0})
+    tokens = torch.tensor([list(range(193))])
+    prefix = write_indexed(tmp_path / "data", tokens[0].tolist())
+    scores = scores_of(tmp_path / "s.json", "perplexity", "--model", folder, "--data", prefix)
+    loss = transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens, labels=tokens).loss
     assert scores["loss"] == pytest.approx(loss.item(), abs=1e-4)
