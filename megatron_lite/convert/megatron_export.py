@@ -93,6 +93,8 @@ def _flags(config: ModelConfig, layout: MegatronLayout) -> list[str]:
         },
         "num_key_value_heads": config.kv_heads,
         "disable_bias_linear": config.disable_bias_linear,
+        # Megatron's fused kernel, which is on by default, would compute the tanh form.
+        "no_bias_gelu_fusion": not (config.swiglu or config.openai_gelu),
         "rotary_position_embeddings_theta": rotary and int(config.rotary_position_embeddings_theta),
         # Megatron pads the tokenizer's size, which may be well below the model's.
         "make_vocab_size_divisible_by": config.padded_vocab_size(ranks) // ranks,

@@ -37,4 +37,5 @@ def choose_tokens(
     uniform = torch.empty_like(scores)
     for row, generator in zip(uniform, generators, strict=True):
         row.uniform_(generator=generator)
+    uniform.clamp_(min=1e-30)  # A draw of 0 would rule out a token, perhaps the only one left.
     return (scores - (-uniform.log()).log()).argmax(-1)

@@ -334,7 +334,7 @@ def test_another_file_under_the_name_of_the_runs_tokenizer_is_not_used(reference
         assert getattr(open_source(str(folder)).tokenizer(), "vocab_size", None) == size
 
 
-@pytest.mark.parametrize("options", [LLAMA | {"num_key_value_heads": 2}, {"openai_gelu": True}])
+@pytest.mark.parametrize("options", [LLAMA | {"num_key_value_heads": 2}, {"openai_gelu": True}, {}])
 def test_the_printed_flags_describe_the_written_model(options, tmp_path, capsys):
     write_checkpoint(RandomModel(**options), tmp_path / "run", None)
     assert convert(tmp_path / "run", tmp_path / "out", "megatron") == 0
@@ -343,6 +343,7 @@ def test_the_printed_flags_describe_the_written_model(options, tmp_path, capsys)
     written = open_source(str(tmp_path / "out")).model_config
     assert behaviour(config) == behaviour(written) and tensor_specs(config) == tensor_specs(written)
     assert config.padded_vocab_size(1) == 384
+    assert ("--no-bias-gelu-fusion" in words) == (not options)  # for exact GELU alone
 
 
 def test_the_tracker_or_a_flag_chooses_the_step(copy_of, tmp_path, capsys):

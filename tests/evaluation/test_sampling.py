@@ -22,3 +22,9 @@ def test_draws_follow_the_distribution_that_transformers_defines(temperature, to
     tokens = choose_tokens(logits.expand(draws, -1), generators, temperature, config)
     shares = tokens.bincount(minlength=6) / draws
     assert ((shares - expected).abs() <= 4 * (expected * (1 - expected) / draws).sqrt()).all()
+
+
+def test_a_draw_of_zero_cannot_choose_a_token_that_was_ruled_out(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "uniform_", lambda self, generator: self.zero_())
+    logits = torch.tensor([[0.0, 9.0, 1.0]])
+    assert choose_tokens(logits, [None], 1.0, SamplingConfig(top_p=0.9)).tolist() == [1]
