@@ -25,6 +25,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 def choose_dtype(precision: PrecisionConfig, device: torch.device) -> torch.dtype:
     accelerator = get_accelerator()
     has_bf16, has_fp16 = accelerator.is_bf16_supported(), accelerator.is_fp16_supported()
+    module = torch.get_device_module(device)
+    if hasattr(module, "is_bf16_supported"):  # Older cards emulate it, slowly.
+        has_bf16 = module.is_bf16_supported(including_emulation=False)
     if precision.bf16 or precision.fp16:
         if not (has_bf16 if precision.bf16 else has_fp16):
             raise UserError(
@@ -36,9 +39,6 @@ def choose_dtype(precision: PrecisionConfig, device: torch.device) -> torch.dtyp
         return torch.float32
     if device.type == "cpu":
         return torch.bfloat16 if cpu_multiplies(torch.bfloat16) else torch.float32
-    module = torch.get_device_module(device)
-    if hasattr(module, "is_bf16_supported"):  # Older cards emulate it, slowly.
-        has_bf16 = module.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if has_bf16 else torch.float16 if has_fp16 else torch.float32
 
 

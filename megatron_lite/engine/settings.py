@@ -49,7 +49,7 @@ def _zero_settings(config: TrainConfig, device: torch.device) -> dict[str, Any]:
     bucket = BUCKET_ELEMENTS_ON_ACCELERATOR if on_accelerator else BUCKET_ELEMENTS_ON_CPU
     zero = {
         "reduce_bucket_size": bucket,
-        "overlap_comm": on_accelerator and layout.pipeline_model_parallel_size == 1,
+        "overlap_comm": on_accelerator and layout.zero_stage > 1,
     }
     if layout.zero_stage == 3:
         zero |= {

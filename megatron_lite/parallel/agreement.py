@@ -5,6 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+import torch
+
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.errors import Problems
 
@@ -23,6 +25,8 @@ def on_every_rank(mesh: Mesh, action: Callable[[], Result]) -> Result:
 
     def keep_in_touch() -> None:
         try:
+            if mesh.device.type != "cpu":  # Each thread has a current device of its own.
+                torch.accelerator.set_device_index(mesh.device)
             while mesh.total([not done.wait(HEARTBEAT_SECONDS)], mesh.world) != [0]:
                 pass
             all_done.set_result(None)

@@ -6,7 +6,7 @@ from pathlib import Path
 from megatron_lite.checkpoint.store import find_checkpoint
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.convert.hf_families import write_config
-from megatron_lite.convert.publish import check_publishable, publish
+from megatron_lite.convert.publish import publish
 from megatron_lite.runtime.errors import Problems
 
 logger = logging.getLogger(__name__)
@@ -24,8 +24,6 @@ def wants_export(config: TrainConfig) -> bool:
 def check_export(config: TrainConfig, *, native: bool) -> None:
     """Better refused now than after weeks of training."""
     problems = Problems()
-    with problems.collect():
-        check_publishable(config.export)
     with problems.collect():
         if native and wants_export(config):
             write_config(config.model)

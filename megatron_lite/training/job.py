@@ -56,7 +56,8 @@ def run_job(
         mesh = build_mesh(
             ranks.device, layout.pipeline_model_parallel_size, layout.tensor_model_parallel_size
         )
-        finished = plan.start.progress.iteration >= plan.batches.total_iterations
+        at_end = plan.start.progress.iteration >= plan.batches.total_iterations
+        finished = at_end and ranks.world.from_first(run_folder.is_finished(save))
         if finished:
             logger.info("The run is complete, at step %d.", plan.start.progress.iteration)
         else:
@@ -69,7 +70,7 @@ def _with_whole_start(plan: RunPlan, request: TrainRequest, ranks: Mesh) -> RunP
     """The plan, made again until it starts from the newest checkpoint that passes its checksums."""
     damaged = dict(plan.start.damaged)
     plan_again = functools.partial(prepare_run, request, plan.world_size, damaged)
-    while _is_outdated(plan, damaged, ranks.world) or _finds_damage(plan, damaged, ranks.world):
+    while _is_outdated(plan, damaged, ranks.world) or _finds_damage(plan, damaged, ranks):
         plan = on_every_rank(ranks, plan_again)
         damaged |= plan.start.damaged
     for path, reason in damaged.items():
@@ -81,21 +82,26 @@ def _is_outdated(plan: RunPlan, damaged: dict[Path, str], world: Axis) -> bool:
     """Whether the job before this one saved once more between our planning and our lock."""
     save, start = plan.config.checkpoint.save, plan.start
     folders = checkpoint_folders(Path(save)) if save else {}
-    newest = max((step for step, path in folders.items() if path not in damaged), default=None)
-    return any(world.gather_objects(newest != (start.progress.iteration if start.is_own else None)))
+    whole = [path for path in folders.values() if path not in damaged]
+    planned = [start.source.path] if start.is_own and isinstance(start.source, Checkpoint) else []
+    return any(world.gather_objects(whole[-1:] != planned))
 
 
-def _finds_damage(plan: RunPlan, damaged: dict[Path, str], world: Axis) -> bool:
-    source = plan.start.source
+def _finds_damage(plan: RunPlan, damaged: dict[Path, str], ranks: Mesh) -> bool:
+    source, world = plan.start.source, ranks.world
     if not isinstance(source, Checkpoint):
         return False
-    reason = None
-    try:
+
+    def damage_in_own_share() -> str | None:
         files = source.files(with_optimizer=plan.start.with_optimizer)
-        source.verify(files[world.rank :: world.size])
-    except DamagedCheckpoint as error:
-        reason = error.reason
-    if reason := next(filter(None, world.gather_objects(reason)), None):
+        try:
+            source.verify(files[world.rank :: world.size])
+        except DamagedCheckpoint as error:
+            return error.reason
+        return None
+
+    reasons = world.gather_objects(on_every_rank(ranks, damage_in_own_share))
+    if reason := next(filter(None, reasons), None):
         damaged[source.path] = reason
     return reason is not None
 

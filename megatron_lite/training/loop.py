@@ -15,7 +15,7 @@ from megatron_lite.training.prepare import RunPlan
 from megatron_lite.training.progress import after_step, norm_limit
 from megatron_lite.training.reporting import Reporter
 from megatron_lite.training.saving import Saver
-from megatron_lite.training.stopping import StopConditions
+from megatron_lite.training.stopping import URGENT_REASONS, StopConditions
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +32,9 @@ class Loop:
 
     def run(self) -> bool:
         """Train until the end or a reason to stop, and say whether it was the end."""
-        config, progress = self.plan.config, self.plan.start.progress
-        if self.plan.start.source is not None and not self.plan.start.continues:
-            self.reporter.evaluation(0, "valid")
+        progress = self.plan.start.progress
+        if self.plan.start.source is not None:  # A kill may have cut this step's evaluation short.
+            self._evaluate_if_due(progress.iteration)
 
         with prefetch(self.plan.datasets.train, self._own_samples()) as batches:
             for samples in self._own_samples():
@@ -43,19 +43,16 @@ class Loop:
                 before = progress
                 progress, result = self._step(progress, batch, samples)
 
-                iteration = progress.iteration
-                finished = iteration == self.plan.batches.total_iterations
-                reason = self.stop.reason(iteration, self.engine.mesh)
+                reason = self.stop.reason(progress.iteration, self.engine.mesh)
+                finished = progress.iteration == self.plan.batches.total_iterations
                 leaving = finished or reason is not None
                 self.reporter.step(before, progress, batch, result, leaving=leaving)
                 self._fail_if_stuck(progress)
-                if finished or iteration % config.batch.eval_interval == 0:
-                    self.reporter.evaluation(iteration, "valid")
-                if finished:
-                    self.reporter.evaluation(iteration, "test")
                 self._checkpoint(progress, leaving)
-                if reason is not None and not finished:
-                    logger.info("Stopped after step %d: %s.", iteration, reason)
+                if finished or reason not in URGENT_REASONS:
+                    self._evaluate_if_due(progress.iteration)
+                if leaving and not finished:
+                    logger.info("Stopped after step %d: %s.", progress.iteration, reason)
                     return False
         return True
 
@@ -79,6 +76,13 @@ class Loop:
             result = self.engine.train_step(batch, samples, iteration, lr, limit)
         size = len(samples) * self.engine.mesh.data.size
         return after_step(progress, config, size, result, self.engine.loss_scale), result
+
+    def _evaluate_if_due(self, iteration: int) -> None:
+        finished = iteration >= self.plan.batches.total_iterations
+        if finished or iteration % self.plan.config.batch.eval_interval == 0:
+            self.reporter.evaluation(iteration, "valid")
+        if finished:
+            self.reporter.evaluation(iteration, "test")
 
     def _checkpoint(self, progress: Progress, leaving: bool) -> None:
         if self.saver is None:

@@ -15,6 +15,7 @@ from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.options import options_of, override
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.convert.hf_config import continued_model_config
+from megatron_lite.convert.publish import check_publishable
 from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
 from megatron_lite.optim.schedule import Schedule, build_schedule
 from megatron_lite.runtime.errors import Problems, UserError, require, suggest
@@ -99,7 +100,11 @@ def prepare_run(
         check_export(config, native=base is None)
     problems.raise_if_any()
     schedule = build_schedule(
-        config, batches.total_samples, progress.schedule, progress.schedule_samples
+        config,
+        batches.total_samples,
+        progress.schedule,
+        progress.schedule_samples,
+        progress.consumed_samples,
     )
     if data and start.continues:
         resumed = data.train.resume(progress.data, progress.consumed_samples)
@@ -190,6 +195,8 @@ def _check_extras(config: TrainConfig, base: Any) -> None:
     with problems.collect():
         if name == "adamw8bit":
             require("bitsandbytes", extra="finetune", needed_for="--optimizer adamw8bit")
+    with problems.collect():
+        check_publishable(config.export)
     with problems.collect():
         if config.logging.wandb_project:
             require("wandb", extra="wandb", needed_for="--wandb-project")

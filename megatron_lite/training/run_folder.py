@@ -110,6 +110,11 @@ def write_lr_state(folder: Path, iteration: int, lr: float | None) -> None:
         write_text(folder / LR_STATE_FILE, yaml.safe_dump({"iteration": iteration, "lr": lr}))
 
 
+def is_finished(folder: str | None) -> bool:
+    """The last checkpoint comes before the closing evaluation and the export; this comes after."""
+    return folder is not None and Path(folder, FINISHED_FILE).exists()
+
+
 def mark_finished(folder: Path) -> None:
     """Tells a launch script not to requeue."""
     write_text(folder / FINISHED_FILE, "")

@@ -6,6 +6,7 @@ share of the files on a thread, and the checkpoint gets its name once all of the
 
 import logging
 import math
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from megatron_lite.checkpoint.source import Progress
 from megatron_lite.checkpoint.writer import CheckpointDraft, Files
 from megatron_lite.config.options import flatten
 from megatron_lite.engine.engine import Engine
+from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.runtime.errors import RunFailure
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training.prepare import RunPlan
@@ -49,7 +51,8 @@ class Saver:
 
     def __exit__(self, *_: object) -> None:
         self._disk.shutdown(cancel_futures=True)
-        if self._pending is not None:
+        # Only the rank that commits knows whether the draft is being renamed this moment.
+        if self._pending is not None and self.mesh.world.rank == 0:
             self._pending.draft.discard()
 
     def save(self, progress: Progress) -> None:
@@ -96,9 +99,11 @@ class Saver:
                 self._collect(self._pending)
 
     def wait(self) -> None:
-        if self._pending is not None:
-            self._collect(self._pending)
-        self._await_commit()
+        """A slow disk under one rank must not time out the ranks that have little to write."""
+        if (pending := self._pending) is not None:
+            on_every_rank(self.mesh, lambda: futures.wait(pending.writes))
+            self._collect(pending)
+        on_every_rank(self.mesh, self._await_commit)
 
     def _write(self, draft: CheckpointDraft, file: str, tensors: dict[str, Tensor]) -> Files:
         with self.tracer.span("checkpoint write"):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from megatron_lite.checkpoint.format import DamagedCheckpoint
+from megatron_lite.checkpoint.format import DamagedCheckpoint, folder_name
 from megatron_lite.checkpoint.housekeeping import DAMAGED_SUFFIX
 from megatron_lite.checkpoint.source import ModelSource, Progress
 from megatron_lite.checkpoint.store import Checkpoint, checkpoint_folders
@@ -80,6 +80,8 @@ def _newest_whole(folder: Path, damaged: dict[Path, str]) -> Checkpoint | None:
             try:
                 checkpoint = Checkpoint(path)
                 checkpoint.tokenizer()
+                if path.name != (proper := folder_name(checkpoint.progress.iteration)):
+                    raise UserError(f"{path} holds another step than it says. Rename it {proper}.")
                 return checkpoint
             except DamagedCheckpoint as error:
                 damaged[path] = error.reason
@@ -120,11 +122,13 @@ def _open_load(
 
 
 def _open_hf_model(location: str, config: TrainConfig) -> ModelSource:
-    if not (config.finetuning.lora_rank or config.finetuning.quantize):
-        try:
-            return open_source(location)
-        except NoNativeForm as reason:
-            logger.info("%s It trains as a transformers model.", reason)
     from megatron_lite.training.transformers_base import open_base
 
-    return open_base(config, location)
+    if config.finetuning.lora_rank or config.finetuning.quantize:
+        return open_base(config, location)
+    try:
+        return open_source(location)
+    except NoNativeForm as reason:
+        base = open_base(config, location)
+        logger.info("Training it as a transformers model, since our decoder cannot: %s", reason)
+        return base

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 _LAUNCHERS = ("deepspeed", "ds", "deepspeed.launcher.launch", "torchrun", "torch.distributed.run")
+_SIGNALLED, _ORPHANED = "a signal", "the launcher has ended"
+URGENT_REASONS = (_SIGNALLED, _ORPHANED)  # A kill may follow within seconds.
 
 
 class StopConditions:
@@ -44,8 +46,8 @@ class StopConditions:
         interval, minutes = self.config.exit_interval, self.config.exit_duration_in_mins
         elapsed = (time.monotonic() - self._started) / 60
         seen_here = {
-            "a signal": self._signalled,
-            "the launcher has ended": not all(map(_is_alive, self._launchers)),
+            _SIGNALLED: self._signalled,
+            _ORPHANED: not all(map(_is_alive, self._launchers)),
             "--exit-interval": interval is not None and iteration % interval == 0,
             "--exit-duration-in-mins": minutes is not None and elapsed >= minutes,
             "--kill-switch-file": mesh.world.rank == 0 and self.kill_switch_is_set(),

@@ -8,6 +8,7 @@ import yaml
 
 from megatron_lite import main
 from megatron_lite.checkpoint.store import find_checkpoint
+from megatron_lite.training.reporting import Reporter
 from tests.support import GPT, job, records, series, train, weights, write_corpus
 
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
@@ -190,6 +191,28 @@ def test_metrics_of_a_run_that_never_saved_are_kept(corpus, unbroken, tmp_path):
     kept = (tmp_path / "metrics.jsonl.previous").read_bytes()
     assert kept == (unbroken / "metrics.jsonl").read_bytes()
     assert len(series(tmp_path)) == 1
+
+
+def test_a_renamed_checkpoint_is_refused(corpus, run, capsys):
+    (run / "iter_0000006").rename(run / "iter_0000007")
+    assert "Rename it iter_0000006" in refusal(job(corpus, run), capsys)
+
+
+def test_a_failed_evaluation_loses_no_step_and_is_made_up(corpus, unbroken, tmp_path, monkeypatch):
+    for step in (5, 10):
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            done = Reporter.evaluation
+
+            def evaluation(reporter, iteration, split, done=done, step=step):
+                1 / (iteration - step)
+                done(reporter, iteration, split)
+
+            patch.setattr(Reporter, "evaluation", evaluation)
+            train(job(corpus, tmp_path, exit_interval=5))
+        assert find_checkpoint(tmp_path).progress.iteration == step
+    train(job(corpus, tmp_path))
+    for key in ("loss", "valid_loss", "test_loss"):
+        assert series(tmp_path, key) == series(unbroken, key)
 
 
 def test_a_newer_format_is_refused_and_not_called_damaged(corpus, run, capsys):
