@@ -77,3 +77,5 @@ def _log_to_stderr() -> None:
         handler = _CurrentStderr()
         handler.setFormatter(_LevelPrefix())
         logger.addHandler(handler)
+        # DeepSpeed chatters on stdout, which would spoil --json. It resets a level on import.
+        logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)

@@ -22,6 +22,8 @@ GRACE_SECONDS = 3
 
 def run(argv: Sequence[str]) -> None:
     launch = detect_launch()
+    if sys.platform == "darwin":  # Apple's GPU has no float64, in which ranks sum their counts.
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     if launch.rank > 0:
         logging.getLogger("megatron_lite").setLevel(logging.ERROR)
     try:

@@ -15,9 +15,6 @@ if TYPE_CHECKING:
 
 RECIPE_VERSION = 1
 
-# transformers and peft import DeepSpeed, whose greeting on stdout would spoil --json.
-logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
-
 
 @dataclass(frozen=True)
 class Recipe:

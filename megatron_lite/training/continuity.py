@@ -70,6 +70,7 @@ def check_continuity(start: Start, config: TrainConfig) -> None:
             "The data order is not carried over: ours differs from Megatron's, so reading starts "
             "afresh and samples that the run has seen may come again."
         )
+    changes = {name: change for name, change in changes.items() if name not in (*_ORIGIN, "save")}
     if start.continues and changes:
         level = logging.WARNING if changes.keys() & _DEFINING else logging.INFO
         logger.log(level, "Changed since the checkpoint: %s", "; ".join(changes.values()))
