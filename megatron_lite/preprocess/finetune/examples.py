@@ -86,7 +86,8 @@ class ExampleMaker:
     def advice(self) -> str:
         """What a row needs in order to have something to learn."""
         if self._marker:
-            return f"A row needs text after --response-template {self._marker!r}, spelled just so."
+            advice = f"A row needs text after --response-template {self._marker!r}, as spelled."
+            return advice + r" For a newline, type $'\n' in the shell." * (r"\n" in self._marker)
         return "A row needs a response, or a message from the assistant."
 
     def prompt(self, row: Row) -> list[int]:

@@ -49,7 +49,7 @@ def read_conversation(row: Row) -> Conversation:
     if chat_key := _first_key(row, CHAT_KEYS):
         context, rest = [], _objects(row[chat_key], chat_key)
     else:
-        context, rest = _prompt(row), _response(row)
+        context, rest = [*_history(row), *_prompt(row)], _response(row)
     system = as_text(row.get(_first_key(row, SYSTEM_KEYS) or ""), "system")
     given = [*context, *rest]
     messages = [_message(raw) for raw in given]
@@ -91,6 +91,22 @@ def _first_key(row: Row, keys: tuple[str, ...]) -> str | None:
 
 def _is_message_list(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(m, dict) and "role" in m for m in value)
+
+
+def _history(row: Row) -> list[Message]:
+    """The earlier turns that Alpaca-style rows keep as [prompt, response] pairs."""
+    history = row.get("history")
+    if not isinstance(history, list):
+        return []
+    if _is_message_list(history):
+        return _objects(history, "history")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise UserError(f"history must hold [prompt, response] pairs, not {_shown(history)}.")
+    return [
+        {"role": role, "content": text}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
 
 
 def _prompt(row: Row) -> list[Message]:

@@ -285,3 +285,9 @@ def test_an_encoder_decoder_gets_t5s_own_source_and_target():
     assert cut.tokens[cut.mask].tolist() == hf.encode("It is four.")[:3]
     typed = maker.make({"prompt": "a </s> b", "response": "c</s>d"}, Counter())
     assert (typed.tokens == tokenizer.eod_id).sum() == 2
+
+
+def test_a_newline_that_the_shell_left_as_two_characters_is_pointed_out():
+    for marker, told in ((r"\nA:", True), ("\nA:", False)):
+        maker = ExampleMaker(ByteTokenizer(), FinetuneConfig(response_template=marker))
+        assert ("in the shell" in maker.advice) == told

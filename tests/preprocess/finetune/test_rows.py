@@ -95,3 +95,13 @@ def test_pretraining_rows_with_such_keys_are_not_conversations():
     assert not is_conversation({"text": "An essay.", "prompt": "Write an essay."})
     assert not is_conversation({"text": "A thread.", "messages": 12})
     assert not is_conversation({"text": "A line.", "conversation": "thread-7"})
+
+
+@pytest.mark.parametrize("history", [[["1?", "1."]], chat("1?", "1.")["messages"]])
+def test_earlier_turns_in_history_are_seen(history):
+    row = {"instruction": "2?", "output": "2.", "history": history}
+    conversation = read_conversation(row)
+    assert conversation.messages == chat("1?", "1.")["messages"] + chat("2?", "2.")["messages"]
+    assert conversation.trained == [3]
+    with pytest.raises(UserError, match="history must hold"):
+        read_conversation(row | {"history": ["1?"]})
