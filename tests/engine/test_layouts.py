@@ -1,7 +1,9 @@
 """Every layout computes what one rank does, and one rank what plain PyTorch does."""
 
 import pytest
+import torch
 
+from megatron_lite.model import matmul
 from tests.engine.layouts import (
     MODELS,
     ON_TWO_RANKS,
@@ -97,6 +99,17 @@ def test_bf16_tracks_fp32_within_its_rounding(folder, two_ranks, name):
     assert series(run, "grad_norm") == pytest.approx(series(expected, "grad_norm"), rel=0.02)
     master = weights(run)["layers.0.mlp.up.weight"]
     assert (master != master.bfloat16().float()).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_bf16_tracks_fp32_with_or_without_instructions_for_it(
+    folder, arguments, one_rank, tmp_path, monkeypatch, native, compiled
+):
+    monkeypatch.setattr(matmul, "cpu_multiplies", lambda _: native)
+    torch.compiler.reset()
+    train(arguments(tmp_path, "untied", bf16=True, compile=compiled))
+    assert series(tmp_path) == pytest.approx(series(folder / "untied"), abs=0.01)
 
 
 @pytest.mark.parametrize("name", RAMPED_LAYOUTS)

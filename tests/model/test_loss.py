@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_lite.model import loss
+from megatron_lite.model import loss, matmul
 from megatron_lite.model.loss import ChunkedCrossEntropy
 
 VOCABULARY, PADDED, WIDTH = 37, 48, 8
@@ -24,7 +24,11 @@ def inputs(tokens, dtype=torch.float32):
 
 @pytest.mark.parametrize("tokens", [1, 16, 70])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
-def test_losses_and_gradients_equal_plain_cross_entropy(tokens, dtype, tolerance):
+@pytest.mark.parametrize("native", [False, True])
+def test_losses_and_gradients_equal_plain_cross_entropy(
+    tokens, dtype, tolerance, native, monkeypatch
+):
+    monkeypatch.setattr(matmul, "cpu_multiplies", lambda _: native)
     hidden, weight, labels = inputs(tokens, dtype)
     total, by_token = ChunkedCrossEntropy(VOCABULARY)(hidden, weight, labels)
     logits = hidden.float() @ weight.float()[:VOCABULARY].T
