@@ -10,14 +10,13 @@ import argparse
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import runs
 
 from megatron_lite.data.indexed import IndexedWriter
-from megatron_lite.runtime.launch import LOOPBACK, free_port
 
 LAYOUTS = {
     "one-rank": (1, ""),
@@ -27,7 +26,6 @@ LAYOUTS = {
     "pipeline": (2, "--pipeline-model-parallel-size 2"),
     "tensor": (2, "--tensor-model-parallel-size 2"),
 }
-TRAIN = [sys.executable, "-m", "megatron_lite", "train"]
 
 
 def training_flags(options: argparse.Namespace, corpus: Path) -> list[str]:
@@ -41,28 +39,13 @@ def training_flags(options: argparse.Namespace, corpus: Path) -> list[str]:
 
 
 def estimated_gb(flags: list[str], ranks: int) -> float:
-    command = [*TRAIN, *flags, "--dry-run", "--json", "--world-size", str(ranks)]
+    command = [*runs.TRAIN, *flags, "--dry-run", "--json", "--world-size", str(ranks)]
     return json.loads(subprocess.check_output(command))["memory_per_rank_gb"]
 
 
 def measured_gb(flags: list[str], ranks: int) -> float:
-    meeting = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
-    shared = os.environ | meeting | {"LOCAL_WORLD_SIZE": str(ranks), "DS_ACCELERATOR": "cpu"}
-    with tempfile.TemporaryDirectory() as run, tempfile.TemporaryFile("w+") as log:
-        processes = [
-            subprocess.Popen(
-                [*TRAIN, *flags, "--save", run, "--no-save-optim"],
-                env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                stdout=log,
-                stderr=log,
-            )
-            for rank in range(ranks)
-        ]
-        if {process.wait() for process in processes} != {0}:
-            log.seek(0)
-            sys.exit(log.read())
-        last_line = Path(run, "metrics.jsonl").read_text().splitlines()[-1]
-    return json.loads(last_line)["peak_memory_gb"]
+    with tempfile.TemporaryDirectory() as run:
+        return runs.train([*flags, "--no-save-optim"], Path(run), ranks)[-1]["peak_memory_gb"]
 
 
 def main() -> None:
@@ -73,6 +56,7 @@ def main() -> None:
     parser.add_argument("--vocab-size", type=int, default=16000)
     parser.add_argument("--seq-length", type=int, default=128)
     parser.add_argument("--steps", type=int, default=3)
+    os.environ["DS_ACCELERATOR"] = "cpu"
     options, further = parser.parse_known_args()
 
     print(f"{'layout':10}{'ranks':>6}{'estimated GB':>14}{'measured GB':>13}{'ratio':>7}")
