@@ -1,0 +1,2 @@
+iteration: 3
+lr: 0.03
