@@ -103,6 +103,9 @@ def is_first_to_fail() -> bool:
             earlier_failures.append(0)
 
     asking = threading.Thread(target=ask, daemon=True)  # Over a dead link the call never returns.
+    stderr = os.dup(2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # A store that is gone prints a C++ stack.
     asking.start()
     asking.join(_STORE_PATIENCE_SECONDS)
+    os.dup2(stderr, 2)
     return not any(earlier_failures)

@@ -1,28 +1,33 @@
-"""Trading computation for activation memory, a layer at a time."""
+"""Recomputation and compilation, both applied a layer at a time."""
 
 import functools
-from typing import Literal
+from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import megatron_lite.model.matmul  # noqa: F401  (registers the widened product)
 from megatron_lite.model.trainable import TrainableModel
 
 
-def recompute_blocks(model: TrainableModel, granularity: Literal["full", "selective"]) -> None:
-    """`full` keeps only a layer's input; `selective` also its linear layers' outputs."""
-    contexts = noop_context_fn
-    if granularity == "selective":
+def wrap_blocks(model: TrainableModel, recompute: str | None, compile_backend: Any) -> None:
+    """`full` recomputation keeps only a layer's input; `selective` also its linear outputs."""
+    if recompute == "selective":  # Inside the compiled code, whose operators it has to see.
         aten = torch.ops.aten
         kept = [aten.mm.default, aten.addmm.default, torch.ops.megatron_lite.widened_mm.default]
-        contexts = functools.partial(create_selective_checkpoint_contexts, kept)
+        _recompute(model, context_fn=functools.partial(create_selective_checkpoint_contexts, kept))
+    if compile_backend:
+        model.compile_parts(compile_backend)
+    if recompute == "full":  # Outside, where a graph break does not undo the compilation.
+        _recompute(model)
+
+
+def _recompute(model: TrainableModel, **options: Any) -> None:
     for block in model.blocks():
-        # The reentrant form silently loses gradients under a pipeline.
         block.forward = functools.partial(  # type: ignore[method-assign]
             checkpoint,
             block.forward,
-            use_reentrant=False,
-            context_fn=contexts,
+            use_reentrant=False,  # The reentrant form silently loses gradients under a pipeline.
             determinism_check="none",  # ZeRO-3 changes a parameter's shape between the passes.
+            **options,
         )

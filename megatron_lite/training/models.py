@@ -9,7 +9,7 @@ from megatron_lite.engine.device import choose_dtype, missing_compiler
 from megatron_lite.engine.engine import Engine
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.initial_weights import initial_weight, with_rows_for_new_tokens
-from megatron_lite.model.recompute import recompute_blocks
+from megatron_lite.model.recompute import wrap_blocks
 from megatron_lite.model.split import split_across
 from megatron_lite.model.tensors import VOCABULARY_TENSORS, count_parameters
 from megatron_lite.model.trainable import TrainableModel
@@ -38,10 +38,8 @@ def start_engine(plan: RunPlan, mesh: Mesh, tracer: PerformanceTracer) -> Engine
         torch.set_float32_matmul_precision("high" if rounded else "highest")
 
     model = on_every_rank(mesh, lambda: _own_part_of_model(plan, mesh, dtype))
-    if config.parallel.recompute_granularity:
-        recompute_blocks(model, config.parallel.recompute_granularity)
-    if _should_compile(plan, mesh):
-        model.compile_parts(COMPILE_BACKEND)
+    backend = COMPILE_BACKEND if _should_compile(plan, mesh) else None
+    wrap_blocks(model, config.parallel.recompute_granularity, backend)
 
     engine = Engine(model, config, dtype, mesh, tracer)
     engine.state.load(

@@ -162,7 +162,12 @@ def test_more_ranks_equal_one(folder, arguments, one_rank, tmp_path, ranks, layo
 
 @pytest.mark.slow
 def test_compiled_layers_equal_eager_ones(folder, arguments, one_rank, tmp_path):
-    layouts = [{"zero_stage": 3}, PIPELINE | {"recompute_granularity": "full"}, TENSOR]
+    layouts = [
+        {"zero_stage": 3},
+        {"zero_stage": 3, "recompute_granularity": "selective"},
+        PIPELINE | {"recompute_granularity": "full"},
+        TENSOR,
+    ]
     runs = {tmp_path / f"{m}-{i}": (m, layout) for m in MODELS for i, layout in enumerate(layouts)}
     jobs = [arguments(run, m, compile=True, **layout) for run, (m, layout) in runs.items()]
     train_on_ranks(2, jobs, tmp_path / "logs")

@@ -13,7 +13,7 @@ from megatron_lite.model.cache import KeyValueCache
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.initial_weights import initial_weight, with_rows_for_new_tokens
 from megatron_lite.model.micro_batch import micro_batch
-from megatron_lite.model.recompute import recompute_blocks
+from megatron_lite.model.recompute import wrap_blocks
 from megatron_lite.model.tensors import tensor_specs
 from tests.reference import random_decoder
 from tests.support import GPT, LLAMA
@@ -98,17 +98,18 @@ def test_recomputation_keeps_the_gradients_with_dropout_on_and_stores_less(granu
         return sum(event.self_cpu_memory_usage for event in profile.key_averages())
 
     plain, recomputed = random_decoder(CONFIGS["gpt"]), random_decoder(CONFIGS["gpt"])
-    recompute_blocks(recomputed, granularity)
+    wrap_blocks(recomputed, granularity, None)
     torch.testing.assert_close(gradients(recomputed, PACKED), gradients(plain, PACKED))
     share = {"full": 0.2, "selective": 0.6}[granularity]
     assert stored_by_forward(recomputed) < share * stored_by_forward(plain)
 
 
-def test_all_layers_compile_to_one_graph_without_a_break():
+@pytest.mark.parametrize("recompute", [None, "full", "selective"])
+def test_all_layers_compile_to_one_graph_without_a_break(recompute):
     config = replace(CONFIGS["llama"], hidden_dropout=0, attention_dropout=0)
     compiled, counter = random_decoder(config), CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
-    compiled.compile_parts(counter)
+    wrap_blocks(compiled, recompute, counter)
     torch.testing.assert_close(gradients(compiled, PLAIN), gradients(random_decoder(config), PLAIN))
     assert counter.frame_count == 3  # the layer, and the two element-wise parts of the loss
 
