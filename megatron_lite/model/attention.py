@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_lite.model import nvidia
 from megatron_lite.model.matmul import arithmetic_dtype
 from megatron_lite.model.micro_batch import Documents
 
@@ -31,8 +32,7 @@ def fused_attention(
 ) -> Tensor:
     """PyTorch's fused kernel: causal, unless `visible` [..., queries, keys] says otherwise."""
     dtype = arithmetic_dtype(query.dtype, query.device.type)
-    if query.is_cuda and (visible is not None or not _has_flash_attention(query.dtype)):
-        # The next kernel cannot group queries, and the last resort keeps all the scores.
+    if nvidia.needs_ungrouped_heads(query, masked=visible is not None):
         key, value = _one_for_each_query(query, key, value)
     attended = F.scaled_dot_product_attention(
         query.transpose(1, 2).to(dtype),
@@ -61,9 +61,9 @@ def _attention_in_pieces(
     window: int | None,
     dropout: float,
 ) -> Tensor:
-    fits_kernel = not dropout and query.shape[-1] % 8 == 0
-    if fits_kernel and query.is_cuda and _has_flash_attention(query.dtype):
-        return _variable_length_attention(query, key, value, documents, window)
+    if not dropout and nvidia.has_variable_length_kernel(query):
+        key, value = _one_for_each_query(query, key, value)
+        return nvidia.variable_length_attention(query, key, value, documents, window)
     if documents is None:
         return _windowed_attention(query, key, value, window, dropout)
     pieces = (part.flatten(0, 1)[None].split(documents.lengths, 1) for part in (query, key, value))
@@ -89,38 +89,6 @@ def _windowed_attention(
             fused_attention(query[:, asking], key[:, seen], value[:, seen], visible, dropout)
         )
     return torch.cat(blocks, dim=1)
-
-
-@torch.compiler.assume_constant_result
-def _has_flash_attention(dtype: torch.dtype) -> bool:
-    """The one place where NVIDIA's cards get kernels of their own. They need Ampere or later."""
-    built = torch.backends.cuda.is_flash_attention_available()
-    return built and dtype.itemsize == 2 and torch.cuda.get_device_capability() >= (8, 0)
-
-
-def _variable_length_attention(
-    query: Tensor, key: Tensor, value: Tensor, documents: Documents | None, window: int | None
-) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
-    batch, longest = query.shape[:2]
-    if documents is None:
-        bounds = torch.arange(batch + 1, dtype=torch.int32, device=query.device) * longest
-    else:
-        bounds, longest = documents.bounds, max(documents.lengths)
-    key, value = _one_for_each_query(query, key, value)
-    attended = varlen_attn(
-        query.flatten(0, 1),
-        key.flatten(0, 1),
-        value.flatten(0, 1),
-        bounds,
-        bounds,
-        longest,
-        longest,
-        window_size=(-1 if window is None else window - 1, 0),
-    )
-    assert isinstance(attended, Tensor)
-    return attended.view(query.shape)
 
 
 def _one_for_each_query(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -44,6 +44,19 @@ def test_attention_sees_only_its_own_document_and_window(packed, window, monkeyp
     check_attention(torch.device("cpu"), torch.float32, packed, window, 1e-5)
 
 
+@pytest.mark.parametrize("window", [None, 6])
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_variable_length_kernel_takes_our_call_in_both_passes(packed, window, monkeypatch):
+    """Without a card only shapes can be checked, on meta tensors."""
+    monkeypatch.setattr(attention.nvidia, "has_variable_length_kernel", lambda _: True)
+    sizes = [(2, 20, heads, 16) for heads in (4, 2, 2)]
+    parts = [torch.empty(s, device="meta", dtype=torch.bfloat16, requires_grad=True) for s in sizes]
+    batch = Batch(DOCUMENTS, DOCUMENTS, np.zeros(2), documents=DOCUMENTS if packed else None)
+    documents = micro_batch(batch, slice(None), torch.device("meta")).documents
+    attended = attention.causal_attention(*parts, documents, window, 0.0)
+    assert [gradient.shape for gradient in torch.autograd.grad(attended.sum(), parts)] == sizes
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 6])
 @pytest.mark.parametrize("packed", [False, True])
