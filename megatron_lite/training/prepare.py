@@ -12,7 +12,7 @@ from megatron_lite.checkpoint.store import Checkpoint
 from megatron_lite.config.checks import resolve
 from megatron_lite.config.load import TrainRequest
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.config.options import options_of, override
+from megatron_lite.config.options import flag, flatten, options_of, override
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.convert.hf_config import continued_model_config
 from megatron_lite.convert.publish import check_publishable
@@ -131,6 +131,8 @@ def _under_stored_model(request: TrainRequest, start: Start) -> TrainConfig:
     model = override(stored, **given)
     if start.source.native and not (start.continues and model == stored):
         model = continued_model_config(stored, given, config.batch.seq_length)
+    if "num_layers" in given:  # The flags seem to describe the model, so say where they do not.
+        _name_inherited_settings(model, config.model, start.source)
     config = dataclasses.replace(config, model=model)
 
     saved = start.source.config if isinstance(start.source, Checkpoint) and start.continues else {}
@@ -138,6 +140,23 @@ def _under_stored_model(request: TrainRequest, start: Start) -> TrainConfig:
         # The default follows the rank count, and a new layout must not change the result.
         config = override(config, global_batch_size=saved["global_batch_size"])
     return config
+
+
+def _name_inherited_settings(model: ModelConfig, flags: ModelConfig, source: ModelSource) -> None:
+    inherited = [
+        flag(name) if value is True else f"{flag(name)} {value}"
+        for name, value in flatten(model).items()
+        # Sizes that are unset in the flags are derived, here as there.
+        if (given := getattr(flags, name)) != value
+        and (given or given is False)
+        and name != "vocab_size"
+    ]
+    if inherited:
+        logger.warning(
+            "The flags leave out what %s has, so that is kept: %s.",
+            source.description,
+            ", ".join(inherited),
+        )
 
 
 def _tokenizer_for(

@@ -77,6 +77,12 @@ def test_the_saved_config_repeats_the_run(unbroken, tmp_path):
     assert series(tmp_path) == series(unbroken)
 
 
+def test_a_model_flag_that_is_left_out_is_named_and_kept(corpus, run, unbroken, capsys):
+    train(job(corpus, run, swiglu=None, hidden_dropout=None))
+    assert "so that is kept: --swiglu, --hidden-dropout 0.0." in capsys.readouterr().err
+    assert series(run) == series(unbroken)
+
+
 def test_model_flags_and_the_global_batch_come_from_the_checkpoint(corpus, run, unbroken):
     train(job(corpus, run, model={}, global_batch_size=None, micro_batch_size=4))
     assert series(run) == pytest.approx(series(unbroken), abs=1e-5)
