@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from runs import SIZES, VOCAB_SIZE
@@ -32,7 +33,15 @@ class Clock(TrainerCallback):
         if self.times[-1] - self.times[0] > self.limit:
             raise OutOfTime
 
-    on_train_begin = on_substep_end = on_step_end = tick
+    def on_train_begin(self, *_: object, model: Any, optimizer: Any, **__: object) -> None:
+        """Gradients and Adam's state exist from the start, as they do at any later step's peak.
+        So a run that is cut short still shows its memory."""
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        optimizer.step()
+        self.tick()
+
+    on_substep_end = on_step_end = tick
 
 
 def rows(job: dict) -> list[dict[str, torch.Tensor]]:
@@ -92,7 +101,6 @@ def main(job: dict) -> None:
         done = len(clock.times) - 1
         timed = clock.times[1:] if done > 1 else clock.times
         note = f"stopped after {done} micro-batches" + (", warm-up included" if done == 1 else "")
-        note += "; memory before any optimizer step" if done < job["accumulation"] else ""
     tokens = (len(timed) - 1) * job["micro_batch_size"] * job["seq_length"]
     result = [tokens / (timed[-1] - timed[0]), peak_memory_gb(), note]
     Path(job["folder"], "peer.json").write_text(json.dumps(result))
