@@ -39,33 +39,34 @@ def _(left: Tensor, right: Tensor) -> Tensor:
     return left.new_empty(left.shape[0], right.shape[1])
 
 
-def _mm(left: Tensor, right: Tensor) -> Tensor:
+def _mm(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if arithmetic_dtype(left.dtype, left.device.type) == left.dtype:
-        return left @ right
-    return widened_mm(left, right)
+        return left @ right if bias is None else torch.addmm(bias, left, right)
+    return widened_mm(left, right) if bias is None else widened_mm(left, right) + bias
 
 
 class _Project(torch.autograd.Function):
     """Saves the weight itself: F.linear saves a view, which keeps ZeRO-3 from freeing it."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor) -> Tensor:
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(rows, weight)
-        return _mm(rows, weight.T)
+        return _mm(rows, weight.T, bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = context.saved_tensors
-        for_rows, for_weight = context.needs_input_grad
+        for_rows, for_weight, for_bias = context.needs_input_grad
         return (
             _mm(gradient, weight) if for_rows else None,
             _mm(gradient.T, rows) if for_weight else None,
+            gradient.sum(dim=0) if for_bias else None,
         )
 
 
-def project(inputs: Tensor, weight: Tensor) -> Tensor:
+def project(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[..., in] times the transpose of [out, in]."""
-    return _Project.apply(inputs.flatten(0, -2), weight).unflatten(0, inputs.shape[:-1])
+    return _Project.apply(inputs.flatten(0, -2), weight, bias).unflatten(0, inputs.shape[:-1])
 
 
 class Linear(nn.Linear):
@@ -73,8 +74,4 @@ class Linear(nn.Linear):
         """Weights always come from a ModelSource."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        product = self.product(inputs)
-        return product if self.bias is None else product + self.bias
-
-    def product(self, inputs: Tensor) -> Tensor:
-        return project(inputs, self.weight)
+        return project(inputs, self.weight, self.bias)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.layers import Attention, FeedForward, Norm, Table
-from megatron_lite.model.matmul import Linear
+from megatron_lite.model.matmul import Linear, project
 from megatron_lite.model.micro_batch import Documents
 from megatron_lite.model.tensors import VOCABULARY_TENSORS
 from megatron_lite.parallel.mesh import Axis
@@ -63,8 +63,9 @@ class _SplitTable(_Split, Table):
 
 
 class _SummedLinear(_Split, Linear):
-    def product(self, inputs: Tensor) -> Tensor:
-        return fan_in(super().product(inputs), self.group)
+    def forward(self, inputs: Tensor) -> Tensor:
+        total = fan_in(project(inputs, self.weight), self.group)
+        return total if self.bias is None else total + self.bias
 
 
 class _SplitFeedForward(_Split, FeedForward):

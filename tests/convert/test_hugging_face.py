@@ -22,7 +22,6 @@ from tests.convert.models import (
     gap,
     hf_model,
     load_hf,
-    logits,
     read_json,
     refusal,
     stored_tensors,
@@ -288,15 +287,7 @@ def test_a_published_model_goes_in_and_out_bit_for_bit(name, tmp_path):
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert exported.encode(text) == tokenizer.encode(text)
     ours, theirs = open_source(str(tmp_path / "ours")), load_hf(name)
-    difference = gap(ours, theirs, torch.tensor([tokenizer.encode(text)]))
+    difference = gap(ours, theirs, torch.tensor([tokenizer.encode(text * 8)]))
     print(f"{name}: logits differ by {difference:.1e}")
     assert difference < 1e-3
-
-    # GPT-2's logits pass 300 on longer texts, and there transformers' own fp32 result is more
-    # than 1e-3 from the exact one. So the yardstick is its error.
-    tokens = torch.tensor([tokenizer.encode(text * 8)])
-    ours, rounded, exact = (
-        logits(model, tokens) for model in (ours, theirs, load_hf(name).double())
-    )
-    assert (ours - exact).abs().max() < 2 * (rounded - exact).abs().max()
     shutil.rmtree(tmp_path)

@@ -104,14 +104,31 @@ def test_recomputation_keeps_the_gradients_with_dropout_on_and_stores_less(granu
     assert stored_by_forward(recomputed) < share * stored_by_forward(plain)
 
 
-@pytest.mark.parametrize("recompute", [None, "full", "selective"])
-def test_all_layers_compile_to_one_graph_without_a_break(recompute):
-    config = replace(CONFIGS["llama"], hidden_dropout=0, attention_dropout=0)
+@pytest.mark.parametrize(
+    ("name", "recompute"), [("llama", None), ("gpt", "full"), ("llama", "selective")]
+)
+def test_all_layers_compile_to_one_graph_without_a_break(name, recompute):
+    config = replace(CONFIGS[name], openai_gelu=True, hidden_dropout=0, attention_dropout=0)
     compiled, counter = random_decoder(config), CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
     wrap_blocks(compiled, recompute, counter)
     torch.testing.assert_close(gradients(compiled, PLAIN), gradients(random_decoder(config), PLAIN))
     assert counter.frame_count == 3  # the layer, and the two element-wise parts of the loss
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_both_forms_of_the_tanh_gelu_are_pytorchs(training):
+    gelu = Decoder(replace(CONFIGS["gpt"], openai_gelu=True)).layers["0"].mlp.gelu
+    inputs = torch.linspace(-6, 6, 99, requires_grad=training)
+    torch.testing.assert_close(gelu(inputs), torch.nn.functional.gelu(inputs, approximate="tanh"))
+
+
+def test_a_projection_has_the_gradients_of_pytorchs_linear():
+    parts = [torch.randn(shape, requires_grad=True) for shape in [(2, 5, 16), (7, 16), (7,)]]
+    results = [
+        layer(*parts).square().sum() for layer in (matmul.project, torch.nn.functional.linear)
+    ]
+    torch.testing.assert_close(*(torch.autograd.grad(result, parts) for result in results))
 
 
 def test_widened_products_equal_pytorchs_own_bf16_ones(monkeypatch):
