@@ -37,7 +37,8 @@ def spans(trace: Path, name: str) -> list[tuple[float, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--layers", type=int, default=16)
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder, run = Path(name), Path(name, "run")
@@ -45,11 +46,14 @@ def main() -> None:
         job |= {"global_batch_size": 4, "lr_decay_style": "constant", "lr_decay_iters": 10}
         tiny = runs.timed_llama(folder, "56m", **job | TINY, train_iters=1)
         idle = runs.train(tiny, folder / "tiny")[-1]["peak_memory_gb"]
-        print(f"GB above the {idle:.2f} of a rank with a tiny model, and as a share of one rank's")
+        print(
+            f"GB above the {idle:.2f} of a rank with a tiny model, and as a share of the first row"
+        )
         print(f"{'':24}training      saving     loading   stall  on disk after")
 
         alone = None
-        for label, (ranks, layout) in LAYOUTS.items():
+        for label in options.layouts:
+            ranks, layout = LAYOUTS[label]
             common = runs.timed_llama(folder, "56m", **job, **layout)
             first = runs.flags(train_iters=3, save_interval=2, trace_dir=run / "trace")
             runs.train([*common, *first], run, ranks)

@@ -19,7 +19,7 @@ from megatron_lite.model.matmul import cpu_multiplies
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.errors import UserError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
 def choose_dtype(precision: PrecisionConfig, device: torch.device) -> torch.dtype:
@@ -68,12 +68,19 @@ def share_cores(mesh: Mesh) -> None:
         torch.set_num_threads(max(1, min(physical, len(cores or range(physical))) // sharing))
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from unmapping freed tensors, whose pages the next step would fault in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+def tune_host_allocator(*, keep_freed: bool) -> None:
+    """Whether glibc keeps freed tensors' pages, which the next step would fault in again.
+
+    That is faster, but holes in the heap can take back all that ZeRO-3 saves.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    if keep_freed:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    else:
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**18)
 
 
 def seed_dropout(seed: int, device: torch.device) -> None:

@@ -148,7 +148,7 @@ def _train(plan: RunPlan, mesh: Mesh, stop: StopConditions, tracer: PerformanceT
             saver = stack.enter_context(Saver(Path(config.checkpoint.save), plan, engine, tracer))
         profiler = stack.enter_context(TorchProfiler(config.logging, mesh.world.rank))
         if mesh.device.type == "cpu":
-            devices.keep_freed_memory()
+            devices.tune_host_allocator(keep_freed=config.parallel.zero_stage < 3)
         tracer.take_seconds()  # What went before is no part of the first step.
         reporter = Reporter(plan, engine, tracer, metrics)
         return Loop(plan, engine, reporter, saver, stop, tracer, profiler).run()

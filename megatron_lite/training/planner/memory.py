@@ -90,8 +90,9 @@ def _stage_memory(config: TrainConfig, world_size: int, card: Card | None, stage
     host = 0.0
     if card is None:
         # The heap keeps what is freed, in pieces too small for the update's flat copies. The
-        # holes come to about one fp32 copy of the weights.
-        parts |= {"buffers": buffers + update + staging, "process": PROCESS_GB * GB + 4 * size}
+        # holes come to about one fp32 copy of the weights. Under ZeRO-3 it keeps nothing.
+        holes = 4 * size if layout.zero_stage < 3 else 0
+        parts |= {"buffers": buffers + update + staging, "process": PROCESS_GB * GB + holes}
         if config.checkpoint.save and config.checkpoint.save_interval:
             parts["saving"] = checkpoint_gb(config) * GB / world_size
     else:
