@@ -43,9 +43,6 @@ class Axis:
             dist.broadcast_object_list(values, group=self.group, group_src=0)
         return values[0]
 
-    def barrier(self) -> None:
-        self.gather_objects(None)
-
 
 @dataclass(frozen=True)
 class Mesh:
