@@ -27,3 +27,8 @@ def pytest_runtest_setup(item):
 
         if not torch.accelerator.is_available():
             pytest.skip("needs an accelerator")
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Parallel workers must agree on the names of tests, and gzip's bytes hold the time."""
+    return argname if isinstance(val, bytes) else None
