@@ -18,7 +18,7 @@ _HOMES = {
     "OPTIMIZER_FACTORIES": "optim.factories",
     "DatasetConfig": "data.dataset_config",
     "PerformanceTracer": "runtime.tracer",
-    "TrainingMetrics": "training.metrics",
+    "TrainingMetrics": "training.monitoring.metrics",
     "UserError": "runtime.errors",
     "main": "cli",
 }

@@ -27,9 +27,8 @@ from megatron_lite.data.steps import batch_history, step_after, step_before
 from megatron_lite.data.token_files import TokenFiles
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer, add_tokens, load_tokenizer
-from megatron_lite.training import finetune_data
 from megatron_lite.training.batch_schedule import BatchSchedule
-from megatron_lite.training.datasets import Datasets, open_datasets, tokens_needed
+from megatron_lite.training.datasets import Datasets, finetuning, open_datasets, tokens_needed
 
 logger = logging.getLogger(__name__)
 _LENGTHS = ("train_iters", "train_samples", "train_tokens", "epochs")
@@ -38,21 +37,21 @@ _LENGTHS = ("train_iters", "train_samples", "train_tokens", "epochs")
 def show_examples(count: int, argv: list[str]) -> None:
     request = read_train_request(argv, "inspect")
     config = request.config()
-    if not finetune_data.is_finetuning_data(config):
+    if not finetuning.is_finetuning_data(config):
         raise UserError(
             "--examples needs --train-data with chats, prompts and responses, or a "
             "--response-template. For plain text, use --step N."
         )
     # With no tokenizer to be found, load_tokenizer says how to name one.
     tokenizer = _find_tokenizer(config, _find_run(config)) or load_tokenizer(config.tokenizer)
-    examples = finetune_data.list_examples(
+    examples = finetuning.list_examples(
         config, tokenizer, count, encoder_decoder=_is_encoder_decoder(config)
     )
     if request.json:
         for example in examples:
             print(json.dumps({name: example[name] for name in example if name != "spans"}))
     else:
-        finetune_data.show_examples(examples)
+        finetuning.show_examples(examples)
 
 
 def show_step(step: int, argv: list[str], max_tokens: int) -> None:

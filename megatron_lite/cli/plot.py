@@ -35,8 +35,8 @@ def run(argv: Sequence[str]) -> None:
         raise UserError(f"--labels needs one name for each of the {len(config.runs)} runs.")
     require("matplotlib", extra="plot", needed_for="plot")
 
-    from megatron_lite.training.plot import render
-    from megatron_lite.training.plot_data import read_runs
+    from megatron_lite.training.monitoring.plot import render
+    from megatron_lite.training.monitoring.plot_data import read_runs
 
     content = render(read_runs(config.runs, config.labels), output, config.x_axis, config.smooth)
     with atomic_file(output) as file:

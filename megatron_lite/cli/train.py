@@ -50,8 +50,8 @@ def run(argv: Sequence[str]) -> None:
 
 
 def _dry_run(request: TrainRequest, launch: Launch) -> None:
-    from megatron_lite.training.dry_run_unchecked import unchecked_plan
     from megatron_lite.training.planner import describe_plan
+    from megatron_lite.training.planner.unchecked import unchecked_plan
     from megatron_lite.training.prepare import prepare_run
 
     if launch.rank > 0:

@@ -19,11 +19,11 @@ from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training import run_folder
 from megatron_lite.training.export import export_run, wants_export
 from megatron_lite.training.loop import Loop
-from megatron_lite.training.metrics import TrainingMetrics
-from megatron_lite.training.metrics_profiler import TorchProfiler
 from megatron_lite.training.models import start_engine
+from megatron_lite.training.monitoring.metrics import TrainingMetrics
+from megatron_lite.training.monitoring.profiler import TorchProfiler
+from megatron_lite.training.monitoring.reporter import Reporter
 from megatron_lite.training.prepare import RunPlan, prepare_run
-from megatron_lite.training.reporting import Reporter
 from megatron_lite.training.saving import Saver
 from megatron_lite.training.stopping import StopConditions
 

@@ -10,10 +10,10 @@ from megatron_lite.data.loader import prefetch
 from megatron_lite.engine.engine import Engine, StepResult
 from megatron_lite.runtime.errors import RunFailure
 from megatron_lite.runtime.tracer import PerformanceTracer
-from megatron_lite.training.metrics_profiler import TorchProfiler
+from megatron_lite.training.monitoring.profiler import TorchProfiler
+from megatron_lite.training.monitoring.reporter import Reporter
 from megatron_lite.training.prepare import RunPlan
 from megatron_lite.training.progress import after_step, norm_limit
-from megatron_lite.training.reporting import Reporter
 from megatron_lite.training.saving import Saver
 from megatron_lite.training.stopping import URGENT_REASONS, StopConditions
 

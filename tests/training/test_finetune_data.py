@@ -5,7 +5,7 @@ import pytest
 from megatron_lite.preprocess.finetune.catalog import find_source
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import ByteTokenizer
-from megatron_lite.training.finetune_data import (
+from megatron_lite.training.datasets.finetuning import (
     is_finetuning_data,
     list_examples,
     open_finetuning_data,

@@ -12,9 +12,9 @@ from megatron_lite import TrainingMetrics, UserError
 from megatron_lite.checkpoint.source import Progress
 from megatron_lite.config.logging import LoggingConfig
 from megatron_lite.training.flops import card_of_device, flops_per_token
-from megatron_lite.training.metrics_profiler import TorchProfiler
-from megatron_lite.training.reports import Evaluation, RankUsage, StepReport
-from megatron_lite.training.sinks.tensorboard import TensorBoardSink
+from megatron_lite.training.monitoring.profiler import TorchProfiler
+from megatron_lite.training.monitoring.reports import Evaluation, RankUsage, StepReport
+from megatron_lite.training.monitoring.sinks.tensorboard import TensorBoardSink
 from tests.config.requests import resolved
 
 LOSS = "lm-loss-training/lm loss"

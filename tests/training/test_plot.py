@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from megatron_lite import main
-from megatron_lite.training.plot import draw
-from megatron_lite.training.plot_data import read_runs
+from megatron_lite.training.monitoring.plot import draw
+from megatron_lite.training.monitoring.plot_data import read_runs
 
 
 def write_run(folder, steps=6, spike=None):

@@ -11,11 +11,11 @@ from megatron_lite.data.table import format_table
 from megatron_lite.model.tensors import count_parameters
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.training.flops import Card, card_named, flops_per_token
+from megatron_lite.training.monitoring.sinks.console import duration
 from megatron_lite.training.planner.layouts import USABLE_SHARE, fitting_layouts
 from megatron_lite.training.planner.memory import GB, checkpoint_gb, least_memory_gb, rank_memory
 from megatron_lite.training.planner.speed import seconds_per_step, seconds_per_step_here
 from megatron_lite.training.planner.stages import micro_batches, stages_of
-from megatron_lite.training.sinks.console import duration
 
 if TYPE_CHECKING:
     from megatron_lite.training.prepare import RunPlan

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
-from megatron_lite.training.plot_data import Run
+from megatron_lite.training.monitoring.plot_data import Run
 
 MOST_POINTS = 1000
 _COLUMNS = 3

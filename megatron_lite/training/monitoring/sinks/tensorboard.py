@@ -13,8 +13,8 @@ from typing import IO
 
 from tensorboard.compat.proto.event_pb2 import Event
 
-from megatron_lite.training.sinks.append import AppendFile
-from megatron_lite.training.sinks.entry import Entry, Sink
+from megatron_lite.training.monitoring.sinks.append import AppendFile
+from megatron_lite.training.monitoring.sinks.entry import Entry, Sink
 
 TAGS = {
     "loss": "lm-loss-training/lm loss",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megatron_lite.config.options import flatten
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.training.sinks.entry import Entry, Sink
+from megatron_lite.training.monitoring.sinks.entry import Entry, Sink
 
 KEYS = {
     "loss": ("loss/lm loss", "lm-loss-training/lm loss"),

@@ -10,9 +10,9 @@ from megatron_lite.engine.device import peak_memory_gb
 from megatron_lite.engine.engine import Engine, StepResult
 from megatron_lite.optim.sophia import Sophia
 from megatron_lite.runtime.tracer import PerformanceTracer
-from megatron_lite.training.metrics import TrainingMetrics
+from megatron_lite.training.monitoring.metrics import TrainingMetrics
+from megatron_lite.training.monitoring.reports import RankUsage, StepReport
 from megatron_lite.training.prepare import RunPlan
-from megatron_lite.training.reports import RankUsage, StepReport
 from megatron_lite.training.validation import evaluate
 
 logger = logging.getLogger(__name__)

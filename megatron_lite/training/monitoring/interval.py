@@ -4,7 +4,7 @@ import math
 import time
 from typing import Any
 
-from megatron_lite.training.reports import RankUsage, StepReport
+from megatron_lite.training.monitoring.reports import RankUsage, StepReport
 
 
 class Interval:

@@ -19,9 +19,9 @@ from megatron_lite.data.steps import batch_history
 from megatron_lite.data.token_files import TokenFiles
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import Tokenizer
-from megatron_lite.training import finetune_data
 from megatron_lite.training.batch_schedule import BatchSchedule
-from megatron_lite.training.datasets_raw import open_raw, refuse_indexed
+from megatron_lite.training.datasets.finetuning import is_finetuning_data, open_finetuning_data
+from megatron_lite.training.datasets.raw import open_raw, refuse_indexed
 
 logger = logging.getLogger(__name__)
 _MASK_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
@@ -56,8 +56,8 @@ def open_datasets(
 ) -> Datasets:
     """`tokens_needed` bounds what is taken from a streamed data set; None takes all of it."""
     _check_flags(config.data, tokenizer)
-    if tokenizer is not None and finetune_data.is_finetuning_data(config):
-        train, valid, tokenizer = finetune_data.open_finetuning_data(
+    if tokenizer is not None and is_finetuning_data(config):
+        train, valid, tokenizer = open_finetuning_data(
             config, tokenizer, encoder_decoder=encoder_decoder
         )
         return Datasets(train, valid if config.batch.eval_iters else None, None, tokenizer)

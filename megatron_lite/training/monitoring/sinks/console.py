@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from megatron_lite.training.sinks.entry import Entry, Sink
+from megatron_lite.training.monitoring.sinks.entry import Entry, Sink
 
 # Megatron-DeepSpeed's fields, in its order and formats, then ours.
 _LOG_FIELDS = {

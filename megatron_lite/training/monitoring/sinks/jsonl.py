@@ -10,8 +10,8 @@ from typing import Any
 import orjson
 
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.training.sinks.append import AppendFile
-from megatron_lite.training.sinks.entry import Entry, Sink
+from megatron_lite.training.monitoring.sinks.append import AppendFile
+from megatron_lite.training.monitoring.sinks.entry import Entry, Sink
 
 logger = logging.getLogger(__name__)
 

@@ -17,13 +17,13 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.training.flops import card_of_device, flops_per_token
-from megatron_lite.training.metrics_interval import Interval
-from megatron_lite.training.reports import Evaluation, StepReport
-from megatron_lite.training.sinks.console import LogSink, TerminalSink
-from megatron_lite.training.sinks.entry import Entry, Sink
-from megatron_lite.training.sinks.jsonl import FILE_NAME, JsonLinesSink
-from megatron_lite.training.sinks.tensorboard import TensorBoardSink
-from megatron_lite.training.sinks.wandb import WandbSink
+from megatron_lite.training.monitoring.interval import Interval
+from megatron_lite.training.monitoring.reports import Evaluation, StepReport
+from megatron_lite.training.monitoring.sinks.console import LogSink, TerminalSink
+from megatron_lite.training.monitoring.sinks.entry import Entry, Sink
+from megatron_lite.training.monitoring.sinks.jsonl import FILE_NAME, JsonLinesSink
+from megatron_lite.training.monitoring.sinks.tensorboard import TensorBoardSink
+from megatron_lite.training.monitoring.sinks.wandb import WandbSink
 
 logger = logging.getLogger(__name__)
 

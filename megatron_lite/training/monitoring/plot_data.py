@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_lite.runtime.errors import Problems, UserError
-from megatron_lite.training.sinks.jsonl import FILE_NAME, read_rows
+from megatron_lite.training.monitoring.sinks.jsonl import FILE_NAME, read_rows
 
 _X_KEYS = {"samples": "consumed_samples", "tokens": "consumed_tokens", "time": "seconds_per_step"}
 _KEYS = (
