@@ -69,13 +69,14 @@ class Loop:
         self, progress: Progress, batch: Batch, samples: range
     ) -> tuple[Progress, StepResult | None]:
         config, iteration, result = self.plan.config, progress.iteration + 1, None
+        loss_scale = self.engine.loss_scale  # An overflow changes it.
         self.profiler.step(iteration)
         if not self.plan.batches.is_skipped(iteration):
             lr = self.plan.schedule.lr(progress.schedule_samples)
             limit = norm_limit(progress, config)
             result = self.engine.train_step(batch, samples, iteration, lr, limit)
         size = len(samples) * self.engine.mesh.data.size
-        return after_step(progress, config, size, result, self.engine.loss_scale), result
+        return after_step(progress, config, size, result, loss_scale), result
 
     def _evaluate_if_due(self, iteration: int) -> None:
         finished = iteration >= self.plan.batches.total_iterations

@@ -25,7 +25,7 @@ def after_step(
     config: TrainConfig,
     batch_size: int,
     result: StepResult | None,  # None: the step's data was passed over
-    loss_scale: float | None,
+    loss_scale: float | None,  # that the step ran with
 ) -> Progress:
     progress = replace(
         progress,
