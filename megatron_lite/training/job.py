@@ -149,13 +149,12 @@ def _train(plan: RunPlan, mesh: Mesh, stop: StopConditions, tracer: PerformanceT
         profiler = stack.enter_context(TorchProfiler(config.logging, mesh.world.rank))
         if mesh.device.type == "cpu":
             devices.tune_host_allocator(keep_freed=config.parallel.zero_stage < 3)
-        tracer.take_seconds()  # What went before is no part of the first step.
         reporter = Reporter(plan, engine, tracer, metrics)
         return Loop(plan, engine, reporter, saver, stop, tracer, profiler).run()
 
 
 def _metrics(plan: RunPlan, mesh: Mesh) -> TrainingMetrics:
-    return TrainingMetrics.for_run(
+    return TrainingMetrics(
         plan.config,
         start=plan.start.progress,
         total_iterations=plan.batches.total_iterations,

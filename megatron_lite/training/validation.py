@@ -1,6 +1,7 @@
 """The loss on held-out samples, overall and by corpus."""
 
 import dataclasses
+import time
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from megatron_lite.training.monitoring.reports import Evaluation
 
 def evaluate(engine: Engine, stream: SampleStream) -> Evaluation:
     """Always on the stream's first samples, so that values can be compared across steps."""
+    began = time.perf_counter()
     sizes, mesh = engine.config.batch, engine.mesh
     count = min(sizes.eval_iters * sizes.global_batch_size, stream.samples_per_epoch)
     shares = []
@@ -36,5 +38,5 @@ def evaluate(engine: Engine, stream: SampleStream) -> Evaluation:
     return Evaluation(
         loss=sum(loss_sums) / max(1.0, sum(counts)),
         loss_by_corpus={name: loss / n for name, loss, n in by_corpus if n},
-        tokens=int(sum(counts)),
+        seconds=time.perf_counter() - began,
     )

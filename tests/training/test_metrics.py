@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 import os
@@ -15,6 +16,7 @@ from megatron_lite.training.flops import card_of_device, flops_per_token
 from megatron_lite.training.monitoring.profiler import TorchProfiler
 from megatron_lite.training.monitoring.reports import Evaluation, RankUsage, StepReport
 from megatron_lite.training.monitoring.sinks.tensorboard import TensorBoardSink
+from megatron_lite.training.monitoring.sinks.wandb import SENT_FILE
 from tests.config.requests import resolved
 
 LOSS = "lm-loss-training/lm loss"
@@ -22,11 +24,11 @@ USAGE = (
     RankUsage({"forward": 1.0, "backward": 5.0}, 1.5),
     RankUsage({"forward": 3.0, "backward": 3.0}, 2.5),
 )
-RESULT = Evaluation(2.0, {"web": 1.0, "[b]code": 3.0}, 100)
+RESULT = Evaluation(2.0, {"web": 1.0, "[b]code": 3.0}, seconds=0)
 
 
 def open_metrics(folder, flags="", start=0, device="cpu"):
-    return TrainingMetrics.for_run(
+    return TrainingMetrics(
         resolved(f"--save {folder} {flags}", world_size=2),
         start=Progress(start, 4 * start, 64 * start),
         total_iterations=100,
@@ -85,8 +87,8 @@ def test_a_line_sums_up_the_steps_since_the_last(tmp_path, monkeypatch, capsys):
             (4, StepReport(3, None, 0.25, 0.5, None, True, 4, 12, 192)),
         ]:
             metrics.step(step)
-        clock[0] = 104
-        metrics.evaluation(3, "valid", RESULT)
+        clock[0] = 105  # A second of saving, which counts, and then the evaluation.
+        metrics.evaluation(3, "valid", dataclasses.replace(RESULT, seconds=100))
         clock[0] = 106
         metrics.step(report(4, 5.0, loss_scale=8.0, extras={"params_norm": 7.0}))
     evaluation, row = rows(tmp_path)
@@ -224,6 +226,7 @@ def test_a_failing_logger_is_reported_once_and_ends_nothing(tmp_path, monkeypatc
 def test_a_terminal_gets_a_bar_and_short_lines(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "100")
     run(tmp_path, range(1, 3))
     shown = re.sub(r"\x1b\[[\d;?]*\w", "", capsys.readouterr().out)
     for part in ("step   2  loss 2.0000  lr 5.00e-01", "mine 20", "2/100", "left", "[b]code=3.0"):
@@ -260,26 +263,33 @@ def wandb_records(path):
             pieces = b""
 
 
-def test_an_offline_wandb_run_reads_back_and_a_resume_continues_it(tmp_path, monkeypatch):
+@pytest.fixture
+def wandb_launches(tmp_path, monkeypatch):
+    """Makes each (steps, loss, further flags) an offline launch, and gives W&B's records."""
     wandb = pytest.importorskip("wandb")
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
-    flags = "--wandb-project p --wandb-exp-name trial --wandb-entity team --wandb-save-dir"
-    try:
-        run(tmp_path, range(1, 3), f"{flags} {tmp_path}/launch1")
-        run(tmp_path, range(3, 4), f"{flags} {tmp_path}/launch2")
-    finally:
-        wandb.teardown()
-    paths = sorted(tmp_path.glob("launch*/wandb/offline-run-*/*.wandb"))
-    records = [record for path in paths for record in wandb_records(path)]
-    runs = {
-        (r.run.run_id, r.run.project, r.run.display_name, r.run.entity)
-        for r in records
-        if r.HasField("run")
-    }
-    assert len(paths) == 2 and [names[1:] for names in runs] == [("p", "trial", "team")]
+    names = "--wandb-project p --wandb-exp-name trial --wandb-entity team"
+
+    def launch(*launches):
+        try:
+            for number, (steps, loss, flags) in enumerate(launches):
+                folder = tmp_path / f"launch{number}"
+                run(tmp_path, steps, f"{names} --wandb-save-dir {folder} {flags}", loss)
+                with (tmp_path / SENT_FILE).open("a") as file:
+                    file.write('{"iteration": 9, "ki')  # as a kill may leave it
+        finally:
+            wandb.teardown()
+        paths = sorted(tmp_path.glob("launch*/wandb/offline-run-*/*.wandb"))
+        assert len(paths) == len(launches)
+        return [record for path in paths for record in wandb_records(path)]
+
+    return launch
+
+
+def wandb_points(records, *keys):
     history = [
         {
             item.key or item.nested_key[0]: json.loads(item.value_json)
@@ -288,10 +298,32 @@ def test_an_offline_wandb_run_reads_back_and_a_resume_continues_it(tmp_path, mon
         for record in records
         if record.HasField("history")
     ]
-    steps = [row for row in history if "loss/lm loss" in row]
-    found = [(row["loss/iteration"], row["loss/lm loss"], row["mine"]) for row in steps]
-    assert found == [(1, 1, 10), (2, 2, 20), (3, 3, 30)]
-    assert {row["val/iteration"] for row in history if row.get("val/lm loss") == 2} == {2}
+    return [tuple(row[key] for key in keys) for row in history if keys[0] in row]
+
+
+def test_an_offline_wandb_run_has_each_step_once_after_two_crashes(wandb_launches):
+    records = wandb_launches(
+        (range(1, 6), None, ""), (range(3, 4), None, ""), (range(3, 7), None, "")
+    )
+    runs = {
+        (r.run.run_id, r.run.project, r.run.display_name, r.run.entity)
+        for r in records
+        if r.HasField("run")
+    }
+    assert [names[1:] for names in runs] == [("p", "trial", "team")]
+    found = wandb_points(records, "loss/lm loss", "loss/iteration", "mine")
+    assert found == [(step, step, 10 * step) for step in range(1, 7)]
+    assert wandb_points(records, "val/lm loss", "val/iteration") == [(2, 2), (2, 4), (2, 6)]
+
+
+def test_wandb_gets_steps_again_if_they_differ_or_go_to_another_project(wandb_launches, caplog):
+    caplog.set_level("INFO", logger="megatron_lite")
+    records = wandb_launches(
+        (range(1, 6), None, ""), (range(3, 6), 5.0, ""), (range(5, 6), 5.0, "--wandb-project q")
+    )
+    found = wandb_points(records, "loss/lm loss", "loss/iteration")
+    assert found[5:] == [(5, 3), (5, 4), (5, 5), (5, 5)]
+    assert caplog.text.count("From step 3 the losses differ") == 1
 
 
 def test_the_torch_profiler_records_the_chosen_steps_on_the_chosen_ranks(tmp_path):

@@ -1,10 +1,14 @@
 """Flags whose only trace is in the log or the metrics."""
 
+import time
+
 import pytest
 import torch
 
 from megatron_lite.checkpoint.store import find_checkpoint
+from megatron_lite.data.blend import Blend
 from megatron_lite.engine import device
+from megatron_lite.engine.engine import Engine
 from tests.support import job, records, train, write_corpus
 
 
@@ -28,3 +32,32 @@ def test_logged_norms_are_the_checkpoints_and_mfu_is_a_share_of_the_given_peak(t
     moments = norm(lambda name: saved.optimizer_tensor(name, "exp_avg"))
     assert last["exp_avg_norm"] == pytest.approx(moments, rel=1e-4)
     assert last["mfu"] == pytest.approx(last["tflops"] / 2)
+
+
+def test_a_steps_time_counts_saving_and_nothing_of_an_evaluation(tmp_path, monkeypatch):
+    """Time passes only where this test moves the clock."""
+    clock, state, evaluate = [0], Blend.state, Engine.evaluate
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0] / 1e9)
+    monkeypatch.setattr(time, "perf_counter_ns", lambda: clock[0])
+
+    def slow_to_save(stream, samples):
+        clock[0] += 3 * 10**9
+        return state(stream, samples)
+
+    def slow_to_evaluate(engine, batch):
+        with engine._passes.tracer.span("forward"):  # as a pipeline's passes are traced
+            clock[0] += 100 * 10**9
+        return evaluate(engine, batch)
+
+    monkeypatch.setattr(Blend, "state", slow_to_save)
+    monkeypatch.setattr(Engine, "evaluate", slow_to_evaluate)
+    flags = {"train_iters": 2, "log_interval": 2, "save_interval": 1, "eval_interval": 1}
+    train(job(write_corpus(tmp_path / "corpus"), tmp_path / "run", **flags))
+    (line,) = records(tmp_path / "run")
+    assert line["seconds_per_step"] == line["seconds"]["checkpoint"] == 3 / 2
+    assert line["seconds"]["forward"] == 0
+
+
+def test_a_value_that_is_not_logged_is_named_at_the_start(tmp_path, capsys):
+    train(job(write_corpus(tmp_path / "corpus"), None, log_num_zeros_in_grad=True, dry_run=True))
+    assert "--log-num-zeros-in-grad (not logged)" in capsys.readouterr().err

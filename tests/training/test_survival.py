@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -79,6 +80,19 @@ def test_fp16_finds_its_loss_scale_and_resumes_with_it(corpus, tmp_path, monkeyp
     for key in ("loss", "loss_scale"):
         assert series(tmp_path / "halves", key) == series(tmp_path / "whole", key)
     assert series(tmp_path / "whole", "valid_loss")[-1] < math.log(support.VOCAB_SIZE) - 0.1
+
+
+def test_overflows_count_as_bad_steps_only_at_the_lowest_loss_scale(
+    corpus, tmp_path, monkeypatch, capsys
+):
+    faults.allow_fp16(monkeypatch.setattr)
+    faults.inject(monkeypatch.setattr, dict.fromkeys(range(1, 11), (0, math.inf)))
+    scaling = {"initial_loss_scale": 64, "min_loss_scale": 12, "hysteresis": 1}
+    assert main(["train", *job(corpus, tmp_path, fp16=True, max_skipped_steps=2, **scaling)]) == 1
+    assert series(tmp_path, "loss_scale") == [32, 16, 12, 12, 12]
+    log = capsys.readouterr().err
+    assert re.findall(r"Step (\d+) skipped", log) == ["4", "5"]
+    assert "2 steps in a row, up to step 5" in log
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])

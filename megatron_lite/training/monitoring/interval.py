@@ -6,6 +6,8 @@ from typing import Any
 
 from megatron_lite.training.monitoring.reports import RankUsage, StepReport
 
+_IN_THE_BACKGROUND = {"checkpoint write"}  # spans that hold no step up
+
 
 class Interval:
     def __init__(self) -> None:
@@ -24,13 +26,13 @@ class Interval:
         if not report.skipped:
             self._losses.append(report.loss)
 
-    def leave_out(self, since: float) -> None:
-        """Do not count the time from `since` until now, such as an evaluation's."""
-        self._began += time.perf_counter() - max(since, self._began)
+    def leave_out(self, seconds: float) -> None:
+        """Do not count this much of the time, such as an evaluation's."""
+        self._began += seconds
 
     def summary(self, usage: tuple[RankUsage, ...]) -> dict[str, Any]:
         elapsed = time.perf_counter() - self._began
-        names = sorted({name for rank in usage for name in rank.seconds} - _NOT_IN_A_STEP)
+        names = sorted({name for rank in usage for name in rank.seconds} - _IN_THE_BACKGROUND)
         totals = {name: sum(rank.seconds.get(name, 0) for rank in usage) for name in names}
         values = {
             "loss_avg": math.fsum(self._losses) / len(self._losses) if self._losses else None,
@@ -46,9 +48,6 @@ class Interval:
         if len(usage) > 1:
             values["slowest_rank"] = max(range(len(usage)), key=lambda rank: _own_time(usage[rank]))
         return values
-
-
-_NOT_IN_A_STEP = {"dataset", "evaluation", "checkpoint write"}
 
 
 def _own_time(usage: RankUsage) -> float:

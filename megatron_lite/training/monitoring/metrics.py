@@ -4,7 +4,6 @@ import functools
 import logging
 import re
 import sys
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -41,6 +40,7 @@ class TrainingMetrics:
         world_size: int = 1,
         device_name: str = "",
     ) -> None:
+        """What earlier launches logged after `start` is dropped."""
         self._config, self._world_size = config, world_size
         self._position = (start.iteration, start.consumed_samples, start.consumed_tokens)
         card = card_of_device(device_name)
@@ -51,20 +51,7 @@ class TrainingMetrics:
         for name, open_sink in self._sinks_wanted(start.iteration, total_iterations):
             with self._surviving(name):
                 self._sinks[name] = open_sink()
-        self._interval, self._last_call = Interval(), time.perf_counter()
-
-    @classmethod
-    def for_run(
-        cls,
-        config: TrainConfig,
-        *,
-        start: Progress,
-        total_iterations: int,
-        world_size: int,
-        device_name: str,
-    ) -> Self:
-        """For the training loop. What earlier launches logged after `start` is dropped."""
-        return cls(config, start, total_iterations, world_size, device_name)
+        self._interval = Interval()
 
     @classmethod
     def in_folder(cls, folder: Path | str, *, resume_after: int = 0, **options: Any) -> Self:
@@ -117,7 +104,6 @@ class TrainingMetrics:
             self._write(Entry("step", *self._position, values, extras))
         else:
             self._write(Entry("tick", *self._position, values))
-        self._last_call = time.perf_counter()
 
     def evaluation(
         self, iteration: int, split: Literal["valid", "test"], result: Evaluation
@@ -128,8 +114,7 @@ class TrainingMetrics:
             f"{split}_loss_by_corpus": result.loss_by_corpus,
         }
         self._write(Entry(split, iteration, *self._position[1:], values))
-        self._interval.leave_out(since=self._last_call)
-        self._last_call = time.perf_counter()
+        self._interval.leave_out(result.seconds)
 
     def flush(self) -> None:
         for name, sink in self._sinks.items():
@@ -166,7 +151,7 @@ class TrainingMetrics:
         save = Path(config.checkpoint.save) if config.checkpoint.save else None
         run_id = functools.cache(lambda: _run_id(save))
         if save:
-            yield "metrics.jsonl", lambda: JsonLinesSink(save, start)
+            yield FILE_NAME, lambda: JsonLinesSink(save, start)
         if folder := options.tensorboard_dir or (save and save / "tensorboard"):
             settings = "\n".join(f"{name}: {value}" for name, value in flatten(config).items())
             interval = options.tensorboard_log_interval
@@ -175,7 +160,7 @@ class TrainingMetrics:
                 lambda: TensorBoardSink(Path(folder), run_id(), start, interval, settings),
             )
         if options.wandb_project:
-            yield "W&B", lambda: WandbSink(config, run_id())
+            yield "W&B", lambda: WandbSink(config, run_id(), start)
         on_terminal = sys.stdout.isatty()
         yield "the console", lambda: TerminalSink(start, total) if on_terminal else LogSink(total)
 

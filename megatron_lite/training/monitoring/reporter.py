@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from typing import Literal
 
 from megatron_lite.checkpoint.source import Progress
@@ -29,6 +30,8 @@ class Reporter:
         metrics: TrainingMetrics | None,
     ) -> None:
         self.plan, self.engine, self.tracer, self.metrics = plan, engine, tracer, metrics
+        self._seconds: dict[str, float] = defaultdict(float)  # by span, since the last line
+        tracer.take_seconds()  # What went before is no part of the first step.
 
     def step(
         self,
@@ -41,14 +44,16 @@ class Reporter:
     ) -> None:
         mesh, schedule = self.engine.mesh, self.plan.schedule
         if result is not None and not result.applied:
-            self._explain_skip(after.iteration, result)
+            _explain_skip(before, after, result)
         examples = None
         if batch.examples is not None:
             examples = int(mesh.total([batch.examples], mesh.data)[0])
         extras, usage = {}, []
         if leaving or after.iteration % self.plan.config.logging.log_interval == 0:
             extras = self._statistics()
-            own = RankUsage(self.tracer.take_seconds(), peak_memory_gb(mesh.device))
+            self._count_spans()
+            own = RankUsage(dict(self._seconds), peak_memory_gb(mesh.device))
+            self._seconds.clear()
             usage = mesh.world.gather_objects(own)
         if self.metrics is None:
             return
@@ -74,8 +79,10 @@ class Reporter:
         stream = getattr(self.plan.datasets, split)
         if stream is None:
             return
+        self._count_spans()
         with self.tracer.span("evaluation"):
             result = evaluate(self.engine, stream)
+        self.tracer.take_seconds()  # A pipeline traces these passes as it does those of a step.
         if self.metrics is not None:
             self.metrics.evaluation(iteration, split, result)
 
@@ -83,13 +90,9 @@ class Reporter:
         if self.metrics is not None:
             self.metrics.flush()
 
-    def _explain_skip(self, iteration: int, result: StepResult) -> None:
-        if math.isfinite(result.grad_norm):
-            logger.warning(
-                "Step %d skipped: gradient norm %.4g is a spike.", iteration, result.grad_norm
-            )
-        elif self.engine.loss_scale is None:
-            logger.warning("Step %d skipped: its gradient is not finite.", iteration)
+    def _count_spans(self) -> None:
+        for name, seconds in self.tracer.take_seconds().items():
+            self._seconds[name] += seconds
 
     def _statistics(self) -> dict[str, float]:
         flags, state, optimizer = self.plan.config.logging, self.engine.state, self.engine.optimizer
@@ -104,3 +107,12 @@ class Reporter:
             clipped = state.total(lambda s: optimizer.count_clipped(s) if "hessian" in s else 0)
             values["sophia_clipped_share"] = clipped / state.parameter_count()
         return values
+
+
+def _explain_skip(before: Progress, after: Progress, result: StepResult) -> None:
+    if math.isfinite(result.grad_norm):
+        logger.warning(
+            "Step %d skipped: gradient norm %.4g is a spike.", after.iteration, result.grad_norm
+        )
+    elif after.skipped_in_a_row > before.skipped_in_a_row:  # Else the loss scale is settling.
+        logger.warning("Step %d skipped: its gradient is not finite.", after.iteration)

@@ -33,7 +33,7 @@ class StepReport:
 class Evaluation:
     loss: float
     loss_by_corpus: dict[str, float]
-    tokens: int
+    seconds: float  # how long it took
 
     @property
     def perplexity(self) -> float:

@@ -90,6 +90,7 @@ class LogSink(Sink):
 class TerminalSink(LogSink):
     def __init__(self, start_iteration: int, total_iterations: int) -> None:
         from rich import progress
+        from rich.console import Console
 
         super().__init__(total_iterations)
         self._bar = progress.Progress(
@@ -98,6 +99,7 @@ class TerminalSink(LogSink):
             progress.TextColumn("{task.description}", markup=False),
             progress.TimeRemainingColumn(),
             progress.TextColumn("left"),
+            console=Console(),  # The shared one keeps what it found when it was first used.
             refresh_per_second=2,
             speed_estimate_period=600,
             transient=True,

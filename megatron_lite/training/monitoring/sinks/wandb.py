@@ -1,12 +1,22 @@
 """Weights & Biases, under Megatron-DeepSpeed's keys."""
 
+import json
+import logging
+import math
 import os
 from pathlib import Path
 
 from megatron_lite.config.options import flatten
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.runtime.atomic import write_text
+from megatron_lite.training.monitoring.sinks.append import AppendFile
 from megatron_lite.training.monitoring.sinks.entry import Entry, Sink
+from megatron_lite.training.monitoring.sinks.jsonl import FORMAT_VERSION, read_rows
 
+logger = logging.getLogger(__name__)
+
+SENT_FILE = "wandb_sent.jsonl"
+SAME_LOSS = 1e-3  # relative; another layout, or a GPU's kernels, move a loss by less
 KEYS = {
     "loss": ("loss/lm loss", "lm-loss-training/lm loss"),
     "loss_avg": ("loss/lm loss_avg",),
@@ -39,17 +49,18 @@ KEYS = {
 
 
 class WandbSink(Sink):
-    def __init__(self, config: TrainConfig, run_id: str) -> None:
+    def __init__(self, config: TrainConfig, run_id: str, start_iteration: int) -> None:
         import wandb
 
         options, save = config.logging, config.checkpoint.save
         folder = options.wandb_save_dir or os.environ.get("WANDB_DIR") or save or "."
         Path(folder).mkdir(parents=True, exist_ok=True)
+        run_id = os.environ.get("WANDB_RUN_ID", run_id)
         self._run = wandb.init(
             project=options.wandb_project,
             entity=options.wandb_entity,
             name=options.wandb_exp_name or (Path(save).resolve().name if save else None),
-            id=os.environ.get("WANDB_RUN_ID", run_id),
+            id=run_id,
             resume="allow",
             dir=folder,
             config=flatten(config),
@@ -58,9 +69,11 @@ class WandbSink(Sink):
         )
         # W&B's own step may never go back, as ours does on a resume.
         self._run.define_metric("*", step_metric="iteration")
+        address = f"{options.wandb_entity or ''}/{options.wandb_project}/{run_id}"
+        self._sent = SentPoints(Path(save, SENT_FILE), address, start_iteration) if save else None
 
     def write(self, entry: Entry) -> None:
-        if entry.kind == "tick":
+        if entry.kind == "tick" or (self._sent and self._sent.has(entry)):
             return
         row: dict[str, float] = {
             "training/consumed_samples": entry.consumed_samples,
@@ -75,6 +88,61 @@ class WandbSink(Sink):
         groups = {key.partition("/")[0] for key in row if "/" in key}
         axes = ["iteration", *(f"{group}/iteration" for group in sorted(groups))]
         self._run.log(row | dict.fromkeys(axes, entry.iteration))
+        if self._sent:
+            self._sent.add(entry)
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
+        if self._sent:
+            self._sent.close()
+
+
+class SentPoints:
+    """What earlier launches gave W&B, which cannot take back the steps after a checkpoint."""
+
+    def __init__(self, path: Path, address: str, start_iteration: int) -> None:
+        self._address = address
+        rows = [row for row, _ in read_rows(path)] if path.exists() else []
+        self._losses = {
+            (row["iteration"], row.get("kind")): row.get("loss")
+            for row in rows
+            if row.get("run") == address and row["iteration"] >= start_iteration
+        }
+        write_text(path, "".join(json.dumps(row) + "\n" for row in rows))  # without a torn line
+        self._file = AppendFile(path, path.stat().st_size)
+
+    def has(self, entry: Entry) -> bool:
+        """Judged by the loss: a run that takes another course must not hide behind the old one."""
+        place = (entry.iteration, entry.kind)
+        if place not in self._losses:
+            return False
+        old, new = self._losses[place], _loss_of(entry)
+        if old is None and new is None:  # Nothing to judge by.
+            return False
+        if old is not None and new is not None and math.isclose(old, new, rel_tol=SAME_LOSS):
+            return True
+        logger.info(
+            "From step %d the losses differ from an earlier launch's, and W&B shows both.",
+            entry.iteration,
+        )
+        self._losses.clear()
+        return False
+
+    def add(self, entry: Entry) -> None:
+        row = {
+            "iteration": entry.iteration,
+            "kind": entry.kind,
+            "loss": _loss_of(entry),
+            "run": self._address,
+            "format_version": FORMAT_VERSION,
+        }
+        self._file.append(json.dumps(row).encode() + b"\n")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _loss_of(entry: Entry) -> float | None:
+    key = "loss" if entry.kind == "step" else f"{entry.kind}_loss"
+    loss = entry.extras.get(key, entry.values.get(key))
+    return loss if loss is not None and math.isfinite(loss) else None
