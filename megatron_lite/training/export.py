@@ -37,7 +37,13 @@ def export_run(config: TrainConfig) -> None:
 
     run_folder = Path(config.checkpoint.save or "")
     checkpoint = find_checkpoint(run_folder)
-    if checkpoint is None:  # It started from a finished run in another folder.
+    if checkpoint is None:
+        logger.warning(
+            "No step was left to train, so %s has no checkpoint and nothing is exported. Use "
+            "`megatron-lite convert --input %s --to hf`.",
+            run_folder,
+            config.checkpoint.load,
+        )
         return
     findings = export_hf(
         checkpoint,

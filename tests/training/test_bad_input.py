@@ -25,6 +25,8 @@ def corpus(tmp_path_factory):
         ({"tokenizer_type": "ByteTokenizer"}, ["--vocab-size 100"]),
         ({"finetune": True}, ["--load"]),
         ({"lora_rank": 4}, ["--hf-model"]),
+        ({"response_template": "A:"}, ["--response-template", "--train-data"]),
+        ({"chat_template": "builtin", "no_packing": True}, ["--chat-template", "--no-packing"]),
         ({"tf32": True}, ["--tf32"]),
         ({"data_path": "nowhere", "lr": None, "optimizer": "x"}, ["3 problems", "nowhere", "--lr"]),
     ],

@@ -125,6 +125,11 @@ def test_an_earlier_checkpoint_can_branch_into_another_folder(corpus, unbroken, 
     assert series(tmp_path) == series(unbroken)[3:]
 
 
+def test_an_export_with_no_step_left_to_train_says_what_to_use(corpus, unbroken, tmp_path, capsys):
+    train(job(corpus, tmp_path, load=unbroken, export_hf=True))
+    assert f"convert --input {unbroken} --to hf" in capsys.readouterr().err
+
+
 def test_finetune_takes_exact_weights_and_a_requeued_job_goes_on(corpus, unbroken, tmp_path):
     arguments = job(
         corpus, tmp_path, load=unbroken, finetune=True, lr=0, bf16=True, exit_interval=6

@@ -25,6 +25,7 @@ from megatron_lite.training.datasets.raw import open_raw, refuse_indexed
 
 logger = logging.getLogger(__name__)
 _MASK_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
+_EXAMPLE_FLAGS = ("response_template", "chat_template", "no_packing")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def open_datasets(
     encoder_decoder: bool = False,
 ) -> Datasets:
     """`tokens_needed` bounds what is taken from a streamed data set; None takes all of it."""
-    _check_flags(config.data, tokenizer)
+    _check_flags(config, tokenizer)
     if tokenizer is not None and is_finetuning_data(config):
         train, valid, tokenizer = open_finetuning_data(
             config, tokenizer, encoder_decoder=encoder_decoder
@@ -172,8 +173,8 @@ def _masks(
     return DocumentMasks(tokenizer.eod_id, *(getattr(data, name) for name in _MASK_FLAGS))
 
 
-def _check_flags(data: DataConfig, tokenizer: Tokenizer | None) -> None:
-    problems = Problems()
+def _check_flags(config: TrainConfig, tokenizer: Tokenizer | None) -> None:
+    data, problems = config.data, Problems()
     given = [flag(name) for name in TRAINING_SOURCES if getattr(data, name)]
     if given == ["--data-file-list", "--data-path"]:
         logger.warning("--data-file-list wins over --data-path, as in Megatron-DeepSpeed.")
@@ -189,6 +190,12 @@ def _check_flags(data: DataConfig, tokenizer: Tokenizer | None) -> None:
         for name in ("json_keys", "on_bad_line", "max_record_mb"):
             if getattr(data, name) != getattr(DataConfig, name):
                 problems.add(f"{flag(name)} is for --train-data and --valid-data. Leave it out.")
+    for name in _EXAMPLE_FLAGS:
+        if getattr(config.finetuning, name) and not data.train_data:
+            problems.add(
+                f"{flag(name)} is for examples in --train-data; of indexed files every token is "
+                "trained. Pass the rows as --train-data, or leave the flag out."
+            )
     for name in ("train_data", "valid_data"):
         for source in getattr(data, name)[:1]:
             with problems.collect():
