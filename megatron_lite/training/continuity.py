@@ -56,7 +56,7 @@ def check_continuity(start: Start, config: TrainConfig) -> None:
     elif config.checkpoint.save:
         _check_foreign_checkpoints(Path(config.checkpoint.save), start, problems)
     if isinstance(source, Checkpoint):
-        for name in changes.keys() & _ADAPTER_SHAPE:
+        for name in sorted(changes.keys() & _ADAPTER_SHAPE):
             problems.add(
                 f"{source.path} cannot go on with {changes[name]}. Keep that flag as it was, or "
                 "convert the checkpoint with --to hf and pass the result as --hf-model."

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.checkpoint.store import Checkpoint
@@ -31,6 +31,9 @@ from megatron_lite.training.datasets import (
 from megatron_lite.training.export import check_export
 from megatron_lite.training.start import Start, choose_start
 
+if TYPE_CHECKING:
+    from megatron_lite.training.transformers_base import TransformersBase
+
 logger = logging.getLogger(__name__)
 
 
@@ -44,7 +47,7 @@ class RunPlan:
     schedule: Schedule
     start: Start
     # A transformers model: the start itself, or what our checkpoint's tensors are loaded over.
-    base: Any = None
+    base: "TransformersBase | None" = None
 
     @property
     def datasets(self) -> Datasets:
@@ -75,7 +78,7 @@ def prepare_run(
         with problems.collect():
             config = resolve(config, world_size, native=base is None)
     with problems.collect():
-        _check_extras(config, base)
+        _check_extras(config, native=base is None)
     if problems.messages and not config.data.train_data:
         _add_faults_of_indexed_data(config, tokenizer, problems)
     problems.raise_if_any()
@@ -112,12 +115,15 @@ def prepare_run(
     return RunPlan(config, world_size, tokenizer, data, batches, schedule, start, base)
 
 
-def _transformers_base(source: ModelSource, config: TrainConfig) -> Any:
+def _transformers_base(source: ModelSource, config: TrainConfig) -> "TransformersBase | None":
     if source.native:
         return None
-    from megatron_lite.training.transformers_base import open_base
+    from megatron_lite.training.transformers_base import TransformersBase, open_base
 
-    return open_base(config, source) if isinstance(source, Checkpoint) else source
+    if isinstance(source, Checkpoint):
+        return open_base(config, source)
+    assert isinstance(source, TransformersBase)
+    return source
 
 
 def _under_stored_model(request: TrainRequest, start: Start) -> TrainConfig:
@@ -198,7 +204,7 @@ def _with_vocabulary(config: TrainConfig, tokenizer: Tokenizer | None, start: St
     return override(config, vocab_size=tokenizer.vocab_size)
 
 
-def _check_extras(config: TrainConfig, base: Any) -> None:
+def _check_extras(config: TrainConfig, *, native: bool) -> None:
     problems = Problems()
     name = config.optimizer.optimizer
     if name not in OPTIMIZER_FACTORIES:
@@ -207,7 +213,7 @@ def _check_extras(config: TrainConfig, base: Any) -> None:
             f"{', '.join(OPTIMIZER_FACTORIES)}, and what you add to OPTIMIZER_FACTORIES."
         )
     tuning = config.finetuning
-    if (tuning.lora_rank or tuning.quantize) and base is None and not config.checkpoint.hf_model:
+    if (tuning.lora_rank or tuning.quantize) and native and not config.checkpoint.hf_model:
         problems.add(
             "--lora-rank and --quantize need --hf-model. Convert a checkpoint with --to hf first."
         )

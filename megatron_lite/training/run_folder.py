@@ -19,11 +19,12 @@ from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, write_text
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.locks import held
+from megatron_lite.training.monitoring.sinks.jsonl import FILE_NAME as METRICS_FILE
 from megatron_lite.training.start import LR_STATE_FILE, Start
 
 logger = logging.getLogger(__name__)
 
-CONFIG_FILE, METRICS_FILE, FINISHED_FILE = "config.yaml", "metrics.jsonl", "finished"
+CONFIG_FILE, FINISHED_FILE = "config.yaml", "finished"
 CONFIG_VERSION = 1
 LOCK_WAIT_SECONDS = 5  # for a job that was killed a moment ago to be gone
 VISIBILITY_WAIT_SECONDS = 10  # for a network file system to show a new file
@@ -87,15 +88,21 @@ def begin_run(folder: Path, config: TrainConfig, start: Start) -> None:
     if config.tokenizer.tokenizer_type == "NullTokenizer":  # There the flag leaves out the EOD.
         values["vocab_size"] -= 1
     resolved = yaml.safe_dump(values, sort_keys=False)
-    config_file, metrics = folder / CONFIG_FILE, folder / METRICS_FILE
-    if not start.is_own:  # An earlier attempt may have ended before its first checkpoint.
-        repeats = config_file.exists() and config_file.read_bytes() == resolved.encode()
-        if repeats:
-            metrics.unlink(missing_ok=True)
-        for path in () if repeats else filter(Path.exists, (config_file, metrics)):
-            logger.warning("Kept the earlier %s as %s.", path, set_aside(path, ".previous").name)
-    write_text(config_file, resolved)
+    if not start.is_own:
+        _clear_earlier_attempt(folder, resolved)
+    write_text(folder / CONFIG_FILE, resolved)
     (folder / FINISHED_FILE).unlink(missing_ok=True)
+
+
+def _clear_earlier_attempt(folder: Path, resolved: str) -> None:
+    """One that ended before its first checkpoint. Its files are kept unless this run repeats it."""
+    config_file, metrics = folder / CONFIG_FILE, folder / METRICS_FILE
+    if config_file.exists() and config_file.read_bytes() == resolved.encode():
+        metrics.unlink(missing_ok=True)
+        return
+    for path in (config_file, metrics):
+        if path.exists():
+            logger.warning("Kept the earlier %s as %s.", path, set_aside(path, ".previous").name)
 
 
 def _set_aside_damaged(folder: Path, damaged: Mapping[Path, str]) -> None:

@@ -182,11 +182,7 @@ def _layout_lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
             layout["tensor_model_parallel_size"],
             layout["pipeline_model_parallel_size"],
             layout["zero_stage"],
-            "all"
-            if layout["offload_param"]
-            else "optimizer"
-            if layout["offload_optimizer"]
-            else "-",
+            _offloaded(layout),
             layout["recompute_granularity"] or "-",
             layout["micro_batch_size"],
             _size(layout["memory_per_rank_gb"]),
@@ -206,6 +202,12 @@ def _layout_lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
         format_table(header, rows),
         f"In place of your layout flags, the first is: {' '.join(best)}",
     ]
+
+
+def _offloaded(layout: dict[str, Any]) -> str:
+    if layout["offload_param"]:
+        return "all"
+    return "optimizer" if layout["offload_optimizer"] else "-"
 
 
 def _size(gb: float) -> str:
