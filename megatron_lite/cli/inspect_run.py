@@ -9,7 +9,8 @@ from typing import Any
 from megatron_lite.checkpoint.source import ModelSource, Progress
 from megatron_lite.checkpoint.store import Checkpoint, find_checkpoint
 from megatron_lite.cli.inspect_data import builtin_tokenizer, printable
-from megatron_lite.config.batch import BatchConfig
+from megatron_lite.config.batch import LENGTHS
+from megatron_lite.config.checks import batch_faults
 from megatron_lite.config.data import TRAINING_SOURCES
 from megatron_lite.config.load import TrainRequest, read_train_request
 from megatron_lite.config.options import build, options_of, override
@@ -31,7 +32,6 @@ from megatron_lite.training.batch_schedule import BatchSchedule
 from megatron_lite.training.datasets import Datasets, finetuning, open_datasets, tokens_needed
 
 logger = logging.getLogger(__name__)
-_LENGTHS = ("train_iters", "train_samples", "train_tokens", "epochs")
 
 
 def show_examples(count: int, argv: list[str]) -> None:
@@ -63,9 +63,8 @@ def show_step(step: int, argv: list[str], max_tokens: int) -> None:
     is_past = step <= progress.iteration
     samples = _samples_of(step, config, run, progress)
     logger.info(f"Step {step} takes samples {samples.start:,} to {samples.stop - 1:,}.")
-    skips = (
-        build(TrainConfig, run.config) if run and is_past else config
-    ).batch.train_range_to_skip
+    at_that_step = build(TrainConfig, run.config) if run and is_past else config
+    skips = at_that_step.batch.train_range_to_skip
     if any(first <= step <= last for first, last in zip(skips[::2], skips[1::2], strict=False)):
         logger.warning("--train-range-to-skip passes over this step: it trains on nothing.")
 
@@ -81,7 +80,7 @@ def show_step(step: int, argv: list[str], max_tokens: int) -> None:
     stream = datasets.train
     if progress.consumed_samples:
         stream = stream.resume(progress.data, progress.consumed_samples)
-    if not is_past and any(request.values.get(name) for name in _LENGTHS):
+    if not is_past and any(request.values.get(name) for name in LENGTHS):
         length = BatchSchedule(config.batch, stream.samples_per_epoch).total_iterations
         if step > length and not progress.iteration:
             raise UserError(f"--step {step} is beyond the run, which has {length} steps.")
@@ -113,7 +112,7 @@ def _complete_config(request: TrainRequest, run: Checkpoint | None) -> TrainConf
     """The run's saved options lie beneath the flags, so its folder alone is enough."""
     given = request.values
     replaced = {*options_of(TokenizerConfig), "load", "load_tag", "save", "finetune"}
-    for group in (TRAINING_SOURCES, _LENGTHS, ("global_batch_size", "rampup_batch_size")):
+    for group in (TRAINING_SOURCES, LENGTHS, ("global_batch_size", "rampup_batch_size")):
         if given.keys() & set(group):
             replaced |= set(group)
     saved = run.config if run else {}
@@ -129,20 +128,9 @@ def _complete_config(request: TrainRequest, run: Checkpoint | None) -> TrainConf
             f"The batch is that of {replicas} data-parallel ranks; --world-size changes it."
         )
         config = override(config, global_batch_size=batch.micro_batch_size * replicas)
-    _check_ramp(config.batch)
+    if fault := next(batch_faults(config.batch), None):
+        raise UserError(fault)
     return config
-
-
-def _check_ramp(batch: BatchConfig) -> None:
-    if not batch.rampup_batch_size:
-        return
-    start, increment, *rest = *batch.rampup_batch_size, 0
-    gap = batch.global_batch_size - start
-    if len(rest) != 2 or min(start, increment, gap) <= 0 or gap % increment:
-        raise UserError(
-            "--rampup-batch-size takes START INCREMENT SAMPLES, and whole increments must lead "
-            f"from START up to --global-batch-size {batch.global_batch_size}."
-        )
 
 
 def _samples_of(

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from megatron_lite.config.options import option
 
+LENGTHS = ("train_iters", "train_samples", "train_tokens", "epochs")
+
 
 @dataclass(frozen=True)
 class BatchConfig:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from megatron_lite.config.batch import LENGTHS, BatchConfig
 from megatron_lite.config.ds_config import zero_tuning_faults
 from megatron_lite.config.layout import batch_divides, divisors, layout_faults, nearest_layout
 from megatron_lite.config.options import flag, flatten, options_of, override
@@ -62,7 +63,7 @@ def resolve(config: TrainConfig, world_size: int, *, native: bool = True) -> Tra
         _missing(config, native),
         _combinations(config),
         _model(filled) if native else (),
-        _batches(filled),
+        batch_faults(filled.batch),
         _ranges(config, world_size),
         zero_tuning_faults(layout.zero_tuning),
     ):
@@ -87,7 +88,7 @@ def _missing(config: TrainConfig, native: bool) -> Iterator[str]:
     ]
     if config.schedule.lr is None:
         missing.append("--lr")
-    if not any(values[name] for name in ("train_iters", "train_samples", "train_tokens", "epochs")):
+    if not any(values[name] for name in LENGTHS):
         missing.append("a length (--train-iters, --train-samples, --train-tokens or --epochs)")
     if missing:
         yield f"Missing: {', '.join(missing)}. Pass flags, or start from --preset or --config."
@@ -156,8 +157,7 @@ def _model(config: TrainConfig) -> Iterator[str]:
         yield "--hidden-dropout and --attention-dropout must be below 1."
 
 
-def _batches(config: TrainConfig) -> Iterator[str]:
-    batch = config.batch
+def batch_faults(batch: BatchConfig) -> Iterator[str]:
     first, full = batch.global_batch_size, batch.global_batch_size
     if batch.rampup_batch_size and len(batch.rampup_batch_size) != 3:
         yield "--rampup-batch-size takes three numbers: START INCREMENT SAMPLES."

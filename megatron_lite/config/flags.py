@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from megatron_lite.config.options import REQUIRED, Config, Option, build, flag, options_of
+from megatron_lite.config.options import REQUIRED, Config, Option, build, flag, opposite, options_of
 from megatron_lite.runtime.errors import Problems, UserError, suggest
 
 
@@ -31,8 +31,7 @@ def parse_flags(config_class: type, argv: Sequence[str], command: str) -> dict[s
     groups: dict[type, Any] = {config_class: parser}
     for found in options.values():
         if found.section not in groups:
-            title = (inspect.getdoc(found.section) or "").splitlines()[0].rstrip(".")
-            groups[found.section] = parser.add_argument_group(title)
+            groups[found.section] = parser.add_argument_group(found.heading)
         _add_argument(groups[found.section], found)
 
     given, unknown = parser.parse_known_args([with_dashes(word) for word in argv])
@@ -87,10 +86,12 @@ def _add_argument(group: Any, found: Option) -> None:
         group.add_argument(found.name, nargs=count, metavar=found.label, help=text, default=[])
     elif found.kind is bool:
         # The opposite switch lets a flag undo what a preset or YAML file turned on.
-        opposite = found.name[3:] if found.name.startswith("no_") else f"no_{found.name}"
         group.add_argument(*_spellings(found), dest=found.name, action="store_true", help=text)
         group.add_argument(
-            flag(opposite), dest=found.name, action="store_false", help=argparse.SUPPRESS
+            flag(opposite(found.name)),
+            dest=found.name,
+            action="store_false",
+            help=argparse.SUPPRESS,
         )
     else:
         group.add_argument(

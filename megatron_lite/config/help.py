@@ -1,6 +1,5 @@
 """The text of `train --help`: too many flags for argparse's layout to stay readable."""
 
-import inspect
 import shutil
 import textwrap
 
@@ -32,8 +31,7 @@ def train_help(word: str = "") -> str:
     width = min(max(shutil.get_terminal_size((100, 24)).columns, 80), 120)
     sections = {"Presets": [(name, _first_comment(name)) for name in preset_names()]}
     for found in options_of(TrainCommand).values():
-        title = (inspect.getdoc(found.section) or "").splitlines()[0].rstrip(".")
-        sections.setdefault(title, []).append((_label(found), _text(found)))
+        sections.setdefault(found.heading, []).append((_label(found), _text(found)))
     if word:
         sections["Accepted from Megatron"] = [(flag(n), why) for n, why in NO_EFFECT.items()]
         sections["Refused"] = [(flag(name), why) for name, why in REFUSED.items()]

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.config import megatron_flags
+from megatron_lite.config.batch import LENGTHS
 from megatron_lite.config.checks import EXCLUSIVE
 from megatron_lite.config.data import TRAINING_SOURCES
 from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.options import Option, flag, option, options_of
+from megatron_lite.config.options import Option, flag, opposite, option, options_by_spelling
 from megatron_lite.config.spellings import Spellings, translate
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.config.yaml_file import Setting, read_settings
@@ -20,11 +21,7 @@ from megatron_lite.runtime.errors import Problems, UserError, suggest
 
 # Setting one option of a group drops what the layers beneath set of it, so that `--epochs 1`
 # replaces a preset's train_iters.
-_ALTERNATIVES = (
-    *EXCLUSIVE,
-    ("train_iters", "train_samples", "epochs", "train_tokens"),
-    TRAINING_SOURCES,
-)
+_ALTERNATIVES = (*EXCLUSIVE, LENGTHS, TRAINING_SOURCES)
 # How a run got going. A --load of that run's own checkpoints does not do it over again.
 _HOW_IT_STARTED = ("finetune", "no_load_optim", "load_tag", "override_opt_param_scheduler")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -77,7 +74,7 @@ def _loads_run_of(values: dict[str, Any], beneath: dict[str, Any]) -> bool:
 
 
 def flag_layer(argv: Sequence[str], command: str, problems: Problems) -> Layer:
-    layer, options = Layer(), _options_by_spelling()
+    layer, options = Layer(), options_by_spelling(TrainCommand)
     ours: list[str] = []
     words = ours
     for word in argv:
@@ -86,8 +83,8 @@ def flag_layer(argv: Sequence[str], command: str, problems: Problems) -> Layer:
             continue
         typed, equals, value = word.partition("=")
         name = typed[2:].replace("-", "_")
-        opposite = options.get(name[3:] if name.startswith("no_") else f"no_{name}")
-        if name in options or (opposite and opposite.kind is bool):
+        undone = options.get(opposite(name))
+        if name in options or (undone and undone.kind is bool):
             # argparse would take `--x=a b` for one value and a stray word.
             is_list = equals and name in options and options[name].is_list
             ours += [typed, value] if is_list else [word]
@@ -97,7 +94,7 @@ def flag_layer(argv: Sequence[str], command: str, problems: Problems) -> Layer:
         if megatron_flags.is_unimplemented(name):
             layer.unimplemented[name] = words
         elif name != "local_rank":  # Launchers pass it, and set the variable too.
-            known = map(flag, [*options, *megatron_flags.NAMES])
+            known = map(flag, [*options, *megatron_flags.ACCEPTED])
             problems.add(f"Unknown flag {typed}.{suggest(flag(name), known)}")
     with problems.collect():
         layer.values = parse_flags(TrainCommand, ours, command)
@@ -105,7 +102,7 @@ def flag_layer(argv: Sequence[str], command: str, problems: Problems) -> Layer:
 
 
 def yaml_layer(path: Path, problems: Problems) -> Layer:
-    layer, options = Layer(), _options_by_spelling()
+    layer, options = Layer(), options_by_spelling(TrainCommand)
     places: dict[str, str] = {}
     for setting in read_settings(path, [part.name for part in dataclasses.fields(TrainConfig)]):
         found = options.get(setting.name)
@@ -122,17 +119,12 @@ def yaml_layer(path: Path, problems: Problems) -> Layer:
                 if truth is not False and setting.value is not None:
                     layer.unimplemented[name] = [] if truth else [str(setting.value)]
             else:
-                known = [*options, *megatron_flags.NAMES]
+                known = [*options, *megatron_flags.ACCEPTED]
                 raise UserError(f"unknown key {name}.{suggest(name, known)}")
         except UserError as error:
             problems.add(f"{setting.place}: {error}")
         places[name] = setting.place
     return layer
-
-
-def _options_by_spelling() -> dict[str, Option]:
-    options = options_of(TrainCommand)
-    return {alias: found for found in options.values() for alias in found.aliases} | options
 
 
 def _convert(found: Option, setting: Setting) -> Any:

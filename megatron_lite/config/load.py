@@ -60,7 +60,7 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
             problems.add(f"{flag(name)} is for --dry-run. Add that, or drop the flag.")
     for name in ("save", "tensorboard_dir", "trace_dir", "wandb_save_dir"):
         if asked.dry_run and chosen.get(name):  # A real run finds out by writing.
-            _check_writable(flag(name), Path(chosen[name]), problems)
+            _check_writable(flag(name), Path(chosen[name]).expanduser(), problems)
     problems.raise_if_any()
 
     beneath = Layer(deepspeed.values).over(preset) if deepspeed else preset

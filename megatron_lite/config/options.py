@@ -6,6 +6,7 @@ Option names are unique across sections, so flags, YAML keys and saved configs a
 
 import dataclasses
 import functools
+import inspect
 import math
 import types
 import typing
@@ -47,10 +48,15 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def opposite(name: str) -> str:
+    """The name of the switch that undoes this one."""
+    return name.removeprefix("no_") if name.startswith("no_") else f"no_{name}"
+
+
 def as_typed(name: str, value: Any) -> str:
     """The words of a command line that give an option this value."""
     if isinstance(value, bool):
-        return flag(name if value else f"no_{name}")
+        return flag(name if value else opposite(name))
     return f"{flag(name)} {'none' if value is None else value}"
 
 
@@ -73,6 +79,11 @@ class Option:
     @property
     def label(self) -> str:
         return self.name.upper() if self.positional else flag(self.name)
+
+    @property
+    def heading(self) -> str:
+        """The title of its section in --help."""
+        return (inspect.getdoc(self.section) or "").splitlines()[0].rstrip(".")
 
     def convert(self, value: Any) -> Any:
         """The typed value of a flag's text, or of what YAML or JSON made of it."""
@@ -143,10 +154,15 @@ def options_of(config_class: type) -> dict[str, Option]:
     return found
 
 
+def options_by_spelling(config_class: type) -> dict[str, Option]:
+    """The options under their names and their aliases."""
+    options = options_of(config_class)
+    return {alias: found for found in options.values() for alias in found.aliases} | options
+
+
 def convert_values(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
     """Typed values under the options' own names. Keys may be aliases, and may use dashes."""
-    options = options_of(config_class)
-    by_name = {alias: found for found in options.values() for alias in found.aliases} | options
+    by_name = options_by_spelling(config_class)
     problems = Problems()
     converted = {}
     for key, value in values.items():

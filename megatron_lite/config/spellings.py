@@ -33,7 +33,11 @@ class Spellings:
     recompute_activations: bool = option(False, "--recompute-granularity selective.")
     checkpoint_activations: bool = option(False, "--recompute-granularity full.")
     train_iters_to_skip: tuple[int, ...] = option(
-        (), "--train-range-to-skip for single steps.", aliases=("iterations_to_skip",), minimum=1
+        (),
+        "--train-range-to-skip for single steps.",
+        aliases=("iterations_to_skip",),
+        minimum=1,
+        repeatable=True,
     )
     ds_fused_adam: bool = option(False, "Make --optimizer adam mean adamw.")
     cpu_optimizer: bool = option(False, "The same, with --offload-optimizer.")

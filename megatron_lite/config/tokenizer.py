@@ -32,4 +32,6 @@ class TokenizerConfig:
 
     @property
     def names_a_tokenizer(self) -> bool:
-        return bool(self.tokenizer_type or self.tokenizer_model or self.vocab_file)
+        return bool(
+            self.tokenizer_type or self.tokenizer_model or self.vocab_file or self.merge_file
+        )

@@ -7,7 +7,7 @@ import pytest
 from megatron_lite.config import megatron_flags
 from megatron_lite.config.checks import resolve
 from megatron_lite.config.layers import TrainCommand
-from megatron_lite.config.options import flatten, options_of
+from megatron_lite.config.options import flatten, options_by_spelling
 from megatron_lite.model.tensors import count_parameters
 from megatron_lite.optim.schedule import build_schedule
 from megatron_lite.runtime.errors import UserError
@@ -72,7 +72,7 @@ ACCEPTED = """
 --timescale 10 --zero-reduce-scatter --zero-reduce-bucket-size 1 --zero-contigious-gradients
 --num-experts 1 --topk 1 --expert-interval 2 --calculate-per-token-loss --use-checkpoint-args
 --weight-decay-incr-style constant --dataloader-type single --vocab-extra-ids 0
---moe-loss-coeff 0.1 --profile-step-start 10
+--moe-loss-coeff 0.1 --profile-step-start 10 --remote-device cpu --use-mics --mlp-type standard
 """
 REFUSED = """
 --step-batch-size-schedule 0:768 --ds-sequence-parallel-size 2 --squared-relu --apply-layernorm-1p
@@ -82,7 +82,9 @@ REFUSED = """
 --weight-decay-incr-style cosine --start-weight-decay 0.1 --end-weight-decay 0.2 --lr-finder --kd
 --mos --random-ltd --reset-iteration --skip-train --universal-checkpoint --dataloader-type cyclic
 --train-data-exact-num-epochs 2 --data-efficiency-curriculum-learning --vocab-extra-ids 100
---data-impl lazy --position-embedding-type none --num-query-groups 2
+--data-impl lazy --position-embedding-type none --num-query-groups 2 --fp8-margin 1 --no-fp8-wgrad
+--retro-workdir a --bert-no-binary-head --kd-temp 2 --batch-size 4 --warmup 1 --cpu-torch-adam
+--num-experts-switch 4 --train-idx-path a --adlr-autoresume --window-size 128,0 --inference
 """
 
 
@@ -111,7 +113,12 @@ def test_the_other_flags_are_refused_by_name():
 
 
 def test_the_tables_hide_no_option_of_ours():
-    assert not set(megatron_flags.NAMES) & set(options_of(TrainCommand))
+    assert not any(map(megatron_flags.is_unimplemented, options_by_spelling(TrainCommand)))
+
+
+def test_a_refused_flag_is_not_offered_for_a_misspelt_one():
+    with pytest.raises(UserError, match="Did you mean --lr-warmup-i"):
+        request("--lr-warmup 5")
 
 
 @pytest.mark.parametrize(
@@ -123,6 +130,7 @@ def test_the_tables_hide_no_option_of_ours():
         ("--recompute-activations", "--recompute-granularity selective"),
         ("--checkpoint-activations", "--recompute-granularity full"),
         ("--iterations-to-skip 3 7", "--train-range-to-skip 3 3 --train-range-to-skip 7 7"),
+        ("--train-iters-to-skip 3 --train-iters-to-skip 7", "--train-range-to-skip 3 3 7 7"),
         ("--optimizer adam --ds_fused_adam", "--optimizer adamw"),
         ("--optimizer adam --cpu-optimizer", "--optimizer adamw --offload-optimizer"),
         ("--optimizer apex.sgd", "--optimizer sgd"),
