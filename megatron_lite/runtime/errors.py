@@ -1,9 +1,11 @@
 """The error for mistakes that a user can fix, and helpers to word it."""
 
 import difflib
+import glob
 import importlib.util
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class UserError(Exception):
@@ -50,6 +52,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence (with its leading space) that offers the nearest known name, or nothing."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def suggest_path(path: Path) -> str:
+    """The same for a path that does not exist, from the names in its folder."""
+    names = sorted(glob.glob("*", root_dir=path.parent))
+    nearest = difflib.get_close_matches(path.name, names, n=1, cutoff=0.8)
+    return f" Did you mean {path.parent / nearest[0]}?" if nearest else ""
 
 
 def require(module: str, *, extra: str, needed_for: str) -> None:

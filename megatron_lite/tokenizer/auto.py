@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, suggest_path
+from megatron_lite.tokenizer.base import Tokenizer
 from megatron_lite.tokenizer.huggingface import JsonTokenizer, from_hf
 
 _CHILD = (
@@ -32,6 +33,12 @@ def load_here(location: str, *, trust_remote_code: bool) -> Any:
                 "--tokenizer-model with that location and --trust-remote-code."
             ) from None
         reason = (str(error).strip() or repr(error)).splitlines()[0]
+        if not Path(location).exists():  # A mistyped path looks like a hub id.
+            raise UserError(
+                f"The tokenizer {location} is no file or folder here.{suggest_path(Path(location))}"
+                f" Nor can it be had from the Hugging Face hub ({reason}). Check the name; for a "
+                "private or gated repository run `hf auth login`."
+            ) from None
         raise UserError(f"Cannot load the tokenizer {location}: {reason}") from None
     # Given a model's config and no tokenizer files, transformers makes an empty one silently.
     if len(set(loaded.get_vocab()) - set(loaded.get_added_vocab())) <= 1:
@@ -50,7 +57,7 @@ def save_if_json(location: str, folder: str) -> None:
             tokenizer.save(Path(folder))
 
 
-def load_auto(location: str, *, trust_remote_code: bool) -> Any:
+def load_auto(location: str, *, trust_remote_code: bool) -> Tokenizer:
     from megatron_lite.tokenizer.loading import is_saved_tokenizer, open_saved_tokenizer
 
     # A repository's own code may need torch.

@@ -40,14 +40,7 @@ class JsonTokenizer(_HuggingFace):
             self._backend = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # The library raises no narrower type.
             raise UserError(f"{name} does not hold a valid tokenizer.json: {error}") from None
-        self._encoder = self._backend
-        if isinstance(self._backend.model, tokenizers.models.Unigram):
-            self._encoder = tokenizers.Tokenizer.from_str(without_controls(definition))
-        elif isinstance(self._backend.model, tokenizers.models.BPE):
-            self._encoder.model.dropout = None
-        self._encoder.no_truncation()
-        self._encoder.no_padding()
-        self._encoder.encode_special_tokens = True
+        self._encoder = text_encoder(self._backend, definition)
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
         ids = {
             role: self._backend.token_to_id(settings[role]) if settings.get(role) else None
@@ -84,7 +77,23 @@ class JsonTokenizer(_HuggingFace):
         return cls(definition, saved["settings"], saved["name"])
 
 
-def without_controls(definition: str) -> str:
+def text_encoder(backend: Any, definition: str) -> Any:
+    """`backend`, changed, or its replacement: it encodes all of a text, the same way each time,
+    and leaves a typed control token as text.
+    """
+    import tokenizers
+
+    if isinstance(backend.model, tokenizers.models.Unigram):
+        backend = tokenizers.Tokenizer.from_str(_without_controls(definition))
+    elif isinstance(backend.model, tokenizers.models.BPE):
+        backend.model.dropout = None
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = True
+    return backend
+
+
+def _without_controls(definition: str) -> str:
     """T5's unigram model lists </s> as a piece like any other, so typed text would become it."""
     parsed = json.loads(definition)
     pieces = parsed["model"]["vocab"]

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from megatron_lite.config.tokenizer import TokenizerConfig
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, suggest_path
 from megatron_lite.tokenizer.base import MANIFEST, MANIFEST_VERSION, Tokenizer
 from megatron_lite.tokenizer.huggingface import JsonTokenizer, PythonTokenizer, add_tokens
 from megatron_lite.tokenizer.sentencepiece_model import MODEL_FILE, SentencePieceModel
@@ -83,7 +83,10 @@ def _detect_type(config: TokenizerConfig) -> str:
 def _load_sentencepiece(path: Path, kind: str) -> Tokenizer:
     path = path / MODEL_FILE if path.is_dir() else path
     if not path.is_file():
-        raise UserError(f"--tokenizer-model {path} does not exist. {kind} needs a model file.")
+        raise UserError(
+            f"--tokenizer-model {path} does not exist.{suggest_path(path)} "
+            f"{kind} needs a model file."
+        )
     tokenizer = SentencePieceModel(path.read_bytes(), path.name, adds_bos=kind == "Llama2Tokenizer")
     if kind == "SentencePieceTokenizer":
         return tokenizer.with_megatron_tokens()
@@ -98,12 +101,13 @@ def _load_sentencepiece(path: Path, kind: str) -> Tokenizer:
 def _load_gpt2(vocab_file: str | None, merge_file: str | None) -> Tokenizer:
     if not vocab_file or not merge_file:
         raise UserError("GPT2BPETokenizer needs both --vocab-file and --merge-file.")
-    for flag, name in (("--vocab-file", vocab_file), ("--merge-file", merge_file)):
-        if not Path(name).is_file():
-            raise UserError(f"{flag} {name} does not exist.")
+    vocab_path, merge_path = Path(vocab_file).expanduser(), Path(merge_file).expanduser()
+    for flag, path in (("--vocab-file", vocab_path), ("--merge-file", merge_path)):
+        if not path.is_file():
+            raise UserError(f"{flag} {path} does not exist.{suggest_path(path)}")
     try:
-        vocabulary = json.loads(Path(vocab_file).read_bytes())
-        lines = Path(merge_file).read_text(encoding="utf-8-sig").split("\n")
+        vocabulary = json.loads(vocab_path.read_bytes())
+        lines = merge_path.read_text(encoding="utf-8-sig").split("\n")
         merges = [tuple(line.split()) for line in lines if line and not line.startswith("#version")]
         definition = byte_level_form(vocabulary, merges, split_words=True)
     except Exception as error:  # The tokenizers library raises no narrower type.
@@ -113,7 +117,7 @@ def _load_gpt2(vocab_file: str | None, merge_file: str | None) -> Tokenizer:
     if END_OF_TEXT not in vocabulary:
         raise UserError(f"--vocab-file {vocab_file} has no {END_OF_TEXT} to end documents with.")
     settings = {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT}
-    return JsonTokenizer(definition, settings, Path(vocab_file).name)
+    return JsonTokenizer(definition, settings, vocab_path.name)
 
 
 def _load_huggingface(location: str, trust_remote_code: bool) -> Tokenizer:
@@ -134,7 +138,7 @@ def _load_huggingface(location: str, trust_remote_code: bool) -> Tokenizer:
     elif not path.exists() and (
         path.suffix == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location)
     ):
-        raise UserError(f"--tokenizer-model {location} does not exist.")
+        raise UserError(f"--tokenizer-model {location} does not exist.{suggest_path(path)}")
     return load_auto(str(path) if path.exists() else location, trust_remote_code=trust_remote_code)
 
 

@@ -183,6 +183,7 @@ def test_a_bare_tokenizer_json(tmp_path):
         ({"tokenizer_type": "Llama2Tokenizer"}, "needs --tokenizer-model"),
         ({"tokenizer_model": "gone.model"}, "gone.model does not exist"),
         ({"tokenizer_model": "./gone"}, "gone does not exist"),
+        ({"tokenizer_model": "./modell"}, "Did you mean model"),
         ({"tokenizer_model": "junk"}, "not a SentencePiece model"),
         ({"tokenizer_model": "empty"}, "not a SentencePiece model"),
         ({"tokenizer_model": "pointer"}, "git lfs pull"),
@@ -203,6 +204,19 @@ def test_refusals(flags, message, tmp_path, monkeypatch):
     (tmp_path / "model/config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(UserError, match=message):
         load_tokenizer(TokenizerConfig(**flags))
+
+
+def test_a_mistyped_path_that_could_be_a_hub_id_is_told_of_both(tmp_path, monkeypatch):
+    from transformers import AutoTokenizer
+
+    def no_such_repository(*arguments, **settings):
+        raise OSError("no such repository")
+
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", no_such_repository)
+    monkeypatch.chdir(tmp_path)
+    ByteTokenizer().save_hf(tmp_path / "models/bytes")
+    with pytest.raises(UserError, match=r"no file or folder.*mean models/bytes\?.*hub \(no such"):
+        load_tokenizer(TokenizerConfig(tokenizer_model="models/byte"))
 
 
 def test_a_newer_saved_tokenizer_is_refused(tmp_path):

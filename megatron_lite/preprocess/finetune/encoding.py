@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import AddedToken, models
+from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
-from megatron_lite.tokenizer.huggingface import without_controls
+from megatron_lite.tokenizer.huggingface import text_encoder
 
 # Starts each stand-in that we put into text. Being random, it cannot be typed into the data; being
 # letters and digits, it passes through JSON and normalizers. No result depends on its value.
@@ -41,16 +41,9 @@ class ControlledEncoder:
         self._escaped = re.compile(rf"{NONCE}t(\d+)x")
 
         # In this copy a control token is matched only under an alias, so its spelling is text.
-        self._backend = Backend.from_str(definition)
-        if isinstance(self._backend.model, models.Unigram):
-            self._backend = Backend.from_str(without_controls(definition))
-        elif isinstance(self._backend.model, models.BPE):
-            self._backend.model.dropout = None
-        self._backend.no_padding()
-        self._backend.no_truncation()
+        self._backend = text_encoder(Backend.from_str(definition), definition)
         self._backend.post_processor = None  # it would trim spaces from the offsets
         self._backend.add_special_tokens([t.content for t in controls.values() if not t.special])
-        self._backend.encode_special_tokens = True
         self._backend.add_tokens([_alias(index, token) for index, token in controls.items()])
         self._real_ids = {self._backend.token_to_id(f"{NONCE}c{i}x"): i for i in controls}
 
