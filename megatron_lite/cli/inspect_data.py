@@ -11,6 +11,7 @@ import numpy as np
 
 from megatron_lite.data.dataset_config import DatasetConfig
 from megatron_lite.data.indexed import IndexedFile
+from megatron_lite.data.indexed_sidecar import check_tokenizer
 from megatron_lite.data.table import format_table
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import ByteTokenizer, Tokenizer
@@ -78,16 +79,19 @@ def describe_list(dataset: DatasetConfig, excerpts: Excerpts) -> Report:
     }
     problems = Problems()
     shown = []
+    sidecars = {}
     for source in dataset.sources:
         with problems.collect(), IndexedFile(source.prefix) as file:
-            if excerpts.tokenizer:
-                file.check_tokenizer(excerpts.tokenizer)
+            sidecars[source.prefix] = file.sidecar
             totals = corpora[source.corpus]
             if not totals["files"]:
                 shown += [{"corpus": source.corpus} | excerpt for excerpt in excerpts.of(file)]
             totals["files"] += 1
             totals["documents"] += file.document_count
             totals["tokens"] += file.token_count
+    if excerpts.tokenizer:
+        with problems.collect():
+            check_tokenizer(sidecars, excerpts.tokenizer)
     problems.raise_if_any()
     sums = {
         name: sum(totals[name] for totals in corpora.values())

@@ -1,5 +1,6 @@
 """megatron-lite merge: several indexed files as one."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ from megatron_lite.data.indexed import IndexedFile, as_prefix, beside
 from megatron_lite.data.indexed_tools import merge
 from megatron_lite.preprocess import outputs
 from megatron_lite.runtime.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ def run(argv: Sequence[str]) -> None:
     output = as_prefix(outputs.output_prefix(config.output_prefix))
     found = [each for name in without_companions(config.input) for each in _expand(name, output)]
     prefixes = list({prefix.resolve(): prefix for prefix in found}.values())
+    if repeats := len(found) - len(prefixes):
+        logger.warning(f"--input repeats {repeats:,} file(s); each is merged once.")
     with outputs.writing([output]):
         if not config.overwrite:
             outputs.refuse_replacing(output)

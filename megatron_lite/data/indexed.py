@@ -1,6 +1,5 @@
 """Megatron's indexed files: PREFIX.bin holds token ids back to back, PREFIX.idx says where."""
 
-import logging
 import mmap
 import shlex
 import struct
@@ -19,7 +18,6 @@ from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 
 __all__ = ["IndexedFile", "IndexedWriter", "Sidecar", "token_dtype"]
-logger = logging.getLogger(__name__)
 
 MAGIC, OLD_MAGIC = b"MMIDIDX\0\0", b"TNTIDX\0\0"
 DTYPES: dict[int, np.dtype] = {
@@ -157,21 +155,7 @@ class IndexedFile:
         return self.sequence_start(int(self.boundaries[index]))
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
-        made = self.sidecar
-        if made is None:
-            return
-        if made.tokenizer_fingerprint != tokenizer.fingerprint:
-            raise UserError(
-                f"{self.prefix} was made with another tokenizer: {made.tokenizer_name} "
-                f"({made.vocab_size:,} tokens, fingerprint {made.tokenizer_fingerprint}), not "
-                f"{tokenizer.name} ({tokenizer.vocab_size:,} tokens, {tokenizer.fingerprint}). "
-                "Name that one with --tokenizer-type and --tokenizer-model, or preprocess again."
-            )
-        if made.eod_id not in (None, tokenizer.eod_id):
-            logger.warning(
-                f"{self.prefix} ends its documents with id {made.eod_id}, but the tokenizer's EOD "
-                f"is {tokenizer.eod_id}: flags that act on EOD will not find those ends."
-            )
+        indexed_sidecar.check_tokenizer({self.prefix: self.sidecar}, tokenizer)
 
     def close(self) -> None:
         self._tokens = self.lengths = self.boundaries = self._byte_starts = np.empty(0, self.dtype)

@@ -2,13 +2,17 @@
 
 import dataclasses
 import json
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from megatron_lite.runtime.atomic import write_json
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 SUFFIX = ".meta.json"
 VERSION = 1
@@ -51,3 +55,35 @@ class Sidecar:
                 f"{path} is damaged ({error!r}). Restore it, or delete it to go without the "
                 "check of the tokenizer."
             ) from None
+
+
+def check_tokenizer(sidecars: Mapping[Path, Sidecar | None], tokenizer: Tokenizer) -> None:
+    """One message for each other tokenizer, however many of these prefixes it made."""
+    foreign: dict[str, dict[Path, Sidecar]] = {}
+    other_ends: dict[int, list[Path]] = {}
+    for prefix, made in sidecars.items():
+        if made and made.tokenizer_fingerprint != tokenizer.fingerprint:
+            foreign.setdefault(made.tokenizer_fingerprint, {})[prefix] = made
+        elif made and made.eod_id is not None and made.eod_id != tokenizer.eod_id:
+            other_ends.setdefault(made.eod_id, []).append(prefix)
+    problems = Problems()
+    for fingerprint, files in foreign.items():
+        made = next(iter(files.values()))
+        problems.add(
+            f"{_subject(list(files))} made with another tokenizer: {made.tokenizer_name} "
+            f"({made.vocab_size:,} tokens, fingerprint {fingerprint}), not "
+            f"{tokenizer.name} ({tokenizer.vocab_size:,} tokens, {tokenizer.fingerprint}). "
+            "Name that one with --tokenizer-type and --tokenizer-model, or preprocess again."
+        )
+    problems.raise_if_any()
+    for eod_id, prefixes in other_ends.items():
+        logger.warning(
+            f"{_subject(prefixes)} made with id {eod_id} after each document, but the tokenizer's "
+            f"EOD is {tokenizer.eod_id}: flags that act on EOD will not find those ends."
+        )
+
+
+def _subject(prefixes: Sequence[Path]) -> str:
+    if len(prefixes) == 1:
+        return f"{prefixes[0]} was"
+    return f"{len(prefixes):,} files, such as {prefixes[0]}, were"

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from megatron_lite.data.dataset_config import DatasetConfig
 from megatron_lite.data.indexed import IndexedFile
+from megatron_lite.data.indexed_sidecar import Sidecar, check_tokenizer
 from megatron_lite.data.split import Split
-from megatron_lite.data.token_files import TokenFiles
+from megatron_lite.data.token_files import BeyondVocabulary, TokenFiles
 from megatron_lite.runtime.errors import Problems
 from megatron_lite.tokenizer import Tokenizer
 
@@ -57,19 +58,32 @@ def cut_files(
         dataset.check_files()
     sets: tuple[list[Ingredient], list[Ingredient], list[Ingredient]] = ([], [], [])
     copies: dict[str, list[Path]] = {}
+    sidecars: dict[Path, Sidecar | None] = {}
+    beyond: list[BeyondVocabulary] = []
     for source in dataset.sources:
         if not all(Path(f"{source.prefix}{suffix}").is_file() for suffix in (".bin", ".idx")):
             continue
         with problems.collect(), files.open_index(source.prefix) as file:
-            if tokenizer is not None:
-                file.check_tokenizer(tokenizer)
-            content = probe_content(file, files)
+            made = sidecars[source.prefix] = file.sidecar
+            if tokenizer and made and made.tokenizer_fingerprint != tokenizer.fingerprint:
+                continue  # It is reported below, and its ids would only add a second message.
+            try:
+                content = probe_content(file, files)
+            except BeyondVocabulary as error:
+                beyond.append(error)
+                continue
             key = f"{content}-{len(copies.setdefault(content, []))}"
             copies[content].append(source.prefix)
-            lacks_eod = file.sidecar is not None and file.sidecar.eod_id is None
+            lacks_eod = made is not None and made.eod_id is None
             for ingredients, tokens in zip(sets, split.cut(file), strict=True):
                 part = Part(key, source.prefix, tokens)
                 ingredients.append(Ingredient(part, source.corpus, source.share, lacks_eod))
+    if tokenizer:
+        with problems.collect():
+            check_tokenizer(sidecars, tokenizer)
+    if beyond:
+        more = f" In all, {len(beyond):,} files have such ids." if beyond[1:] else ""
+        problems.add(f"{beyond[0]}{more}")
     problems.raise_if_any()
     if repeated := [prefixes for prefixes in copies.values() if len(prefixes) > 1]:
         logger.warning(

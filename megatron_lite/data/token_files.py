@@ -17,6 +17,10 @@ from megatron_lite.runtime.errors import UserError
 MOST_OPEN_FILES = 256
 
 
+class BeyondVocabulary(UserError):
+    """A file holds an id that the tokenizer does not have."""
+
+
 class TokenFiles:
     """Safe to share among threads. It reads and does not map: a page fault would fetch far more
     than one sample from disk, and all of it would count as the process's memory.
@@ -70,7 +74,7 @@ class TokenFiles:
         beyond = ids.view(np.uint64) >= self._vocab_size  # A negative id reads as a huge one.
         if beyond.any():
             place = int(beyond.argmax())
-            raise UserError(
+            raise BeyondVocabulary(
                 f"{prefix}.bin has the token id {ids[place]} at offset {offset + place}, beyond "
                 f"the vocabulary of {self._vocab_size}. Use the tokenizer that the file was made "
                 "with, or preprocess it again."

@@ -96,6 +96,14 @@ def test_a_list(inspect):
     assert "75.00%" in inspect("mix.txt") and "\nfirst\n" in inspect("mix.txt")
 
 
+def test_a_list_of_another_tokenizers_files(inspect):
+    for name in "xy":
+        with IndexedWriter(name, "<u2", Sidecar("0123", "other.model", 999, None, None)) as writer:
+            writer.add_document([900])
+    (line,) = inspect("x y a --tokenizer-type ByteTokenizer", 2).splitlines()
+    assert "2 files" in line and "another tokenizer: other.model" in line
+
+
 def test_a_step_with_ramp_up_needs_no_model_and_no_checkpoint(inspect):
     values = {"global_batch_size": 6, "rampup_batch_size": [2, 2, 10]}
     read, _ = train(7, data_path="1 a web 2 b code", **values)

@@ -161,6 +161,33 @@ def test_missing_truncated_and_foreign_files_are_reported_together():
         assert words in str(error.value)
 
 
+def write_shards(sidecar, token):
+    for number in range(30):
+        with IndexedWriter(f"shards/{number:02}", "<u2", sidecar) as writer:
+            writer.add_document([token] * (50 + number))
+
+
+@pytest.mark.parametrize(
+    ("sidecar", "message"),
+    [
+        (Sidecar("0123", "other.model", 999, None, None), "30 files, such as .*00, were made with"),
+        (None, r"00\.bin has the token id 900 .* 30 files have such ids"),
+    ],
+)
+def test_a_wrong_tokenizer_is_one_message_for_all_files(sidecar, message):
+    write_shards(sidecar, 900)
+    with pytest.raises(UserError, match=message) as error:
+        train("shards/*", tokenizer=ByteTokenizer())
+    assert "\n" not in str(error.value)
+
+
+def test_another_eod_is_one_warning_for_all_files(caplog):
+    write_shards(Sidecar(ByteTokenizer().fingerprint, "bytes", 257, None, 7), 1)
+    train("shards/*", tokenizer=ByteTokenizer())
+    (warning,) = caplog.messages
+    assert "30 files" in warning and "id 7 after each document" in warning
+
+
 @pytest.mark.parametrize(("token", "offset"), [(900, 3), (257, 1500), (-1, 1500)])
 def test_a_token_beyond_the_vocabulary_is_named_with_its_file_and_offset(token, offset):
     ids = np.ones(5001, int)

@@ -149,6 +149,12 @@ def test_merge_joins_a_folder_in_name_order_and_widens(tmp_path):
     assert read(tmp_path / "ba") == [[70000], [], [1, 2], [3]]
 
 
+def test_merge_says_that_a_repeated_file_goes_in_once(tmp_path, caplog):
+    source = write(tmp_path / "a", [[1]])
+    assert run("merge", source, tmp_path / "all", "--input", str(source)) == 0
+    assert read(tmp_path / "all") == [[1]] and "merged once" in caplog.text
+
+
 def test_merge_takes_globs_quoted_or_not(tmp_path):
     write(tmp_path / "a_document", [[1]], sidecar=BYTES)
     write(tmp_path / "b_document", [[2]], sidecar=BYTES)
