@@ -10,13 +10,34 @@ from typing import Any
 import yaml
 
 from megatron_lite.config.options import build, option
-from megatron_lite.preprocess.finetune.rows import Row, as_text
+from megatron_lite.preprocess.finetune.rows import (
+    CHAT_KEYS,
+    PROMPT_KEYS,
+    RESPONSE_KEYS,
+    FieldMismatch,
+    Row,
+    as_text,
+)
 from megatron_lite.preprocess.records import Record, RecordReader
 from megatron_lite.preprocess.sources import has_split
 from megatron_lite.runtime.errors import UserError, suggest
 
 BUILT_IN = {path.stem: path for path in Path(__file__).parent.glob("*.yaml")}
 FIELDS = ("prompt", "response", "system", "messages", "tools", "text")
+# Once a description says where the prompt or the response is, these must not stand in for it.
+_RIVALS = {
+    "prompt": (*CHAT_KEYS, *PROMPT_KEYS, "context"),
+    "response": (*CHAT_KEYS, *RESPONSE_KEYS),
+}
+
+
+class _AsTyped(yaml.SafeLoader):
+    """YAML would take `revision: 1.10` for 1.1, and `config: no` (Norwegian) for false."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        letter: [(tag, form) for tag, form in resolvers if tag.endswith((":null", ":merge"))]
+        for letter, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -77,9 +98,8 @@ class RowSource:
                 )
         if {"prompt", "response"} <= shaped.keys() or "messages" in shaped:
             return {"tools": row.get("tools")} | shaped  # Other fields must not be guessed at.
-        if "prompt" in shaped:
-            row = {key: value for key, value in row.items() if key not in ("input", "context")}
-        return row | shaped
+        rivals = {key for name in shaped for key in _RIVALS.get(name, ())}
+        return {key: value for key, value in row.items() if key not in rivals} | shaped
 
 
 def is_described(name: str) -> bool:
@@ -107,12 +127,12 @@ def find_source(name: str) -> RowSource:
 
 def _read_description(path: Path) -> tuple[Description, dict[str, str]]:
     try:
-        values = yaml.safe_load(path.read_bytes())
+        values = yaml.load(path.read_bytes(), _AsTyped)
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"cannot be read as YAML: {error}") from None
     if not isinstance(values, dict):
         raise UserError("a data set is described by keys and values, such as `id: openai/gsm8k`.")
-    if isinstance(values.get("version"), int) and values["version"] > 1:
+    if str(values.get("version")).isdecimal() and int(values["version"]) > 1:
         raise UserError(f"version {values['version']} needs a newer megatron_lite.")
     fields = values.pop("fields", None) or {}
     about = build(Description, values)
@@ -140,7 +160,10 @@ def _hub_location(about: Description, split: str) -> str:
 
 def _field(row: Row, name: str) -> Any:
     if name not in row:
-        raise UserError(f"the row has no field {name}, only {', '.join(row)}. Mend the YAML file.")
+        raise FieldMismatch(
+            f"the row has no field {name}, only {', '.join(row)}.{suggest(name, row)} "
+            "Mend the YAML file."
+        )
     return row[name]
 
 

@@ -11,6 +11,7 @@ from megatron_lite.config.finetune import FinetuneConfig
 from megatron_lite.preprocess.finetune.encoding import ControlledEncoder, Piece
 from megatron_lite.preprocess.finetune.rows import (
     Conversation,
+    FieldMismatch,
     Message,
     Row,
     as_text,
@@ -146,7 +147,7 @@ class ExampleMaker:
 
     def _split_at_marker(self, row: Row, marker: str) -> list[Piece]:
         if "text" not in row:
-            raise UserError(
+            raise FieldMismatch(
                 f"--response-template looks in the key text, but the row has {', '.join(row)}. "
                 "Chats and rows with a prompt and a response need no --response-template."
             )

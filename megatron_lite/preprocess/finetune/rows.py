@@ -32,21 +32,20 @@ class Conversation:
     tools: list[dict[str, Any]] = field(default_factory=list)
 
 
+class FieldMismatch(UserError):
+    """A row lacks the fields that are looked for, as all the rows of its data set may."""
+
+
 def is_conversation(row: Row) -> bool:
-    has_pair = _first_key(row, PROMPT_KEYS) and any(key in row for key in RESPONSE_KEYS)
-    chat = row.get(_first_key(row, CHAT_KEYS) or "")
-    is_chat = isinstance(chat, list) or (isinstance(chat, str) and chat.lstrip().startswith("["))
-    return bool(has_pair or is_chat)
+    """Preference pairs count, so that they are refused as such and not taken for plain text."""
+    return bool(_chat_key(row)) or _has_pair(row) or _is_preference(row)
 
 
 def read_conversation(row: Row) -> Conversation:
-    if not is_conversation(row):
-        raise UserError(
-            f"the row has the keys {', '.join(row) or '(none)'}, and not messages, conversations, "
-            "prompt and response, or instruction and output. For plain text pass "
-            "--response-template, and for other fields describe the data set in a YAML file."
-        )
-    if chat_key := _first_key(row, CHAT_KEYS):
+    chat_key = _chat_key(row)
+    if not chat_key and not _has_pair(row):
+        raise FieldMismatch(_explain_keys(row))
+    if chat_key:
         context, rest = [], _objects(row[chat_key], chat_key)
     else:
         context, rest = [*_history(row), *_prompt(row)], _response(row)
@@ -87,6 +86,37 @@ def _part_text(part: Any, name: str) -> str:
 
 def _first_key(row: Row, keys: tuple[str, ...]) -> str | None:
     return next((key for key in keys if row.get(key) is not None), None)
+
+
+def _chat_key(row: Row) -> str | None:
+    """These keys may also hold a thread's name or a count of its messages."""
+    for key in CHAT_KEYS:
+        chat = row.get(key)
+        if isinstance(chat, list) or (isinstance(chat, str) and chat.lstrip().startswith("[")):
+            return key
+    return None
+
+
+def _has_pair(row: Row) -> bool:
+    return bool(_first_key(row, PROMPT_KEYS)) and any(key in row for key in RESPONSE_KEYS)
+
+
+def _is_preference(row: Row) -> bool:
+    return "chosen" in row and "rejected" in row and "text" not in row
+
+
+def _explain_keys(row: Row) -> str:
+    if _is_preference(row):
+        return (
+            "the row is a preference pair (chosen and rejected), and there is no preference "
+            "training. To fine-tune on the chosen side, describe the data set in a YAML file with "
+            "`fields: {response: chosen}`, or `{messages: chosen}` if that is the whole chat."
+        )
+    return (
+        f"the row has the keys {', '.join(row) or '(none)'}, and not messages, conversations, "
+        "prompt and response, or instruction and output. For plain text pass "
+        "--response-template, and for other fields describe the data set in a YAML file."
+    )
 
 
 def _is_message_list(value: Any) -> bool:

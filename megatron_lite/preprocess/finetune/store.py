@@ -12,12 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from megatron_lite.config.data import DataConfig
+from megatron_lite.config.preprocess import MAX_RECORD_MB
 from megatron_lite.data.batch import Integers
 from megatron_lite.data.indexed import IndexedFile, IndexedWriter, token_dtype
 from megatron_lite.data.packing import ExampleSet
 from megatron_lite.preprocess.cache import cache_entry, content_key
 from megatron_lite.preprocess.finetune.catalog import RowSource
 from megatron_lite.preprocess.finetune.examples import Example, ExampleMaker
+from megatron_lite.preprocess.finetune.rows import FieldMismatch
 from megatron_lite.preprocess.records import RecordReader
 from megatron_lite.runtime.atomic import write_json
 from megatron_lite.runtime.errors import UserError
@@ -52,13 +54,20 @@ class StoredExamples:
 
 
 def read_examples(
-    source: RowSource, maker: ExampleMaker, on_bad_line: str, notes: Counter[str]
+    source: RowSource,
+    maker: ExampleMaker,
+    on_bad_line: str,
+    notes: Counter[str],
+    max_record_mb: float = MAX_RECORD_MB,
 ) -> Iterator[Example]:
-    reader = RecordReader(on_bad_line)
-    for record in source.records(reader):
+    reader = RecordReader(on_bad_line, max_record_mb)
+    for number, record in enumerate(source.records(reader)):
         try:
             example = maker.make(source.shape(record), notes)
         except UserError as error:
+            if isinstance(error, FieldMismatch) and number == 0 and not reader.skips:
+                # Skipping is no advice here: it would most likely skip every row.
+                raise UserError(f"{record.where}: {error}") from None
             reader.bad_line(record.where, str(error).removesuffix("."))
         else:
             if example is not None:
@@ -76,7 +85,7 @@ def store_examples(
             IndexedWriter(folder / "tokens", token_dtype(maker.tokenizer.vocab_size)) as tokens,
             IndexedWriter(folder / "mask", np.uint8) as mask,
         ):
-            for whole in read_examples(source, maker, data.on_bad_line, notes):
+            for whole in read_examples(source, maker, data.on_bad_line, notes, data.max_record_mb):
                 example = maker.fit(whole, seq_length, notes)
                 tokens.add_document(example.tokens)
                 mask.add_document(example.mask)
@@ -90,7 +99,8 @@ def store_examples(
 
     cache = Path(data.data_cache_path).expanduser() if data.data_cache_path else None
     content = content_key([source.location], cache, source.split)
-    shaping = [dataclasses.asdict(source.description), source.fields, data.on_bad_line]
+    reading = [data.on_bad_line, data.max_record_mb]
+    shaping = [dataclasses.asdict(source.description), source.fields, reading]
     key = ["examples", FORMAT_VERSION, content, shaping, maker.settings, seq_length]
     folder = cache_entry(cache, key, build)
     stored = StoredExamples(source, folder, *np.load(folder / "examples.npy"))

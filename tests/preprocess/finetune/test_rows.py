@@ -12,6 +12,7 @@ from tests.preprocess.finetune.chats import WEATHER, call, chat
     [
         {"prompt": "Add.\n\n2 2", "response": "4"},
         {"prompt": "Add.\n\n2 2", "completion": 4},
+        {"prompt": "Add.\n\n2 2", "response": "4", "conversation": "thread-7", "messages": 0},
         {"question": "Add.\n\n2 2", "answer": "4"},
         {"input": "Add.\n\n2 2", "output": "4"},
         {"instruction": "Add.", "input": "2 2", "output": "4", "text": "ignored"},
@@ -95,6 +96,7 @@ def test_pretraining_rows_with_such_keys_are_not_conversations():
     assert not is_conversation({"text": "An essay.", "prompt": "Write an essay."})
     assert not is_conversation({"text": "A thread.", "messages": 12})
     assert not is_conversation({"text": "A line.", "conversation": "thread-7"})
+    assert not is_conversation({"text": "A vote.", "chosen": 3, "rejected": 1})
 
 
 @pytest.mark.parametrize("history", [[["1?", "1."]], chat("1?", "1.")["messages"]])
