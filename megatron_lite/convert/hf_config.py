@@ -79,8 +79,12 @@ def _fit_context(
         raise UserError(f"{', '.join(idle)} has no effect with --rope-scaling-type {kind}.")
 
     stored_factor = 1 if stored.rope_scaling_type == "none" else stored.rope_scaling_factor
-    original = given.get(_ORIGINAL) or getattr(stored, _ORIGINAL) or round(trained / stored_factor)
-    needed = f"--rope-scaling-factor {max(2, math.ceil(max(seq_length, trained) / original))}"
+    unstretched = round(trained / stored_factor)
+    # Where a stored scaling states no original length, its frequencies took the maximum for it.
+    implied = trained if _ORIGINAL in ROPE_OPTIONS[stored.rope_scaling_type] else unstretched
+    original = given.get(_ORIGINAL) or getattr(stored, _ORIGINAL) or implied
+    factor = math.ceil(max(seq_length, trained) / min(original, unstretched))
+    needed = f"--rope-scaling-factor {max(2, factor)}"
     limit = trained
     if kind != "none":
         if kind != stored.rope_scaling_type and "rope_scaling_factor" not in given:

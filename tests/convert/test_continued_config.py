@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from megatron_lite.convert.hf_config import continued_model_config
+from megatron_lite.model.rope import rotation_at
 from megatron_lite.runtime.errors import UserError
 from tests.convert.models import LLAMA, RandomModel
 
@@ -61,6 +63,17 @@ def test_scaling_sets_the_lengths_once(kind, original):
     assert continued_model_config(config, given, 200) == config  # as when the job is requeued
     further = continued_model_config(config, {"rope_scaling_factor": 8.0}, 512)
     assert (further.max_position_embeddings, getattr(further, ORIGINAL)) == (512, original)
+
+
+@pytest.mark.parametrize("kind", ["llama3", "yarn"])
+def test_a_model_scaled_from_its_first_step_keeps_its_frequencies(kind):
+    stored = replace(STORED, **YARN | {"rope_scaling_type": kind})
+    config, positions = continued_model_config(stored, {}, 64), torch.arange(64)[None]
+    assert rotation_at(config, positions).cos.equal(rotation_at(stored, positions).cos)
+    with pytest.raises(UserError, match="--rope-scaling-factor 8"):
+        continued_model_config(stored, {}, 128)
+    further = continued_model_config(stored, {"rope_scaling_factor": 8.0}, 128)
+    assert (further.max_position_embeddings, getattr(further, ORIGINAL)) == (128, 64)
 
 
 def test_a_larger_base_with_a_stated_length_is_the_other_way():
