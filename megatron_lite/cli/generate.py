@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# Each with where it came from. That is no key: a JSON array can have them all on one line.
+Chats = list[tuple[str, dict[str, Any]]]
+
 
 def run(argv: Sequence[str]) -> None:
     config = parse_config(GenerateConfig, argv, "generate")
@@ -71,35 +74,37 @@ def _read_text(name: str) -> str:
         raise UserError(f"--prompt-file {name} is not UTF-8. Save it as UTF-8.") from None
 
 
-def _chats(config: GenerateConfig, texts: list[str]) -> dict[str, dict[str, Any]]:
-    """The conversations to answer, by where each came from. Empty for plain text."""
+def _chats(config: GenerateConfig, texts: list[str]) -> Chats:
+    """The conversations to answer. Empty for plain text."""
     from megatron_lite.evaluation.rows import read_rows
 
     if config.messages:
-        chats = {row.place: dict(row.values) for row in read_rows(config.messages)}
+        chats = [(row.place, row.values) for row in read_rows(config.messages)]
     elif config.chat or config.system or config.tools or config.chat_template:
         if not texts:
             raise UserError("A chat needs the user's message: pass --prompt or --messages.")
-        chats = {
-            f"Prompt {place}": {"messages": [{"role": "user", "content": text}]}
+        chats = [
+            (f"Prompt {place}", {"messages": [{"role": "user", "content": text}]})
             for place, text in enumerate(texts)
-        }
+        ]
     else:
-        return {}
+        return []
     shared: dict[str, Any] = {"system": config.system} if config.system else {}
     if config.tools:
         shared["tools"] = [row.values for row in read_rows(config.tools)]
-    return {place: shared | chat for place, chat in chats.items()}
+    # A table gives every row each column, so an empty one counts as absent.
+    return [
+        (place, chat | {key: chat.get(key) or value for key, value in shared.items()})
+        for place, chat in chats
+    ]
 
 
-def _chat_prompts(
-    chats: dict[str, dict[str, Any]], model: "LanguageModel", template: str | None
-) -> list["Prompt"]:
+def _chat_prompts(chats: Chats, model: "LanguageModel", template: str | None) -> list["Prompt"]:
     from megatron_lite.evaluation.prompts import ChatPrompts
 
     renderer = ChatPrompts(model.tokenizer, template, encoder_decoder=model.encoder_decoder)
     prompts = []
-    for place, chat in chats.items():
+    for place, chat in chats:
         try:
             prompts.append(renderer.prompt(chat))
         except UserError as error:

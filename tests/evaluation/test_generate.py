@@ -114,6 +114,7 @@ def test_a_peft_adapter_is_applied_to_its_base(tiny, generate, tmp_path):
     from transformers import AutoModelForCausalLM
 
     folder, base = tiny("llama")
+    torch.manual_seed(0)
     config = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config).eval()
     adapted.save_pretrained(tmp_path)
@@ -172,6 +173,20 @@ def test_a_final_answer_in_the_file_is_not_shown_to_the_model(chatting, generate
         generate("m", "--messages", write_rows(tmp_path / "c", [row | {"tools": TOOLS}]))
     text = hf.apply_chat_template(turns[:1], TOOLS, add_generation_prompt=True, tokenize=False)
     assert seen == [hf.encode(text)] * 2
+
+
+def test_every_chat_of_a_one_line_array_is_answered_with_the_shared_flags(
+    chatting, generate, tmp_path
+):
+    hf, seen = chatting
+    rows = [{"question": text, "answer": "-", "system": None, "tools": None} for text in "ab"]
+    (tmp_path / "chats.json").write_text(json.dumps(rows))
+    shared = ("--system", "Be brief.", "--tools", write_rows(tmp_path / "tools", TOOLS))
+    assert len(generate("m", "--messages", tmp_path / "chats.json", *shared)) == 2
+    for tokens, text in zip(seen, "ab", strict=True):
+        turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
+        chat = hf.apply_chat_template(turns, TOOLS, add_generation_prompt=True, tokenize=False)
+        assert tokens == hf.encode(chat)
 
 
 def test_end_tokens_come_from_config_json_where_nothing_else_states_them(tiny, generate, tmp_path):
