@@ -117,7 +117,8 @@ def test_unsound_problems_are_refused(tmp_path, capsys, rows, message):
 )
 def test_code_is_found_in_a_chat_reply(reply):
     problem = Problem(ADD["prompt"], ADD["test"], "add")
-    assert Sandbox().run(problem.program(problem.completion_of(reply))).failure is None
+    program = problem.program(problem.completion_of(reply))
+    assert Sandbox(isolate=False).run(program).failure is None
 
 
 @pytest.mark.slow

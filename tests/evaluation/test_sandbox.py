@@ -118,7 +118,7 @@ def test_a_sandbox_that_fails_everything_is_refused():
 
 
 def test_a_sandbox_that_passes_everything_is_refused(monkeypatch):
-    passed = Sandbox().run("")
+    passed = Sandbox(isolate=False).run("")
     monkeypatch.setattr(Sandbox, "run", lambda self, source: passed)
     with pytest.raises(UserError, match="a wrong one passed"):
         Sandbox().checked()
