@@ -98,17 +98,31 @@ def checkpoint_folders(run_folder: Path) -> dict[int, Path]:
 def find_checkpoint(path: Path, tag: str | None = None) -> Checkpoint | None:
     """The checkpoint at `path`; or in that run folder the one that `tag` names, or the newest."""
     path = Path(path)
-    if tag is not None and not is_ours(path):
-        path /= format.folder_name(int(tag)) if str(tag).isdecimal() else tag
+    if tag is not None:
+        name = format.folder_name(int(tag)) if str(tag).isdecimal() else tag
+        if is_ours(path):  # The tag then has to name this very checkpoint.
+            found = Checkpoint(path)
+            names = (path.resolve().name, format.folder_name(found.progress.iteration))
+            return found if name in names else None
+        path /= name
     elif folders := checkpoint_folders(path):
         path = folders[max(folders)]
     return Checkpoint(path) if is_ours(path) else None
 
 
-def write_checkpoint(source: ModelSource, run_folder: Path, tokenizer: "Tokenizer | None") -> Path:
-    """Store any source in our format, with one file's tensors in memory at a time."""
+def write_checkpoint(
+    source: ModelSource,
+    run_folder: Path,
+    tokenizer: "Tokenizer | None",
+    hub_details: dict[str, Any] | None = None,
+) -> Path:
+    """Store any source in our format, with one file's tensors in memory at a time.
+
+    `hub_details` replaces the source's.
+    """
+    details = source.hub_details() if hub_details is None else hub_details
     if isinstance(source, Checkpoint):
-        manifest = dataclasses.replace(source.manifest, files={})
+        manifest = dataclasses.replace(source.manifest, hub_details=details)
     else:
         specs = tensor_specs(source.model_config)
         manifest = Manifest(
@@ -116,7 +130,7 @@ def write_checkpoint(source: ModelSource, run_folder: Path, tokenizer: "Tokenize
             progress=source.progress or Progress(),
             shapes={name: list(spec.shape) for name, spec in specs.items()},
             optimizer=source.optimizer,
-            hub_details=source.hub_details(),
+            hub_details=details,
         )
     keys = source.optimizer.tensor_keys if source.optimizer else {}
     with CheckpointDraft.begin(run_folder, manifest.progress.iteration) as draft:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from megatron_lite.config.export import ExportConfig
 from megatron_lite.config.flags import parse_config
@@ -12,6 +12,11 @@ from megatron_lite.config.options import REQUIRED, flag, option
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.runtime.atomic import refuse_existing
 from megatron_lite.runtime.errors import Problems, UserError
+
+if TYPE_CHECKING:
+    from megatron_lite.checkpoint.source import ModelSource
+    from megatron_lite.convert.peft_folder import PeftFolder
+    from megatron_lite.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +28,8 @@ class ConvertConfig:
     """Convert a model between our format, Hugging Face's and Megatron's, and check the result."""
 
     input: str = option(
-        REQUIRED, "Run folder or checkpoint (ours or Megatron's), or Hugging Face id or folder."
+        REQUIRED,
+        "Run folder or checkpoint (ours or Megatron's), Hugging Face id or folder, or adapter.",
     )
     output: str = option(REQUIRED, "Folder to write.")
     to: Literal["hf", "native", "megatron"] = option(REQUIRED, "Format to write.")
@@ -48,7 +54,7 @@ class ConvertConfig:
         "stage. --pipeline-parallel writes a file a layer even then.",
     )
     merge_lora: bool | None = option(
-        None, "--to hf: write a LoRA run as a plain model, not as an adapter."
+        None, "--to hf: write a LoRA run or an adapter folder as a plain model."
     )
     push_to_hub: str | None = option(None, "--to hf: upload the result to this repository.")
     public: bool = option(False, "Let the --push-to-hub repository be public.")
@@ -62,41 +68,76 @@ def run(argv: Sequence[str]) -> None:
     _check(config, output, export)
 
     from megatron_lite.convert.publish import publish
-    from megatron_lite.convert.sources import given_tokenizer, open_source
+    from megatron_lite.convert.sources import given_tokenizer
 
     tokenizer = given_tokenizer(config.tokenizer)
-    source = open_source(
-        config.input,
-        tag=config.load_tag if config.iteration is None else str(config.iteration),
-        tokenizer=tokenizer,
-        training_state=config.to == "native",
-    )
-    if Path(source.description).resolve().is_relative_to(output.resolve()) and output.exists():
+    source = _open(config, tokenizer)
+    inputs = _places_read(source)
+    if output.exists() and any(Path(p).resolve().is_relative_to(output.resolve()) for p in inputs):
         raise UserError(f"--output {output} holds the input. Choose another.")
     if config.overwrite:
         _check_replaceable(output)
-    logger.info("Converting %s", source.description)
+    logger.info("Converting %s", inputs[0])
+    print("\n".join(_write(config, source, output, tokenizer)), flush=True)
+    publish(output, export)
+
+
+def _open(config: ConvertConfig, tokenizer: "Tokenizer | None") -> "ModelSource | PeftFolder":
+    from megatron_lite.convert.peft_folder import find_peft_folder
+    from megatron_lite.convert.sources import NoNativeForm, open_source
+
+    tag = config.load_tag if config.iteration is None else str(config.iteration)
+    try:
+        return open_source(
+            config.input, tag=tag, tokenizer=tokenizer, training_state=config.to == "native"
+        )
+    except NoNativeForm:
+        trust = config.tokenizer.trust_remote_code
+        if config.merge_lora and (adapter := find_peft_folder(config.input, trust)):
+            return adapter
+        raise
+
+
+def _places_read(source: "ModelSource | PeftFolder") -> list[str]:
+    """The input, and the base model that it cannot do without."""
+    from megatron_lite.checkpoint.store import Checkpoint
+    from megatron_lite.convert.adapter import recipe_of
+    from megatron_lite.convert.peft_folder import PeftFolder
+
+    if isinstance(source, PeftFolder):
+        return [source.location, source.base.location]
+    if isinstance(source, Checkpoint) and not source.native:
+        recipe = recipe_of(source)
+        return [source.description] if recipe.configs else [source.description, recipe.location]
+    return [source.description]
+
+
+def _write(
+    config: ConvertConfig,
+    source: "ModelSource | PeftFolder",
+    output: Path,
+    tokenizer: "Tokenizer | None",
+) -> list[str]:
+    from megatron_lite.convert.export import export_hf, export_merged, export_native
+    from megatron_lite.convert.megatron_export import choose_layout, export_megatron
+    from megatron_lite.convert.peft_folder import PeftFolder
+
     settings: dict[str, Any] = {
         "overwrite": config.overwrite,
         "dtype": config.dtype and _DTYPES.get(config.dtype, config.dtype),
         "tokenizer": tokenizer,
-        "compare_logits": not config.no_verify,
     }
-
-    from megatron_lite.convert.export import export_hf, export_native
-    from megatron_lite.convert.megatron_export import choose_layout, export_megatron
-
+    if isinstance(source, PeftFolder):
+        return export_merged(source, output, **settings)
+    settings["compare_logits"] = not config.no_verify
     if config.to == "megatron":
         sizes = (config.tensor_model_parallel_size, config.pipeline_model_parallel_size)
         layout = choose_layout(source, *sizes, config.no_pipeline_parallel)
-        report = export_megatron(source, output, layout, **settings)
-    elif config.to == "native":
-        report = export_native(source, output, **settings)
-    else:
-        settings["trust_remote_code"] = config.tokenizer.trust_remote_code
-        report = export_hf(source, output, merge_lora=bool(config.merge_lora), **settings)
-    print("\n".join(report), flush=True)
-    publish(output, export)
+        return export_megatron(source, output, layout, **settings)
+    if config.to == "native":
+        return export_native(source, output, **settings)
+    settings["trust_remote_code"] = config.tokenizer.trust_remote_code
+    return export_hf(source, output, merge_lora=bool(config.merge_lora), **settings)
 
 
 def _check(config: ConvertConfig, output: Path, export: ExportConfig) -> None:

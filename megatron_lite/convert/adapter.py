@@ -6,8 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.checkpoint.store import Checkpoint
-from megatron_lite.model.transformers_loading import Recipe, load_base, load_skeleton, load_whole
+from megatron_lite.model.transformers_loading import (
+    Recipe,
+    load_base,
+    load_skeleton,
+    load_whole,
+    no_progress_bars,
+)
 from megatron_lite.runtime.errors import UserError, require
+from megatron_lite.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import torch
@@ -43,66 +50,60 @@ def recipe_of(checkpoint: Checkpoint) -> Recipe:
 
 
 def load_transformers_model(
-    checkpoint: Checkpoint, *, trust_remote_code: bool = False, dtype: "torch.dtype | None" = None
+    checkpoint: Checkpoint, trust_remote_code: bool, dtype: "torch.dtype"
 ) -> Any:
-    """The plain model, on the host and by default in fp32, with any adapters merged in."""
-    import torch
-
-    recipe, dtype = recipe_of(checkpoint), dtype or torch.float32
+    """The plain model, on the host, with any adapters merged in."""
+    recipe = recipe_of(checkpoint)
     if recipe.configs:
-        network = load_whole(recipe, _tensors(checkpoint), dtype)
-    else:
-        if recipe.quantize:
-            logger.info("The adapters are merged into the base's original, unquantized weights.")
-        network = _with_tensors(load_base(recipe, trust_remote_code, dtype), recipe, checkpoint)
-        network = network.merge_and_unload(safe_merge=True) if recipe.lora else network
-    if tokenizer := checkpoint.tokenizer():
+        return load_whole(recipe, _tensors(checkpoint), dtype).eval()
+    if recipe.quantize:
+        logger.info("The adapters are merged into the base's original, unquantized weights.")
+    network = _with_tensors(load_base(recipe, trust_remote_code, dtype), recipe, checkpoint)
+    if recipe.lora:
+        from megatron_lite.model.lora import merge_adapters
+
+        network = merge_adapters(network)
+    return network.eval()
+
+
+def write_adapter(
+    checkpoint: Checkpoint, folder: Path, trust_remote_code: bool, dtype: "torch.dtype"
+) -> list[str]:
+    """Returns the lines that say what it is."""
+    recipe = recipe_of(checkpoint)
+    # The adapter's files need only the base's layer names, so its weights are not read.
+    network = _with_tensors(load_skeleton(recipe, trust_remote_code), recipe, checkpoint)
+    network.to(dtype).save_pretrained(folder, save_embedding_layers=False)
+    _check_adapter(checkpoint, folder, dtype)
+    lines = [f"It is a LoRA adapter for {recipe.location}, with all the trained tensors."]
+    if recipe.rows:
+        lines.append(
+            f"The tokenizer grew: call resize_token_embeddings({recipe.rows}) on the base "
+            "before PeftModel.from_pretrained, or export with --merge-lora."
+        )
+    return lines
+
+
+def write_model(
+    network: Any,
+    folder: Path,
+    tokenizer: Tokenizer | None,
+    trust_remote_code: bool,
+    *,
+    merged: bool,
+) -> list[str]:
+    """Returns the lines that say what it is."""
+    if tokenizer is not None:
         # Fine-tuning can teach a new end token, and generation has to stop there too.
         ends = network.generation_config.eos_token_id
         ends = [ends] if isinstance(ends, int) else ends or []
         if tokenizer.eod_id not in ends:
             network.generation_config.eos_token_id = [tokenizer.eod_id, *ends]
-    return network.eval()
-
-
-def export_transformers(
-    checkpoint: Checkpoint,
-    folder: Path,
-    *,
-    merge: bool = False,
-    dtype: str | None = None,
-    trust_remote_code: bool = False,
-) -> list[str]:
-    """Fill `folder` with the adapter or the whole model. Returns the lines that say what it is."""
-    import torch
-
-    recipe = recipe_of(checkpoint)
-    if merge and not recipe.lora:
-        raise UserError(f"{checkpoint.path} has no adapters to merge. Leave --merge-lora out.")
-    stored = getattr(torch, dtype or "float32")
-    if recipe.lora and not merge:
-        # The adapter's files need only the base's layer names, so its weights are not read.
-        network = _with_tensors(load_skeleton(recipe, trust_remote_code), recipe, checkpoint)
-        network.to(stored).save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's empty form
-        _check_adapter(checkpoint, folder, stored)
-        lines = [f"It is a LoRA adapter for {recipe.location}, with all the trained tensors."]
-        if recipe.rows:
-            lines.append(
-                f"The tokenizer grew: call resize_token_embeddings({recipe.rows}) on the base "
-                "before PeftModel.from_pretrained, or export with --merge-lora."
-            )
-    else:
-        network = load_transformers_model(
-            checkpoint, trust_remote_code=trust_remote_code, dtype=stored
-        )
+    with no_progress_bars():
         network.save_pretrained(folder)
-        _check_model(network, folder, trust_remote_code)
-        merged = ", with the adapters merged in" if recipe.lora else ""
-        lines = [f"It is a {type(network).__name__}{merged}, and transformers reads it back equal."]
-    if tokenizer := checkpoint.tokenizer():
-        tokenizer.save_hf(folder)
-    return lines
+    _check_model(network, folder, trust_remote_code)
+    how = ", with the adapters merged in" if merged else ""
+    return [f"It is a {type(network).__name__}{how}, and transformers reads it back equal."]
 
 
 def _tensors(checkpoint: Checkpoint) -> dict[str, "torch.Tensor"]:

@@ -11,12 +11,19 @@ from torch import Tensor
 
 from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.checkpoint.store import Checkpoint, write_checkpoint
-from megatron_lite.convert.adapter import export_transformers
+from megatron_lite.convert.adapter import (
+    load_transformers_model,
+    recipe_of,
+    write_adapter,
+    write_model,
+)
 from megatron_lite.convert.fitting import Fitted
 from megatron_lite.convert.hf_families import FAMILIES, read_config, write_config
+from megatron_lite.convert.hf_files import is_hub_id
 from megatron_lite.convert.hf_names import HfTensor, hf_tensors
 from megatron_lite.convert.hf_source import HfSource
-from megatron_lite.convert.model_card import model_card
+from megatron_lite.convert.model_card import merged_model_card, model_card
+from megatron_lite.convert.peft_folder import PeftFolder
 from megatron_lite.convert.safetensors_files import SHARD_BYTES, write_shards
 from megatron_lite.convert.stored import dtype_name
 from megatron_lite.convert.verify import compare_tokenizers, verify
@@ -42,26 +49,19 @@ def export_hf(
     shard_bytes: int = SHARD_BYTES,
 ) -> list[str]:
     """Returns the lines that say what was checked. `tokenizer` replaces the source's."""
+    if merge_lora and not _has_adapters(source):
+        raise UserError(f"{source.description} has no adapters to merge. Leave --merge-lora out.")
     if isinstance(source, Checkpoint) and not source.native:
         source.verify(source.files(with_optimizer=False))
-        if merge_lora or not source.config.get("lora_rank"):
-            dtype = dtype or usual_dtype(source)
+        tokenizer = checked_tokenizer(source, tokenizer)
         with atomic_directory(output, overwrite=overwrite) as folder:
-            report = export_transformers(
-                source, folder, merge=merge_lora, dtype=dtype, trust_remote_code=trust_remote_code
+            report = _write_transformers(
+                source, folder, tokenizer, dtype, merge_lora, trust_remote_code
             )
-            if tokenizer is not None:
-                tokenizer.save_hf(folder)
-            is_adapter = (folder / "adapter_config.json").exists()
-            write_text(folder / "README.md", model_card(source, is_adapter=is_adapter))
         return [f"Wrote {output}.", *report]
-    if merge_lora:
-        raise UserError(f"{source.description} has no adapters to merge. Leave --merge-lora out.")
 
     check_convertible(source)
-    details = source.hub_details()
-    if tokenizer is not None and _differs(tokenizer, source):
-        details = _without_token_ids(details)
+    details = _hub_details(source, tokenizer)
     tokenizer = checked_tokenizer(source, tokenizer)
     stated = write_config(source.model_config, details.get("family"), details.get("activation"))
     family = stated["model_type"]
@@ -87,6 +87,32 @@ def export_hf(
     return [f"Wrote {output}: {stated['architectures'][0]} in {stored}.", *report]
 
 
+def export_merged(
+    adapter: PeftFolder,
+    output: Path,
+    *,
+    overwrite: bool = False,
+    dtype: str | None = None,
+    tokenizer: Tokenizer | None = None,
+) -> list[str]:
+    """An adapter folder and its base as one plain model, by default in fp32, which rounds least."""
+    from megatron_lite.model.lora import merge_adapters
+
+    base = adapter.base.location
+    if getattr(adapter.base_config(), "quantization_config", None):
+        raise UserError(
+            f"{base} is quantized, so merging would round the adapter away. Name the original "
+            f"model as base_model_name_or_path in the adapter_config.json of {adapter.location}."
+        )
+    tokenizer = tokenizer or adapter.tokenizer()
+    network = merge_adapters(adapter.load(tokenizer, getattr(torch, dtype or "float32")))
+    with atomic_directory(output, overwrite=overwrite) as folder:
+        report = write_model(network, folder, tokenizer, adapter.trust_remote_code, merged=True)
+        tokenizer.save_hf(folder)
+        write_text(folder / "README.md", merged_model_card(base if is_hub_id(base) else None))
+    return [f"Wrote {output}.", *report]
+
+
 def export_native(
     source: ModelSource,
     output: Path,
@@ -97,11 +123,12 @@ def export_native(
     compare_logits: bool = True,
 ) -> list[str]:
     check_convertible(source, with_optimizer=True)
-    tokenizer = checked_tokenizer(source, tokenizer)
     meant = Fitted(source, source.model_config, dtype)
+    details = _hub_details(meant, tokenizer)
+    tokenizer = checked_tokenizer(source, tokenizer)
     with atomic_directory(output, overwrite=overwrite) as folder:
         # A checkpoint of ours that is written as it is keeps the options of its run.
-        path = write_checkpoint(meant if dtype else source, folder, tokenizer)
+        path = write_checkpoint(meant if dtype else source, folder, tokenizer, details)
         report = verify(source, meant, Checkpoint(path), compare_logits)
     state = "with" if source.optimizer else "without"
     return [f"Wrote {output / path.name}, {state} optimizer state.", *report]
@@ -146,6 +173,31 @@ def usual_dtype(source: ModelSource) -> str | None:
     return original if source.config.get("bf16" if original == "bfloat16" else "fp16") else None
 
 
+def _has_adapters(source: ModelSource) -> bool:
+    return isinstance(source, Checkpoint) and not source.native and bool(recipe_of(source).lora)
+
+
+def _write_transformers(
+    source: Checkpoint,
+    folder: Path,
+    tokenizer: Tokenizer | None,
+    dtype: str | None,
+    merge: bool,
+    trust: bool,
+) -> list[str]:
+    is_adapter = _has_adapters(source) and not merge
+    if is_adapter:
+        report = write_adapter(source, folder, trust, getattr(torch, dtype or "float32"))
+    else:
+        stored = getattr(torch, dtype or usual_dtype(source) or "float32")
+        network = load_transformers_model(source, trust, stored)
+        report = write_model(network, folder, tokenizer, trust, merged=merge)
+    if tokenizer is not None:
+        tokenizer.save_hf(folder)
+    write_text(folder / "README.md", model_card(source, is_adapter=is_adapter))
+    return report
+
+
 def _hf_tensor(source: ModelSource, held: HfTensor) -> Tensor:
     parts = [source.weight(name) for name in held.rows]
     tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -160,7 +212,11 @@ def _differs(tokenizer: Tokenizer, source: ModelSource) -> bool:
     return own is not None and own.fingerprint != tokenizer.fingerprint
 
 
-def _without_token_ids(details: dict[str, Any]) -> dict[str, Any]:
+def _hub_details(source: ModelSource, given: Tokenizer | None) -> dict[str, Any]:
+    """Without the token ids of a tokenizer that `given` replaces."""
+    details = source.hub_details()
+    if given is None or not _differs(given, source):
+        return details
     return details | {
         part: {key: value for key, value in details[part].items() if key not in _TOKEN_IDS}
         for part in ("config", "generation_config")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ def is_hub_id(location: str) -> bool:
 
 class ModelFiles:
     def __init__(self, location: str) -> None:
-        self.location = location
+        self.location = os.path.expanduser(location)
         self.on_hub = is_hub_id(location)
         self._revision: str | None = None
 

@@ -28,7 +28,9 @@ class HfSource(ModelSource):
         self.files = ModelFiles(location)
         stated = self.files.json("config.json")
         if stated is None and self.files.find("adapter_config.json"):
-            raise NoNativeForm(f"{location} is a LoRA adapter. Convert its run with --merge-lora.")
+            raise NoNativeForm(
+                f"{location} is a LoRA adapter. Make it a model with convert --to hf --merge-lora."
+            )
         if stated is None:
             raise UserError(f"{location} has no config.json, so it is no Hugging Face model.")
         self.stated = stated

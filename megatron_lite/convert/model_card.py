@@ -21,7 +21,7 @@ _OPTIONS = (
 
 def model_card(source: ModelSource, *, is_adapter: bool = False) -> str:
     details = source.hub_details()
-    tags = {"library_name": "peft" if is_adapter else "transformers", "tags": ["megatron-lite"]}
+    tags: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers"}
     tags |= {key: details[key] for key in ("base_model", "datasets") if details.get(key)}
     facts: dict[str, Any] = {"Base model": details.get("base_model")}
     if source.native:
@@ -39,13 +39,24 @@ def model_card(source: ModelSource, *, is_adapter: bool = False) -> str:
     facts |= {"Data": details.get("datasets"), "Licences of the data": details.get("licenses")}
     facts["Sources of the data"] = details.get("sources")
 
-    sections = [f"---\n{yaml.safe_dump(tags, sort_keys=False)}---", "# Model card"]
-    sections += ["Exported by megatron_lite.", _table("Model", facts.items())]
+    sections = [_table("Model", facts.items())]
     if isinstance(source, Checkpoint):
         options = [(name.replace("_", "-"), source.config.get(name)) for name in _OPTIONS]
         results = _results(source.path.parent / "metrics.jsonl", source.progress.iteration)
         sections += [_table("Training option", options), _table("Result", results.items())]
-    return "\n\n".join(filter(None, sections)) + "\n"
+    return _card(tags, sections)
+
+
+def merged_model_card(base_model: str | None) -> str:
+    """For an adapter folder, which records no run. `base_model` is a hub id."""
+    tags = {"library_name": "transformers"} | ({"base_model": base_model} if base_model else {})
+    return _card(tags, [_table("Model", [("Base model", base_model)])])
+
+
+def _card(tags: dict[str, Any], sections: list[str]) -> str:
+    header = yaml.safe_dump(tags | {"tags": ["megatron-lite"]}, sort_keys=False)
+    opening = [f"---\n{header}---", "# Model card", "Exported by megatron_lite."]
+    return "\n\n".join(filter(None, opening + sections)) + "\n"
 
 
 def _results(path: Path, iteration: int) -> dict[str, Any]:

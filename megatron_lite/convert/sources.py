@@ -19,7 +19,7 @@ def given_tokenizer(config: TokenizerConfig) -> Tokenizer | None:
     """The one that the flags put in place of a stored model's own."""
     if config.add_tokens:
         raise UserError("--add-tokens needs training for its new rows. Pass it to `train`.")
-    return load_tokenizer(config) if config.names_a_tokenizer or config.merge_file else None
+    return load_tokenizer(config) if config.names_a_tokenizer else None
 
 
 def open_source(

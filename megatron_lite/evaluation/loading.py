@@ -1,23 +1,27 @@
 """Open whatever --model names."""
 
-import dataclasses
+import os
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.checkpoint.store import Checkpoint
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.convert.adapter import load_transformers_model
 from megatron_lite.convert.hf_config import trained_length
-from megatron_lite.convert.hf_files import ModelFiles
+from megatron_lite.convert.peft_folder import find_peft_folder
 from megatron_lite.convert.sources import NoNativeForm, given_tokenizer, open_source
 from megatron_lite.evaluation.config import LoadConfig
 from megatron_lite.evaluation.models import LanguageModel, NativeModel, TransformersModel
 from megatron_lite.model.decoder import Decoder
-from megatron_lite.model.transformers_loading import Recipe, load_base, read_config
-from megatron_lite.runtime.errors import UserError, require
+from megatron_lite.model.transformers_loading import (
+    Recipe,
+    decoder_start_token,
+    load_base,
+    without_peft,
+)
+from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -43,7 +47,7 @@ def load_model(config: LoadConfig) -> LanguageModel:
     if isinstance(source, Checkpoint):
         source.verify(source.files(with_optimizer=False))
         if not source.native:
-            network = load_transformers_model(source, trust_remote_code=trust, dtype=dtype)
+            network = load_transformers_model(source, trust, dtype)
             return _wrap(source.description, network, tokenizer, device)
     return _native(source, tokenizer, dtype, device)
 
@@ -85,41 +89,19 @@ def _load_pretrained(
     location: str, tokenizer: Tokenizer | None, dtype: torch.dtype, trust: bool
 ) -> tuple[Any, Tokenizer]:
     """A transformers model, or a peft adapter on its base."""
-    files = ModelFiles(location)
-    adapter = None if files.find("config.json") else files.json("adapter_config.json")
-    base = Recipe(location)
-    if adapter is not None:
-        require("peft", extra="finetune", needed_for=f"The adapter {location}")
-        if not adapter.get("base_model_name_or_path"):
-            raise UserError(f"{location}: set base_model_name_or_path in its adapter_config.json.")
-        base = Recipe(adapter["base_model_name_or_path"], adapter.get("revision"))
-    stated = read_config(base, trust).get_text_config()
-    if tokenizer is None:
-        home = location if files.find("tokenizer_config.json") else base.location
-        tokenizer = load_tokenizer(TokenizerConfig(tokenizer_model=home, trust_remote_code=trust))
-    if adapter is None:
-        return load_base(base, trust, dtype), tokenizer
-
-    from peft import PeftModel
-
-    if tokenizer.vocab_size > stated.vocab_size:  # The adapter was trained with added tokens.
-        base = dataclasses.replace(base, rows=tokenizer.vocab_size)
-    network = load_base(base, trust, dtype)
-    try:
-        return PeftModel.from_pretrained(network, location, torch_device="cpu"), tokenizer
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        reason = " ".join(str(error).split())[:300]
-        raise UserError(f"peft cannot put {location} on {base.location}: {reason}") from None
+    if adapter := find_peft_folder(location, trust):
+        tokenizer = tokenizer or adapter.tokenizer()
+        return adapter.load(tokenizer, dtype), tokenizer
+    network = load_base(Recipe(os.path.expanduser(location)), trust, dtype)
+    own = TokenizerConfig(tokenizer_model=location, trust_remote_code=trust)
+    return network, tokenizer or load_tokenizer(own)
 
 
 def _wrap(name: str, network: Any, tokenizer: Tokenizer, device: torch.device) -> TransformersModel:
     from transformers import GenerationConfig
 
-    base = network.get_base_model() if hasattr(network, "peft_config") else network
-    stated = base.generation_config
-    start = stated.decoder_start_token_id
-    if start is None:
-        start = getattr(base.config, "decoder_start_token_id", None)
+    base = without_peft(network)
+    stated, start = base.generation_config, decoder_start_token(base)
     # A model's own settings, such as a repetition penalty or beams, would change scores unseen.
     base.generation_config = network.generation_config = GenerationConfig(
         decoder_start_token_id=start, bos_token_id=stated.bos_token_id

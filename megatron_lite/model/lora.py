@@ -1,9 +1,13 @@
 """LoRA adapters, through peft."""
 
+from collections import Counter
 from typing import Any
 
 import peft
 import torch
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import TrainableTokensWrapper
 
 from megatron_lite.model.transformers_loading import Recipe
 from megatron_lite.runtime.errors import UserError, suggest
@@ -26,13 +30,49 @@ def add_adapters(network: Any, recipe: Recipe, seed: int = 0) -> Any:
         torch.default_generator.manual_seed(seed)
         try:
             adapted = peft.get_peft_model(network, config, revision=recipe.revision)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise UserError(
                 f"peft cannot adapt {recipe.location}: {str(error).split('. ')[0][:200]}. "
-                "Name linear layers in --lora-target-modules."
+                "Name other linear layers in --lora-target-modules."
             ) from None
     adapted.active_peft_config.base_model_name_or_path = recipe.location
     return adapted
+
+
+def merge_adapters(adapted: Any) -> Any:
+    """The plain transformers model that computes what the PeftModel does."""
+    if adapted.active_peft_config.is_prompt_learning:
+        raise UserError(
+            "This adapter learned a prompt, which no weights can hold. Use it as it is."
+        )
+    _untie_adapted_layers(adapted)
+    config = adapted.get_base_model().config
+    was_tied = getattr(config, "tie_word_embeddings", False)
+    try:
+        merged = adapted.merge_and_unload(safe_merge=True)
+    except (ValueError, NotImplementedError) as error:
+        raise UserError(f"peft cannot merge the adapters: {error}") from None
+    # The T5 family scales its last hidden states only when tied, so untied it is another model.
+    if config.is_encoder_decoder and was_tied and not config.tie_word_embeddings:
+        raise UserError(
+            "Adapters on the tied embedding or output layer of an encoder-decoder cannot be "
+            "merged. Use them as an adapter folder, which `convert --to hf` writes from a run."
+        )
+    return merged
+
+
+def _untie_adapted_layers(adapted: Any) -> None:
+    """peft would add the adapter of a tied output layer to the embedding too, or the reverse."""
+    uses = Counter(id(p) for _, p in adapted.named_parameters(remove_duplicate=False))
+    for module in list(adapted.modules()):
+        if not isinstance(module, BaseTunerLayer) or isinstance(module, TrainableTokensLayer):
+            continue
+        layer = module.base_layer
+        if isinstance(layer, TrainableTokensWrapper):  # Its weight has the trained rows in place.
+            module.base_layer = layer.token_adapter.base_layer
+        elif uses[id(getattr(layer, "weight", None))] < 2:
+            continue
+        module.base_layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
 
 
 def _check_targets(network: Any, targets: list[str]) -> None:

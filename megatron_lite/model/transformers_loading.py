@@ -126,6 +126,16 @@ def configs_if_whole(network: Any) -> dict[str, Any] | None:
     return {key: json.loads(config.to_json_string()) for key, config in configs.items()}
 
 
+def without_peft(network: Any) -> Any:
+    """The transformers model inside a PeftModel, with its adapters in place."""
+    return network.get_base_model() if hasattr(network, "peft_config") else network
+
+
+def decoder_start_token(network: Any) -> int | None:
+    stated = network.generation_config.decoder_start_token_id
+    return getattr(network.config, "decoder_start_token_id", None) if stated is None else stated
+
+
 def _auto_class(config: Any) -> Any:
     import transformers
 
@@ -167,14 +177,26 @@ def _refuse_missing(recipe: Recipe, report: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def _explained(recipe: Recipe) -> Iterator[None]:
-    from safetensors import SafetensorError
+def no_progress_bars() -> Iterator[None]:
+    """They would litter a log, and every rank would draw its own."""
     from transformers.utils import logging as output
 
     had_bars = output.is_progress_bar_enabled()
-    output.disable_progress_bar()  # Every rank would draw its own.
+    output.disable_progress_bar()
     try:
         yield
+    finally:
+        if had_bars:
+            output.enable_progress_bar()
+
+
+@contextmanager
+def _explained(recipe: Recipe) -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    try:
+        with no_progress_bars():
+            yield
     except (OSError, ValueError, KeyError, ImportError, RuntimeError, SafetensorError) as error:
         if "trust_remote_code" in str(error):
             raise UserError(
@@ -184,6 +206,3 @@ def _explained(recipe: Recipe) -> Iterator[None]:
         reason = (str(error).strip() or repr(error)).splitlines()[0]
         how = f" with --quantize {recipe.quantize}" if recipe.quantize else ""
         raise UserError(f"transformers cannot load {recipe.location}{how}: {reason}") from error
-    finally:
-        if had_bars:
-            output.enable_progress_bar()

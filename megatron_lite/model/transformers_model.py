@@ -12,6 +12,7 @@ from megatron_lite.model.loss import ChunkedCrossEntropy
 from megatron_lite.model.matmul import Linear
 from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.model.trainable import TrainableModel
+from megatron_lite.model.transformers_loading import decoder_start_token, without_peft
 from megatron_lite.model.transformers_model_experts import (
     has_switch_losses,
     prepare_experts,
@@ -30,11 +31,9 @@ class TransformersModel(TrainableModel):
     def __init__(self, network: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self.network = network
-        bare = network.get_base_model() if hasattr(network, "peft_config") else network
+        bare = without_peft(network)
         self._config = bare.config
-        self._start_token = bare.generation_config.decoder_start_token_id
-        if self._start_token is None:
-            self._start_token = getattr(bare.config, "decoder_start_token_id", None)
+        self._start_token = decoder_start_token(bare)
         if bare.config.is_encoder_decoder and self._start_token is None:
             raise UserError("The model names no decoder_start_token_id. Set it in config.json.")
         self._block_types = set(bare._no_split_modules or ())
@@ -131,7 +130,7 @@ class TransformersModel(TrainableModel):
         return self._losses[0].view(1, 1, 1)
 
     def _pair_inputs(self, batch: MicroBatch) -> dict[str, Any]:
-        assert batch.source_tokens is not None
+        assert batch.source_tokens is not None and self._start_token is not None
         tokens = batch.tokens.clone()
         tokens[:, 0] = self._start_token
         inputs: dict[str, Any] = {

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from megatron_lite import main
+from tests.convert.models import assert_same_tensors, convert, gap, refusal, stored_tensors
 from tests.model.tiny_transformers import job, load, reference_loss, save_tiny
 from tests.preprocess.finetune.chats import sums
 from tests.support import series, train, weights
@@ -15,8 +16,8 @@ from tests.support import series, train, weights
 VALID = sums(4, 12)
 
 
-def merge(run, output):
-    return main(["convert", f"--input={run}", f"--output={output}", "--to=hf", "--merge-lora"])
+def merge(run, output, *flags):
+    return convert(run, output, "hf", "--merge-lora", *flags)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "t5"])
@@ -56,6 +57,8 @@ def test_a_base_model_learns_chatml_tokens_under_lora(tmp_path, architecture):
     folder, run = save_tiny(tmp_path / "model", architecture), tmp_path / "run"
     train(job(folder, run, lora_rank=4, lr=0.02, chat_template=None, export_hf=True))
     assert merge(run, tmp_path / "merged") == 0
+    assert merge(run / "hf", tmp_path / "again") == 0
+    assert_same_tensors(stored_tensors(tmp_path / "again"), stored_tensors(tmp_path / "merged"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(run / "hf")
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(run / "hf")
     merged = load(tmp_path / "merged")
@@ -102,6 +105,43 @@ def test_a_bf16_base_gets_adapters_in_full_precision(tmp_path):
     train(job(folder, run, lora_rank=4, bf16=True, chat_template=None, export_hf=True))
     written = safetensors.torch.load_file(run / "hf/adapter_model.safetensors").values()
     assert sorted(t.sum() for t in written) == sorted(t.sum() for t in weights(run).values())
+
+
+@pytest.mark.parametrize("template", ["none", None])  # The built-in one adds tokens.
+def test_an_adapter_on_a_tied_output_layer_stays_out_of_the_embedding(tmp_path, template):
+    folder, run = save_tiny(tmp_path / "model", "qwen2"), tmp_path / "run"
+    options = {"lora_rank": 4, "lr": 0.02, "lora_target_modules": "lm_head", "export_hf": True}
+    train(job(folder, run, chat_template=template, **options))
+    assert merge(run, tmp_path / "merged") == 0
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(run / "hf")
+    tokens = torch.arange(adapted.config.vocab_size)[None, -40:]
+    assert gap(load(tmp_path / "merged"), adapted, tokens) < 1e-4
+
+
+def test_new_tokens_and_an_adapter_cannot_share_an_untied_output_layer(tmp_path, capsys):
+    options = {"lora_rank": 4, "lora_target_modules": "lm_head", "chat_template": None}
+    assert main(["train", *job(save_tiny(tmp_path / "model", "phi"), None, **options)]) == 2
+    assert "--lora-target-modules" in capsys.readouterr().err
+
+
+def test_an_export_draws_no_progress_bar_and_spares_the_base(tmp_path, capfd):
+    folder, run = save_tiny(tmp_path / "model", "llama"), tmp_path / "run"
+    train(job(folder, run, lora_rank=4, train_iters=1))
+    capfd.readouterr()
+    assert merge(run, tmp_path / "merged") == 0
+    assert "%|" not in capfd.readouterr().err
+    assert merge(run, folder, "--overwrite") == 2
+    assert "holds the input" in capfd.readouterr().err
+
+
+def test_a_tokenizer_that_the_model_has_no_rows_for_is_refused(tmp_path, capsys):
+    folder, run = save_tiny(tmp_path / "model", "llama"), tmp_path / "run"
+    train(job(folder, run, lora_rank=4, train_iters=1))
+    larger = transformers.AutoTokenizer.from_pretrained(folder)
+    larger.add_tokens(["<new>"])
+    larger.save_pretrained(tmp_path / "tokenizer")
+    flags = ("--tokenizer-model", tmp_path / "tokenizer")
+    assert "only 257 embedding rows" in refusal(capsys, run, tmp_path / "out", "hf", *flags)
 
 
 def test_a_missing_package_is_an_error_and_no_fallback(tmp_path, capsys, monkeypatch):

@@ -63,6 +63,10 @@ def test_iteration_chooses_the_checkpoint(tmp_path, capsys):
     message = refusal(capsys, tmp_path / "run", tmp_path / "none", "hf", "--iteration", 7)
     assert "no checkpoint 7" in message and "iter_0000005, iter_0000010" in message
 
+    last = tmp_path / "run/iter_0000010"
+    assert "no checkpoint 5" in refusal(capsys, last, tmp_path / "none", "hf", "--iteration", 5)
+    assert open_source(str(last), tag="10").path == open_source(str(last), tag=last.name).path
+
 
 def test_nothing_is_overwritten_unasked_nor_by_a_conversion_that_fails(llama, tmp_path, capsys):
     (tmp_path / "out").mkdir()
@@ -115,6 +119,19 @@ def test_a_tokenizer_is_supplied_or_replaced(llama, reference_data, tmp_path, ca
         assert read_json(tmp_path / "out" / file)["eos_token_id"] == 2
     flags = ["--tokenizer-model", reference_data / "llama2-tokenizer.model"]
     assert "32,000 tokens" in refusal(capsys, llama, tmp_path / "other", "hf", *flags)
+
+
+@pytest.mark.parametrize("flags", [[], ["--dtype", "bf16"]])
+def test_a_replaced_tokenizer_takes_its_ids_with_it_through_our_format(flags, llama, tmp_path):
+    other = ByteTokenizer().to_hf()
+    other.add_special_tokens({"eos_token": "<stop>"})
+    other.save_pretrained(tmp_path / "tokenizer")
+    flags = [*flags, "--tokenizer-model", tmp_path / "tokenizer"]
+    assert convert(llama, tmp_path / "first", "native") == 0
+    assert convert(tmp_path / "first", tmp_path / "ours", "native", *flags) == 0
+    assert convert(tmp_path / "ours", tmp_path / "out") == 0
+    for file in ("config.json", "generation_config.json"):
+        assert read_json(tmp_path / "out" / file)["eos_token_id"] == 257
 
 
 @pytest.mark.parametrize(
