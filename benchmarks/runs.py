@@ -2,12 +2,13 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -62,16 +63,44 @@ def timed_llama(folder: Path, size: str, **options: Any) -> list[str]:
     return flags(**LLAMA | SIZES[size] | data | loop | {"vocab_size": end} | options)
 
 
-def launch(command: Sequence[Any], ranks: int, environment: Mapping[str, str] = {}) -> None:
+class Ranks:
     """A process for each rank, meeting on loopback. Their output is shown only if one fails."""
-    meeting = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
-    shared = {**os.environ, **meeting, "LOCAL_WORLD_SIZE": str(ranks), **environment}
-    with tempfile.TemporaryFile("w+") as log:
-        places = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
-        processes = [subprocess.Popen(command, env=own, stdout=log, stderr=log) for own in places]
-        if {process.wait() for process in processes} != {0}:
-            log.seek(0)
-            sys.exit(log.read())
+
+    def __init__(self, command: Sequence[Any], count: int, environment: Mapping[str, str]) -> None:
+        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115  (closed on exit)
+        shared = {**os.environ, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port())}
+        shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), **environment}
+        places = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+        self.processes = [
+            subprocess.Popen(command, env=own, stdout=self.log, stderr=self.log) for own in places
+        ]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.send(signal.SIGKILL)
+        self.wait()
+        self.log.close()
+
+    def send(self, number: int) -> None:
+        for process in self.processes:
+            process.send_signal(number)
+
+    def wait(self) -> None:
+        for process in self.processes:
+            process.wait()
+
+    def exit_if_failed(self) -> None:
+        if any(process.poll() for process in self.processes):
+            self.log.seek(0)
+            sys.exit(self.log.read())
+
+
+def launch(command: Sequence[Any], count: int, environment: Mapping[str, str] = {}) -> None:
+    with Ranks(command, count, environment) as ranks:
+        ranks.wait()
+        ranks.exit_if_failed()
 
 
 def train(
@@ -81,8 +110,3 @@ def train(
     environment = {"OMP_NUM_THREADS": str(threads)} if threads else {}
     launch([*TRAIN, *arguments, "--save", run], ranks, environment)
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-
-
-def steady_rate(steps: list[dict[str, Any]]) -> float:
-    """Tokens a second over all steps but the first, which compiles and allocates."""
-    return (len(steps) - 1) / sum(1 / step["tokens_per_second"] for step in steps[1:])

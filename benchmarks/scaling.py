@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import runs
+from turns import take_turns, training_job
 
 LAYOUTS = {
     "one rank": (1, {}),
@@ -17,24 +18,25 @@ LAYOUTS = {
 }
 # 16 micro-batches in a step, with the tokens of benchmarks/trainer.py's step.
 JOB = {"seq_length": 512, "micro_batch_size": 1, "global_batch_size": 16, "bf16": True}
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=5)
     options = parser.parse_args()
+    common = JOB | {"train_iters": options.steps, "compile": True, "no_save_optim": True}
     with tempfile.TemporaryDirectory() as name:
-        folder, alone = Path(name), None
+        folder, jobs = Path(name), {}
         for label, (ranks, layout) in LAYOUTS.items():
-            job = (
-                JOB
-                | layout
-                | {"train_iters": options.steps, "compile": True, "no_save_optim": True}
-            )
-            steps = runs.train(runs.timed_llama(folder, "56m", **job), folder / label, ranks, 1)
-            rate = runs.steady_rate(steps)
-            alone = alone or rate
-            print(f"{label:12}{rate:8,.1f} tokens/s{rate / ranks / alone:6.0%}", flush=True)
+            words = runs.timed_llama(folder, "56m", **common | layout)
+            jobs[label] = training_job(words, folder / label, ranks=ranks, environment=ONE_THREAD)
+        take_turns(list(jobs.values()), options.steps)
+    for label, job in jobs.items():
+        speed = JOB["seq_length"] * JOB["global_batch_size"] / job.steady_seconds()
+        share = jobs["one rank"].steady_seconds() / job.steady_seconds() / job.ranks
+        steps = ", ".join(f"{seconds:.1f}" for seconds in job.seconds[1:])
+        print(f"{label:12}{speed:8,.0f} tokens/s{share:6.0%}   steps of {steps} s")
 
 
 if __name__ == "__main__":

@@ -1,46 +1,29 @@
 """Tokens a second and peak memory on one device, beside transformers' Trainer.
 
     python benchmarks/trainer.py
-    python benchmarks/trainer.py --seq-length 4096 --micro-batch-size 1 --packed
+    python benchmarks/trainer.py --seq-length 4096 --micro-batch-size 1 --documents joined apart
 
 Each side trains the same Llama on the same tokens with fused AdamW, in a process of its own, and
-the first step is not timed. On a CPU without bf16 instructions Trainer's bf16 takes minutes for one
-micro-batch: --peer-seconds then cuts it short, and --peer-precisions bf16 fp32 adds its fp32 run.
+the first step is not timed. On a CPU without bf16 instructions Trainer is several times faster in
+fp32, so add --precisions bf16 fp32; without AVX-512 its bf16 takes minutes for one micro-batch.
 """
 
 import argparse
 import itertools
 import json
-import subprocess
+import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import runs
+from turns import Job, take_turns, training_job
 
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.model.tensors import count_parameters
 
-PRECISIONS = ("bf16", "fp32")
-
-
-def print_matmul_rates() -> None:
-    """FLOP/s of PyTorch's own product of large matrices, at its best."""
-    import torch
-
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    size = 1536 if device == "cpu" else 8192
-    rates = {}
-    for name, dtype in zip(PRECISIONS, (torch.bfloat16, torch.float32), strict=True):
-        left, right = torch.randn(2, size, size, device=device).to(dtype)
-        seconds = []
-        for _ in range(12):
-            start = time.perf_counter()
-            (left @ right.T)[0, 0].item()
-            seconds.append(time.perf_counter() - start)
-        rates[name] = 2 * size**3 / min(seconds)
-    print(json.dumps(rates))
+HERE = Path(__file__).parent
+PRECISIONS, MODES, DOCUMENTS = ("bf16", "fp32"), ("eager", "compiled"), ("joined", "apart")
 
 
 def flops_per_token(options: argparse.Namespace) -> float:
@@ -50,7 +33,7 @@ def flops_per_token(options: argparse.Namespace) -> float:
     return 6 * (multiplied + model.num_layers * model.hidden_size * options.seq_length)
 
 
-def run_ours(options: argparse.Namespace, folder: Path, precision: str) -> tuple[float, float, str]:
+def our_job(options: argparse.Namespace, folder: Path, precision: str, documents: str) -> Job:
     arguments = runs.timed_llama(
         folder,
         options.model,
@@ -61,25 +44,40 @@ def run_ours(options: argparse.Namespace, folder: Path, precision: str) -> tuple
         bf16=precision == "bf16",
         compile=True,
         no_save_optim=True,
-        reset_attention_mask=options.packed,
-        reset_position_ids=options.packed,
+        reset_attention_mask=documents == "apart",
+        reset_position_ids=documents == "apart",
     )
-    steps = runs.train(arguments, folder / precision)
-    last = steps[-1]
-    note = f"MFU {last['mfu']:.1%} by Megatron's count" if "mfu" in last else ""
-    return runs.steady_rate(steps), last["peak_memory_gb"], note
+    return training_job(arguments, folder / f"{precision}-{documents}")
 
 
-def run_peer(
-    options: argparse.Namespace, folder: Path, precision: str, mode: str
-) -> tuple[float, float, str]:
-    job = {"folder": str(folder), "precision": precision, "compiled": mode == "compiled"}
-    script = Path(__file__).with_name("trainer_peer.py")
-    command = [sys.executable, script, json.dumps(vars(options) | job)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr)
-    return tuple(json.loads((folder / "peer.json").read_text()))
+def peer_job(
+    options: argparse.Namespace, folder: Path, precision: str, documents: str, mode: str
+) -> Job:
+    log = folder / f"{precision}-{documents}-{mode}.jsonl"
+    job = {"log": str(log), "precision": precision, "documents": documents, "mode": mode}
+    return Job([sys.executable, HERE / "trainer_peer.py", json.dumps(vars(options) | job)], log)
+
+
+def print_table(options: argparse.Namespace, matmul: Job, jobs: dict[str, Job]) -> None:
+    rates = {p: [rate for line in matmul.lines() for rate in line[p]] for p in PRECISIONS}
+    for precision, found in rates.items():
+        median, best = statistics.median(found) / 1e9, max(found) / 1e9
+        print(f"{precision} matmul: median {median:,.0f} GFLOP/s, best {best:,.0f}")
+    print(f"{'':32}tokens/s  peak GB  of median bf16  of fp32  first's speed  first's memory")
+    tokens = options.seq_length * options.micro_batch_size * options.accumulation
+    first = None
+    for label, job in jobs.items():
+        last = job.lines()[-1]
+        speed, memory = tokens / job.steady_seconds(), last["peak_memory_gb"]
+        first = first or (speed, memory)
+        flops = speed * flops_per_token(options)
+        bf16, fp32 = (flops / statistics.median(rates[p]) for p in PRECISIONS)
+        note = f"  MFU {last['mfu']:.1%} by Megatron's count" if "mfu" in last else ""
+        print(
+            f"{label:30}{speed:10,.0f}{memory:9.2f}{bf16:16.0%}{fp32:9.0%}"
+            f"{first[0] / speed:14.2f}x{first[1] / memory:16.0%}{note}"
+        )
+        print(f"  steps of {', '.join(f'{seconds:.1f}' for seconds in job.seconds[1:])} s")
 
 
 def main() -> None:
@@ -89,37 +87,29 @@ def main() -> None:
     parser.add_argument("--micro-batch-size", type=int, default=4)
     parser.add_argument("--accumulation", type=int, default=4)
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--packed", action="store_true", help="keep documents apart")
+    parser.add_argument(
+        "--documents",
+        nargs="+",
+        choices=DOCUMENTS,
+        default=["joined"],
+        help="whether attention crosses the ends of a sequence's documents",
+    )
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["bf16"])
-    modes = ["eager", "compiled"]
-    parser.add_argument("--peers", nargs="*", choices=modes, default=modes)
-    parser.add_argument("--peer-precisions", nargs="+", choices=PRECISIONS, default=["bf16"])
-    parser.add_argument("--peer-seconds", type=float, default=600)
-    parser.add_argument("--matmul-rates", action="store_true", help="only measure those")
+    parser.add_argument("--peers", nargs="*", choices=MODES, default=MODES)
     options = parser.parse_args()
-    if options.matmul_rates:
-        print_matmul_rates()
-        return
+    if options.steps < 2:
+        parser.error("--steps must be at least 2, because the first is not timed")
 
-    rates = json.loads(subprocess.check_output([sys.executable, __file__, "--matmul-rates"]))
-    print("matmul:", ", ".join(f"{name} {rate / 1e9:,.1f} GFLOP/s" for name, rate in rates.items()))
-    print(f"{'':24}tokens/s  peak GB  of bf16 matmul  of fp32  our speed  our memory")
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        peers = itertools.product(options.peer_precisions, options.peers)
-        results = itertools.chain(
-            ((f"megatron_lite {p}", run_ours(options, folder, p)) for p in options.precisions),
-            ((f"Trainer {p} {mode}", run_peer(options, folder, p, mode)) for p, mode in peers),
-        )
-        ours = None
-        for label, (speed, memory, note) in results:
-            ours = ours or (speed, memory)
-            bf16, fp32 = (speed * flops_per_token(options) / rates[p] for p in PRECISIONS)
-            print(
-                f"{label:22}{speed:10,.1f}{memory:9.2f}{bf16:16.0%}{fp32:9.0%}"
-                f"{ours[0] / speed:10.2f}x{ours[1] / memory:12.0%}  {note}",
-                flush=True,
-            )
+        folder, jobs = Path(name), {}
+        for kind in itertools.product(options.precisions, options.documents):
+            jobs[" ".join(["megatron_lite", *kind])] = our_job(options, folder, *kind)
+        for kind in itertools.product(options.precisions, options.documents, options.peers):
+            jobs[" ".join(["Trainer", *kind])] = peer_job(options, folder, *kind)
+        log = folder / "matmul.jsonl"
+        matmul = Job([sys.executable, HERE / "matmul_rates.py", log, str(options.steps)], log)
+        take_turns([matmul, *jobs.values()], options.steps)
+        print_table(options, matmul, jobs)
 
 
 if __name__ == "__main__":

@@ -12,13 +12,15 @@ from deepspeed.utils.z3_leaf_module import set_z3_leaf_module
 from torch import nn
 
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.engine.gradient_sums import GradientSums
 from megatron_lite.engine.passes import Passes, PlainPasses
 from megatron_lite.engine.pipeline import PipelinePasses, Stage
 from megatron_lite.engine.settings import deepspeed_settings
 from megatron_lite.model.decoder import Decoder
+from megatron_lite.model.tensors import WORD_EMBEDDING
 from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
-from megatron_lite.parallel.mesh import Axis, Mesh
+from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.tracer import PerformanceTracer
 
 GROUPS = ("matrices", "embeddings", "vectors")
@@ -69,16 +71,19 @@ def start_deepspeed(
     with contextlib.redirect_stdout(io.StringIO()):  # and prints its pipeline's layers
         if mesh.pipeline.size == 1:
             optimizer = _build_optimizer(groups, config)
-            engine = _initialize(model, optimizer, settings, unit, mesh.data)
-            return PlainPasses(engine, tracer), optimizer
-        assert isinstance(model, Decoder)
-        stage = Stage(model)
-        for members in groups.values():
-            if not members:  # Stages with different numbers of groups would hang.
-                members.append(stage.add_placeholder(dtype, mesh.device))
-        optimizer = _build_optimizer(groups, config)
-        engine = _initialize(stage.as_pipeline(mesh), optimizer, settings, None, mesh.data)
-        return PipelinePasses(engine, stage, tracer), optimizer
+            passes: Passes = PlainPasses(_initialize(model, optimizer, settings, unit), tracer)
+        else:
+            assert isinstance(model, Decoder)
+            stage = Stage(model)
+            for members in groups.values():
+                if not members:  # Stages with different numbers of groups would hang.
+                    members.append(stage.add_placeholder(dtype, mesh.device))
+            optimizer = _build_optimizer(groups, config)
+            engine = _initialize(stage.as_pipeline(mesh), optimizer, settings, None)
+            passes = PipelinePasses(engine, stage, tracer)
+    if isinstance(passes.engine.optimizer, BF16_Optimizer):
+        _take_over_gradient_sums(passes.engine, model, mesh)
+    return passes, optimizer
 
 
 def _allocate(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
@@ -105,21 +110,14 @@ def _build_optimizer(
 
 
 def _initialize(
-    module: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    settings: dict[str, Any],
-    unit: Any,
-    replicas: Axis,
+    module: nn.Module, optimizer: torch.optim.Optimizer, settings: dict[str, Any], unit: Any
 ) -> Any:
-    engine = deepspeed.initialize(model=module, optimizer=optimizer, config=settings, mpu=unit)[0]
-    if isinstance(engine.optimizer, BF16_Optimizer):
-        # DeepSpeed would reduce a copy of these flat buffers: 4 more bytes for each parameter.
-        buffers = engine.optimizer.fp32_groups_gradients_flat
-        engine.buffered_allreduce_fallback = lambda **_: _average_in_place(buffers, replicas)
-    return engine
+    return deepspeed.initialize(model=module, optimizer=optimizer, config=settings, mpu=unit)[0]
 
 
-def _average_in_place(buffers: list[torch.Tensor], replicas: Axis) -> None:
-    if replicas.size > 1:
-        for buffer in buffers:
-            replicas.sum_(buffer).div_(replicas.size)
+def _take_over_gradient_sums(engine: Any, model: TrainableModel, mesh: Mesh) -> None:
+    by_use = model.trained_tensors()
+    if isinstance(model, Decoder) and model.config.tied and mesh.pipeline.size > 1:
+        by_use.pop(WORD_EMBEDDING, None)  # Two stages first add their sums of it together.
+    bucket = engine.zero_reduce_bucket_size()
+    GradientSums(engine, list(by_use.values()), mesh.data, bucket)

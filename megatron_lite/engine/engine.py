@@ -59,6 +59,8 @@ class Engine:
 
         self._scaler = self._zero.loss_scaler if dtype == torch.float16 else None
         if self._scaler is not None:
+            if self._scaler.dynamic:  # Its settings take only a power of two.
+                self._scaler.cur_scale = config.precision.initial_loss_scale
             self._scaler.min_scale = config.precision.min_loss_scale
             self._scaler.raise_error_at_min_scale = False  # The loop counts skipped steps itself.
 

@@ -1,16 +1,12 @@
 """DeepSpeed's configuration, written from ours."""
 
 import json
-import math
 from typing import Any
 
 import torch
 
+from megatron_lite.config.buffers import bucket_elements
 from megatron_lite.config.train import TrainConfig
-
-# DeepSpeed allocates its buckets whole, and its default size is 2 GB in fp32.
-BUCKET_ELEMENTS_ON_CPU = 2**22
-BUCKET_ELEMENTS_ON_ACCELERATOR = 2**26
 
 
 def deepspeed_settings(
@@ -37,7 +33,6 @@ def deepspeed_settings(
         settings["fp16"] = {
             "enabled": True,
             "loss_scale": precision.loss_scale or 0,
-            "initial_scale_power": round(math.log2(precision.initial_loss_scale)),
             "loss_scale_window": precision.loss_scale_window,
             "hysteresis": precision.hysteresis,
         }
@@ -46,7 +41,7 @@ def deepspeed_settings(
 
 def _zero_settings(config: TrainConfig, device: torch.device) -> dict[str, Any]:
     layout, on_accelerator = config.parallel, device.type != "cpu"
-    bucket = BUCKET_ELEMENTS_ON_ACCELERATOR if on_accelerator else BUCKET_ELEMENTS_ON_CPU
+    bucket = bucket_elements(on_cpu=not on_accelerator)
     zero = {
         "reduce_bucket_size": bucket,
         "overlap_comm": on_accelerator and layout.zero_stage > 1,

@@ -10,14 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.model.matmul import arithmetic_dtype
+from megatron_lite.config.buffers import SHORTEST_CHUNK, logits_chunk_bytes
+from megatron_lite.model.matmul import add_product, arithmetic_dtype
 from megatron_lite.parallel.mesh import Axis
-
-# The size of a chunk's logits. Each chunk also reads and writes the weight's whole gradient, so
-# chunks must not be short, and an accelerator needs long ones to be busy.
-CHUNK_BYTES_ON_CPU = 2**26
-CHUNK_BYTES_ON_ACCELERATOR = 2**29
-SHORTEST_CHUNK = 256
 
 
 def _log_normalizer(logits: Tensor) -> Tensor:
@@ -25,8 +20,8 @@ def _log_normalizer(logits: Tensor) -> Tensor:
 
 
 def _probabilities(logits: Tensor, log_normalizer: Tensor) -> Tensor:
-    """May overwrite `logits`."""
-    return logits.float().sub_(log_normalizer[:, None]).exp_().to(logits.dtype)
+    """In the place of `logits`."""
+    return logits.copy_(logits.float().sub_(log_normalizer[:, None]).exp_())
 
 
 @dataclass
@@ -101,12 +96,13 @@ class _Loss(torch.autograd.Function):
         hidden_gradient = torch.empty_like(hidden) if for_hidden else None
         weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if for_weight else None
 
-        budget = CHUNK_BYTES_ON_CPU if weight.is_cpu else CHUNK_BYTES_ON_ACCELERATOR
+        budget = logits_chunk_bytes(on_cpu=weight.is_cpu)
         length = max(1, budget // dtype.itemsize // len(weight) // SHORTEST_CHUNK) * SHORTEST_CHUNK
+        logits = hidden.new_empty(min(length, len(hidden)), len(weight))
         for start in range(0, len(hidden), length):
             chunk = slice(start, start + length)
             losses[chunk], gradient = cross_entropy.of_chunk(
-                hidden[chunk] @ weight.T,
+                torch.mm(hidden[chunk], weight.T, out=logits[: len(hidden) - start]),
                 labels[chunk],
                 None if draws is None else draws[chunk],
                 for_hidden or for_weight,
@@ -115,10 +111,8 @@ class _Loss(torch.autograd.Function):
                 continue
             if hidden_gradient is not None:
                 torch.mm(gradient, weight, out=hidden_gradient[chunk])
-            if weight_gradient is not None and dtype == torch.float32:
-                weight_gradient.addmm_(gradient.T, hidden[chunk])
-            elif weight_gradient is not None:
-                weight_gradient += gradient.T @ hidden[chunk]
+            if weight_gradient is not None:
+                add_product(weight_gradient, gradient.T, hidden[chunk])
 
         if hidden_gradient is not None:
             cross_entropy.ranks.sum_(hidden_gradient)

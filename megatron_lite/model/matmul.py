@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.model import nvidia
+
 
 @functools.cache
 def cpu_multiplies(dtype: torch.dtype) -> bool:
@@ -43,6 +45,16 @@ def _mm(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if arithmetic_dtype(left.dtype, left.device.type) == left.dtype:
         return left @ right if bias is None else torch.addmm(bias, left, right)
     return widened_mm(left, right) if bias is None else widened_mm(left, right) + bias
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add to an fp32 sum; where the device can, with no temporary of the sum's size."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif nvidia.multiplies_into_fp32(left):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
 
 
 class _Project(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Flash attention on NVIDIA's cards: the only kernels that we pick by hand."""
+"""The few kernels that we pick by hand on NVIDIA's cards."""
 
 import torch
 from torch import Tensor
@@ -15,11 +15,18 @@ def has_variable_length_kernel(query: Tensor) -> bool:
     return query.is_cuda and query.shape[-1] % 8 == 0 and _has_flash_attention(query.dtype)
 
 
+def multiplies_into_fp32(factor: Tensor) -> bool:
+    return factor.is_cuda and torch.version.hip is None and _is_ampere_or_later()
+
+
 @torch.compiler.assume_constant_result
 def _has_flash_attention(dtype: torch.dtype) -> bool:
-    is_ampere_or_later = torch.cuda.get_device_capability() >= (8, 0)
     built = torch.backends.cuda.is_flash_attention_available()
-    return built and is_ampere_or_later and dtype.itemsize == 2
+    return built and _is_ampere_or_later() and dtype.itemsize == 2
+
+
+def _is_ampere_or_later() -> bool:
+    return torch.cuda.get_device_capability() >= (8, 0)
 
 
 def variable_length_attention(

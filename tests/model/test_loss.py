@@ -11,7 +11,7 @@ VOCABULARY, PADDED, WIDTH = 37, 48, 8
 
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(loss, "CHUNK_BYTES_ON_CPU", 1)
+    monkeypatch.setattr(loss, "logits_chunk_bytes", lambda on_cpu: 1)
     monkeypatch.setattr(loss, "SHORTEST_CHUNK", 16)
     torch.manual_seed(0)
 

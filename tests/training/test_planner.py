@@ -101,16 +101,6 @@ def test_the_plan_agrees_with_the_run(dry_run, tmp_path, capsys):
     assert dry_run(flags)["start_iteration"] == 4
 
 
-def test_copied_constants_equal_the_engines():
-    from megatron_lite.engine import settings
-    from megatron_lite.model import loss
-    from megatron_lite.training.planner.memory import BUCKET_ELEMENTS, CHUNK_BYTES
-
-    assert (loss.CHUNK_BYTES_ON_CPU, loss.CHUNK_BYTES_ON_ACCELERATOR) == CHUNK_BYTES
-    buckets = (settings.BUCKET_ELEMENTS_ON_CPU, settings.BUCKET_ELEMENTS_ON_ACCELERATOR)
-    assert buckets == BUCKET_ELEMENTS
-
-
 def test_the_suggested_flags_give_the_first_layout_over_a_file_that_has_another(tmp_path, capsys):
     file = tmp_path / "run.yaml"
     file.write_text("preset: llama-1b\nrecompute_granularity: full\noffload_optimizer: true")

@@ -58,7 +58,7 @@ def is_finetuning_data(config: TrainConfig) -> bool:
 def _holds_examples(name: str, data: DataConfig) -> bool:
     if is_described(name):
         return True
-    records = RecordReader(data.on_bad_line).read([name])
+    records = RecordReader(data.on_bad_line, data.max_record_mb).read([name])
     return any(
         record.kind != "text" and is_conversation(record.row)
         for record in itertools.islice(records, _ROWS_TO_JUDGE_BY)
@@ -138,7 +138,7 @@ def list_examples(
     maker = ExampleMaker(tokenizer, config.finetuning, encoder_decoder=encoder_decoder)
     notes: Counter[str] = Counter()
     examples = itertools.chain.from_iterable(
-        read_examples(source, maker, config.data.on_bad_line, notes)
+        read_examples(source, maker, config.data.on_bad_line, notes, config.data.max_record_mb)
         for source in _sources(config.data.train_data)
     )
     seq_length = config.batch.seq_length

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 
+from megatron_lite.config.buffers import SHORTEST_CHUNK, bucket_elements, logits_chunk_bytes
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.model.tensors import count_parameters
 from megatron_lite.training.flops import Card
@@ -13,8 +14,6 @@ PROCESS_GB = 0.4  # Python with torch and DeepSpeed loaded
 # Bytes of state for each parameter. An optimizer that is not listed is taken to be like Adam.
 _STATE_BYTES = {"sgd": 4, "adamw8bit": 2}
 _MUON_STATE_BYTES = 4
-# On a CPU and on a card, as in model/loss.py and engine/settings.py, which import torch.
-CHUNK_BYTES, BUCKET_ELEMENTS = (2**26, 2**29), (2**22, 2**26)
 
 
 @dataclass(frozen=True)
@@ -135,12 +134,13 @@ def _buffer_bytes(config: TrainConfig, card: Card | None, stage: Stage) -> float
     layout, width = config.parallel, weight_bytes(config, card)
     rows = stage.output_size / config.model.hidden_size
     tokens = config.batch.micro_batch_size * config.batch.seq_length
-    chunk = CHUNK_BYTES[1] / width if card else CHUNK_BYTES[0] / 4  # Most CPUs multiply in fp32.
-    logits = min(tokens * rows, max(chunk, 256 * rows))
+    logit_bytes = width if card else 4  # Most CPUs multiply in fp32.
+    chunk = logits_chunk_bytes(on_cpu=card is None) / logit_bytes
+    logits = min(tokens * rows, max(chunk, SHORTEST_CHUNK * rows))
     total = (4 + width) * (logits + stage.output_size)
     if layout.zero_stage > 1:
         tuning = json.loads(layout.zero_tuning or "{}")
-        bucket = tuning.get("reduce_bucket_size", BUCKET_ELEMENTS[card is not None])
+        bucket = tuning.get("reduce_bucket_size", bucket_elements(on_cpu=card is None))
         total += 2 * 4 * min(bucket, stage.size)
     if layout.zero_stage == 3:  # gathered: the block at work, its gradient, and the next block
         total += width * (3 * stage.layer_size + stage.output_size)
@@ -153,7 +153,7 @@ def _update_bytes(config: TrainConfig, card: Card | None, shard: float) -> float
     if layout.offload_optimizer:
         return 0
     if layout.zero_stage == 3:
-        return 4 * min(shard, 4 * BUCKET_ELEMENTS[card is not None])
+        return 4 * min(shard, 4 * bucket_elements(on_cpu=card is None))
     if layout.zero_stage == 1 and weight_bytes(config, card) == 2 and not config.precision.fp16:
         return 0  # That wrapper steps on its gradient sums where they are.
     return 4 * shard
