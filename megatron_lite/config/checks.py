@@ -7,6 +7,7 @@ from typing import Any
 from megatron_lite.config.batch import LENGTHS, BatchConfig
 from megatron_lite.config.ds_config import zero_tuning_faults
 from megatron_lite.config.layout import batch_divides, divisors, layout_faults, nearest_layout
+from megatron_lite.config.model import OWN_ROPE_OPTIONS, ModelConfig
 from megatron_lite.config.options import flag, flatten, options_of, override
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import Problems
@@ -116,6 +117,8 @@ def _combinations(config: TrainConfig) -> Iterator[str]:
     for name in ("min_lr", "lr_warmup_init", "cooldown_lr"):
         if schedule.lr is not None and values[name] > schedule.lr:
             yield f"{flag(name)} {values[name]:g} is above --lr {schedule.lr:g}. Lower it."
+    if config.precision.min_loss_scale > config.precision.initial_loss_scale:
+        yield "--min-loss-scale is above --initial-loss-scale. Lower it."
     if config.batch.rampup_batch_size:
         for name in sorted(chosen & {"lr_warmup_iters", "lr_decay_iters", "lr_wsd_decay_iters"}):
             yield (
@@ -147,14 +150,30 @@ def _model(config: TrainConfig) -> Iterator[str]:
             f"--seq-length {seq_length} is above --max-position-embeddings "
             f"{model.max_position_embeddings}. Lower the first or raise the second."
         )
-    if model.rope_scaling_type != "none" and not model.use_rotary_position_embeddings:
-        yield "--rope-scaling-type needs --use-rotary-position-embeddings."
-    if model.rope_scaling_type == "none" and model.rope_scaling_factor != 1:
-        yield "--rope-scaling-factor needs a --rope-scaling-type: linear, llama3 or yarn."
+    yield from _rope_scaling(model)
     if model.num_layers and any(layer >= model.num_layers for layer in model.full_attention_layers):
         yield f"--full-attention-layers counts from 0, so each must be below {model.num_layers}."
     if 1 in (model.hidden_dropout, model.attention_dropout):
         yield "--hidden-dropout and --attention-dropout must be below 1."
+
+
+def _rope_scaling(model: ModelConfig) -> Iterator[str]:
+    kind, defaults = model.rope_scaling_type, ModelConfig()
+    if kind != "none" and not model.use_rotary_position_embeddings:
+        yield "--rope-scaling-type needs --use-rotary-position-embeddings."
+    if kind == "none" and model.rope_scaling_factor != 1:
+        yield "--rope-scaling-factor needs a --rope-scaling-type: linear, llama3 or yarn."
+    for owner, names in OWN_ROPE_OPTIONS.items():
+        for name in names:
+            value = getattr(model, name)
+            if kind != owner and value != getattr(defaults, name):
+                yield f"{flag(name)} belongs to --rope-scaling-type {owner}. Set that, or drop it."
+            elif value is not None and value <= 0:
+                yield f"{flag(name)} must be above 0, not {value:g}."
+    if model.rope_high_freq_factor <= model.rope_low_freq_factor:
+        yield "--rope-high-freq-factor must be above --rope-low-freq-factor."
+    if model.rope_beta_fast < model.rope_beta_slow:
+        yield "--rope-beta-fast must be at least --rope-beta-slow."
 
 
 def batch_faults(batch: BatchConfig) -> Iterator[str]:

@@ -5,6 +5,12 @@ from typing import Literal
 
 from megatron_lite.config.options import option
 
+# The options that only one kind of RoPE scaling reads.
+OWN_ROPE_OPTIONS = {
+    "llama3": ("rope_low_freq_factor", "rope_high_freq_factor"),
+    "yarn": ("rope_beta_fast", "rope_beta_slow", "rope_attention_factor"),
+}
+
 
 @dataclass(frozen=True)
 class ModelConfig:

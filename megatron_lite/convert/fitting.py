@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.checkpoint.source import ModelSource
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.model import OWN_ROPE_OPTIONS, ModelConfig
 from megatron_lite.config.options import flag, flatten
 from megatron_lite.convert.stored import dtype_name
 from megatron_lite.model.tensors import tensor_specs
@@ -19,22 +19,12 @@ if TYPE_CHECKING:
 
     from megatron_lite.tokenizer import Tokenizer
 
-ROPE_OPTIONS = {
+ROPE_OPTIONS: dict[str, tuple[str, ...]] = {
     "none": (),
     "linear": ("rope_scaling_factor",),
-    "llama3": (
-        "rope_scaling_factor",
-        "rope_original_max_position_embeddings",
-        "rope_low_freq_factor",
-        "rope_high_freq_factor",
-    ),
-    "yarn": (
-        "rope_scaling_factor",
-        "rope_original_max_position_embeddings",
-        "rope_beta_fast",
-        "rope_beta_slow",
-        "rope_attention_factor",
-    ),
+} | {
+    kind: ("rope_scaling_factor", "rope_original_max_position_embeddings", *own)
+    for kind, own in OWN_ROPE_OPTIONS.items()
 }
 
 

@@ -30,7 +30,8 @@ def arithmetic_dtype(dtype: torch.dtype, device_type: str) -> torch.dtype:
     return torch.float32 if widen else dtype
 
 
-# An operator, so that neither the compiler nor recomputation keeps the fp32 copies.
+# An operator, so that neither the compiler nor recomputation keeps the fp32 copies for the
+# backward pass. There the casts are plain, and the compiler fuses them into their neighbours.
 @torch.library.custom_op("megatron_lite::widened_mm", mutates_args=())
 def widened_mm(left: Tensor, right: Tensor) -> Tensor:
     return (left.float() @ right.float()).to(left.dtype)
@@ -39,12 +40,6 @@ def widened_mm(left: Tensor, right: Tensor) -> Tensor:
 @widened_mm.register_fake
 def _(left: Tensor, right: Tensor) -> Tensor:
     return left.new_empty(left.shape[0], right.shape[1])
-
-
-def _mm(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    if arithmetic_dtype(left.dtype, left.device.type) == left.dtype:
-        return left @ right if bias is None else torch.addmm(bias, left, right)
-    return widened_mm(left, right) if bias is None else widened_mm(left, right) + bias
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -63,15 +58,19 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(rows, weight)
-        return _mm(rows, weight.T, bias)
+        if arithmetic_dtype(rows.dtype, rows.device.type) == rows.dtype:
+            return rows @ weight.T if bias is None else torch.addmm(bias, rows, weight.T)
+        product = widened_mm(rows, weight.T)
+        return product if bias is None else product + bias
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = context.saved_tensors
         for_rows, for_weight, for_bias = context.needs_input_grad
+        wide = gradient.to(arithmetic_dtype(rows.dtype, rows.device.type))
         return (
-            _mm(gradient, weight) if for_rows else None,
-            _mm(gradient.T, rows) if for_weight else None,
+            (wide @ weight.to(wide.dtype)).to(rows.dtype) if for_rows else None,
+            (wide.T @ rows.to(wide.dtype)).to(weight.dtype) if for_weight else None,
             gradient.sum(dim=0) if for_bias else None,
         )
 

@@ -9,7 +9,8 @@ def split_layers(config: ModelConfig, seq_length: int, stages: int) -> list[rang
     """The split whose slowest stage does the least work. The last also runs the output layer."""
     heads = config.num_attention_heads
     attention = 2 * (heads + config.kv_heads) * config.head_size * config.hidden_size
-    scores = heads * config.head_size * seq_length  # two matmuls, each over the causal half
+    # Two matmuls, each over the causal half, in kernels that reach half of the others' rate.
+    scores = 2 * heads * config.head_size * seq_length
     mlp = (3 if config.swiglu else 2) * config.ffn_size * config.hidden_size
     output_in_layers = config.vocab_size * config.hidden_size / (attention + scores + mlp)
 

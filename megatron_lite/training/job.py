@@ -149,6 +149,7 @@ def _train(plan: RunPlan, mesh: Mesh, stop: StopConditions, tracer: PerformanceT
         profiler = stack.enter_context(TorchProfiler(config.logging, mesh.world.rank))
         if mesh.device.type == "cpu":
             devices.tune_host_allocator(keep_freed=config.parallel.zero_stage < 3)
+            devices.calm_gloo_threads()
         reporter = Reporter(plan, engine, tracer, metrics)
         return Loop(plan, engine, reporter, saver, stop, tracer, profiler).run()
 

@@ -11,7 +11,7 @@ from megatron_lite.parallel.stages import split_layers
 def test_no_other_split_has_a_faster_slowest_stage(layers, stages, vocabulary):
     width, length = 64, 32
     config = ModelConfig(layers, width, 4, vocabulary)
-    layer, output = 12 * width**2 + width * length, vocabulary * width
+    layer, output = 12 * width**2 + 2 * width * length, vocabulary * width
 
     def slowest(counts):
         return max(*(count * layer for count in counts), counts[-1] * layer + output)

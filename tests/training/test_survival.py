@@ -87,9 +87,9 @@ def test_overflows_count_as_bad_steps_only_at_the_lowest_loss_scale(
 ):
     faults.allow_fp16(monkeypatch.setattr)
     faults.inject(monkeypatch.setattr, dict.fromkeys(range(1, 11), (0, math.inf)))
-    scaling = {"initial_loss_scale": 64, "min_loss_scale": 12, "hysteresis": 1}
+    scaling = {"initial_loss_scale": 60, "min_loss_scale": 12, "hysteresis": 1}
     assert main(["train", *job(corpus, tmp_path, fp16=True, max_skipped_steps=2, **scaling)]) == 1
-    assert series(tmp_path, "loss_scale") == [32, 16, 12, 12, 12]
+    assert series(tmp_path, "loss_scale") == [30, 15, 12, 12, 12]
     log = capsys.readouterr().err
     assert re.findall(r"Step (\d+) skipped", log) == ["4", "5"]
     assert "2 steps in a row, up to step 5" in log
