@@ -5,7 +5,7 @@
 
 Each side trains the same Llama on the same tokens with fused AdamW, in a process of its own, and
 the first step is not timed. On a CPU without bf16 instructions Trainer is several times faster in
-fp32, so add --precisions bf16 fp32; without AVX-512 its bf16 takes minutes for one micro-batch.
+fp32, so pass --peer-precisions fp32; without AVX-512 its bf16 takes minutes for one micro-batch.
 """
 
 import argparse
@@ -95,6 +95,7 @@ def main() -> None:
         help="whether attention crosses the ends of a sequence's documents",
     )
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["bf16"])
+    parser.add_argument("--peer-precisions", nargs="+", choices=PRECISIONS, default=["bf16"])
     parser.add_argument("--peers", nargs="*", choices=MODES, default=MODES)
     options = parser.parse_args()
     if options.steps < 2:
@@ -104,7 +105,7 @@ def main() -> None:
         folder, jobs = Path(name), {}
         for kind in itertools.product(options.precisions, options.documents):
             jobs[" ".join(["megatron_lite", *kind])] = our_job(options, folder, *kind)
-        for kind in itertools.product(options.precisions, options.documents, options.peers):
+        for kind in itertools.product(options.peer_precisions, options.documents, options.peers):
             jobs[" ".join(["Trainer", *kind])] = peer_job(options, folder, *kind)
         log = folder / "matmul.jsonl"
         matmul = Job([sys.executable, HERE / "matmul_rates.py", log, str(options.steps)], log)

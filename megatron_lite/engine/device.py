@@ -7,7 +7,6 @@ import resource
 import shutil
 import socket
 import sys
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -67,20 +66,6 @@ def share_cores(mesh: Mesh) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         physical = psutil.cpu_count(logical=False) or 1
         torch.set_num_threads(max(1, min(physical, len(cores or range(physical))) // sharing))
-
-
-def calm_gloo_threads() -> None:
-    """Keep gloo's polling threads from interrupting a rank as they wake.
-
-    They would spin on a lock that the interrupted thread holds. With every core in use, that
-    doubles the time of a small all-reduce.
-    """
-    if sys.platform != "linux":
-        return
-    for task in Path("/proc/self/task").iterdir():
-        with suppress(OSError):  # The thread ended, or a sandbox forbids this; only speed is lost.
-            if (task / "comm").read_text().startswith("gloo_tcp_loop"):
-                os.sched_setscheduler(int(task.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def tune_host_allocator(*, keep_freed: bool) -> None:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch.distributed import distributed_c10d
 
+from megatron_lite.engine.gloo import wait_for_idle_workers
 from megatron_lite.parallel.mesh import Axis, Mesh
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.launch import Launch, export_rendezvous
@@ -73,6 +74,7 @@ def _device_index(launch: Launch) -> int:
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+    wait_for_idle_workers()
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from megatron_lite.config.load import TrainRequest
 from megatron_lite.engine import device as devices
 from megatron_lite.engine.distributed import join, temporary_groups
 from megatron_lite.engine.engine import Engine
+from megatron_lite.engine.gloo import calm_polling_threads
 from megatron_lite.parallel.agreement import on_every_rank, on_first_rank
 from megatron_lite.parallel.mesh import Axis, Mesh, build_mesh
 from megatron_lite.runtime.launch import Launch
@@ -149,7 +150,7 @@ def _train(plan: RunPlan, mesh: Mesh, stop: StopConditions, tracer: PerformanceT
         profiler = stack.enter_context(TorchProfiler(config.logging, mesh.world.rank))
         if mesh.device.type == "cpu":
             devices.tune_host_allocator(keep_freed=config.parallel.zero_stage < 3)
-            devices.calm_gloo_threads()
+            calm_polling_threads()
         reporter = Reporter(plan, engine, tracer, metrics)
         return Loop(plan, engine, reporter, saver, stop, tracer, profiler).run()
 

@@ -9,7 +9,7 @@ import pytest
 
 from megatron_lite.runtime.launch import LOOPBACK, free_port
 from tests.launch.waiting import steps_logged, wait_until
-from tests.support import ROOT, finish, job, records, series
+from tests.support import ROOT, finish, job, output_of, records, series, start_ranks
 
 slow = pytest.mark.slow
 
@@ -72,3 +72,10 @@ def test_a_signal_to_the_launcher_saves_the_last_step(launcher, name, corpus, tm
     assert statuses == [0], log.read_text()
     assert (run / f"iter_{records(run)[-1]['iteration']:07}").is_dir()
     assert not (run / "finished").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the priority of single threads")
+def test_ranks_exit_cleanly_however_late_gloos_workers_run(corpus, tmp_path):
+    script, logs = Path(__file__).with_name("late_gloo_workers.py"), tmp_path / "logs"
+    ranks = start_ranks(2, job(corpus, tmp_path / "run", train_iters=2), logs, script)
+    assert finish(ranks) == [0, 0], output_of(logs)
