@@ -1,6 +1,7 @@
 """transformers' Trainer on the benchmark Llama. benchmarks/trainer.py runs it in a process."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -48,6 +49,8 @@ def rows(job: dict) -> list[dict[str, torch.Tensor]]:
 
 
 def main(job: dict) -> None:
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or Trainer would wrap its one rank in DDP
+        os.environ.pop(name, None)
     log = Path(job["log"])
     layers, width, inner, heads, kv_heads = SIZES[job["model"]].values()
     config = LlamaConfig(

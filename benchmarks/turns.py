@@ -64,7 +64,8 @@ def _step_together(started: list[tuple[Job, runs.Ranks]]) -> None:
     while not all(job.has_new_step for job, _ in started):
         for index, (job, ranks) in enumerate(started):
             if not job.has_new_step:
-                spent[index] += _turn(job, ranks, job.seconds[-1] / TURNS_IN_A_STEP)
+                longest = job.seconds[-1] / TURNS_IN_A_STEP if len(started) > 1 else math.inf
+                spent[index] += _turn(job, ranks, longest)
     for (job, _), seconds in zip(started, spent, strict=True):
         job.seconds.append(seconds)
 
