@@ -14,6 +14,8 @@ from megatron_lite.config.buffers import SHORTEST_CHUNK, logits_chunk_bytes
 from megatron_lite.model.matmul import add_product, arithmetic_dtype
 from megatron_lite.parallel.mesh import Axis
 
+BLOCK_ELEMENTS_ON_CPU = 2**22
+
 
 def _log_normalizer(logits: Tensor) -> Tensor:
     return logits.float().logsumexp(dim=1)
@@ -78,6 +80,13 @@ class ChunkedCrossEntropy:
         return self.ranks.sum_(passed).clamp(max=self.vocab_size - 1)
 
 
+def _row_blocks(weight: Tensor) -> list[slice]:
+    """A CPU needs fp32 copies of a 16-bit weight or of its gradient. A block's are small."""
+    is_blocked = weight.is_cpu and weight.dtype != torch.float32
+    rows = max(1, BLOCK_ELEMENTS_ON_CPU // weight.shape[1]) if is_blocked else len(weight)
+    return [slice(first, first + rows) for first in range(0, len(weight), rows)]
+
+
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -91,28 +100,31 @@ class _Loss(torch.autograd.Function):
         for_hidden, for_weight = context.needs_input_grad[:2]
         context.dtype = weight.dtype
         dtype = arithmetic_dtype(weight.dtype, weight.device.type)
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        hidden, blocks = hidden.to(dtype), _row_blocks(weight)
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-        hidden_gradient = torch.empty_like(hidden) if for_hidden else None
+        hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32) if for_hidden else None
         weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if for_weight else None
 
         budget = logits_chunk_bytes(on_cpu=weight.is_cpu)
         length = max(1, budget // dtype.itemsize // len(weight) // SHORTEST_CHUNK) * SHORTEST_CHUNK
-        logits = hidden.new_empty(min(length, len(hidden)), len(weight))
+        buffer = hidden.new_empty(min(length, len(hidden)), len(weight))
         for start in range(0, len(hidden), length):
-            chunk = slice(start, start + length)
+            chunk, logits = slice(start, start + length), buffer[: len(hidden) - start]
+            for rows in blocks:
+                torch.mm(hidden[chunk], weight[rows].to(dtype).T, out=logits[:, rows])
             losses[chunk], gradient = cross_entropy.of_chunk(
-                torch.mm(hidden[chunk], weight.T, out=logits[: len(hidden) - start]),
+                logits,
                 labels[chunk],
                 None if draws is None else draws[chunk],
                 for_hidden or for_weight,
             )
             if gradient is None:
                 continue
-            if hidden_gradient is not None:
-                torch.mm(gradient, weight, out=hidden_gradient[chunk])
-            if weight_gradient is not None:
-                add_product(weight_gradient, gradient.T, hidden[chunk])
+            for rows in blocks:
+                if hidden_gradient is not None:
+                    add_product(hidden_gradient[chunk], gradient[:, rows], weight[rows].to(dtype))
+                if weight_gradient is not None:
+                    add_product(weight_gradient[rows], gradient[:, rows].T, hidden[chunk])
 
         if hidden_gradient is not None:
             cross_entropy.ranks.sum_(hidden_gradient)
@@ -124,5 +136,5 @@ class _Loss(torch.autograd.Function):
     def backward(context: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients = context.gradients
         del context.gradients
-        scaled = [g if g is None else g.float().mul_(scale).to(context.dtype) for g in gradients]
+        scaled = [g if g is None else g.mul_(scale).to(context.dtype) for g in gradients]
         return *scaled, None, None, None

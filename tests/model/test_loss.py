@@ -13,6 +13,7 @@ VOCABULARY, PADDED, WIDTH = 37, 48, 8
 def short_chunks(monkeypatch):
     monkeypatch.setattr(loss, "logits_chunk_bytes", lambda on_cpu: 1)
     monkeypatch.setattr(loss, "SHORTEST_CHUNK", 16)
+    monkeypatch.setattr(loss, "BLOCK_ELEMENTS_ON_CPU", 20 * WIDTH)
     torch.manual_seed(0)
 
 
