@@ -7,6 +7,7 @@ falls on all of them. On a GPU, whose memory they could not share, each runs to 
 import json
 import math
 import signal
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -60,6 +61,8 @@ def take_turns(jobs: Sequence[Job], steps: int) -> None:
 
 def _step_together(started: list[tuple[Job, runs.Ranks]]) -> None:
     """Each job's turn is the same share of its last step, so that they end at about one time."""
+    if len(started) > 1 and any(job.has_new_step for job, _ in started):
+        sys.exit("A job ran out of turn: the shell woke it, as `fg` does. Run the benchmark again.")
     spent = [0.0] * len(started)
     while not all(job.has_new_step for job, _ in started):
         for index, (job, ranks) in enumerate(started):

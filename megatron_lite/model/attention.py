@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron_lite.model import nvidia
 from megatron_lite.model.matmul import arithmetic_dtype
 from megatron_lite.model.micro_batch import Documents
+from megatron_lite.model.widened_attention import widened_attention
 
 WINDOW_BLOCK = 512  # queries that share one band mask
 
@@ -34,10 +35,13 @@ def fused_attention(
     dtype = arithmetic_dtype(query.dtype, query.device.type)
     if nvidia.needs_ungrouped_heads(query, masked=visible is not None):
         key, value = _one_for_each_query(query, key, value)
+    by_head = [part.transpose(1, 2) for part in (query, key, value)]
+    if dtype != query.dtype and visible is None and not dropout:
+        return widened_attention(*by_head)[0].transpose(1, 2)
     attended = F.scaled_dot_product_attention(
-        query.transpose(1, 2).to(dtype),
-        key.transpose(1, 2).to(dtype),
-        value.transpose(1, 2).to(dtype),
+        by_head[0].to(dtype),
+        by_head[1].to(dtype),
+        by_head[2].to(dtype),
         attn_mask=visible,
         dropout_p=dropout,
         is_causal=visible is None,

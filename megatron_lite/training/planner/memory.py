@@ -117,8 +117,6 @@ def _activation_bytes(
         whole += 2 * hidden * (1 if card else width)
     if card is None and model.normalization == "rmsnorm":
         whole += 2 * hidden * (8 - width)  # Its unfused form keeps two fp32 copies.
-    if card is None and width == 2:  # Most CPUs attend in fp32.
-        whole += 4 * (queries + keys)
     if card is None and model.attention_dropout:  # No fused kernel: scores, mask and their product.
         whole += 12 * config.batch.seq_length * model.num_attention_heads / tensor
     products = 3 * hidden + queries + 2 * keys + (2 if model.swiglu else 1) * inner
