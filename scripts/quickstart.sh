@@ -30,7 +30,7 @@ deepspeed --num_gpus 1 --master_port "$port" "$root/pretrain.py" \
     --swiglu --normalization rmsnorm --use-rotary-position-embeddings --disable-bias-linear \
     --hidden-dropout 0 --attention-dropout 0 --seq-length 128 --micro-batch-size 16 \
     --optimizer muon --lr 5e-3 --lr-warmup-iters 20 --adam-beta2 0.95 --train-iters 400 \
-    --log-interval 50 --eval-interval 200 --eval-iters 5 --save run --load run "$@"
+    --log-interval 20 --eval-interval 200 --eval-iters 5 --save run --load run "$@"
 
 step "Convert"
 python "$root/tools/convert_checkpoint.py" --input run --output run-hf --to hf --overwrite

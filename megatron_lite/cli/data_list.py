@@ -69,6 +69,9 @@ def _find_corpora(config: DataListConfig) -> dict[str, dict[Path, int]]:
         folder = Path(word).expanduser()
         prefixes = find_prefixes("**", folder) if folder.is_dir() else []
         if not prefixes:
+            if folder.is_file():
+                problems.add(f"Name folders, not files: {folder.parent} in place of its files.")
+                continue
             state = "holds no .bin and .idx files" if folder.is_dir() else "is not a folder"
             problems.add(f"{word} {state}. Name folders that `preprocess` wrote to.")
             continue

@@ -54,7 +54,9 @@ def run(argv: Sequence[str]) -> None:
     samples = {sample.name: sample for batch in batches for sample in batch}
 
     if any(sample.forgotten for sample in samples.values()):
-        logger.info("The text outgrew the model's context of %d tokens, which slid.", model.context)
+        logger.info(
+            "The model sees at most %d tokens, so it lost sight of the start.", model.context
+        )
     for name, (place, number) in wanted.items():
         sample = samples[name]
         if config.json:

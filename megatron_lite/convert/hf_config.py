@@ -24,9 +24,10 @@ def continued_model_config(
     config = override(stored, **given)
     problems = Problems()
     for name in _reshaping(stored, config, given):
+        setting = "the default" if getattr(stored, name) is None else getattr(stored, name)
         problems.add(
             f"{flag(name)} {given[name]} does not fit the stored weights, whose setting is "
-            f"{getattr(stored, name)}. Leave the flag out."
+            f"{setting}. Leave the flag out."
         )
     with problems.collect():
         config = _fit_context(stored, config, given, seq_length)

@@ -97,7 +97,7 @@ def _count_eod(prefix: Path, index: Index, tokens: np.ndarray) -> np.ndarray:
             f"{prefix} cannot be repaired: with one more token each, its documents do not all "
             "end in the same id. Preprocess it again."
         )
-    logger.info(f"all {len(ends):,} documents now end in id {ends[0]}")
+    logger.info(f"every document that is not empty now ends in id {ends[0]}")
     return lengths
 
 

@@ -241,8 +241,8 @@ def _check(curve: Curve) -> None:
     if warmup >= decay and not curve.is_endless:
         raise UserError(
             f"The warm-up ({warmup:,.0f} samples) must be shorter than the schedule ({decay:,.0f} "
-            "samples). Lower --lr-warmup-iters (or -samples, -tokens, -fraction), or raise "
-            "--lr-decay-iters or the run's length."
+            "samples). Lower --lr-warmup-iters (or -samples, -tokens, -fraction), which a preset "
+            "may have set, or raise --lr-decay-iters or the run's length."
         )
     if curve.lr_decay_style == "WSD" and not 0 < curve.closing_samples <= decay:
         raise UserError(

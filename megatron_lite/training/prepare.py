@@ -136,7 +136,12 @@ def _under_stored_model(request: TrainRequest, start: Start) -> TrainConfig:
         given.pop("vocab_size", None)
     model = override(stored, **given)
     if start.source.native and not (start.continues and model == stored):
-        model = continued_model_config(stored, given, config.batch.seq_length)
+        try:
+            model = continued_model_config(stored, given, config.batch.seq_length)
+        except UserError as error:
+            way_out = " For a new run, choose another --save." if start.is_own else ""
+            origin = f"The stored weights are those of {start.source.description}.{way_out}"
+            raise UserError(f"{error}\n{origin}") from None
     if "num_layers" in given:  # The flags seem to describe the model, so say where they do not.
         _name_inherited_settings(model, config.model, start.source)
     config = dataclasses.replace(config, model=model)

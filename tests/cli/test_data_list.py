@@ -62,6 +62,7 @@ def test_nothing_is_overwritten_unasked():
         (["--shares", "web=1", "my code=1", "--temperature", "2"], "Give one"),
         (["--temperature", "0"], "above 0"),
         (["nowhere"], "nowhere is not a folder"),
+        ([__file__], "Name folders, not files"),
         (["data"], "hold the same files"),
     ],
 )

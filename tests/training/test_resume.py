@@ -111,6 +111,12 @@ def test_what_cannot_work_is_refused_even_when_asked_for(corpus, run, capsys, ch
     assert words in refusal(job(corpus, run, load=run, **change), capsys)
 
 
+def test_another_model_in_a_used_folder_is_told_of_the_folder(corpus, run, capsys):
+    assert main(["train", *job(corpus, run, model=GPT, num_layers=5)]) == 2
+    error = capsys.readouterr().err
+    assert str(run) in error and "choose another --save" in error
+
+
 def test_changes_are_listed_and_a_new_schedule_really_applies(corpus, run, capsys):
     changes = {"lr": 0, "override_opt_param_scheduler": True, "global_batch_size": 4}
     train(job(corpus, run, load=run, **changes))

@@ -161,7 +161,9 @@ def _estimate_rows(facts: dict[str, Any]) -> dict[str, str]:
         verdict = "fits" if facts["fits"] else "DOES NOT FIT"
         memory += f": {verdict} in the {_size(facts['usable_gb'])} usable on {facts['device']}"
     else:
-        memory = f"{_size(facts['gpu_memory_per_rank_gb'])} a rank on a GPU; {memory} on a CPU:"
+        memory = (
+            f"{_size(facts['gpu_memory_per_rank_gb'])} a rank on a GPU; {memory} on a CPU, where:"
+        )
     parts = ", ".join(
         f"{name} {_size(size)}" for name, size in facts["memory_parts_gb"].items() if size
     )
