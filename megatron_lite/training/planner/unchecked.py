@@ -32,8 +32,8 @@ def unchecked_plan(request: TrainRequest, world_size: int) -> str | None:
         facts = {"world_size": world_size, "global_batch_size": batch.global_batch_size}
         return json.dumps({"parameters": None, **facts, "unchecked": unchecked})
     return (
-        f"The flags agree for a world size of {world_size}, with {batch.global_batch_size:,} rows of "
-        f"{batch.seq_length:,} tokens a step.\n{unchecked}"
+        f"The flags agree for a world size of {world_size}, with {batch.global_batch_size:,} "
+        f"rows of {batch.seq_length:,} tokens a step.\n{unchecked}"
     )
 
 
