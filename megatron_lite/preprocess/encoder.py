@@ -65,6 +65,11 @@ class Encoded:
         return Encoded(self.tokens[: lengths.sum()], lengths, self.by_reference)
 
 
+def encode_texts(tokenizer: Tokenizer, texts: list[str]) -> Encoded:
+    """May be called from several threads at once."""
+    return ReferenceEncoder(tokenizer).encode(texts)
+
+
 class ReferenceEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
