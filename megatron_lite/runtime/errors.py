@@ -1,11 +1,18 @@
 """The error for mistakes that a user can fix, and helpers to word it."""
 
 import difflib
+import errno
 import glob
 import importlib.util
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_OS_FIXES = {
+    errno.ENOSPC: "The disk is full: free some space, or write to another disk.",
+    errno.EDQUOT: "Free some space or some files, or write to another disk.",
+    errno.EROFS: "Write to a disk that is not mounted read-only.",
+}
 
 
 class UserError(Exception):
@@ -46,6 +53,28 @@ class SeveralErrors(UserError):
     def __str__(self) -> str:
         bullets = ("  - " + message.replace("\n", "\n    ") for message in self.messages)
         return "\n".join([f"{len(self.messages)} problems:", *bullets])
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    """Such as "1 step" and "2,000 steps". `plural` is for a noun that takes no plain s."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def listed(items: Iterable[object], limit: int = 5) -> str:
+    """Such as "a, b, c", or "a, b, c, d, e and 1,995 more"."""
+    names = [str(item) for item in items]
+    if len(names) <= limit + 1:  # "and 1 more" would be no shorter than the name.
+        return ", ".join(names)
+    return f"{', '.join(names[:limit])} and {len(names) - limit:,} more"
+
+
+def describe_os_error(error: OSError) -> str:
+    """The path and the cause, and the fix where the cause tells it."""
+    if not error.strerror:
+        return str(error)
+    cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    fix = _OS_FIXES.get(error.errno or 0)
+    return f"{cause}. {fix}" if fix else cause
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
