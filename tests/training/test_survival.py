@@ -15,12 +15,12 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from filelock import FileLock
 
 from megatron_lite import main
 from megatron_lite.checkpoint.store import checkpoint_folders, find_checkpoint
 from megatron_lite.model.tensors import WORD_EMBEDDING, tensor_specs
 from megatron_lite.runtime.launch import free_port
+from megatron_lite.runtime.locks import held
 from megatron_lite.training import run_folder
 from tests import faults, support
 from tests.engine.layouts import ON_TWO_RANKS, PIPELINE, TENSOR, assert_same_weights
@@ -133,7 +133,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(corpus, tmp_path, capsys):
 
 def test_two_jobs_cannot_write_one_folder(corpus, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(run_folder, "LOCK_WAIT_SECONDS", 0)
-    with FileLock(tmp_path / ".lock"):
+    with held(tmp_path / ".lock", "the test"):
         assert main(["train", *job(corpus, tmp_path)]) == 2
     assert "Another job is writing" in capsys.readouterr().err
 
