@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # From raw text to a Hugging Face model that writes. Usage: scripts/quickstart.sh [TRAIN FLAGS]
-# Everything goes to runs/quickstart. Running it again goes on from there.
+# Everything goes to runs/quickstart, or to QUICKSTART_DIR. Running it again goes on from there.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/install.sh
 root=$PWD
 export PATH="$root/.venv/bin:$PATH"
-mkdir -p runs/quickstart
-cd runs/quickstart
+folder=${QUICKSTART_DIR:-runs/quickstart}
+mkdir -p "$folder"
+cd "$folder"
 step() { printf '\n== %s\n' "$1"; }
 
 step "Text and a tokenizer"
@@ -37,4 +38,4 @@ python "$root/tools/convert_checkpoint.py" --input run --output run-hf --to hf -
 
 step "A sample"
 megatron-lite generate --model run --prompt "The value of" --temperature 0.7 --max-new-tokens 80
-printf '\nThe run is in runs/quickstart/run, and the Hugging Face model in runs/quickstart/run-hf.\n'
+printf '\nThe run is in %s/run, and the Hugging Face model in %s/run-hf.\n' "$folder" "$folder"
