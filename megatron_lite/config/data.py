@@ -27,6 +27,9 @@ class DataConfig:
     valid_data_path: tuple[str, ...] = option((), "Like --data-path: files for validation.")
     test_data_path: tuple[str, ...] = option((), "Like --data-path: files for the final test.")
     split: str = option(DEFAULT_SPLIT, "Shares of each file for training, validation and test.")
+    accept_changed_data: bool = option(
+        False, "Resume although data has changed. Its epoch restarts, so text may repeat."
+    )
 
     train_data: tuple[str, ...] = option(
         (), "Raw files, globs, folders or a data set id, tokenized on first use."

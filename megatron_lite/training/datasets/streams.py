@@ -1,8 +1,9 @@
 """From a run's flags to its training, validation and test streams."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 from megatron_lite.config.data import DEFAULT_SPLIT, TRAINING_SOURCES, DataConfig
 from megatron_lite.config.options import flag
@@ -34,6 +35,9 @@ class Datasets:
     valid: SampleStream | None
     test: SampleStream | None
     tokenizer: Tokenizer | None  # the one to train and export with: fine-tuning may add to it
+
+    def resume(self, state: dict[str, Any] | None, consumed: int) -> Self:
+        return replace(self, train=self.train.resume(state, consumed))
 
 
 def tokens_needed(config: TrainConfig) -> int | None:
