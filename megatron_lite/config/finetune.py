@@ -18,6 +18,15 @@ class FinetuneConfig:
         "'builtin' (ChatML with tools), a Jinja file, or 'none' to join prompt and response as "
         "they are. Default: the model's own, else builtin.",
     )
+    drop_fields: tuple[str, ...] = option(
+        (), "Fields of rows and messages to leave out on purpose. Unused content is refused."
+    )
+    template_may_drop: tuple[Literal["reasoning", "system", "tool-call-text"], ...] = option(
+        (), "What the chat template may leave out of an example. Otherwise that is refused."
+    )
+    plain_text: bool = option(
+        False, "Read rows as plain text, even if they look like chats. --json-keys implies it."
+    )
     no_packing: bool = option(False, "Make each example a row of its own.")
     lora_rank: int | None = option(None, "Train LoRA adapters of this rank.", minimum=1)
     lora_alpha: float | None = option(

@@ -31,6 +31,7 @@ class ExampleSet:
     trained_tokens: int
     fingerprint: str
     tags: Mapping[str, str] = field(default_factory=dict)  # licence and source, for the model card
+    special_ids: frozenset[int] = frozenset()
 
 
 def pack(sizes: Integers, capacity: int) -> Integers:
@@ -89,6 +90,7 @@ class PackedExamples:
         self._set_of = np.concatenate([np.full(len(s.chosen), i) for i, s in enumerate(sets)])
         self._sequences = np.concatenate([each.chosen for each in sets])
         self._sizes = np.concatenate([each.sizes for each in sets])
+        self._lengths = self._sizes + encoder_decoder  # Its two halves take every token.
         identity = [[each.fingerprint for each in sets], seq_length, seed, self._packing]
         self._fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
@@ -108,6 +110,22 @@ class PackedExamples:
             for key, plural in [("id", "datasets"), ("license", "licenses"), ("source", "sources")]
         }
         return {key: values for key, values in found.items() if values}
+
+    @property
+    def special_ids(self) -> frozenset[int]:
+        """The added and control tokens that the examples hold."""
+        return frozenset().union(*(each.special_ids for each in self._sets))
+
+    @property
+    def token_work(self) -> tuple[float, float]:
+        """For FLOPs: the length of the average token's example, and the share that is trained."""
+        total = self._sizes.sum()
+        trained = sum(each.trained_tokens for each in self._sets)
+        return float(np.square(self._sizes).sum() / total), float(trained / total)
+
+    def token_count(self, samples: range) -> int:
+        """The tokens of these rows, without padding. Any rank can count those of all ranks."""
+        return sum(int(self._lengths[self._examples_of(sample)].sum()) for sample in samples)
 
     def batch(self, samples: range) -> Batch:
         rows = [self._examples_of(sample) for sample in samples]

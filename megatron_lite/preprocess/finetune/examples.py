@@ -18,7 +18,7 @@ from megatron_lite.preprocess.finetune.rows import (
     read_conversation,
 )
 from megatron_lite.preprocess.finetune.template import ChatTemplate
-from megatron_lite.preprocess.finetune.template_choice import choose_templates
+from megatron_lite.preprocess.finetune.template_choice import choose_templates, stop_ids
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import digest
@@ -40,10 +40,18 @@ class Example:
 
 
 class ExampleMaker:
-    """Renders and tokenizes rows. `tokenizer` is the one given, with any template we installed."""
+    """Renders and tokenizes rows. `tokenizer` is the one given, with any template we installed.
+
+    With `add_end_token`, an end-of-turn marker that is no token becomes one, for training.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, config: FinetuneConfig, *, encoder_decoder: bool = False
+        self,
+        tokenizer: Tokenizer,
+        config: FinetuneConfig,
+        *,
+        encoder_decoder: bool = False,
+        add_end_token: bool = False,
     ) -> None:
         self._marker = config.response_template
         self._encoder_decoder = encoder_decoder
@@ -55,16 +63,19 @@ class ExampleMaker:
             raise UserError("--response-template is for plain text: leave --chat-template out.")
         self._templates: dict[str, ChatTemplate] = {}
         if not (self._marker or encoder_decoder):
-            tokenizer, self._templates = choose_templates(tokenizer, config.chat_template)
+            tokenizer, self._templates = choose_templates(
+                tokenizer, config.chat_template, add_end_token=add_end_token
+            )
         self.tokenizer = tokenizer
 
         framing = [token for template in self._templates.values() for token in template.framing]
         self.encoder = ControlledEncoder(tokenizer.hf_form()[0], framing)
         self._bos = self.encoder.spelling(tokenizer.bos_id) if tokenizer.adds_bos else ""
         self._eos = self.encoder.spelling(tokenizer.eod_id)
-        closers = [token for template in self._templates.values() for token in template.closers]
-        known = self.encoder.control_ids
-        self.end_of_turn_ids = {tokenizer.eod_id, *(known[t] for t in closers if t in known)}
+        self.end_of_turn_ids = set(stop_ids(tokenizer, self._templates))
+        # A template that the model was not tuned with may end turns with text that is no token.
+        ends = {end for template in self._templates.values() for end in template.turn_ends}
+        self.end_of_turn_texts = tuple(sorted(ends - self.encoder.control_ids.keys()))
         # All that the tokens depend on, beside the rows.
         templates = [template.source for template in self._templates.values()]
         self.settings = [tokenizer.identity, self._marker, encoder_decoder, templates]

@@ -14,6 +14,7 @@ CHAT_KEYS = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("prompt", "instruction", "question", "input")
 RESPONSE_KEYS = ("response", "completion", "output", "answer")
 SYSTEM_KEYS = ("system", "system_prompt")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
@@ -171,7 +172,7 @@ def _message(raw: Message) -> Message:
 
     message: Message = {"role": role, "content": as_text(content, "content")}
     message |= {key: raw[key] for key in ("name", "tool_call_id") if raw.get(key)}
-    if reasoning := _first_key(raw, ("reasoning_content", "thinking", "reasoning")):
+    if reasoning := _first_key(raw, REASONING_KEYS):
         message["reasoning_content"] = as_text(raw[reasoning], reasoning)
     if tool_calls := [_tool_call(call) for call in _objects(calls, "tool_calls")]:
         message["tool_calls"] = tool_calls

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron_lite.preprocess.finetune.encoding import NONCE, Piece, any_of
-from megatron_lite.preprocess.finetune.rows import Conversation, Message
+from megatron_lite.preprocess.finetune.rows import REASONING_KEYS, Conversation, Message
 from megatron_lite.runtime.errors import UserError
 
 Marks = dict[tuple[int, int], int]  # (message, part) -> where its mark ends in the text
@@ -37,6 +37,7 @@ class ChatTemplate:
         self._variables = dict(variables)
         self._token = re.compile(any_of(added_tokens) + r"|<[^<>\s]+>")
         self._null_content = self._string_arguments = False
+        self._reasoning_key = REASONING_KEYS[0]
 
         roles = ["user", "assistant", "user", "assistant"]
         probe = self._render([{"role": r, "content": _mark(i)} for i, r in enumerate(roles)], [])
@@ -48,8 +49,12 @@ class ChatTemplate:
         closers = [found[0] for gap in (gaps[-1], gaps[-3]) if (found := self._token.search(gap))]
         self.end_of_turn = closers[0] if closers else self._variables.get("eos_token", "")
         self._closer = re.compile(any_of(closers))
-        self.closers = closers + self._fit_tool_calls()
-        self._call_closer = re.compile(any_of(self.closers))
+        call_closers = self._fit_tool_calls()
+        self._call_closer = re.compile(any_of(closers + call_closers))
+        # gpt-oss ends its reasoning with the token that also ends earlier turns.
+        after_reasoning = self._fit_reasoning()
+        self.turn_ends = closers[:1] + [t for t in closers[1:] if t not in after_reasoning]
+        self.stop_tokens = self.turn_ends + call_closers
 
     def pieces(self, conversation: Conversation, notes: Counter[str]) -> list[Piece]:
         """The rendered conversation, split where the loss starts and stops."""
@@ -144,6 +149,20 @@ class ChatTemplate:
         self._null_content = self._string_arguments = False
         return []
 
+    def _fit_reasoning(self) -> str:
+        """Find the key under which the template reads reasoning, and what it puts after that."""
+        chat = [
+            {"role": "user", "content": "Why?"},
+            {"role": "assistant", "content": _mark(1), "reasoning_content": _mark(1, 1)},
+        ]
+        for key in REASONING_KEYS:
+            self._reasoning_key = key
+            with contextlib.suppress(UserError):
+                if tail := self._render(chat, []).partition(_mark(1, 1))[2]:
+                    return tail.partition(_mark(1))[0]
+        self._reasoning_key = REASONING_KEYS[0]
+        return ""
+
     def _render(self, messages: list[Message], tools: list[Any], *, prompt: bool = False) -> str:
         # This is what apply_chat_template calls. It renders in Jinja's sandbox.
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -162,6 +181,8 @@ class ChatTemplate:
         return str(rendered[0])
 
     def _in_accepted_form(self, message: Message) -> Message:
+        if "reasoning_content" in message:
+            message = message | {self._reasoning_key: message["reasoning_content"]}
         if "tool_calls" not in message:
             return message
         if self._null_content and not message["content"]:

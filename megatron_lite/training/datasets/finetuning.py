@@ -40,7 +40,7 @@ def is_finetuning_data(config: TrainConfig) -> bool:
         return False
     if finetuning.response_template is not None:
         return True
-    names_text = data.json_keys != DataConfig.json_keys
+    names_text = finetuning.plain_text or data.json_keys != DataConfig.json_keys
     kinds = {not names_text and _holds_examples(name, data): name for name in data.train_data}
     if len(kinds) > 1:
         raise UserError(
