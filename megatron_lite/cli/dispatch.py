@@ -1,13 +1,14 @@
 """Find the command, run it, and report how it ended."""
 
 import importlib
+import io
 import logging
 import os
 import sys
 from collections.abc import Sequence
 
 from megatron_lite.cli.failures import EXPECTED_ERRORS, SYSTEM_FAULT, message_of, status_of
-from megatron_lite.runtime.errors import UserError, suggest
+from megatron_lite.runtime.errors import UserError, printable, suggest
 
 # Each is the module of that name in this package, with a function run(argv).
 COMMANDS = {
@@ -28,7 +29,7 @@ COMMANDS = {
 class _LevelPrefix(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        return prefix + super().format(record)
+        return prefix + printable(super().format(record), keep="\n\t")
 
 
 class _CurrentStderr(logging.Handler):
@@ -46,6 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if words and words[0].startswith("--local_rank="):  # The deepspeed launcher puts it first.
         words = [*words[1:2], words[0], *words[2:]]
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Its encoding may be ASCII, or a name not UTF-8.
+            stream.reconfigure(errors="backslashreplace")
     _log_to_stderr()
     try:
         _dispatch(words)

@@ -5,11 +5,11 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, naming
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -35,19 +35,20 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     """A binary file that replaces `path` when the block ends without an error."""
     scratch = _scratch_beside(path)
     try:
-        with scratch.open("wb") as file:
+        with naming(path), scratch.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         scratch.replace(path)
         sync(path.parent)
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):  # A read-only disk would hide the first error behind this one.
+            scratch.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="surrogateescape"))  # A path keeps its own bytes.
 
 
 def write_json(path: Path, value: Any) -> None:

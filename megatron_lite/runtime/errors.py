@@ -4,6 +4,8 @@ import difflib
 import errno
 import glob
 import importlib.util
+import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +14,13 @@ _OS_FIXES = {
     errno.ENOSPC: "The disk is full: free some space, or write to another disk.",
     errno.EDQUOT: "Free some space or some files, or write to another disk.",
     errno.EROFS: "Write to a disk that is not mounted read-only.",
+    errno.EFBIG: "Raise the limit on file size (ulimit -f), or write to another disk.",
 }
+_MOST_PROBLEMS = 20
+# Control characters, marks that reorder or break a line, and what neither UTF-8 nor XML can hold.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
 
 
 class UserError(Exception):
@@ -24,9 +32,11 @@ class Problems:
 
     def __init__(self) -> None:
         self.messages: list[str] = []
+        self._seen: set[str] = set()
 
     def add(self, message: str) -> None:
-        if message not in self.messages:
+        if message not in self._seen:
+            self._seen.add(message)
             self.messages.append(message)
 
     @contextmanager
@@ -51,8 +61,10 @@ class SeveralErrors(UserError):
         self.messages = list(messages)
 
     def __str__(self) -> str:
-        bullets = ("  - " + message.replace("\n", "\n    ") for message in self.messages)
-        return "\n".join([f"{len(self.messages)} problems:", *bullets])
+        bullets = ["  - " + message.replace("\n", "\n    ") for message in self.messages]
+        if len(bullets) > _MOST_PROBLEMS + 1:
+            bullets[_MOST_PROBLEMS:] = [f"  and {len(bullets) - _MOST_PROBLEMS:,} more"]
+        return "\n".join([f"{len(self.messages):,} problems:", *bullets])
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
@@ -77,10 +89,51 @@ def describe_os_error(error: OSError) -> str:
     return f"{cause}. {fix}" if fix else cause
 
 
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Give a full or read-only disk the path of the output, which a failed write does not carry."""
+    try:
+        yield
+    except Exception as error:
+        # Libraries written in Rust, such as safetensors, pass on only the system's text.
+        in_text = re.search(r"\(os error (\d+)\)", str(error))
+        code = int(in_text[1]) if in_text else getattr(error, "errno", None)
+        if code not in _OS_FIXES:
+            raise
+        raise OSError(code, os.strerror(code), str(path)) from None
+
+
+def printable(text: object, *, keep: str = "") -> str:
+    """With control characters, and bytes that are not UTF-8, spelled out: \\x1b, \\n, \\xe9."""
+
+    def spelled(match: re.Match[str]) -> str:
+        character = match[0]
+        if "\udc80" <= character <= "\udcff":  # Python's stand-in for a byte of a file's name
+            return f"\\x{ord(character) - 0xDC00:02x}"
+        return character if character in keep else character.encode("unicode_escape").decode()
+
+    return _UNPRINTABLE.sub(spelled, str(text))
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence (with its leading space) that offers the nearest known name, or nothing."""
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.6)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    """A sentence (with its leading space) that offers the nearest related name, or nothing."""
+    nearest = difflib.get_close_matches(name, list(known), n=10, cutoff=0.6)
+    related = [other for other in nearest if _is_related(name, other)]
+    return f" Did you mean {related[0]}?" if related else ""
+
+
+def _is_related(typed: str, known: str) -> bool:
+    """A slip of a key or two, or the same words with some left out or one added at the end."""
+    typed_words, known_words = (re.findall(r"[^\W_]+", name.lower()) for name in (typed, known))
+    if set(typed_words) <= set(known_words) or typed_words[:-1] == known_words:
+        return True
+    typed, known = "".join(typed_words), "".join(known_words)
+    if len(typed) >= 4 and known.startswith(typed):
+        return True
+    blocks = difflib.SequenceMatcher(None, typed, known).get_matching_blocks()
+    alike = sum(block.size for block in blocks)
+    slips = max(len(typed), len(known)) - alike
+    return slips < alike and slips <= (1 if len(known) < 10 else 2)
 
 
 def suggest_path(path: Path) -> str:
