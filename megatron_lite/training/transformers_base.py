@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -108,6 +109,7 @@ class TransformersBase(ModelSource):
         tokenizer: Tokenizer | None,
         dtype: "torch.dtype",
         device: "torch.device",
+        special_ids: Collection[int] = (),
     ) -> "TransformersModel":
         import torch
 

@@ -66,7 +66,11 @@ def _holds_examples(name: str, data: DataConfig) -> bool:
 
 
 def open_finetuning_data(
-    config: TrainConfig, tokenizer: Tokenizer, *, encoder_decoder: bool = False
+    config: TrainConfig,
+    tokenizer: Tokenizer,
+    *,
+    encoder_decoder: bool = False,
+    position: dict[str, Any] | None = None,
 ) -> tuple[SampleStream, SampleStream | None, Tokenizer]:
     """Training, validation, and the tokenizer with whatever the chat template added to it."""
     data, batch = config.data, config.batch
