@@ -1,7 +1,12 @@
 """Causal attention, within documents and windows, with no sequence-by-sequence mask.
 
-Queries are [batch, seq, heads, head_size]; keys and values may have fewer heads.
+Queries are [batch, seq, heads, head_size]; keys and values may have fewer heads. Every path stays
+inside a compiled layer's graph, and no graph depends on the lengths of the documents.
 """
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,17 +20,28 @@ from megatron_lite.model.widened_attention import widened_attention
 WINDOW_BLOCK = 512  # queries that share one band mask
 
 
+class Dropout(NamedTuple):
+    rate: float
+    seed: Tensor  # [1], on the host; drawn outside the layer, so that recomputation gets the same
+    # Tensor-parallel ranks share a random stream, but their heads need masks of their own.
+    tensor_rank: int | None = None
+
+
 def causal_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     documents: Documents | None,
     window: int | None,
-    dropout: float,
+    dropout: Dropout | None = None,
 ) -> Tensor:
-    if documents is None and (window is None or window >= query.shape[1]):
-        return fused_attention(query, key, value, None, dropout)
-    return _attention_in_pieces(query, key, value, documents, window, dropout)
+    rate, seed, tensor_rank = dropout or (0.0, None, None)
+    if documents is None and (window is None or window >= query.shape[1]) and tensor_rank is None:
+        return fused_attention(query, key, value, None, rate)
+    if not rate and nvidia.has_variable_length_kernel(query):
+        return nvidia.variable_length_attention(query, key, value, documents, window)
+    bounds = None if documents is None else documents.host_bounds
+    return _attention_in_pieces(query, key, value, bounds, seed, window, rate, tensor_rank or 0)
 
 
 def fused_attention(
@@ -56,25 +72,80 @@ def visible_keys(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
     return distance >= 0 if window is None else (distance >= 0) & (distance < window)
 
 
-@torch.compiler.disable  # The lengths differ in every batch, and each set would be compiled.
-def _attention_in_pieces(
+def _piece_by_piece(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    documents: Documents | None,
+    bounds: Tensor | None,
+    seed: Tensor | None,
     window: int | None,
     dropout: float,
+    tensor_rank: int,
 ) -> Tensor:
-    if not dropout and nvidia.has_variable_length_kernel(query):
-        key, value = _one_for_each_query(query, key, value)
-        return nvidia.variable_length_attention(query, key, value, documents, window)
-    if documents is None:
-        return _windowed_attention(query, key, value, window, dropout)
-    pieces = (part.flatten(0, 1)[None].split(documents.lengths, 1) for part in (query, key, value))
-    attended = [
-        _windowed_attention(q, k, v, window, dropout) for q, k, v in zip(*pieces, strict=True)
-    ]
-    return torch.cat(attended, dim=1).view(query.shape)
+    """One call of the fused kernel for each document, or for each block of a window."""
+    dtype = arithmetic_dtype(query.dtype, query.device.type)
+    parts = [part.to(dtype) for part in (query, key, value)]
+    pieces = [[part] for part in parts]
+    if bounds is not None:
+        pieces = [[*part.flatten(0, 1)[None].split(bounds.diff().tolist(), 1)] for part in parts]
+    with _seeded(seed, tensor_rank, query.device), nvidia.cudnn_attention(allowed=False):
+        attended = [
+            _windowed_attention(q, k, v, window, dropout) for q, k, v in zip(*pieces, strict=True)
+        ]
+    return torch.cat(attended, dim=1).to(query.dtype).contiguous().view(query.shape)
+
+
+# As operators these two are opaque to the compiler, which would compile each set of lengths.
+_attention_in_pieces = torch.library.custom_op(
+    "megatron_lite::attention_in_pieces", _piece_by_piece, mutates_args=()
+)
+
+
+@torch.library.custom_op("megatron_lite::attention_in_pieces_backward", mutates_args=())
+def _gradients_in_pieces(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: Tensor | None,
+    seed: Tensor | None,
+    window: int | None,
+    dropout: float,
+    tensor_rank: int,
+) -> list[Tensor]:
+    """It repeats the forward pass, since what each kernel would save has no fixed shape."""
+    _, pull_back, *_ = torch.func.vjp(
+        lambda q, k, v: _piece_by_piece(q, k, v, bounds, seed, window, dropout, tensor_rank),
+        *(query, key, value),
+    )
+    return [part.contiguous() for part in pull_back(gradient.contiguous())]
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.settings = inputs[5:]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients_in_pieces(gradient, *ctx.saved_tensors, *ctx.settings), *[None] * 5
+
+
+_attention_in_pieces.register_autograd(_backward, setup_context=_save_inputs)
+_attention_in_pieces.register_fake(lambda query, *_: query.new_empty(query.shape))
+_gradients_in_pieces.register_fake(lambda _, *inputs: [t.new_empty(t.shape) for t in inputs[:3]])
+
+
+@contextmanager
+def _seeded(seed: Tensor | None, offset: int, device: torch.device) -> Iterator[None]:
+    """Draw from this seed in the block, and leave the device's own stream where it was."""
+    if seed is None:
+        yield
+        return
+    on_host = device.type == "cpu"
+    with torch.random.fork_rng([] if on_host else [device], device_type=device.type):
+        seeder: Any = torch.default_generator if on_host else torch.get_device_module(device)
+        seeder.manual_seed(int(seed) + offset)
+        yield
 
 
 def _windowed_attention(

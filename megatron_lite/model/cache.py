@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite.model.attention import fused_attention, visible_keys
+from megatron_lite.model.nvidia import cudnn_attention
 
 
 class KeyValueCache:
@@ -33,7 +34,8 @@ class KeyValueCache:
         # Filler sees itself, since a query that sees nothing would give NaN.
         real = (keys >= self.padding[:, None, None]) | (keys == queries[:, None])
         visible = visible_keys(queries, keys, window) & real  # [batch, queries, keys]
-        return fused_attention(query, key, value, visible[:, None])
+        with cudnn_attention(allowed=False):
+            return fused_attention(query, key, value, visible[:, None])
 
     def keep(self, rows: Tensor | Sequence[int]) -> None:
         """Drop the other rows."""

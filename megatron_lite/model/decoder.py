@@ -77,8 +77,10 @@ class Decoder(TrainableModel):
         rotation = None
         if self.config.use_rotary_position_embeddings:
             rotation = rotation_at(self.config, positions)
+        drops_attention = self.training and self.config.attention_dropout > 0
         for layer in self.layers.values():
-            hidden = layer(hidden, rotation, documents, cache)
+            seed = torch.randint(2**62, (1,), device="cpu") if drops_attention else None
+            hidden = layer(hidden, rotation, documents, cache, seed)
         return hidden
 
     def loss(self, hidden: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:

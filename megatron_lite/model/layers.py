@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.model.attention import causal_attention
+from megatron_lite.model.attention import Dropout, causal_attention
 from megatron_lite.model.cache import KeyValueCache
 from megatron_lite.model.loss import ChunkedCrossEntropy
 from megatron_lite.model.matmul import Linear, project
@@ -37,6 +37,7 @@ class Attention(nn.Module):
         super().__init__()
         self.head_size, self.window = config.head_size, window
         self.dropout = config.attention_dropout
+        self.tensor_rank: int | None = None
         width = config.hidden_size
         queries = config.num_attention_heads * config.head_size
         keys = config.kv_heads * config.head_size
@@ -53,6 +54,7 @@ class Attention(nn.Module):
         rotation: Rotation | None,
         documents: Documents | None,
         cache: KeyValueCache | None,
+        seed: Tensor | None,
     ) -> Tensor:
         heads = (-1, self.head_size)  # [batch, seq, heads, head_size]
         query = self.query(hidden).unflatten(-1, heads)
@@ -63,16 +65,11 @@ class Attention(nn.Module):
         if rotation is not None:
             query, key = rotate(query, rotation), rotate(key, rotation)
         if cache is None:
-            attended = self.attend(query, key, value, documents)
+            dropout = None if seed is None else Dropout(self.dropout, seed, self.tensor_rank)
+            attended = causal_attention(query, key, value, documents, self.window, dropout)
         else:
             attended = cache.attend(self, query, key, value, self.window)
         return self.output(attended.flatten(2))
-
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, documents: Documents | None
-    ) -> Tensor:
-        dropout = self.dropout if self.training else 0.0
-        return causal_attention(query, key, value, documents, self.window, dropout)
 
 
 def _tanh_gelu(inputs: Tensor) -> Tensor:
@@ -115,8 +112,9 @@ class Layer(nn.Module):
         rotation: Rotation | None,
         documents: Documents | None = None,
         cache: KeyValueCache | None = None,
+        seed: Tensor | None = None,  # of attention's dropout, where that is on
     ) -> Tensor:
-        attended = self.attention(self.attention_norm(hidden), rotation, documents, cache)
+        attended = self.attention(self.attention_norm(hidden), rotation, documents, cache, seed)
         hidden = hidden + self.dropout(attended)
         return hidden + self.dropout(self.mlp(self.mlp_norm(hidden)))
 

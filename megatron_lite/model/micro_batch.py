@@ -10,12 +10,16 @@ from torch import Tensor
 from megatron_lite.data.batch import IGNORED, Batch
 
 
-@dataclass(frozen=True)
+@dataclass  # Not frozen: torch 2.11 would guard on its values, and compile each batch anew.
 class Documents:
     """The stretches that attention stays within, with the rows laid end to end."""
 
-    lengths: tuple[int, ...]  # on the host, so that reading them never waits for the device
-    bounds: Tensor  # [len(lengths) + 1], int32
+    bounds: Tensor  # [documents + 1], int32
+    host_bounds: Tensor  # the same on the host, so that reading them never waits for the device
+
+    @property
+    def lengths(self) -> list[int]:
+        return self.host_bounds.diff().tolist()
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,9 @@ def micro_batch(
     if batch.documents is not None:
         starts = np.diff(batch.documents[rows], axis=1, prepend=-(2**62)) != 0
         bounds = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
-        documents = Documents(tuple(np.diff(bounds).tolist()), send(bounds))
+        documents = Documents(send(bounds), torch.from_numpy(bounds))
+        for tensor in (documents.bounds, documents.host_bounds):  # One graph for any count.
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return MicroBatch(
         tokens=send(batch.tokens[rows]),
         labels=send(labels[counted]),

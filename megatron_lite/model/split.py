@@ -2,17 +2,15 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.layers import Attention, FeedForward, Norm, Table
 from megatron_lite.model.matmul import Linear, project
-from megatron_lite.model.micro_batch import Documents
 from megatron_lite.model.tensors import VOCABULARY_TENSORS
 from megatron_lite.parallel.mesh import Axis
-from megatron_lite.parallel.tensor import fan_in, fan_out, own_random_stream
+from megatron_lite.parallel.tensor import fan_in, fan_out
 
 
 def split_across(model: Decoder, ranks: Axis) -> None:
@@ -35,6 +33,7 @@ def split_across(model: Decoder, ranks: Axis) -> None:
     for module in model.modules():
         if isinstance(module, Attention):
             _become(module, _SplitAttention, ranks)
+            module.tensor_rank = ranks.rank
             _become(module.output, _SummedLinear, ranks)
             for norm in filter(None, (module.query_norm, module.key_norm)):
                 _become(norm, _NormOfOwnHeads, ranks)
@@ -76,18 +75,6 @@ class _SplitFeedForward(_Split, FeedForward):
 class _SplitAttention(_Split, Attention):
     def forward(self, hidden: Tensor, *context: Any) -> Tensor:  # type: ignore[override]
         return super().forward(fan_out(hidden, self.group), *context)
-
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, documents: Documents | None
-    ) -> Tensor:
-        if self.training and self.dropout:
-            return self._attend_with_own_dropout(query, key, value, documents)
-        return super().attend(query, key, value, documents)
-
-    @torch.compiler.disable
-    def _attend_with_own_dropout(self, query: Tensor, *rest: Any) -> Tensor:
-        with own_random_stream(self.rank, query.device):
-            return super().attend(query, *rest)
 
 
 class _NormOfOwnHeads(_Split, Norm):

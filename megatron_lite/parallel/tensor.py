@@ -1,7 +1,5 @@
 """Tensor parallelism's two operations, and the cutting and joining of weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -45,17 +43,6 @@ def fan_out(tensor: Tensor, group_name: str) -> Tensor:
 def fan_in(partial: Tensor, group_name: str) -> Tensor:
     """The sum of the ranks' partial results."""
     return _SumValue.apply(partial, group_name)
-
-
-@contextmanager
-def own_random_stream(rank: int, device: torch.device) -> Iterator[None]:
-    """Draw differently on each rank here, and leave the stream that they share in step."""
-    seed = int(torch.randint(2**62, (), device="cpu")) + rank
-    on_host = device.type == "cpu"
-    with torch.random.fork_rng([] if on_host else [device], device_type=device.type):
-        seeder: Any = torch.default_generator if on_host else torch.get_device_module(device)
-        seeder.manual_seed(seed)
-        yield
 
 
 def own_piece(whole: Tensor, split_axis: int | None, piece_shape: torch.Size, rank: int) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 
 from megatron_lite.data.batch import Batch
 from megatron_lite.model import attention, matmul
+from megatron_lite.model.cache import KeyValueCache
 from megatron_lite.model.micro_batch import micro_batch
 
 DOCUMENTS = np.array([[0] * 5 + [1] * 1 + [2] * 14, [2] * 11 + [3] * 9])
@@ -28,7 +29,7 @@ def check_attention(device, dtype, packed, window, tolerance):
     batch = Batch(DOCUMENTS, DOCUMENTS, np.zeros(2), documents=DOCUMENTS if packed else None)
     documents = micro_batch(batch, slice(None), device).documents
 
-    ours = attention.causal_attention(*parts, documents, window, 0.0).float()
+    ours = attention.causal_attention(*parts, documents, window).float()
     numbers = torch.tensor(DOCUMENTS * packed, device=device)
     expected = by_the_formula(*(part.float() for part in parts), numbers, window)
     close = {"atol": tolerance, "rtol": tolerance}
@@ -52,26 +53,46 @@ def test_a_cpu_without_16_bit_instructions_attends_in_fp32_and_keeps_16_bits(pac
     kept = []
     heads = torch.randn(2, 20, 4, 16).bfloat16().requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
-        attention.causal_attention(heads, heads, heads, None, None, 0.0)
+        attention.causal_attention(heads, heads, heads, None, None)
     assert [tensor.dtype for tensor in kept if tensor.ndim == 4] == [torch.bfloat16] * 4
 
 
-@pytest.mark.parametrize("window", [None, 6])
-@pytest.mark.parametrize("packed", [False, True])
-def test_the_variable_length_kernel_takes_our_call_in_both_passes(packed, window, monkeypatch):
-    """Without a card only shapes can be checked, on meta tensors."""
-    monkeypatch.setattr(attention.nvidia, "has_variable_length_kernel", lambda _: True)
-    sizes = [(2, 20, heads, 16) for heads in (4, 2, 2)]
-    parts = [torch.empty(s, device="meta", dtype=torch.bfloat16, requires_grad=True) for s in sizes]
+def dropped(seed, tensor_rank=None, packed=True):
+    """Attention's weights [queries, keys] after dropout, and the values' gradient."""
+    query = torch.zeros(2, 20, 1, 20)
+    value = torch.eye(20)[None, :, None].repeat(2, 1, 1, 1).requires_grad_()
     batch = Batch(DOCUMENTS, DOCUMENTS, np.zeros(2), documents=DOCUMENTS if packed else None)
-    documents = micro_batch(batch, slice(None), torch.device("meta")).documents
-    attended = attention.causal_attention(*parts, documents, window, 0.0)
-    assert [gradient.shape for gradient in torch.autograd.grad(attended.sum(), parts)] == sizes
+    documents = micro_batch(batch, slice(None), torch.device("cpu")).documents
+    dropout = attention.Dropout(0.5, torch.tensor([seed]), tensor_rank)
+    weights = attention.causal_attention(query, query, value, documents, None, dropout)
+    return weights[:, :, 0], torch.autograd.grad(weights.sum(), value)[0][:, :, 0, 0]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("window", [None, 6])
-@pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 3e-2)])
-def test_the_accelerators_kernels_do_the_same(packed, window, dtype, tolerance):
-    check_attention(torch.accelerator.current_accelerator(), dtype, packed, window, tolerance)
+@pytest.mark.parametrize(("packed", "tensor_rank"), [(True, None), (False, 0)])
+def test_dropout_has_one_mask_in_both_passes_and_another_on_each_tensor_rank(packed, tensor_rank):
+    stream = torch.get_rng_state()
+    weights, gradient = dropped(1, tensor_rank, packed)
+    assert torch.equal(torch.get_rng_state(), stream)
+    torch.testing.assert_close(gradient, weights.sum(dim=1))
+    assert weights.sum(dim=2).mean().item() == pytest.approx(1, abs=0.2)
+    assert torch.equal(dropped(1, tensor_rank, packed)[0], weights)
+    assert not torch.equal(dropped(7, tensor_rank, packed)[0], weights)
+    assert not torch.equal(dropped(1, 1, packed)[0], weights)
+
+
+def test_cudnn_never_gets_a_mask_or_the_length_of_a_document(monkeypatch):
+    allowed, kernel = [], attention.F.scaled_dot_product_attention
+
+    def watched(*arguments, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return kernel(*arguments, **options)
+
+    monkeypatch.setattr(attention.F, "scaled_dot_product_attention", watched)
+    check_attention(torch.device("cpu"), torch.float32, True, None, 1e-5)
+    check_attention(torch.device("cpu"), torch.float32, False, 6, 1e-5)
+    cache, heads = KeyValueCache(torch.zeros(2)), torch.zeros(2, 20, 4, 16)
+    cache.advance(20)
+    cache.attend(None, heads, heads, heads, None)
+    assert allowed and not any(allowed)
+    check_attention(torch.device("cpu"), torch.float32, False, None, 1e-5)
+    assert allowed[-1]

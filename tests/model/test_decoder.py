@@ -105,14 +105,22 @@ def test_recomputation_keeps_the_gradients_with_dropout_on_and_stores_less(granu
 
 
 @pytest.mark.parametrize(
-    ("name", "recompute"), [("llama", None), ("gpt", "full"), ("llama", "selective")]
+    ("name", "recompute", "batch", "dropout"),
+    [
+        ("llama", None, PLAIN, 0),
+        ("gpt", "full", PLAIN, 0),
+        ("llama", "selective", PLAIN, 0),
+        ("odd", None, PACKED, 0),
+        ("gpt", "full", PACKED, 0.1),
+        ("llama", "selective", PACKED, 0.1),
+    ],
 )
-def test_all_layers_compile_to_one_graph_without_a_break(name, recompute):
-    config = replace(CONFIGS[name], openai_gelu=True, hidden_dropout=0, attention_dropout=0)
+def test_all_layers_compile_to_one_graph_without_a_break(name, recompute, batch, dropout):
+    config = replace(CONFIGS[name], openai_gelu=True, hidden_dropout=0, attention_dropout=dropout)
     compiled, counter = random_decoder(config), CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
     wrap_blocks(compiled, recompute, counter)
-    torch.testing.assert_close(gradients(compiled, PLAIN), gradients(random_decoder(config), PLAIN))
+    torch.testing.assert_close(gradients(compiled, batch), gradients(random_decoder(config), batch))
     assert counter.frame_count == 3  # the layer, and the two element-wise parts of the loss
 
 
