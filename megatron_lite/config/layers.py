@@ -55,6 +55,7 @@ class TrainCommand:
 class Layer:
     values: dict[str, Any] = field(default_factory=dict)  # typed options of TrainCommand
     unimplemented: dict[str, list[str]] = field(default_factory=dict)  # Megatron's, with its words
+    is_stored: bool = False  # whether a run wrote it, as its config.yaml
 
     def over(self, beneath: "Layer") -> "Layer":
         values = translate(self.values, beneath.values)
@@ -112,7 +113,9 @@ def yaml_layer(path: Path, problems: Problems) -> Layer:
                 raise UserError(f"{name} is set again, after {places[name]}. Keep one.")
             if name == "config":
                 raise UserError("one config file cannot name another; it can name a preset.")
-            if found:
+            if name == "format_version":
+                layer.is_stored = True
+            elif found:
                 layer.values[name] = _convert(found, setting)
             elif megatron_flags.is_unimplemented(name):
                 truth = _TRUTHS.get(str(setting.value).lower())

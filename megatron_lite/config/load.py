@@ -65,6 +65,12 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
 
     beneath = Layer(deepspeed.values).over(preset) if deepspeed else preset
     values = _only(TrainConfig, flags.over(file.over(beneath)).values)
+    # The default of json_keys, which every stored config holds, does not ask for plain text.
+    for layer in (flags, file):
+        if "plain_text" in layer.values:
+            break
+        if "json_keys" in layer.values and not layer.is_stored:
+            values["plain_text"] = True
     notices = []
     if accepted or (deepspeed and deepspeed.accepted):
         notices.append(

@@ -1,6 +1,7 @@
 """The optimizer, and when a step is clipped or skipped."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from megatron_lite.config.options import option
 
@@ -26,7 +27,16 @@ class OptimizerConfig:
         10, "Steps between Hessian estimates; 0 makes none, which is sign momentum.", minimum=0
     )
     muon_momentum: float = option(0.95, "Muon's momentum.", minimum=0, maximum=1)
-    muon_ns_steps: int = option(6, "Newton-Schulz iterations.", minimum=1)
+    muon_nesterov: bool = option(True, "Use Nesterov momentum (--no-muon-nesterov: plain).")
+    muon_ns_steps: int = option(
+        6, "Newton-Schulz iterations.", aliases=("muon_num_ns_steps",), minimum=1, maximum=1000
+    )
+    muon_coefficient_type: Literal["simple", "quintic"] = option(
+        "simple", "Their coefficients: the same in each iteration, or NVIDIA's five sets."
+    )
+    muon_extra_scale_factor: float = option(
+        0.2, "Muon's update is scaled by this x sqrt(longer side); 0.2 matches AdamW.", minimum=0
+    )
     skip_grad_spike: float | None = option(
         None, "Skip a step whose gradient norm is this many times the recent median.", minimum=1
     )

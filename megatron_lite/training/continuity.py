@@ -25,6 +25,9 @@ _HARMLESS = (
     "data_cache_path",
     "max_skipped_steps",
     "skip_grad_spike",
+    "accept_changed_data",
+    "plain_text",
+    "template_may_drop",
 )
 # With other values than these a command describes another experiment.
 _DEFINING = frozenset(

@@ -87,7 +87,10 @@ def prepare_run(
     if names_training_data(config.data) or not request.dry_run:
         encoder_decoder = base is not None and base.encoder_decoder
         data = open_datasets(
-            config, tokenizer, tokens_needed=tokens_needed(config), encoder_decoder=encoder_decoder
+            config,
+            tokenizer,
+            tokens_needed=tokens_needed(config),
+            encoder_decoder=encoder_decoder,
         )
         tokenizer = data.tokenizer
     config = _with_vocabulary(config, tokenizer, start)
@@ -110,8 +113,7 @@ def prepare_run(
         progress.consumed_samples,
     )
     if data and start.continues:
-        resumed = data.train.resume(progress.data, progress.consumed_samples)
-        data = dataclasses.replace(data, train=resumed)
+        data = data.resume(progress.data, progress.consumed_samples)
     return RunPlan(config, world_size, tokenizer, data, batches, schedule, start, base)
 
 
