@@ -73,7 +73,6 @@ def _plan(config: PreprocessConfig, ranks: Ranks, threads: int) -> Job:
         prefixes=prefixes,
         parts_folder=prefixes[0].with_name(f".{prefixes[0].name}.parts"),
         threads=threads,
-        reference_only=config.reference_tokenizer,
         log_interval=config.log_interval,
         ranks=ranks,
     )

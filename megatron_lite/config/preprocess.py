@@ -7,6 +7,9 @@ from megatron_lite.config.options import REQUIRED, option
 from megatron_lite.config.tokenizer import TokenizerConfig
 
 MAX_RECORD_MB = 64.0
+SEPARATOR_HELP = (
+    "Marker between documents in plain text files, or none. Default: the tokenizer's end token."
+)
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class ReadingConfig:
     json_keys: tuple[str, ...] = option(("text",), "Keys or columns that hold the text.")
     on_bad_line: Literal["stop", "skip"] = option("stop", "What a line that cannot be read does.")
     max_record_mb: float = option(MAX_RECORD_MB, "Largest single record, in MB.", minimum=0.001)
+    document_separator: str | None = option(None, SEPARATOR_HELP)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,6 @@ class PreprocessConfig:
     )
     workers: int | None = option(None, "Threads that tokenize. Default: all cores.", minimum=1)
     overwrite: bool = option(False, "Replace output that other input or settings made.")
-    reference_tokenizer: bool = option(False, "Use only the tokenizer's own, slower library.")
     log_interval: int | None = option(
         None, "Documents between progress lines. Default: a bar, or a line a minute.", minimum=1
     )

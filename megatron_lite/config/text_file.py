@@ -1,20 +1,31 @@
-"""Small text files that people write by hand."""
+"""The one way from the bytes of a user's file to text."""
 
+import io
 import json
 from pathlib import Path
 
 from megatron_lite.runtime.errors import UserError
 
 
-def read_text(path: Path, given_as: str) -> str:
-    """The file's text, whether it is UTF-8 or UTF-16, with or without a byte order mark."""
+def encoding_of(start: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, by the byte order mark or else by the first character."""
+    return json.detect_encoding(start)
+
+
+def decode_text(content: bytes, name: str | Path) -> str:
+    """The text without a byte order mark, and with LF for CRLF and CR."""
     try:
-        content = path.read_bytes()
-        return content.decode(json.detect_encoding(content))
+        return io.TextIOWrapper(io.BytesIO(content), encoding_of(content)).read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(
+            f"{name}, line {line}: this is not UTF-8. Save the file as UTF-8."
+        ) from None
+
+
+def read_text(path: Path, given_as: str) -> str:
+    """`given_as` is the flag that named the file."""
+    try:
+        return decode_text(path.read_bytes(), path)
     except OSError as error:
         raise UserError(f"{given_as} {path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(
-            f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8."
-        ) from None

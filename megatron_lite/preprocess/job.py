@@ -13,12 +13,6 @@ from typing import Any
 
 from megatron_lite.config.preprocess import ReadingConfig
 from megatron_lite.data.indexed import IndexedWriter, Sidecar, token_dtype
-from megatron_lite.preprocess.encoder import (
-    BY_REFERENCE,
-    FastPathMismatch,
-    ReferenceEncoder,
-    fastest_encoder,
-)
 from megatron_lite.preprocess.parts import Part, Shard, group, stamp
 from megatron_lite.preprocess.progress import Progress
 from megatron_lite.preprocess.ranks import Ranks
@@ -32,7 +26,6 @@ from megatron_lite.tokenizer.base import digest
 logger = logging.getLogger(__name__)
 
 RULES_VERSION = 1  # Raise it when the same input would give other documents, to retire old work.
-FAST_FROM_BYTES = 2 << 20  # Below this, the reference is done before gigatoken has loaded.
 
 
 def usable_cores() -> int:
@@ -43,8 +36,6 @@ def describe_skips(counts: Counter[str]) -> str:
     words = [f"skipped {counts['bad lines']:,} bad lines and {counts[BLANK]:,} empty texts"]
     if counts[MENDED]:
         words.append(f"put U+FFFD for broken surrogates in {counts[MENDED]:,} texts")
-    if counts[BY_REFERENCE]:
-        words.append(f"the reference tokenizer took {counts[BY_REFERENCE]:,} {BY_REFERENCE}")
     return "; ".join(words)
 
 
@@ -57,7 +48,6 @@ class Job:
     prefixes: Sequence[Path]  # one for each key, or one for all
     parts_folder: Path
     threads: int = 1
-    reference_only: bool = False
     token_limit: int | None = None  # for each streamed data set
     log_interval: int | None = None
     ranks: Ranks = dataclasses.field(default_factory=Ranks)
@@ -73,7 +63,7 @@ class Job:
         return self._digest(self.shards, dataclasses.asdict(self.reading))
 
     def _part(self, shards: tuple[Shard, ...]) -> Part:
-        stem = self.parts_folder / self._digest(shards, self.reference_only)
+        stem = self.parts_folder / self._digest(shards)
         return Part(shards, stem, len(self.prefixes), self.reading)
 
     def run(self) -> Counter[str]:
@@ -85,17 +75,11 @@ class Job:
         left = self.ranks.first(lambda: self._unfinished(parts))
         mine = [parts[number] for number in left[self.ranks.rank :: self.ranks.size]]
         try:
-            mismatches = self.ranks.each(lambda: self._tokenize(mine))
+            self.ranks.each(lambda: self._tokenize(mine))
         except UserError:
             if self.ranks.rank == 0 and all(part.counts() is None for part in parts):
                 shutil.rmtree(self.parts_folder, ignore_errors=True)  # Nothing to go on from.
             raise
-        if mismatch := next(filter(None, mismatches), None):
-            logger.warning(
-                f"gigatoken was checked against the reference, and {mismatch}. Starting again "
-                "with the reference alone, as --reference-tokenizer does."
-            )
-            return dataclasses.replace(self, reference_only=True).run()
         return self.ranks.first(lambda: self._join(parts, recipe))
 
     def _unfinished(self, parts: list[Part]) -> list[int]:
@@ -111,27 +95,19 @@ class Job:
                 logger.info(f"only {len(left)} of {self.ranks.size} ranks have a shard to read")
         return left
 
-    def _tokenize(self, parts: list[Part]) -> str | None:
-        """Returns where the fast path went wrong, if it did."""
+    def _tokenize(self, parts: list[Part]) -> None:
         if not parts:
-            return None
+            return
         self.parts_folder.mkdir(parents=True, exist_ok=True)
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Our threads are the parallelism.
         files = [shard for shard in self.shards if isinstance(shard, Path)]
         has_stream = len(files) < len(self.shards)
-        is_large = has_stream or sum(file.stat().st_size for file in files) >= FAST_FROM_BYTES
-        choose = fastest_encoder if is_large and not self.reference_only else ReferenceEncoder
         total_bytes = 0 if has_stream else sum(part.input_bytes for part in parts)
         label = f"rank {self.ranks.rank}: " if self.ranks.size > 1 else ""
         with Progress(total_bytes, self.log_interval, label) as progress:
-            encoder = choose(self.tokenizer)
-            workers = Workers(encoder, self.reading, self.frame, self.threads, progress)
-            try:
-                for stream, some in self._by_stream(parts).items():
-                    workers.tokenize(some, self.token_limit if stream else None)
-            except FastPathMismatch as mismatch:
-                return str(mismatch)
-        return None
+            workers = Workers(self.tokenizer, self.reading, self.frame, self.threads, progress)
+            for stream, some in self._by_stream(parts).items():
+                workers.tokenize(some, self.token_limit if stream else None)
 
     def _by_stream(self, parts: list[Part]) -> dict[str | None, list[Part]]:
         """Under a limit, each data set's parts apart. Files, under None, are always read whole."""

@@ -11,15 +11,15 @@ from dataclasses import dataclass
 
 from megatron_lite.config.preprocess import ReadingConfig
 from megatron_lite.data.indexed import Sidecar, token_dtype
-from megatron_lite.preprocess.encoder import BY_REFERENCE, Encoded, ReferenceEncoder
+from megatron_lite.preprocess.encoder import Encoded, encode_texts
 from megatron_lite.preprocess.parts import Part
 from megatron_lite.preprocess.progress import Progress
 from megatron_lite.preprocess.records import RecordReader
 from megatron_lite.preprocess.texts import BLANK, documents
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer
 
-BATCH_LETTERS = 2 << 20  # gigatoken is faster on large batches, as it remembers words within one.
-SLOW_BATCH_LETTERS = 1 << 18  # The reference libraries need far more memory for each letter.
+BATCH_LETTERS = 1 << 18  # The tokenizer libraries need much memory for each letter.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class _Batch:
 
 @dataclass(frozen=True)
 class Workers:
-    encoder: ReferenceEncoder
+    tokenizer: Tokenizer
     reading: ReadingConfig
     frame: Sidecar
     threads: int
@@ -61,7 +61,6 @@ class Workers:
 
     def _write(self, batch: _Batch, encoded: Encoded) -> None:
         batch.part.append(batch.output, encoded)
-        batch.counts[BY_REFERENCE] += encoded.by_reference
         batch.counts["documents"] += len(encoded.lengths)
         batch.counts["tokens"] += len(encoded.tokens)
         self.progress.wrote(len(encoded.lengths), len(encoded.tokens))
@@ -91,21 +90,20 @@ class Workers:
 
     def _texts(self, part: Part, reader: RecordReader) -> Iterator[tuple[int, list[str]]]:
         keys = self.reading.json_keys
-        enough = SLOW_BATCH_LETTERS if type(self.encoder) is ReferenceEncoder else BATCH_LETTERS
         texts: list[list[str]] = [[] for _ in range(part.outputs)]
         size = 0
         for shard in part.shards:
             for key, text in documents(reader.read_shard(shard, keys), keys, reader):
                 texts[key % part.outputs].append(text)  # With one output, all keys go to it.
                 size += len(text) + 32  # Tiny documents cost memory beyond their letters.
-                if size >= enough:
+                if size >= BATCH_LETTERS:
                     yield from ((output, some) for output, some in enumerate(texts) if some)
                     texts, size = [[] for _ in texts], 0
         yield from ((output, some) for output, some in enumerate(texts) if some)
 
     def _encode(self, texts: list[str], part: Part) -> Encoded:
         try:
-            encoded = self.encoder.encode(texts)
+            encoded = encode_texts(self.tokenizer, texts)
         except UserError as error:
             raise UserError(f"{', '.join(map(str, part.shards[:3]))}: {error}") from None
         frame = self.frame

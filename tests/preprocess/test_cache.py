@@ -84,14 +84,14 @@ def test_a_stream_is_read_only_as_far_as_needed(tmp_path, monkeypatch):
         return {split: stream(rows, gen_kwargs={"shards": some}) for split, some in names.items()}
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    monkeypatch.setattr(workers, "SLOW_BATCH_LETTERS", 100)
+    monkeypatch.setattr(workers, "BATCH_LETTERS", 100)
     monkeypatch.setattr(cache, "usable_cores", lambda: 2)
     assert tokens(cached("org/set", tmp_path, token_limit=95)) == ([97] * 9 + [256]) * 10
     assert len(served) < 100
     assert set(tokens(cached("org/set", tmp_path, split="validation", token_limit=5))) == {118, 256}
     with pytest.raises(UserError, match="no test split"):
         cached("org/set", tmp_path, split="test")
-    monkeypatch.setattr(workers, "SLOW_BATCH_LETTERS", 10_000)
+    monkeypatch.setattr(workers, "BATCH_LETTERS", 10_000)
     assert tokens(cached("org/set", tmp_path, token_limit=100_001))[-11:] == [256, *b"b" * 9, 256]
 
 

@@ -9,17 +9,14 @@ import sentencepiece
 
 from megatron_lite import main
 from megatron_lite.data.indexed import IndexedFile, beside
-from megatron_lite.preprocess import encoder, job, parts, workers
-from megatron_lite.tokenizer import ByteTokenizer, add_tokens, load_tokenizer
-from megatron_lite.tokenizer.huggingface import JsonTokenizer
+from megatron_lite.preprocess import parts, workers
+from megatron_lite.tokenizer import ByteTokenizer
 from tests.tokenizer.samples import (
     CONTROLS,
     PARAGRAPHS,
-    foreign_model,
     load_model,
     odd_texts,
     our_model,
-    write_gpt2_files,
     write_jsonl,
 )
 
@@ -55,10 +52,8 @@ def model(tmp_path):
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    monkeypatch.setattr(job, "FAST_FROM_BYTES", 0)
     monkeypatch.setattr(parts, "SMALLEST_PART_BYTES", 1)
     monkeypatch.setattr(workers, "BATCH_LETTERS", 3000)
-    monkeypatch.setattr(workers, "SLOW_BATCH_LETTERS", 3000)
 
 
 def test_the_reference_inputs(reference_data, tmp_path, capsys):
@@ -112,64 +107,13 @@ def test_any_number_of_workers_gives_sentencepieces_ids(tmp_path, model, as_if_l
         write_jsonl(tmp_path / f"in/{number}.jsonl", corpus[number * 400 : number * 400 + 400])
     flags = ["--tokenizer-type", "GPTSentencePieceTokenizer", "--tokenizer-model", model]
     flags += ["--add-bos", "--append-eod"]
-    for name, more in {"a": [1], "b": [3], "c": [2, "--reference-tokenizer"]}.items():
-        assert preprocess(tmp_path / "in", tmp_path / name, *flags, "--workers", *more) == 0
-        assert ("reference tokenizer took" in capsys.readouterr().out) == (name != "c")
-    assert files(tmp_path / "a") == files(tmp_path / "b") == files(tmp_path / "c")
+    for name, count in {"a": 1, "b": 3}.items():
+        assert preprocess(tmp_path / "in", tmp_path / name, *flags, "--workers", count) == 0
+    assert files(tmp_path / "a") == files(tmp_path / "b")
     reference = sentencepiece.SentencePieceProcessor(str(model))
     assert sequences(tmp_path / "a") == reference.encode(corpus[:1200], add_bos=True, add_eos=True)
     sidecar = IndexedFile(tmp_path / "a_text_document").sidecar
     assert (sidecar.bos_id, sidecar.eod_id, sidecar.vocab_size) == (1, 2, 600)
-
-
-LOSSLESS = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
-FAST = {
-    "gpt2": lambda folder: load_tokenizer(write_gpt2_files(folder)),
-    "missing bytes": lambda folder: load_tokenizer(write_gpt2_files(folder, all_bytes=False)),
-    "exported": lambda folder: JsonTokenizer(*load_model(folder, our_model()).hf_form(), "x"),
-    "added": lambda folder: add_tokens(load_model(folder, our_model()), ["The"]),
-    "symbols": lambda folder: load_model(
-        folder, foreign_model(user_defined_symbols=["=="], byte_fallback=True, **LOSSLESS)
-    ),
-}
-
-
-@pytest.mark.parametrize("kind", FAST)
-def test_the_fast_path_gives_the_references_ids(kind, tmp_path):
-    tokenizer = FAST[kind](tmp_path)
-    fast = encoder.fastest_encoder(tokenizer)
-    corpus = PARAGRAPHS[:100] + odd_texts(more=[*CONTROLS, "\u2581"])
-    encoded, expected = fast.encode(corpus), [tokenizer.encode(text) for text in corpus]
-    assert isinstance(fast, encoder.FastEncoder) and 0 < encoded.by_reference < len(corpus)
-    assert encoded.lengths.tolist() == [len(ids) for ids in expected]
-    assert encoded.tokens.tolist() == [id_ for ids in expected for id_ in ids]
-
-
-def test_a_tokenizer_that_gigatoken_cannot_match_is_announced(tmp_path, caplog):
-    caplog.set_level("INFO")
-    for model in (our_model("unigram"), foreign_model(byte_fallback=True)):
-        caplog.clear()
-        assert (
-            type(encoder.fastest_encoder(load_model(tmp_path, model))) is encoder.ReferenceEncoder
-        )
-        assert "slower reference" in caplog.text
-
-
-def test_a_wrong_sample_discards_all_fast_work(tmp_path, model, as_if_large, monkeypatch, capsys):
-    honest = encoder.FastEncoder._run_gigatoken
-
-    def faulty(self, batch):
-        return honest(self, [text.replace("late", "LATE") for text in batch])
-
-    monkeypatch.setattr(encoder.FastEncoder, "_run_gigatoken", faulty)
-    monkeypatch.setattr(encoder, "SAMPLES_PER_BATCH", 1)
-    corpus = [["late", *map(str, range(50))], ["late"] * 50]
-    for number, shard in enumerate(corpus):
-        write_jsonl(tmp_path / f"in/{number}.jsonl", shard)
-    assert preprocess(tmp_path / "in", tmp_path / "a", "--tokenizer-model", model) == 0
-    assert "disagree" in capsys.readouterr().err
-    reference = sentencepiece.SentencePieceProcessor(str(model))
-    assert sequences(tmp_path / "a") == reference.encode(corpus[0] + corpus[1], add_bos=True)
 
 
 def test_each_key_gets_its_own_pair(tmp_path):
