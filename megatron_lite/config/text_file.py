@@ -6,6 +6,8 @@ from pathlib import Path
 
 from megatron_lite.runtime.errors import UserError
 
+LARGEST_MB = 64
+
 
 def encoding_of(start: bytes) -> str:
     """UTF-8, UTF-16 or UTF-32, by the byte order mark or else by the first character."""
@@ -26,6 +28,10 @@ def decode_text(content: bytes, name: str | Path) -> str:
 def read_text(path: Path, given_as: str) -> str:
     """`given_as` is the flag that named the file."""
     try:
-        return decode_text(path.read_bytes(), path)
+        with path.open("rb") as file:
+            content = file.read((LARGEST_MB << 20) + 1)
     except OSError as error:
         raise UserError(f"{given_as} {path} cannot be read: {error.strerror}.") from None
+    if len(content) > LARGEST_MB << 20:
+        raise UserError(f"{given_as} {path} is over the limit of {LARGEST_MB} MB. Check the name.")
+    return decode_text(content, path)
