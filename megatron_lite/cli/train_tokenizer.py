@@ -10,11 +10,15 @@ from megatron_lite.config.options import REQUIRED, option
 from megatron_lite.config.preprocess import ReadingConfig
 from megatron_lite.preprocess.job import describe_skips, usable_cores
 from megatron_lite.preprocess.records import RecordReader
+from megatron_lite.preprocess.sources import find_sources
 from megatron_lite.preprocess.texts import documents
 from megatron_lite.runtime.atomic import atomic_file
-from megatron_lite.runtime.errors import UserError
-from megatron_lite.tokenizer.sentencepiece_model import SentencePieceModel
+from megatron_lite.runtime.errors import UserError, counted
+from megatron_lite.runtime.output_guard import check_output
+from megatron_lite.tokenizer.sentencepiece_model import SentencePieceModel, is_model
 from megatron_lite.tokenizer.sentencepiece_training import sample_lines, train
+
+_LARGEST_MODEL = 1 << 28  # bytes; a larger file at --output is not read to see what it is
 
 
 @dataclass(frozen=True)
@@ -37,18 +41,30 @@ def run(argv: Sequence[str]) -> None:
     output = Path(config.output).expanduser()
     if output.is_dir() or config.output.endswith("/"):
         output /= "tokenizer.model"
-    if output.exists() and not config.overwrite:
-        raise UserError(f"{output} already exists. Choose another --output, or pass --overwrite.")
+    if output.suffix in (".json", ".txt"):  # Every reader would take it for such a file.
+        raise UserError(
+            f"--output {output}: a SentencePiece model is binary, and not a {output.suffix} file. "
+            f"Name it {output.with_suffix('.model')}. `convert --to hf` writes a tokenizer.json "
+            "with the trained model."
+        )
+    check_output(
+        output,
+        flag="--output",
+        inputs=[found for found in find_sources(config.input) if isinstance(found, Path)],
+        kind="a SentencePiece model",
+        is_ours=lambda path: path.stat().st_size < _LARGEST_MODEL and is_model(path.read_bytes()),
+        overwrite=config.overwrite,
+    )
     reader = RecordReader(config.reading.on_bad_line, config.reading.max_record_mb)
     texts = documents(reader.read(config.input), config.reading.json_keys, reader)
-    with atomic_file(output) as file:  # Opened first, so that a bad path wastes no training.
-        lines = sample_lines((text for _, text in texts), config.sample_lines, config.seed)
-        if not lines:
-            raise UserError(f"--input has no text: {describe_skips(reader.counts)}.")
-        model = train(lines, config.vocab_size, config.model_type, config.workers or usable_cores())
+    lines = sample_lines((text for _, text in texts), config.sample_lines, config.seed)
+    if not lines:
+        raise UserError(f"--input has no text: {describe_skips(reader.counts)}.")
+    model = train(lines, config.vocab_size, config.model_type, config.workers or usable_cores())
+    with atomic_file(output) as file:
         file.write(model)
     tokenizer = SentencePieceModel(model, output.name, adds_bos=True)
     some = lines[:: len(lines) // 1000 + 1]
     ratio = sum(len(line.encode()) for line in some) / sum(map(len, tokenizer.encode_batch(some)))
     print(f"{output}: {tokenizer.vocab_size:,} tokens, {ratio:.2f} bytes of text a token")
-    print(f"learned from {len(lines):,} lines; {describe_skips(reader.counts)}")
+    print(f"learned from {counted(len(lines), 'line')}; {describe_skips(reader.counts)}")

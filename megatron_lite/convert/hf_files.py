@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.convert.safetensors_files import index_safetensors
-from megatron_lite.convert.stored import StoredTensor, damaged, some
+from megatron_lite.convert.stored import StoredTensor, damaged
 from megatron_lite.convert.torch_files import load_torch_file
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, counted, listed
+from megatron_lite.runtime.hub import refuse_if_gated
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class ModelFiles:
         except Exception as error:  # The client passes on the errors of its HTTP library.
             if isinstance(error, OSError) and error.errno:  # such as a full disk
                 raise
+            refuse_if_gated(self.location, error)
             reason = (str(error).strip() or repr(error)).splitlines()[0]
             uncached = isinstance(error, errors.LocalEntryNotFoundError)
             if isinstance(error, errors.EntryNotFoundError) and not uncached:
@@ -53,7 +55,7 @@ class ModelFiles:
             raise UserError(
                 f"{self.location} is no folder here, and its {name} cannot be had from the "
                 f"Hugging Face hub or its local cache ({reason}). Check the name; for a private "
-                "or gated model run `hf auth login`; for a machine that is offline, first run "
+                "model run `hf auth login`; for a machine that is offline, first run "
                 f"`hf download {self.location}`."
             ) from None
         # All files come from the commit that the first came from, even if the branch moves.
@@ -89,8 +91,8 @@ class ModelFiles:
         paths = {name: self.find(name) if Path(name).name == name else None for name in names}
         if missing := [name for name, path in paths.items() if path is None]:
             raise UserError(
-                f"{self.location} is missing the shard {some(missing)}, which its index lists. "
-                "Copy or download the model again."
+                f"{self.location} is missing {counted(len(missing), 'shard')} of its index: "
+                f"{listed(missing)}. Copy or download the model again."
             )
         tensors: dict[str, StoredTensor] = {}
         for path in filter(None, paths.values()):

@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.checkpoint.source import ModelSource
-from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.convert.hf_families import FAMILIES, NoNativeForm, other_keys, read_config
 from megatron_lite.convert.hf_files import ModelFiles
 from megatron_lite.convert.hf_names import hf_tensors
@@ -71,11 +70,11 @@ class HfSource(ModelSource):
         return part.contiguous() if len(parts) == 1 else part.contiguous().clone()
 
     def tokenizer(self) -> "Tokenizer | None":
-        from megatron_lite.tokenizer import load_tokenizer
+        from megatron_lite.tokenizer.loading import open_huggingface
 
         if not any(self.files.find(name) for name in _TOKENIZER_FILES):
             return None
-        return load_tokenizer(TokenizerConfig(tokenizer_model=self.description))
+        return open_huggingface(self.description)
 
     def hub_details(self) -> dict[str, Any]:
         details = {

@@ -1,8 +1,10 @@
 """Text to ids and back, with one interface for every kind of tokenizer."""
 
+from megatron_lite.tokenizer.added_tokens import add_tokens
 from megatron_lite.tokenizer.base import Tokenizer
-from megatron_lite.tokenizer.huggingface import add_tokens, from_hf
-from megatron_lite.tokenizer.loading import load_tokenizer, open_saved_tokenizer
+from megatron_lite.tokenizer.from_transformers import from_hf
+from megatron_lite.tokenizer.loading import load_tokenizer
+from megatron_lite.tokenizer.saved import is_saved_tokenizer, open_saved_tokenizer
 from megatron_lite.tokenizer.simple import ByteTokenizer
 
 __all__ = [
@@ -10,6 +12,7 @@ __all__ = [
     "Tokenizer",
     "add_tokens",
     "from_hf",
+    "is_saved_tokenizer",
     "load_tokenizer",
     "open_saved_tokenizer",
 ]

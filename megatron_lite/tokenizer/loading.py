@@ -4,10 +4,15 @@ import json
 import re
 from pathlib import Path
 
+from megatron_lite.config.text_file import decode_text
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.runtime.errors import UserError, suggest_path
-from megatron_lite.tokenizer.base import MANIFEST, MANIFEST_VERSION, Tokenizer
-from megatron_lite.tokenizer.huggingface import JsonTokenizer, PythonTokenizer, add_tokens
+from megatron_lite.tokenizer.added_tokens import add_tokens
+from megatron_lite.tokenizer.base import JSON_FILE, SETTINGS_FILE, Tokenizer
+from megatron_lite.tokenizer.hf_folder import load_folder
+from megatron_lite.tokenizer.huggingface import JsonTokenizer, usual_end
+from megatron_lite.tokenizer.python_code import UntrustedTokenizer
+from megatron_lite.tokenizer.saved import is_saved_tokenizer, open_saved_tokenizer
 from megatron_lite.tokenizer.sentencepiece_model import MODEL_FILE, SentencePieceModel
 from megatron_lite.tokenizer.simple import (
     END_OF_TEXT,
@@ -15,13 +20,9 @@ from megatron_lite.tokenizer.simple import (
     NullTokenizer,
     byte_level_form,
 )
+from megatron_lite.tokenizer.transformers_classes import NeedsTrust
 
-_SAVED_KINDS: dict[str, type[Tokenizer]] = {
-    kind.kind: kind
-    for kind in (ByteTokenizer, NullTokenizer, SentencePieceModel, JsonTokenizer, PythonTokenizer)
-}
 _SENTENCEPIECE_TYPES = ("Llama2Tokenizer", "GPTSentencePieceTokenizer", "SentencePieceTokenizer")
-_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
 def load_tokenizer(config: TokenizerConfig, vocab_size: int = 0) -> Tokenizer:
@@ -46,25 +47,10 @@ def load_tokenizer(config: TokenizerConfig, vocab_size: int = 0) -> Tokenizer:
     elif kind in _SENTENCEPIECE_TYPES:
         tokenizer = _load_sentencepiece(Path(config.tokenizer_model).expanduser(), kind)
     else:
-        tokenizer = _load_huggingface(config.tokenizer_model, config.trust_remote_code)
+        tokenizer = open_huggingface(config.tokenizer_model, config.trust_remote_code)
+        if isinstance(tokenizer, UntrustedTokenizer):
+            raise NeedsTrust(config.tokenizer_model)
     return add_tokens(tokenizer, config.add_tokens)
-
-
-def is_saved_tokenizer(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file()
-
-
-def open_saved_tokenizer(folder: Path) -> Tokenizer:
-    try:
-        saved = json.loads((folder / MANIFEST).read_bytes())
-        if saved["version"] > MANIFEST_VERSION:
-            raise UserError(f"{folder} was written by a newer megatron_lite. Upgrade to read it.")
-        return _SAVED_KINDS[saved["kind"]]._open(folder, saved)
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            f"The tokenizer in {folder} is missing or damaged ({error}). "
-            "Name it with --tokenizer-model."
-        ) from None
 
 
 def _detect_type(config: TokenizerConfig) -> str:
@@ -107,7 +93,7 @@ def _load_gpt2(vocab_file: str | None, merge_file: str | None) -> Tokenizer:
             raise UserError(f"{flag} {path} does not exist.{suggest_path(path)}")
     try:
         vocabulary = json.loads(vocab_path.read_bytes())
-        lines = merge_path.read_text(encoding="utf-8-sig").split("\n")
+        lines = decode_text(merge_path.read_bytes(), merge_path).split("\n")
         merges = [tuple(line.split()) for line in lines if line and not line.startswith("#version")]
         definition = byte_level_form(vocabulary, merges, split_words=True)
     except Exception as error:  # The tokenizers library raises no narrower type.
@@ -120,34 +106,33 @@ def _load_gpt2(vocab_file: str | None, merge_file: str | None) -> Tokenizer:
     return JsonTokenizer(definition, settings, vocab_path.name)
 
 
-def _load_huggingface(location: str, trust_remote_code: bool) -> Tokenizer:
-    from megatron_lite.tokenizer.auto import load_auto
-
+def open_huggingface(location: str, trust_remote_code: bool = False) -> Tokenizer:
+    """An UntrustedTokenizer, if it needs code that is not trusted."""
     path = Path(location).expanduser()
-    if is_saved_tokenizer(path) and not trust_remote_code:
-        return open_saved_tokenizer(path)
+    if is_saved_tokenizer(path):
+        return open_saved_tokenizer(path).trusting(trust_remote_code)
     if path.is_file():
         if path.suffix != ".json":
             raise UserError(
                 f"{path} is not a Hugging Face folder or tokenizer.json. For a SentencePiece "
                 "model, pass --tokenizer-type Llama2Tokenizer or GPTSentencePieceTokenizer."
             )
-        if path.name != "tokenizer.json" or not path.with_name("tokenizer_config.json").exists():
+        if path.name != JSON_FILE or not path.with_name(SETTINGS_FILE).exists():
             return _load_bare_json(path)
         path = path.parent
     elif not path.exists() and (
         path.suffix == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location)
     ):
         raise UserError(f"--tokenizer-model {location} does not exist.{suggest_path(path)}")
-    return load_auto(str(path) if path.exists() else location, trust_remote_code=trust_remote_code)
+    return load_folder(
+        str(path) if path.exists() else location, trust_remote_code=trust_remote_code
+    )
 
 
 def _load_bare_json(path: Path) -> Tokenizer:
-    """A tokenizer.json does not say which token ends a document, so a usual name has to."""
     try:
-        definition = path.read_text(encoding="utf-8-sig")
+        definition = decode_text(path.read_bytes(), path)
         added = {token["content"] for token in json.loads(definition)["added_tokens"]}
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is not a Hugging Face tokenizer.json.") from None
-    end = next((token for token in _USUAL_ENDS if token in added), None)
-    return JsonTokenizer(definition, {"eos_token": end}, path.name)
+    return JsonTokenizer(definition, {"eos_token": usual_end(added)}, path.name)

@@ -1,45 +1,108 @@
 """SentencePiece models, such as Llama 2's."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
 
 from megatron_lite.runtime.atomic import atomic_file
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.tokenizer.base import Tokenizer
+from megatron_lite.tokenizer.base import Tokenizer, write_settings
+from megatron_lite.tokenizer.huggingface import JsonTokenizer
+
+if TYPE_CHECKING:
+    from megatron_lite.tokenizer.sentencepiece_words import WordEncoder
 
 MODEL_FILE = "tokenizer.model"
+
+
+def _load(model: bytes) -> Any:
+    """None if it is no model."""
+    import sentencepiece
+
+    processor = sentencepiece.SentencePieceProcessor()
+    try:
+        processor.LoadFromSerializedProto(model)
+    except RuntimeError:
+        return None
+    return processor
+
+
+def is_model(content: bytes) -> bool:
+    return _load(content) is not None
 
 
 class SentencePieceModel(Tokenizer):
     kind = "sentencepiece"
 
-    def __init__(self, model: bytes, name: str, *, adds_bos: bool, eod_id: int | None = None):
-        import sentencepiece
-
-        self.model, self.name = model, name
-        self._processor = sentencepiece.SentencePieceProcessor()
-        try:
-            self._processor.LoadFromSerializedProto(model)
-        except RuntimeError:
+    def __init__(
+        self,
+        model: bytes,
+        name: str,
+        *,
+        adds_bos: bool,
+        eod_id: int | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`settings` are those of a tokenizer_config.json, such as a chat template."""
+        self.model, self.name, self.settings = model, name, dict(settings or {})
+        self._processor = _load(model)
+        if self._processor is None:
             is_pointer = model.startswith(b"version https://git-lfs")
             raise UserError(
                 f"{name} is a Git LFS pointer, not the model. Run `git lfs pull` in its folder."
                 if is_pointer
                 else f"{name} is not a SentencePiece model, or is cut short. For a Hugging Face "
                 "tokenizer, pass its folder or id with --tokenizer-type HFTokenizer."
-            ) from None
+            )
         self.vocab_size = self._processor.vocab_size()
-        self.bos_id = self._processor.bos_id() if self._processor.bos_id() >= 0 else None
+        bos_id = self._id_of("bos_token", self._processor.bos_id())
+        self.bos_id = bos_id if bos_id >= 0 else None
         self.adds_bos = adds_bos and self.bos_id is not None
-        self.eod_id = self._processor.eos_id() if eod_id is None else eod_id
+        self.eod_id = (
+            self._id_of("eos_token", self._processor.eos_id()) if eod_id is None else eod_id
+        )
+
+    def _id_of(self, role: str, default: int) -> int:
+        return (
+            self._processor.piece_to_id(self.settings[role]) if role in self.settings else default
+        )
+
+    def _proto(self) -> Any:
+        from megatron_lite.tokenizer.sentencepiece_proto import ModelProto
+
+        return ModelProto.FromString(self.model)
+
+    def with_controls(self, names: Mapping[int, str], settings: Mapping[str, Any]) -> Self:
+        """With a control token at each of these ids, which may follow the model's own."""
+        proto = self._proto()
+        for id_, name in sorted(names.items()):
+            piece = proto.pieces[id_] if id_ < self.vocab_size else proto.pieces.add()
+            piece.piece = name
+            if piece.type != piece.UNKNOWN:
+                piece.type = piece.CONTROL
+        model = self.model if proto == self._proto() else proto.SerializeToString()
+        return type(self)(model, self.name, adds_bos=self.adds_bos, settings=settings)
+
+    def with_symbols(self, texts: Sequence[str], name: str) -> Self:
+        """With each text as a user-defined symbol, which SentencePiece keeps whole."""
+        from megatron_lite.tokenizer.sentencepiece_proto import SPACE, Piece
+
+        proto = self._proto()
+        present = {piece.piece: piece for piece in proto.pieces}
+        for text in dict.fromkeys(text.replace(" ", SPACE) for text in texts):
+            (present.get(text) or proto.pieces.add(piece=text)).type = Piece.USER_DEFINED
+        if proto == self._proto():
+            return self
+        kept = {"adds_bos": self.adds_bos, "eod_id": self.eod_id, "settings": self.settings}
+        return type(self)(proto.SerializeToString(), name, **kept)
 
     def with_megatron_tokens(self) -> Self:
         """The fork's SentencePieceTokenizer: these are appended where missing, and EOD is <EOD>."""
-        from megatron_lite.tokenizer.sentencepiece_proto import ModelProto
-
-        proto = ModelProto.FromString(self.model)
+        proto = self._proto()
         roles = {
             "<PAD>": self._processor.pad_id(),
             "<BOS>": self._processor.bos_id(),
@@ -57,37 +120,88 @@ class SentencePieceModel(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return self._processor.encode(text)
 
+    @cached_property
+    def _words(self) -> "WordEncoder | None":
+        from megatron_lite.tokenizer.sentencepiece_words import WordEncoder, splits_into_words
+
+        proto = self._proto()
+        return WordEncoder(self._processor, proto) if splits_into_words(proto) else None
+
+    def _arrays(self, texts: list[str]) -> list[np.ndarray]:
+        return self._words.encode(texts) if self._words else super()._arrays(texts)
+
+    def _can_cut_texts(self) -> bool:
+        # A unigram model sums its scores along the text, and how the sums round decides ties.
+        spec = self._proto().trainer_spec
+        return spec.model_type != spec.UNIGRAM
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._processor.decode([int(id_) for id_ in ids if id_ < self.vocab_size])
 
     def pieces(self) -> list[str | None]:
         return list(self._processor.id_to_piece(list(range(self.vocab_size))))
 
-    def hf_form(self) -> tuple[str, dict[str, Any]]:
+    @cached_property
+    def _json(self) -> str:
         from megatron_lite.tokenizer.sentencepiece_to_hf import convert
 
+        return convert(self._proto(), self.bos_id if self.adds_bos else None)
+
+    @cached_property
+    def why_no_json(self) -> str | None:
+        """None if a tokenizer.json gives this model's ids for every text."""
+        from megatron_lite.tokenizer.sentencepiece_to_hf import obstacle, rare_obstacle
+
+        proto = self._proto()
+        return obstacle(proto) or rare_obstacle(proto, self._processor, self._json)
+
+    def hf_form(self) -> tuple[str, dict[str, Any]]:
+        from megatron_lite.tokenizer.sentencepiece_to_hf import obstacle
+
+        if reason := obstacle(self._proto()):
+            raise UserError(
+                f"This needs a tokenizer.json, and none gives the ids of {self.name}: {reason}. "
+                "Mend the model, or put the tokenizer.json that you mean to use in its folder."
+            )
+        return self._json, self._hf_settings()
+
+    def as_json(self) -> Tokenizer:
+        return JsonTokenizer(*self.hf_form(), self.name) if self.why_no_json else self
+
+    def _hf_settings(self) -> dict[str, Any]:
         ids = {
-            "bos_token": self._processor.bos_id(),
+            "bos_token": -1 if self.bos_id is None else self.bos_id,
             "eos_token": self.eod_id,
             "unk_token": self._processor.unk_id(),
             "pad_token": self._processor.pad_id(),
         }
         named = {role: self._processor.id_to_piece(id_) for role, id_ in ids.items() if id_ >= 0}
-        return convert(self.model, self.name, self.bos_id if self.adds_bos else None), named
+        return self.settings | named
 
     def _definition(self) -> str:
         return hashlib.sha256(self.model).hexdigest()
 
     def save_hf(self, folder: Path) -> None:
-        super().save_hf(folder)
         self._save_files(folder)  # llama.cpp and others read the model file.
+        if self.why_no_json is None:
+            super().save_hf(folder)
+            return
+        settings = self._hf_settings()
+        controls = [piece.piece for piece in self._proto().pieces if piece.type == piece.CONTROL]
+        settings |= {
+            "additional_special_tokens": [c for c in controls if c not in settings.values()],
+            "add_bos_token": self.adds_bos,
+            "special_tokens_pattern": "bos" if self.adds_bos else "none",
+        }
+        write_settings(folder, "SentencePieceBackend", settings)
 
     def _save_files(self, folder: Path) -> dict[str, Any]:
         with atomic_file(folder / MODEL_FILE) as file:
             file.write(self.model)
-        return {"adds_bos": self.adds_bos, "eod_id": self.eod_id}
+        return {"adds_bos": self.adds_bos, "eod_id": self.eod_id, "settings": self.settings}
 
     @classmethod
     def _open(cls, folder: Path, saved: dict[str, Any]) -> Tokenizer:
+        kept = {key: saved[key] for key in ("adds_bos", "eod_id")}
         model = (folder / MODEL_FILE).read_bytes()
-        return cls(model, saved["name"], adds_bos=saved["adds_bos"], eod_id=saved["eod_id"])
+        return cls(model, saved["name"], settings=saved.get("settings"), **kept)

@@ -7,6 +7,7 @@ from sentencepiece import sentencepiece_model_pb2
 _messages: Any = sentencepiece_model_pb2  # Its classes are made at run time.
 ModelProto, TrainerSpec = _messages.ModelProto, _messages.TrainerSpec
 Piece = ModelProto.SentencePiece
+SPACE = "\u2581"
 
 
 def bpe_merges(proto: Any) -> list[tuple[str, str]]:

@@ -1,28 +1,91 @@
-"""A SentencePiece model as a tokenizer.json that gives the same ids.
+"""A SentencePiece model as a tokenizer.json that gives the same ids, where one can.
 
 transformers' own conversion gives other ids for text that starts with a space.
 """
 
+from collections import defaultdict
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
 from tokenizers import pre_tokenizers as pre
 from tokenizers.processors import TemplateProcessing
 
-from megatron_lite.runtime.errors import UserError
-from megatron_lite.tokenizer.sentencepiece_proto import ModelProto, Piece, TrainerSpec, bpe_merges
+from megatron_lite.runtime.errors import listed
+from megatron_lite.tokenizer.sentencepiece_proto import (
+    SPACE,
+    Piece,
+    TrainerSpec,
+    bpe_merges,
+)
 
-SPACE = "\u2581"
 UNREACHABLE = -1e4  # a unigram score that any other way to spell the text beats
 
 
-def convert(model: bytes, name: str, bos_id: int | None) -> str:
-    proto = ModelProto.FromString(model)
+def obstacle(proto: Any) -> str | None:
+    """Why every tokenizer.json would give other ids for ordinary text."""
     spec = proto.trainer_spec
     if spec.model_type not in (TrainerSpec.BPE, TrainerSpec.UNIGRAM, TrainerSpec.CHAR):
-        raise UserError(f"{name} is a word model, which has no Hugging Face form.")
+        return "it is a word model"
     if spec.treat_whitespace_as_suffix or not proto.normalizer_spec.escape_whitespaces:
-        raise UserError(f"{name} marks spaces in a way that has no Hugging Face form.")
+        return "it does not mark a space at the start of the next word"
+    if spec.model_type == TrainerSpec.BPE and (tied := _tied_pieces(proto)):
+        # SentencePiece then joins the leftmost pair, and a list of merges cannot say so.
+        return f"its pieces {listed(tied, 3)} have one score, where each needs its own"
+    return None
+
+
+def rare_obstacle(proto: Any, processor: Any, definition: str) -> str | None:
+    """Why `definition` may give other ids for some text."""
+    if proto.normalizer_spec.precompiled_charsmap:
+        return "it normalizes text, which the libraries do differently for combining characters"
+    if _pieces_of(proto, Piece.UNUSED):
+        return "it has pieces that are marked as unused"
+    if proto.trainer_spec.model_type == TrainerSpec.UNIGRAM:
+        is_exact = all((piece.score * 16).is_integer() for piece in proto.pieces)
+        return None if is_exact else "the libraries round sums of its scores differently"
+    texts = _self_overlaps(_pieces_of(proto, Piece.NORMAL))
+    backend = Tokenizer.from_str(definition)
+    for text, row in zip(
+        texts, backend.encode_batch_fast(texts, add_special_tokens=False), strict=True
+    ):
+        if row.ids != processor.encode(text):
+            return f"no order of merges gives its ids for {text[:30]!r}"
+    return None
+
+
+def _tied_pieces(proto: Any) -> list[str]:
+    """The most that merges lead to and that share a score. Runs of one character may."""
+    normal = set(_pieces_of(proto, Piece.NORMAL))
+    by_score = defaultdict(list)
+    for piece in proto.pieces:
+        by_score[piece.score].append(piece.piece)
+    ties = [
+        [
+            p
+            for p in group
+            if p in normal and any({p[:n], p[n:]} <= normal for n in range(1, len(p)))
+        ]
+        for group in by_score.values()
+        if len(group) > 1
+    ]
+    mixed = [group for group in ties if len(group) > 1 and len(set("".join(group))) > 1]
+    return max(mixed, key=len, default=[])
+
+
+def _self_overlaps(pieces: list[str]) -> list[str]:
+    """Texts with the remaining ties: a piece that repeats itself fits in several places."""
+    periods = {
+        piece[:period]
+        for piece in pieces
+        for period in range(1, len(piece) // 2 + 1)
+        if piece[period:] == piece[:-period]
+    }
+    longest = 3 * max(map(len, pieces), default=0)
+    return [f"x{(unit * longest)[:size]}x" for unit in sorted(periods) for size in range(longest)]
+
+
+def convert(proto: Any, bos_id: int | None) -> str:
+    spec = proto.trainer_spec
     built = Tokenizer(_unigram(proto) if spec.model_type == TrainerSpec.UNIGRAM else _bpe(proto))
     built.normalizer, built.pre_tokenizer = _preparation(proto)
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.base import Tokenizer
 
@@ -33,6 +35,9 @@ class ByteTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
+
+    def _arrays(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(int(id_) for id_ in ids if id_ < self.eod_id).decode(errors="replace")

@@ -230,7 +230,7 @@ def test_old_files_with_pickles_buffers_and_no_prefix_load(zipped, tmp_path):
 def test_a_missing_shard_is_named(llama, tmp_path, capsys):
     shard = sorted(llama.glob("model-*"))[1]
     shard.unlink()
-    assert f"missing the shard {shard.name}" in refusal(capsys, llama, tmp_path / "out")
+    assert f"missing 1 shard of its index: {shard.name}" in refusal(capsys, llama, tmp_path / "out")
 
 
 @pytest.mark.parametrize("kept", [0, 5, 100, -1])

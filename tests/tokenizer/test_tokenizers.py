@@ -220,7 +220,7 @@ def test_a_mistyped_path_that_could_be_a_hub_id_is_told_of_both(tmp_path, monkey
 
 
 def test_a_newer_saved_tokenizer_is_refused(tmp_path):
-    (tmp_path / MANIFEST).write_text('{"version": 2}')
+    (tmp_path / MANIFEST).write_text('{"version": 3}')
     with pytest.raises(UserError, match="newer"):
         open_saved_tokenizer(tmp_path)
 

@@ -1,0 +1,67 @@
+"""Which tokenizer goes with stored weights, and with stored data."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from megatron_lite.config.options import flatten
+from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer.added_tokens import add_tokens
+from megatron_lite.tokenizer.base import AWKWARD_TEXTS, PROBE, Tokenizer
+from megatron_lite.tokenizer.python_code import UntrustedTokenizer
+from megatron_lite.tokenizer.transformers_classes import NeedsTrust
+
+logger = logging.getLogger(__name__)
+
+
+def tokenizer_for_weights(
+    stored: Tokenizer | None,
+    given: Tokenizer | None,
+    flags: TokenizerConfig,
+    description: str,
+    resumed: Mapping[str, Any],
+) -> Tokenizer | None:
+    """`given` is what `flags` name. `resumed` has the options of the run that goes on, if one does.
+
+    Such a run keeps the ids that it began with, even if its flags would give others today.
+    """
+    if stored is None:
+        return given
+    stored = stored.trusting(flags.trust_remote_code)
+    if isinstance(stored, UntrustedTokenizer):
+        raise NeedsTrust(f"of {description}")
+    if given is None:
+        applied = resumed.get("add_tokens", ())
+        return add_tokens(stored, [token for token in flags.add_tokens if token not in applied])
+
+    options = flatten(flags) | {"trust_remote_code": resumed.get("trust_remote_code")}
+    if all(resumed.get(name) == value for name, value in options.items()) and all(
+        ours == theirs for ours, theirs in zip(stored.pieces(), given.pieces(), strict=False)
+    ):
+        return stored
+    samples = AWKWARD_TEXTS if stored.probe == given.probe == PROBE else [stored.probe]
+    if given.encode_batch(samples) != (ids := stored.encode_batch(samples)):
+        if given.former and given.former.encode_batch(samples) == ids:
+            return given.former
+        if given.encode(stored.probe) != ids[0]:
+            raise UserError(
+                f"The tokenizer {given.name} gives other ids than the one that {description} was "
+                "trained with. Leave the tokenizer flags out to use that one."
+            )
+    return given
+
+
+def tokenizer_for_data(tokenizer: Tokenizer, fingerprint: str | None) -> Tokenizer:
+    """The reading of the tokenizer's folder that made this data, so that an export matches it."""
+    if fingerprint in (None, tokenizer.fingerprint):
+        return tokenizer
+    former = tokenizer.former
+    if former is None or former.fingerprint != fingerprint or former.pieces() != tokenizer.pieces():
+        return tokenizer
+    logger.warning(
+        "The data was made by AutoTokenizer's rules for %s, which differ from its own file's. "
+        "Those rules are kept, also in exports. To use the file's, preprocess the text again.",
+        tokenizer.name,
+    )
+    return former
