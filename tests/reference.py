@@ -9,6 +9,18 @@ from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.initial_weights import initial_weight
 from megatron_lite.training.prepare import prepare_run
 
+NEWTON_SCHULZ = {
+    "simple": [(3.4445, -4.7750, 2.0315)],
+    "quintic": list(
+        zip(
+            (4.0848, 3.9505, 3.7418, 2.8769, 2.8366),
+            (-6.8946, -6.3029, -5.5913, -3.1427, -3.0525),
+            (2.9270, 2.6377, 2.3037, 1.2046, 1.2012),
+            strict=True,
+        )
+    ),
+}
+
 
 def random_decoder(config, seed=0, scale=1.0):
     model = Decoder(config)
@@ -75,11 +87,15 @@ class Muon:
         mu = self.config.muon_momentum
         for name, p in self.matrices.items():
             self.m[name] = mu * self.m[name] + p.grad
-            u, s, v = torch.linalg.svd((mu * self.m[name] + p.grad).double(), full_matrices=False)
+            direction = mu * self.m[name] + p.grad if self.config.muon_nesterov else self.m[name]
+            u, s, v = torch.linalg.svd(direction.double(), full_matrices=False)
             s = s / (s.norm() + 1e-7)
-            for _ in range(self.config.muon_ns_steps):
-                s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
-            update = 0.2 * max(p.shape) ** 0.5 * ((u * s) @ v).float()
+            table = NEWTON_SCHULZ[self.config.muon_coefficient_type]
+            for step in range(self.config.muon_ns_steps):
+                a, b, c = table[step % len(table)]
+                s = a * s + b * s**3 + c * s**5
+            scale = self.config.muon_extra_scale_factor * max(p.shape) ** 0.5
+            update = scale * ((u * s) @ v).float()
             p -= lr * (update + self.config.weight_decay * p)
 
 

@@ -10,36 +10,60 @@ from torch import Tensor
 from megatron_lite.config.optimizer import OptimizerConfig
 
 BLOCK = 256  # values that share a scale in bitsandbytes' optimizers
+PIECE_ELEMENTS = 2**30  # Its kernels count in int32, and a flat partition can pass 2^31.
 _MOMENTS = {"exp_avg": 1, "exp_avg_sq": 2}  # PyTorch's names, and bitsandbytes' numbers
 
 
-class PortableAdamW8bit(AdamW8bit):
+class PortableAdamW8bit(torch.optim.Optimizer):
     """Offers its state as AdamW's, so that checkpoints show neither the packing nor the layout."""
 
+    def __init__(self, groups: list[dict[str, Any]], config: OptimizerConfig) -> None:
+        # Paged state moves to host memory when the GPU runs short, in place of failing.
+        paged = groups[0]["params"][0].is_cuda
+        betas = (config.adam_beta1, config.adam_beta2)
+        self._inner = AdamW8bit(groups, betas=betas, eps=config.adam_eps, is_paged=paged)
+        super().__init__(self._inner.param_groups, {})
+        self._pieces: dict[Tensor, tuple[Tensor, ...]] = {}  # what `_inner` steps
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weights in group["params"]:
+                views = weights.detach().view(-1).split(PIECE_ELEMENTS)
+                gradients = weights.grad.view(-1).split(PIECE_ELEMENTS)
+                pieces = self._pieces.setdefault(weights, views)
+                for piece, view, gradient in zip(pieces, views, gradients, strict=True):
+                    piece.data, piece.grad = view, gradient
+                    self._inner.param_groups = [group | {"params": [piece]}]
+                    self._inner.step()
+                    piece.grad = None
+
     def unpacked_state(self, partition: Tensor) -> dict[str, Any]:
-        state = self.state.get(partition)
-        if not state:
+        states = [self._inner.state[piece] for piece in self._pieces.get(partition, ())]
+        if not states:
             return {}
-        unpacked = {"step": state["step"]}
+        unpacked = {"step": states[0]["step"]}
         for name, number in _MOMENTS.items():
-            values = state[f"state{number}"]
-            if values.dtype == torch.uint8:  # Very small tensors stay in fp32.
-                scales, code = state[f"absmax{number}"], state[f"qmap{number}"]
-                values = functional.dequantize_blockwise(
-                    values.to(partition.device), absmax=scales, code=code, blocksize=BLOCK
-                )
-            unpacked[name] = values.to(partition.device)
+            unpacked[name] = torch.empty_like(partition)
+            for state, into in zip(states, unpacked[name].split(PIECE_ELEMENTS), strict=True):
+                values = state[f"state{number}"].to(partition.device)
+                if values.dtype == torch.uint8:  # Very small tensors stay in fp32.
+                    scales, code = state[f"absmax{number}"], state[f"qmap{number}"]
+                    values = functional.dequantize_blockwise(
+                        values, absmax=scales, code=code, blocksize=BLOCK
+                    )
+                into.copy_(values)
         return unpacked
 
     def load_unpacked_state(self, partition: Tensor, unpacked: dict[str, Any]) -> None:
-        state = self.state[partition]
-        state["step"] = int(unpacked["step"])
+        states = [self._inner.state[piece] for piece in self._pieces[partition]]
         for name, number in _MOMENTS.items():
-            values, target = unpacked[name], state[f"state{number}"]
-            if target.dtype == torch.uint8:
-                values, scales = _pack(values, state[f"qmap{number}"])
-                state[f"absmax{number}"].copy_(scales)
-            target.copy_(values)
+            for state, values in zip(states, unpacked[name].split(PIECE_ELEMENTS), strict=True):
+                state["step"], target = int(unpacked["step"]), state[f"state{number}"]
+                if target.dtype == torch.uint8:
+                    values, scales = _pack(values, state[f"qmap{number}"])
+                    state[f"absmax{number}"].copy_(scales)
+                target.copy_(values)
 
 
 def _pack(values: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,10 +74,3 @@ def _pack(values: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
     scaled = blocks / scales.clamp(min=torch.finfo(torch.float32).tiny)[:, None]
     nearest = torch.bucketize(scaled, (code[:-1] + code[1:]) / 2, out_int32=True)
     return nearest.view(-1)[: len(values)].to(torch.uint8), scales
-
-
-def build_adamw8bit(groups: list[dict[str, Any]], config: OptimizerConfig) -> torch.optim.Optimizer:
-    # Paged state moves to host memory when the card runs short, in place of failing.
-    paged = groups[0]["params"][0].is_cuda
-    betas = (config.adam_beta1, config.adam_beta2)
-    return PortableAdamW8bit(groups, betas=betas, eps=config.adam_eps, is_paged=paged)

@@ -28,9 +28,9 @@ def _adamw(groups: ParameterGroups, config: OptimizerConfig) -> "Optimizer":
 
 
 def _adamw8bit(groups: ParameterGroups, config: OptimizerConfig) -> "Optimizer":
-    from megatron_lite.optim.adamw8bit import build_adamw8bit
+    from megatron_lite.optim.adamw8bit import PortableAdamW8bit
 
-    return build_adamw8bit(groups, config)
+    return PortableAdamW8bit(groups, config)
 
 
 def _sgd(groups: ParameterGroups, config: OptimizerConfig) -> "Optimizer":

@@ -6,6 +6,7 @@ and one weight decay serve both.
 
 import math
 from collections.abc import Callable
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -14,19 +15,27 @@ from torch.optim.adamw import adamw
 
 from megatron_lite.config.optimizer import OptimizerConfig
 
-# Keller Jordan's quintic, which brings singular values near 1 in few iterations.
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-ADAMW_UPDATE_RMS = 0.2
+# Each iteration's coefficients, which bring singular values near 1: Keller Jordan's, and those
+# that NVIDIA's Emerging-Optimizers cycles through.
+NEWTON_SCHULZ = {
+    "simple": [(3.4445, -4.7750, 2.0315)],
+    "quintic": [
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ],
+}
 
 MatrixRule = Callable[[Tensor], Tensor]
 
 
-def orthogonalized(matrix: Tensor, iterations: int) -> Tensor:
+def orthogonalized(matrix: Tensor, iterations: int, coefficients: str = "simple") -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:  # The Gram matrix of the shorter side is the smaller.
-        return orthogonalized(matrix.T, iterations).T
-    linear, cubic, quintic = NEWTON_SCHULZ
+        return orthogonalized(matrix.T, iterations, coefficients).T
     matrix = matrix / (matrix.norm() + 1e-7)
-    for _ in range(iterations):
+    for linear, cubic, quintic in islice(cycle(NEWTON_SCHULZ[coefficients]), iterations):
         gram = matrix @ matrix.T
         polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
         matrix = torch.addmm(matrix, polynomial, matrix, beta=linear)
@@ -41,6 +50,7 @@ class Muon(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], config: OptimizerConfig) -> None:
         super().__init__(groups, {})
         self.config = config
+        self.tf32 = False  # The engine allows it in a 16-bit run, whose gradients are coarser.
         # Under ZeRO, `weights` is a flat run of pieces of matrices. The engine replaces this with
         # a function that puts each matrix together, applies the rule, and keeps its own piece.
         self.map_matrices: Callable[[Tensor, Tensor, MatrixRule], None] = _map_one_matrix
@@ -57,13 +67,20 @@ class Muon(torch.optim.Optimizer):
         if not state:
             state["momentum_buffer"] = torch.zeros_like(weights)
         momentum = state["momentum_buffer"].mul_(self.config.muon_momentum).add_(weights.grad)
-        update = weights.grad.add_(momentum, alpha=self.config.muon_momentum)  # Nesterov
+        if self.config.muon_nesterov:
+            update = weights.grad.add_(momentum, alpha=self.config.muon_momentum)
+        else:
+            update = weights.grad.copy_(momentum)
+        precision = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high" if self.tf32 else precision)
         self.map_matrices(weights, update, self._matrix_update)
+        torch.set_float32_matmul_precision(precision)
         weights.mul_(1 - lr * decay).sub_(update, alpha=lr)
 
     def _matrix_update(self, direction: Tensor) -> Tensor:
-        scale = ADAMW_UPDATE_RMS * math.sqrt(max(direction.shape))
-        return orthogonalized(direction, self.config.muon_ns_steps) * scale
+        config = self.config
+        scale = config.muon_extra_scale_factor * math.sqrt(max(direction.shape))
+        return orthogonalized(direction, config.muon_ns_steps, config.muon_coefficient_type) * scale
 
     def _adamw(self, weights: Tensor, state: dict[str, Tensor], lr: float, decay: float) -> None:
         assert weights.grad is not None

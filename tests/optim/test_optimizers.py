@@ -18,6 +18,14 @@ OPTIMIZERS = {
     "sophia": SOPHIA | {"sophiag_hessian_interval": 4, "sophiag_beta2": 0.9},
     "sign-momentum": SOPHIA | {"sophiag_hessian_interval": 0},
     "muon": {"optimizer": "muon", "muon_momentum": 0.9, "muon_ns_steps": 5},
+    "nvidias-muon": {
+        "optimizer": "muon",
+        "no_muon_nesterov": True,
+        "muon_extra_scale_factor": 1.0,
+        "muon_coefficient_type": "quintic",
+        "muon_ns_steps": 6,
+        "lr": 6e-4,
+    },
 }
 LAYOUTS = ("zero1", "zero2", "zero3", "zero2-offload", "pipeline", "tensor")
 
