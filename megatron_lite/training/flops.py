@@ -29,6 +29,7 @@ class Card:
 
 # The first match wins, so a variant comes before its family.
 CARDS = (
+    Card("gb200", 184, 2500, 1250, 80, 900, r"\bGB200"),
     Card("b200", 178, 2250, 1100, 75, 900, r"\bB200"),
     Card("gh200", 95, 989, 495, 67, 450, r"\bGH200"),
     Card("h200", 140, 989, 495, 67, 450, r"\bH200(?! NVL)"),
@@ -46,6 +47,8 @@ CARDS = (
     Card("t4", 14.7, 65, 8.1, 8.1, 12, r"\bT4\b", has_bf16=False),
     Card("mi300x", 191, 1307, 654, 163, 448, r"MI300X"),
     Card("mi250x", 63, 191.5, 48, 48, 100, r"MI250X"),  # one of its two dies, which is one rank
+    # Aurora's: one of its two tiles, which is one rank. 448 engines x 512 operations x 1.3 GHz.
+    Card("max1550", 63, 298, 149, 18.6, 50, r"\b(Max|MAX) 1550"),
 )
 
 
@@ -64,16 +67,19 @@ def card_named(gpu_type: str) -> Card:
     return card
 
 
-def flops_per_token(config: TrainConfig) -> float | None:
-    """Megatron's count of a forward and backward pass: no recomputation, attention not halved.
+def flops_per_token(
+    config: TrainConfig, context: float | None = None, scored_share: float = 1.0
+) -> float | None:
+    """NVIDIA Megatron-LM's count of both passes: causal attention is halved, and recomputation is
+    left out. None for LoRA and transformers models, which the formula does not describe.
 
-    None for LoRA and transformers models, which the formula does not describe.
+    Fine-tuning attends within examples of `context` tokens, and scores only a share of them.
     """
     model = config.model
     if not model.num_layers or config.finetuning.lora_rank:
         return None
     queries, keys = model.num_attention_heads * model.head_size, model.kv_heads * model.head_size
     columns = 2 * queries + 2 * keys + (3 if model.swiglu else 2) * model.ffn_size
-    layer = model.hidden_size * columns + 2 * config.batch.seq_length * queries
+    layer = model.hidden_size * columns + (context or config.batch.seq_length) * queries
     vocabulary = model.padded_vocab_size(config.parallel.tensor_model_parallel_size)
-    return 6.0 * (model.num_layers * layer + vocabulary * model.hidden_size)
+    return 6.0 * (model.num_layers * layer + scored_share * vocabulary * model.hidden_size)
