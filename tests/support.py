@@ -85,7 +85,6 @@ def start_ranks(count, arguments, logs, script=ROOT / "pretrain.py", environment
         "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": str(count),
         "LOCAL_WORLD_SIZE": str(count),
-        "PYTHONPATH": str(ROOT),
         **(environment or {}),
     }
     processes = []

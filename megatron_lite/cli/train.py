@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import sys
 import time
 import traceback
@@ -75,27 +76,34 @@ def _train(request: TrainRequest, launch: Launch) -> None:
             with tracer.span("dataset"):
                 plan = prepare_run(request, 1)
         from megatron_lite.training.job import run_job
+        from megatron_lite.training.memory_check import out_of_memory_explained
 
-        run_job(request, launch, stop, tracer, plan)
+        with out_of_memory_explained():
+            run_job(request, launch, stop, tracer, plan)
 
 
 def _end_this_rank(error: BaseException, launch: Launch) -> NoReturn:
     """Show the job's first error and no other. Python's own exit could wait on dead ranks."""
-    from megatron_lite.engine.distributed import is_first_to_fail, is_lost_contact
+    from megatron_lite.engine.distributed import is_first_to_fail
 
     if is_first_to_fail():
-        if is_lost_contact(error):
-            cause = str(error).strip().splitlines()[0]
-            message = (
-                f"rank {launch.rank} lost contact with another rank: that one failed or was "
-                "killed, or the network is down, or it was silent for longer than "
-                "--distributed-timeout-minutes. Run the same command again to resume from the "
-                f"last checkpoint. ({cause})"
-            )
-        elif isinstance(error, EXPECTED_ERRORS):
-            message = message_of(error)
-        else:
-            message = f"rank {launch.rank} failed:\n{''.join(traceback.format_exception(error))}"
-        print(f"error: {message}", file=sys.stderr, flush=True)
+        print(f"error: {describe_failure(error, launch.rank)}", file=sys.stderr, flush=True)
     time.sleep(GRACE_SECONDS)
     os._exit(status_of(error))
+
+
+def describe_failure(error: BaseException, rank: int) -> str:
+    from megatron_lite.engine.distributed import is_lost_contact
+
+    if isinstance(error, EXPECTED_ERRORS):
+        return message_of(error)
+    host = socket.gethostname()
+    if not is_lost_contact(error):
+        return f"rank {rank} on {host} failed:\n{''.join(traceback.format_exception(error))}"
+    # NCCL names the cause in its last lines. What follows those is a C++ stack.
+    cause = str(error).partition("\nException raised from")[0].strip()
+    return (
+        f"rank {rank} lost contact with another rank: that one failed or was killed, or the "
+        "network is down, or it was silent for longer than --distributed-timeout-minutes. Run the "
+        f"same command again to resume from the last checkpoint. The cause, on {host}: {cause}"
+    )

@@ -10,8 +10,10 @@ from megatron_lite.config.options import option
 class ParallelConfig:
     """Layout and speed (these change no result)."""
 
-    tensor_model_parallel_size: int = option(1, "Ranks that share each layer.", minimum=1)
-    pipeline_model_parallel_size: int = option(1, "Pipeline stages.", minimum=1)
+    tensor_model_parallel_size: int = option(
+        1, "Ranks that share each layer.", minimum=1, maximum=10_000
+    )
+    pipeline_model_parallel_size: int = option(1, "Pipeline stages.", minimum=1, maximum=10_000)
     zero_stage: int = option(1, "ZeRO stage; 0 runs as 1.", minimum=0, maximum=3)
     offload_optimizer: bool = option(False, "Keep optimizer state in host memory.")
     offload_param: bool = option(False, "Keep parameters in host memory (ZeRO-3).")

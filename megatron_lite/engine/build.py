@@ -8,12 +8,14 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.utils import is_model_parallel_parameter
 from deepspeed.utils.z3_leaf_module import set_z3_leaf_module
 from torch import nn
 
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.engine.gradient_sums import GradientSums
 from megatron_lite.engine.passes import Passes, PlainPasses
+from megatron_lite.engine.patching import patch
 from megatron_lite.engine.pipeline import PipelinePasses, Stage
 from megatron_lite.engine.settings import deepspeed_settings
 from megatron_lite.model.decoder import Decoder
@@ -65,7 +67,7 @@ def start_deepspeed(
         groups[_group_of(model, name, parameter)].append(parameter)
         # Without this mark only the first tensor rank's pieces count in the gradient norm.
         is_split = model.tensor_spec(name, parameter).split_axis is not None
-        vars(parameter)["tensor_model_parallel"] = is_split
+        patch(parameter, tensor_model_parallel=is_split, read_by=is_model_parallel_parameter)
 
     gc.freeze()  # DeepSpeed collects garbage a dozen times while it starts.
     with contextlib.redirect_stdout(io.StringIO()):  # and prints its pipeline's layers

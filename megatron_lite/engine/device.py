@@ -7,6 +7,7 @@ import resource
 import shutil
 import socket
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -45,6 +46,28 @@ def choose_dtype(precision: PrecisionConfig, device: torch.device) -> torch.dtyp
 def device_name(device: torch.device) -> str:
     module = torch.get_device_module(device)
     return module.get_device_name(device) if hasattr(module, "get_device_name") else device.type
+
+
+def memory_bytes(device: torch.device) -> int:
+    """A GPU's memory. For a CPU, the host's memory and swap, within the job's cgroup limits."""
+    if device.type != "cpu":
+        return get_accelerator().total_memory(device.index)
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):  # There are none but on Linux.
+        own = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().split(":")[-1].strip())
+        files = [folder / "memory.max" for folder in (own, *own.parents)]
+        stated = [file.read_text().strip() for file in files if file.exists()]
+        limits += [int(text) for text in stated if text.isdecimal()]
+    return min(limits) + psutil.swap_memory().total
+
+
+def choose_kernels(device: torch.device, *, tf32: bool, fixed_shapes: bool) -> None:
+    """Set PyTorch's global switches. `fixed_shapes`: attention gets one shape, and no mask."""
+    if device.type == "cpu" and tf32:
+        raise UserError("--tf32 is for GPUs. Leave it out on a CPU.")
+    # TF32 would also round what a 16-bit model computes in fp32 on purpose, such as RoPE's angles.
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    torch.backends.cuda.enable_cudnn_sdp(fixed_shapes)  # model/nvidia.py says why.
 
 
 def missing_compiler(device: torch.device) -> str | None:

@@ -3,6 +3,7 @@
 import atexit
 import os
 import re
+import socket
 import sys
 import threading
 import warnings
@@ -17,9 +18,10 @@ from deepspeed.accelerator import get_accelerator
 from torch.distributed import distributed_c10d
 
 from megatron_lite.engine.gloo import wait_for_idle_workers
+from megatron_lite.engine.patching import patch
 from megatron_lite.parallel.mesh import Axis, Mesh
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.runtime.launch import Launch, export_rendezvous
+from megatron_lite.runtime.launch import LOOPBACK, Launch, export_rendezvous
 
 _STORE_PATIENCE_SECONDS = 3.0
 
@@ -31,29 +33,56 @@ def join(launch: Launch, timeout: timedelta) -> Mesh:
     accelerator = get_accelerator()
     device = torch.device(accelerator.device_name(_device_index(launch)))
     # DeepSpeed makes groups of its own without a timeout, and those would wait half an hour.
-    vars(distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
+    patch(distributed_c10d, default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
     if not dist.is_initialized():
         backend = accelerator.communication_backend_name()
-        if launch.local_size == launch.world_size:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        if launch.local_size == launch.world_size:  # Then nothing need listen to the network.
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
         if launch.world_size > 1:
             export_rendezvous(launch)
-        os.environ["LOCAL_RANK"] = str(
-            device.index or 0 if device.type != "cpu" else launch.local_rank
-        )
+        # DeepSpeed takes LOCAL_RANK for the device's index, and asserts that Open MPI's agrees.
+        index = str(launch.local_rank if device.type == "cpu" else device.index or 0)
+        os.environ["LOCAL_RANK"] = index
+        if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
+            os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = index
         accelerator.set_device(device.index or 0)
         dist.init_process_group(
             backend,
             timeout=timeout,
             rank=launch.rank,
             world_size=launch.world_size,
-            store=dist.HashStore() if launch.world_size == 1 else None,  # One rank needs no port.
+            store=_store(launch, timeout),
         )
         atexit.register(_leave)
-        # Otherwise DeepSpeed compiles a shared-memory operator, which takes most of a minute.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # We use none of DeepSpeed's operators. Each rank would run compilers to probe them all,
+        # and then spend most of a minute building one.
+        patch(deepspeed.ops, _probe_compatible_ops=dict)
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout)
     return Mesh(device, Axis(launch.rank, launch.world_size, dist.group.WORLD))
+
+
+def _store(launch: Launch, timeout: timedelta) -> dist.Store | None:
+    """Where the ranks meet. None leaves it to torch, whose store listens on every interface."""
+    if launch.world_size == 1:
+        return dist.HashStore()
+    has_agent = (
+        os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    )  # torchrun's is up already.
+    if has_agent or launch.local_size != launch.world_size:
+        return None
+    port, listener = int(os.environ["MASTER_PORT"]), None
+    if launch.rank == 0:
+        try:
+            listener = socket.create_server((LOOPBACK, port), backlog=launch.world_size).detach()
+        except OSError as error:
+            raise UserError(
+                f"The ranks cannot meet on port {port}: {os.strerror(error.errno or 0)}. Choose "
+                "another MASTER_PORT, or --master_port of the launcher."
+            ) from None
+    return dist.TCPStore(
+        LOOPBACK, port, launch.world_size, launch.rank == 0, timeout, master_listen_fd=listener
+    )
 
 
 def _device_index(launch: Launch) -> int:
@@ -87,8 +116,12 @@ def temporary_groups() -> Iterator[None]:
 
 
 def is_lost_contact(error: BaseException) -> bool:
-    signs = r"gloo.*(transport|context)|Connection (closed|reset)|Timed out waiting"
-    return isinstance(error, dist.DistError) or (
+    """Whether another rank or the network failed. Most of NCCL's errors are this rank's own."""
+    signs = (
+        r"gloo.*(transport|context)|Connection (closed|reset)|[Tt]imed out|operation timeout"
+        r"|ncclRemoteError"
+    )
+    return isinstance(error, dist.DistNetworkError | dist.DistStoreError) or (
         isinstance(error, RuntimeError) and re.search(signs, str(error)) is not None
     )
 

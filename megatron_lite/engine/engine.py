@@ -13,6 +13,8 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import IGNORED, Batch
 from megatron_lite.engine.build import start_deepspeed
 from megatron_lite.engine.device import seed_dropout
+from megatron_lite.engine.loss_scaling import LossScaler
+from megatron_lite.engine.patching import patch
 from megatron_lite.engine.shards import Shards
 from megatron_lite.engine.state import TrainingState
 from megatron_lite.model.micro_batch import MicroBatch, micro_batch
@@ -22,8 +24,6 @@ from megatron_lite.optim.sophia import Sophia
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.seeds import derive_seed
 from megatron_lite.runtime.tracer import PerformanceTracer
-
-_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 @dataclass(frozen=True)
@@ -49,20 +49,15 @@ class Engine:
         self.state = TrainingState(shards, self.optimizer, config.optimizer.optimizer)
         if isinstance(self.optimizer, Muon):
             self.optimizer.map_matrices = shards.map_matrices
+            self.optimizer.tf32 = mesh.device.type != "cpu" and dtype != torch.float32
 
         # A factory may have given a group a rate of its own; the schedule keeps the ratio.
         peak = config.schedule.lr
         self._lr_ratios = [g["lr"] / peak if peak else 1.0 for g in self.optimizer.param_groups]
         self._norm_limit = math.inf
         self._ungated_step = self.optimizer.step
-        vars(self.optimizer)["step"] = self._step_unless_spike
-
-        self._scaler = self._zero.loss_scaler if dtype == torch.float16 else None
-        if self._scaler is not None:
-            if self._scaler.dynamic:  # Its settings take only a power of two.
-                self._scaler.cur_scale = config.precision.initial_loss_scale
-            self._scaler.min_scale = config.precision.min_loss_scale
-            self._scaler.raise_error_at_min_scale = False  # The loop counts skipped steps itself.
+        patch(self.optimizer, step=self._step_unless_spike)
+        self._scaler = LossScaler(self._zero, config.precision) if dtype == torch.float16 else None
 
     def train_step(
         self, batch: Batch, samples: range, iteration: int, lr: float, norm_limit: float
@@ -79,7 +74,7 @@ class Engine:
         for group, ratio in zip(self.optimizer.param_groups, self._lr_ratios, strict=True):
             group["lr"] = lr * ratio
         self._norm_limit = norm_limit
-        losses = self._passes.train(self._micro_batches(batch), 1 / tokens)
+        losses = self._train(self._micro_batches(batch), tokens)
         self._norm_limit = math.inf
 
         engine = self._passes.engine
@@ -98,20 +93,24 @@ class Engine:
 
     @property
     def loss_scale(self) -> float | None:
-        return None if self._scaler is None else float(self._scaler.cur_scale)
+        return None if self._scaler is None else self._scaler.scale
 
     def loss_scaler_state(self) -> dict[str, Any] | None:
-        if self._scaler is None or not self._scaler.dynamic:
-            return None
-        return {name: getattr(self._scaler, name) for name in _SCALER_FIELDS}
+        return None if self._scaler is None else self._scaler.state()
 
     def restore_loss_scaler(self, state: dict[str, Any] | None) -> None:
-        if state is not None and self.loss_scaler_state() is not None:
-            vars(self._scaler).update({name: state[name] for name in _SCALER_FIELDS})
+        if self._scaler is not None:
+            self._scaler.restore(state)
 
     def close(self) -> None:
         self._passes.engine.destroy()
         gc.unfreeze()  # `start_deepspeed` hid the model from the collector.
+
+    def _train(self, batches: list[MicroBatch], tokens: int) -> list[torch.Tensor]:
+        losses = self._passes.train(batches, 1 / tokens)
+        if self._scaler is not None:
+            self._scaler.after_step()
+        return losses
 
     def _counted_here(self, losses: list[torch.Tensor]) -> NDArray[np.float64]:
         """Token losses on the host. Tensor ranks all have them, so only the first keeps them."""
@@ -137,7 +136,8 @@ class Engine:
         """A pass on labels drawn from the model. The draws follow the sample, not the rank."""
         seed, length = self.config.batch.seed, batch.labels.shape[1]
         draws = [np.random.default_rng([seed, n]).random(length, np.float32) for n in samples]
-        clip, self._zero.clip_grad = self._zero.clip_grad, 0.0
+        patch(self._zero, clip_grad=0.0)
         sophia.hessian_tokens = tokens
-        self._passes.train(self._micro_batches(batch, np.stack(draws)), 1 / tokens)
-        sophia.hessian_tokens, self._zero.clip_grad = None, clip
+        self._train(self._micro_batches(batch, np.stack(draws)), tokens)
+        sophia.hessian_tokens = None
+        patch(self._zero, clip_grad=self.config.optimizer.clip_grad)

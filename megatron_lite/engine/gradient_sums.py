@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.pipe.engine import PipelineEngine
 from torch import Tensor, nn
 
+from megatron_lite.engine.patching import patch
 from megatron_lite.parallel.mesh import Axis
 
 # A CPU widens the whole addend first. In pieces of this size the copy stays in the cache.
@@ -41,8 +43,8 @@ class GradientSums:
         )
         self._additions: Counter[nn.Parameter] = Counter()
         self._sent: list[Any] = []
-        self._zero.accumulate_hp_grads_and_remove_lp = self._add
-        engine.buffered_allreduce_fallback = self._finish
+        patch(self._zero, accumulate_hp_grads_and_remove_lp=self._add)
+        patch(engine, buffered_allreduce_fallback=self._finish)
 
     def _cut_buckets(self, limit: int) -> Iterator[_Bucket]:
         zero = self._zero
@@ -66,7 +68,7 @@ class GradientSums:
         for into, piece in zip(total.split(length), addend.split(length), strict=True):
             into.add_(piece, alpha=1 / self._replicas.size)
         parameter.grad = None
-        vars(parameter)["_hp_grad"] = total  # where the pipeline looks for a tied weight's
+        patch(parameter, _hp_grad=total, read_by=PipelineEngine._exec_reduce_tied_grads)
         self._zero.fp32_groups_has_gradients[group][index] = True
 
         self._additions[parameter] += 1

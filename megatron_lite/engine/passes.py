@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_lite.engine.patching import patch
 from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.runtime.tracer import PerformanceTracer
 
@@ -28,7 +29,7 @@ class Passes(ABC):
         passes = micro_batches * engine.dp_world_size
         if micro_batches != engine.gradient_accumulation_steps():
             engine.set_train_batch_size(passes * engine.train_micro_batch_size_per_gpu())
-            engine.micro_steps = 0  # or it would step at the wrong micro-batch
+            patch(engine, micro_steps=0)  # or it would step at the wrong micro-batch
         return passes
 
 

@@ -46,6 +46,10 @@ def _zero_settings(config: TrainConfig, device: torch.device) -> dict[str, Any]:
         "reduce_bucket_size": bucket,
         "overlap_comm": on_accelerator and layout.zero_stage > 1,
     }
+    if (
+        layout.zero_stage == 2
+    ):  # Reduce to each gradient's owner: an all-reduce sends twice as much.
+        zero["use_multi_rank_bucket_allreduce"] = False
     if layout.zero_stage == 3:
         zero |= {
             "stage3_prefetch_bucket_size": bucket,

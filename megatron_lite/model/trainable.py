@@ -12,6 +12,8 @@ from megatron_lite.model.tensors import TensorSpec
 class TrainableModel(nn.Module, ABC):
     """Parameters may be on the meta device: the engine gives them memory, a layer at a time."""
 
+    is_compiled = False
+
     @abstractmethod
     def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """The sum of the counted tokens' losses, and those losses [counted], detached."""
@@ -32,6 +34,7 @@ class TrainableModel(nn.Module, ABC):
         return TensorSpec(tuple(getattr(parameter, "ds_shape", parameter.shape)))
 
     def compile_parts(self, backend: str) -> None:
+        self.is_compiled = True
         # Compiling `forward`, not the module, keeps ZeRO-3's hooks out of the graph.
         for block in self.blocks():
             block.forward = torch.compile(block.forward, backend=backend)  # type: ignore[method-assign]

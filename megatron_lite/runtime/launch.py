@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
+
 from megatron_lite.runtime.errors import UserError, require
 
 LOOPBACK = "127.0.0.1"
@@ -50,7 +52,7 @@ def mpi_world() -> Any:
 
 def detect_launch(environment: Mapping[str, str] = os.environ) -> Launch:
     for launcher, (rank, size, local_rank, local_size) in _VARIABLES.items():
-        if launcher == "slurm" and (size not in environment or "SLURM_PTY_PORT" in environment):
+        if launcher == "slurm" and (size not in environment or _is_in_srun_shell(environment)):
             continue  # A batch script and the shell of `srun --pty` have SLURM_PROCID too.
         if rank not in environment or (launcher == "mpich" and local_rank not in environment):
             continue  # srun sets PMI_RANK without MPICH's other variables.
@@ -71,6 +73,12 @@ def detect_launch(environment: Mapping[str, str] = os.environ) -> Launch:
             launcher, own, world_size, _number(environment, local_rank), int(on_host or 1)
         )
     return Launch()
+
+
+def _is_in_srun_shell(environment: Mapping[str, str]) -> bool:
+    """The tasks of an srun typed in that shell inherit its variables, but not its terminal."""
+    is_task = environment.get("SLURM_TASK_PID") == str(os.getpid())
+    return "SLURM_PTY_PORT" in environment and not is_task and bool(psutil.Process().terminal())
 
 
 def _number(environment: Mapping[str, str], name: str) -> int:

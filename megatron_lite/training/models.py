@@ -1,11 +1,13 @@
 """Building this rank's part of the model, and giving the engine its starting values."""
 
 import logging
+import socket
 
 import torch
 from torch import Tensor
 
-from megatron_lite.engine.device import choose_dtype, missing_compiler
+from megatron_lite.data.packing import PackedExamples
+from megatron_lite.engine.device import choose_dtype, choose_kernels, missing_compiler
 from megatron_lite.engine.engine import Engine
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.initial_weights import initial_weight, with_rows_for_new_tokens
@@ -16,9 +18,10 @@ from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.parallel.stages import split_layers
-from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.tracer import PerformanceTracer
+from megatron_lite.training.memory_check import check_state_fits
 from megatron_lite.training.prepare import RunPlan
+from megatron_lite.training.startup import asking_hub_once_a_host
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +34,12 @@ COMPILE_BACKEND = "inductor"
 def start_engine(plan: RunPlan, mesh: Mesh, tracer: PerformanceTracer) -> Engine:
     config, start = plan.config, plan.start
     dtype = choose_dtype(config.precision, mesh.device)
-    if mesh.device.type == "cpu" and config.precision.tf32:
-        raise UserError("--tf32 is for GPUs. Leave it out on a CPU.")
-    if mesh.device.type != "cpu":  # In a 16-bit run the only fp32 matmuls are Muon's.
-        rounded = config.precision.tf32 or dtype != torch.float32
-        torch.set_float32_matmul_precision("high" if rounded else "highest")
+    fixed_shapes = plan.base is None and not isinstance(plan.datasets.train, PackedExamples)
+    choose_kernels(mesh.device, tf32=config.precision.tf32, fixed_shapes=fixed_shapes)
+    ranks_on_host = mesh.world.gather_objects(socket.gethostname()).count(socket.gethostname())
+    on_every_rank(mesh, lambda: check_state_fits(plan, mesh, dtype, ranks_on_host))
 
-    model = on_every_rank(mesh, lambda: _own_part_of_model(plan, mesh, dtype))
+    model = asking_hub_once_a_host(mesh, lambda: _own_part_of_model(plan, mesh, dtype))
     backend = COMPILE_BACKEND if _should_compile(plan, mesh) else None
     wrap_blocks(model, config.parallel.recompute_granularity, backend)
 
@@ -53,7 +55,8 @@ def start_engine(plan: RunPlan, mesh: Mesh, tracer: PerformanceTracer) -> Engine
 def _own_part_of_model(plan: RunPlan, mesh: Mesh, dtype: torch.dtype) -> TrainableModel:
     config = plan.config
     if plan.base is not None:
-        return plan.base.build(config, plan.tokenizer, dtype, mesh.device)
+        special_ids = getattr(plan.datasets.train, "special_ids", ())
+        return plan.base.build(config, plan.tokenizer, dtype, mesh.device, special_ids)
     if plan.start.source is not None:
         plan.start.source.weight("head.norm.weight")  # The first read fetches and checks the files.
     stages = split_layers(config.model, config.batch.seq_length, mesh.pipeline.size)

@@ -36,6 +36,14 @@ ON_TWO_RANKS = {
 GATHER_EVERYTHING = {"zero_tuning": '{"stage3_param_persistence_threshold": 0}'}
 
 
+def allow_fp16(monkeypatch):
+    """DeepSpeed refuses fp16 on most CPUs, which run it all the same."""
+    from deepspeed.accelerator import get_accelerator
+
+    if get_accelerator().device_name() == "cpu":
+        monkeypatch.setattr(type(get_accelerator()), "is_fp16_supported", lambda _: True)
+
+
 def with_gathering(layout):
     return layout | GATHER_EVERYTHING if layout.get("zero_stage") == 3 else layout
 

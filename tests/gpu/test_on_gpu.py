@@ -1,4 +1,4 @@
-"""What only a real accelerator can show. scripts/gpu_check.sh runs these."""
+"""What only a real GPU can show. scripts/gpu_check.sh runs these, and rehearses them on a CPU."""
 
 import math
 
@@ -7,11 +7,21 @@ import torch
 
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.model.micro_batch import micro_batch
+from tests.engine.layouts import allow_fp16
+from tests.model.test_attention import check_attention
 from tests.model.test_decoder import PACKED, PLAIN
 from tests.reference import random_decoder, train_plainly
 from tests.support import LLAMA, VOCAB_SIZE, job, series, train, write_corpus
 
 pytestmark = pytest.mark.gpu
+APART = {"reset_attention_mask": True, "reset_position_ids": True}
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def device_is_the_one_asked_for(request, monkeypatch):
+    assert (DEVICE.type != "cpu") == request.config.getoption("--on-gpu")
+    allow_fp16(monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +35,8 @@ def corpus(tmp_path_factory):
         ({}, 1e-4),
         ({"zero_stage": 3, "offload_optimizer": True, "offload_param": True}, 1e-4),
         ({"bf16": True}, 0.01),
-        ({"bf16": True, "compile": True, "zero_stage": 2, "optimizer": "muon"}, 0.01),
+        ({"bf16": True, "zero_stage": 2, "optimizer": "muon"}, 0.01),
+        ({"bf16": True, "compile": True, "recompute_granularity": "selective", **APART}, 0.01),
         ({"fp16": True, "loss_scale": 128}, 0.01),
     ],
     ids=str,
@@ -36,6 +47,21 @@ def test_a_resumed_run_equals_plain_pytorch_on_the_cpu(corpus, tmp_path, options
     for _ in range(2):
         train(arguments)
     assert series(tmp_path) == pytest.approx(expected["loss"], abs=tolerance)
+
+
+@pytest.mark.parametrize("window", [None, 6])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 3e-2)])
+def test_the_attention_kernels_follow_the_formula(packed, window, dtype, tolerance):
+    check_attention(DEVICE, dtype, packed, window, tolerance)
+
+
+def test_8_bit_adamw_follows_adamw_across_a_resume(corpus, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    expected = train_plainly(job(corpus, tmp_path, optimizer="adamw"))
+    for _ in range(2):
+        train(job(corpus, tmp_path, optimizer="adamw8bit", exit_interval=6))
+    assert series(tmp_path) == pytest.approx(expected["loss"], abs=0.01)
 
 
 def test_fp16_overflows_then_learns(corpus, tmp_path):

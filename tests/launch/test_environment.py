@@ -1,5 +1,6 @@
 import os
 
+import psutil
 import pytest
 
 from megatron_lite.runtime.errors import UserError
@@ -28,7 +29,6 @@ OPEN_MPI = {
         ({}, Launch()),
         ({"WORLD_SIZE": "8"}, Launch()),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, Launch()),  # a batch script
-        (STEP | {"SLURM_PTY_PORT": "4000"}, Launch()),  # an interactive shell
         (STEP, Launch("slurm", 6, 7, 2, 3)),
         (STEP | {"PMI_RANK": "6", "PMI_SIZE": "7"}, Launch("slurm", 6, 7, 2, 3)),
         (STEP | TORCH, Launch("torch", 3, 4, 1, 2)),
@@ -38,6 +38,17 @@ OPEN_MPI = {
 )
 def test_the_innermost_launcher_gives_the_rank(environment, expected):
     assert detect_launch(environment) == expected
+
+
+@pytest.mark.parametrize(
+    ("terminal", "task", "ranks"),
+    [("/dev/pts/3", 1, 1), (None, 1, 7), ("/dev/pts/3", os.getpid(), 7)],
+    ids=["typed in the shell", "under an srun typed in the shell", "srun --pty python"],
+)
+def test_only_the_shell_of_srun_pty_is_a_job_of_one_rank(monkeypatch, terminal, task, ranks):
+    monkeypatch.setattr(psutil.Process, "terminal", lambda _: terminal)
+    environment = STEP | {"SLURM_PTY_PORT": "4000", "SLURM_TASK_PID": str(task)}
+    assert detect_launch(environment).world_size == ranks
 
 
 def rendezvous(monkeypatch, environment):

@@ -1,0 +1,69 @@
+"""A rank that runs jobs, and prints what a cluster would make slow or unsafe."""
+
+import functools
+
+import psutil
+import torch
+import torch.distributed as dist
+from deepspeed.ops.op_builder import builder
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from megatron_lite.engine.passes import PlainPasses
+from megatron_lite.engine.pipeline import PipelinePasses
+from megatron_lite.training import models
+from tests.run_jobs import run_jobs
+
+compiler = CompileCounterWithBackend("aot_eager")
+
+
+def report(name, value):
+    print(f"seen {name} {value}", flush=True)
+
+
+def before(owner, name, action):
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def watched(*arguments, **options):
+        action(*arguments, **options)
+        return original(*arguments, **options)
+
+    setattr(owner, name, watched)
+
+
+def watch_step(passes, *_):
+    for connection in psutil.Process().net_connections():
+        if connection.status == psutil.CONN_LISTEN:
+            report("listens", connection.laddr.ip)
+    if isinstance(passes, PipelinePasses) and not hasattr(passes, "watched"):
+        passes.watched = True
+        for name in ("train_batch", "eval_batch"):
+            setattr(passes.engine, name, counting_graphs(getattr(passes.engine, name)))
+
+
+def counting_graphs(run):
+    def counted(*arguments, **options):
+        graphs = compiler.frame_count
+        run(*arguments, **options)
+        report("graphs_before", graphs)
+        report("graphs_during", compiler.frame_count - graphs)
+
+    return counted
+
+
+if __name__ == "__main__":
+    models.COMPILE_BACKEND = compiler
+    before(builder, "probe_is_compatible", lambda _: report("probe", 1))
+    for kind in (PlainPasses, PipelinePasses):
+        before(kind, "train", watch_step)
+    for collective in ("all_reduce", "reduce"):
+        before(
+            dist,
+            collective,
+            lambda *given, name=collective, **named: (
+                (tensor := named["tensor"] if "tensor" in named else given[0]).dtype
+                == torch.float32
+                and report(name, tensor.numel())
+            ),
+        )
+    run_jobs()
