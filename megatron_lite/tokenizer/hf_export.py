@@ -53,8 +53,12 @@ def export_tokenizer(tokenizer: Tokenizer, folder: Path) -> str:
     return f"{line}, with a Python class, as no tokenizer.json gives them.{advice}"
 
 
-def check_exportable(tokenizer: Tokenizer, model_type: str) -> None:
-    """Before training, so that weeks of it do not end in an export that is refused."""
+def check_exportable(tokenizer: Tokenizer, model_type: str | None) -> None:
+    """Before training, so that weeks of it do not end in an export that is refused.
+
+    None stands for any model. What loads beside a qwen2, which forces its class, loads anywhere.
+    """
+    model_type = model_type or "qwen2"
     if tokenizer.is_remote_code:
         return
     if isinstance(tokenizer, SentencePieceModel) and _is_decoded_as_pieces(tokenizer):
