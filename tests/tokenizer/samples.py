@@ -7,6 +7,7 @@ import random
 from pydoc_data.topics import topics
 
 import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.tokenizer import load_tokenizer
@@ -31,15 +32,25 @@ def our_model(model_type="bpe"):
     return train(sample_lines([PROSE], 10**6, 0), 600, model_type, 1)
 
 
-def foreign_model(**settings):
+def foreign_model(texts=(PROSE,), **settings):
     """With SentencePiece's defaults, which normalize text."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(PROSE.splitlines()),
+        sentence_iterator=(line for text in texts for line in text.splitlines()),
         model_writer=model,
         **{"vocab_size": 400, "model_type": "bpe", "minloglevel": 2, "num_threads": 1} | settings,
     )
     return model.getvalue()
+
+
+def extended(model, other, scores=lambda number: 0):
+    """With the other's pieces appended, as people extend a model for a new language."""
+    proto = ModelProto.FromString(model)
+    known = {piece.piece for piece in proto.pieces}
+    for number, piece in enumerate(ModelProto.FromString(other).pieces):
+        if piece.piece not in known:
+            proto.pieces.add(piece=piece.piece, score=scores(number))
+    return proto.SerializeToString()
 
 
 def load_model(folder, model, kind="Llama2Tokenizer", **flags):
