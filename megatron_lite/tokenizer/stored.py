@@ -10,6 +10,7 @@ from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.added_tokens import add_tokens
 from megatron_lite.tokenizer.base import AWKWARD_TEXTS, PROBE, Tokenizer
 from megatron_lite.tokenizer.python_code import UntrustedTokenizer
+from megatron_lite.tokenizer.simple import ByteTokenizer, NullTokenizer
 from megatron_lite.tokenizer.transformers_classes import NeedsTrust
 
 logger = logging.getLogger(__name__)
@@ -52,12 +53,27 @@ def tokenizer_for_weights(
     return given
 
 
+def was_read_by_auto_tokenizer(name: str) -> bool:
+    """Whether version 0.1 took the tokenizer of this name from a folder or an id."""
+    name = name.removesuffix(" with --add-tokens")
+    return not name.endswith((".model", ".json")) and name not in (
+        ByteTokenizer.name,
+        NullTokenizer.name,
+    )
+
+
 def tokenizer_for_data(tokenizer: Tokenizer, fingerprint: str | None) -> Tokenizer:
-    """The reading of the tokenizer's folder that made this data, so that an export matches it."""
-    if fingerprint in (None, tokenizer.fingerprint):
-        return tokenizer
-    former = tokenizer.former
-    if former is None or former.fingerprint != fingerprint or former.pieces() != tokenizer.pieces():
+    """The reading of the tokenizer's folder that made some data, so that an export matches it.
+
+    `fingerprint` is the data's if AutoTokenizer made it, else None. The two readings can share it.
+    """
+    former = tokenizer.former if fingerprint else None
+    if (
+        former is None
+        or former.fingerprint != fingerprint
+        or former.pieces() != tokenizer.pieces()
+        or former.encode_batch(AWKWARD_TEXTS) == tokenizer.encode_batch(AWKWARD_TEXTS)
+    ):
         return tokenizer
     logger.warning(
         "The data was made by AutoTokenizer's rules for %s, which differ from its own file's. "

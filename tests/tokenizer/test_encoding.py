@@ -9,7 +9,6 @@ import pytest
 import sentencepiece
 import tokenizers
 
-from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.tokenizer import (
     add_tokens,
     base,
