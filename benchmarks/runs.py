@@ -36,7 +36,10 @@ _SIZE_OPTIONS = (
 SIZES = {
     "56m": dict(zip(_SIZE_OPTIONS, (8, 512, 1408, 8, 4), strict=True)),
     "1b": dict(zip(_SIZE_OPTIONS, (24, 2048, 5504, 16, 4), strict=True)),
+    "llama3-8b": dict(zip(_SIZE_OPTIONS, (32, 4096, 14336, 32, 8), strict=True)),
+    "tiny": dict(zip(_SIZE_OPTIONS, (2, 32, 64, 4, 2), strict=True)),
 }
+VOCAB_SIZES = {"56m": VOCAB_SIZE, "1b": VOCAB_SIZE, "llama3-8b": 128256, "tiny": 512}
 
 
 def flags(**options: Any) -> list[str]:
@@ -50,14 +53,20 @@ def flags(**options: Any) -> list[str]:
     return words
 
 
-def timed_llama(folder: Path, size: str, **options: Any) -> list[str]:
-    """The flags of a run on random documents of 500 tokens on average, which logs every step."""
-    corpus, end = folder / "corpus", VOCAB_SIZE - 1
+def random_corpus(folder: Path, size: str) -> Path:
+    """Documents of 500 tokens on average. The vocabulary's last token ends each."""
+    corpus, end = folder / f"corpus-{size}", VOCAB_SIZES[size] - 1
     if not corpus.with_suffix(".idx").exists():
         random = np.random.default_rng(0)
-        with IndexedWriter(corpus, np.dtype(np.uint16)) as writer:
+        with IndexedWriter(corpus, np.dtype(np.uint16 if end < 2**16 else np.int32)) as writer:
             for length in random.integers(1, 1000, size=2000):
                 writer.add_document(np.append(random.integers(end, size=length), end))
+    return corpus
+
+
+def timed_llama(folder: Path, size: str, **options: Any) -> list[str]:
+    """The flags of a run on random documents, which logs every step."""
+    corpus, end = random_corpus(folder, size), VOCAB_SIZES[size] - 1
     data = {"data_path": corpus, "split": "1,0,0", "tokenizer_type": "NullTokenizer"}
     loop = {"lr": 3e-4, "log_interval": 1, "eval_iters": 0}
     return flags(**LLAMA | SIZES[size] | data | loop | {"vocab_size": end} | options)
@@ -93,8 +102,10 @@ class Ranks:
 
     def exit_if_failed(self) -> None:
         if any(process.poll() for process in self.processes):
-            self.log.seek(0)
-            sys.exit(self.log.read())
+            sys.exit(self.output())
+
+    def output(self) -> str:
+        return os.pread(self.log.fileno(), 2**24, 0).decode(errors="replace")
 
 
 def launch(command: Sequence[Any], count: int, environment: Mapping[str, str] = {}) -> None:

@@ -28,7 +28,8 @@ PRECISIONS, MODES, DOCUMENTS = ("bf16", "fp32"), ("eager", "compiled"), ("joined
 
 def flops_per_token(options: argparse.Namespace) -> float:
     """Forward and backward, with attention over the causal half and no embedding look-up."""
-    model = ModelConfig(**runs.LLAMA, **runs.SIZES[options.model], vocab_size=runs.VOCAB_SIZE)
+    sizes = runs.SIZES[options.model] | {"vocab_size": runs.VOCAB_SIZES[options.model]}
+    model = ModelConfig(**runs.LLAMA, **sizes)
     multiplied = count_parameters(model) - model.vocab_size * model.hidden_size
     return 6 * (multiplied + model.num_layers * model.hidden_size * options.seq_length)
 
@@ -72,7 +73,7 @@ def print_table(options: argparse.Namespace, matmul: Job, jobs: dict[str, Job]) 
         first = first or (speed, memory)
         flops = speed * flops_per_token(options)
         bf16, fp32 = (flops / statistics.median(rates[p]) for p in PRECISIONS)
-        note = f"  MFU {last['mfu']:.1%} by Megatron's count" if "mfu" in last else ""
+        note = f"  MFU {last['mfu']:.1%} by NVIDIA's count" if "mfu" in last else ""
         print(
             f"{label:30}{speed:10,.0f}{memory:9.2f}{bf16:16.0%}{fp32:9.0%}"
             f"{first[0] / speed:14.2f}x{first[1] / memory:16.0%}{note}"

@@ -3,10 +3,11 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
-from runs import SIZES, VOCAB_SIZE
+from runs import SIZES, VOCAB_SIZES, random_corpus
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from megatron_lite.data.indexed import IndexedFile
@@ -24,25 +25,26 @@ def peak_memory_gb() -> float:
 
 class StepLog(TrainerCallback):
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.last = path, time.perf_counter()
 
     def on_step_end(self, *_: object, **__: object) -> None:
+        line = {"peak_memory_gb": peak_memory_gb()}  # which waits for the device
+        before, self.last = self.last, time.perf_counter()
         with self.path.open("a") as log:
-            print(json.dumps({"peak_memory_gb": peak_memory_gb()}), file=log)
+            print(json.dumps(line | {"seconds_per_step": self.last - before}), file=log)
 
 
 def rows(job: dict) -> list[dict[str, torch.Tensor]]:
     length = job["seq_length"]
     count = job["steps"] * job["accumulation"] * job["micro_batch_size"]
-    tokens = (
-        IndexedFile(Path(job["log"]).with_name("corpus")).tokens(0, count * length).astype("int64")
-    )
+    corpus = IndexedFile(random_corpus(Path(job["log"]).parent, job["model"]))
+    tokens = corpus.tokens(0, count * length).astype("int64")
     found = []
     for ids in torch.from_numpy(tokens).view(count, length):
         row = {"input_ids": ids, "labels": ids}
         if job["documents"] == "apart":  # transformers does that where positions start again.
             places = torch.arange(length)
-            starts = torch.where((ids == VOCAB_SIZE - 1).roll(1), places, 0)
+            starts = torch.where((ids == VOCAB_SIZES[job["model"]] - 1).roll(1), places, 0)
             row["position_ids"] = places - starts.cummax(0).values
         found.append(row)
     return found
@@ -54,10 +56,10 @@ def main(job: dict) -> None:
     log = Path(job["log"])
     layers, width, inner, heads, kv_heads = SIZES[job["model"]].values()
     config = LlamaConfig(
-        vocab_size=VOCAB_SIZE,
+        vocab_size=VOCAB_SIZES[job["model"]],
         hidden_size=width,
         intermediate_size=inner,
-        num_hidden_layers=layers,
+        num_hidden_layers=job.get("layers", layers),
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
         max_position_embeddings=job["seq_length"],
@@ -77,9 +79,9 @@ def main(job: dict) -> None:
         save_strategy="no",
         report_to="none",
     )
-    Trainer(
-        LlamaForCausalLM(config), arguments, train_dataset=rows(job), callbacks=[StepLog(log)]
-    ).train()
+    with torch.device("cpu" if ON_CPU else torch.accelerator.current_accelerator()):
+        model = LlamaForCausalLM(config)
+    Trainer(model, arguments, train_dataset=rows(job), callbacks=[StepLog(log)]).train()
 
 
 if __name__ == "__main__":

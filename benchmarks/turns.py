@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import runs
-import torch
 
 POLL_SECONDS = 0.02
 TURNS_IN_A_STEP = 16
@@ -48,6 +47,8 @@ def training_job(arguments: Sequence[str], run: Path, **options: Any) -> Job:
 
 
 def take_turns(jobs: Sequence[Job], steps: int) -> None:
+    import torch
+
     for together in [[job] for job in jobs] if torch.accelerator.is_available() else [jobs]:
         with ExitStack() as stack:
             started = []

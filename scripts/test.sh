@@ -1,9 +1,21 @@
 #!/usr/bin/env bash
 # Install what the tests and benchmarks need, then lint, type-check and test.
-#   scripts/test.sh [PYTEST ARGUMENTS]        the default run
-#   scripts/test.sh slow [PYTEST ARGUMENTS]   the tests that it leaves out
+#   scripts/test.sh [PYTEST ARGUMENTS]          the default run
+#   scripts/test.sh slow [PYTEST ARGUMENTS]     the tests that it leaves out
+#   scripts/test.sh oldest [PYTEST ARGUMENTS]   the default tests, with every package at its floor
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+# A file's tests share their training runs, so each file stays on one worker.
+workers=(--numprocesses 2 --dist loadfile)
+
+if [[ ${1:-} == oldest ]]; then
+    [[ -x .venv-oldest/bin/python ]] || "${PYTHON:-python3}" -m venv .venv-oldest
+    export PATH="$PWD/.venv-oldest/bin:$PATH"
+    python scripts/requirements.py oldest > .venv-oldest/floors.txt
+    python -m pip install --quiet --constraint .venv-oldest/floors.txt --editable ".[test]"
+    exec python -m pytest "${workers[@]}" "${@:2}"
+fi
+
 scripts/install.sh dev
 export PATH="$PWD/.venv/bin:$PATH"
 
@@ -13,5 +25,4 @@ fi
 ruff check .
 ruff format --check .
 mypy
-# A file's tests share their training runs, so each file stays on one worker.
-pytest --numprocesses 2 --dist loadfile "$@"
+pytest "${workers[@]}" "$@"

@@ -1,0 +1,320 @@
+"""The parts of scripts/gpu_check.sh. Each job is a process of its own, so a crash ends only it."""
+
+import json
+import os
+import statistics
+import sys
+import sysconfig
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import runs
+from step_profile import own_seconds
+from turns import Job, training_job
+
+from megatron_lite.config.load import read_train_request
+from megatron_lite.config.options import override
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.training.flops import card_named, card_of_device, flops_per_token
+from megatron_lite.training.planner.layouts import USABLE_SHARE
+from megatron_lite.training.planner.memory import GB, rank_memory
+from megatron_lite.training.prepare import prepare_run
+
+ROOT = Path(__file__).resolve().parents[1]
+WARM_UP_STEPS, TIMED_STEPS = 2, 4
+STEPS = WARM_UP_STEPS + TIMED_STEPS
+KERNELS_SHOWN = 20
+LOSS_TOLERANCE = 0.02  # of a run's last losses in bf16, against fp32's or another layout's
+PACKED = {"reset_attention_mask": True, "reset_position_ids": True}
+LAYOUTS = {
+    "ZeRO-1": {},
+    "ZeRO-2": {"zero_stage": 2},
+    "ZeRO-3": {"zero_stage": 3},
+    "tensor 2": {"tensor_model_parallel_size": 2},
+    "pipeline 2": {"pipeline_model_parallel_size": 2},
+}
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str  # in runs.SIZES
+    seq_length: int
+    micro_batch_size: int
+    accumulation: int
+    compile: bool = True
+
+
+WORKLOADS = {
+    "llama-1b": Workload("1b", 2048, 8, 8),
+    "llama3-8b": Workload("llama3-8b", 8192, 1, 8),
+    "loss-curve": Workload("56m", 512, 16, 1),
+    "layouts": Workload("1b", 2048, 2, 8),
+}
+# Compiling is most of a rehearsal's time, so only the first model's parts do it.
+REHEARSED = {name: Workload("tiny", 64, 2, 2, name == "llama-1b") for name in WORKLOADS}
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    devices: int
+    memory_gb: float
+    only_first_device: dict[str, str]  # With more in sight, Trainer would use DataParallel.
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.name == "cpu"
+
+
+def find_machine(rehearse: bool) -> Machine:
+    if rehearse:
+        os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+        return Machine("cpu", 2, psutil.virtual_memory().total / GB, {})
+    import torch
+
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None:
+        raise UserError(
+            "PyTorch sees no GPU. Check the driver, and that this is a GPU build of torch. To try "
+            "the check on a CPU, pass --rehearse."
+        )
+    module = torch.get_device_module(device)
+    facts = module.get_device_properties(0)
+    variable = "ZE_AFFINITY_MASK" if device.type == "xpu" else "CUDA_VISIBLE_DEVICES"
+    first = {variable: os.environ.get(variable, "0").split(",")[0]}
+    return Machine(facts.name, module.device_count(), facts.total_memory / GB, first)
+
+
+@dataclass
+class Check:
+    machine: Machine
+    folder: Path
+    deadline: float = 0.0  # of the part that runs
+    results: dict[str, Result] = field(default_factory=dict)
+
+    def workload(self, name: str) -> Workload:
+        return (REHEARSED if self.machine.is_cpu else WORKLOADS)[name]
+
+    def arguments(self, name: str, ranks: int = 1, **options: Any) -> list[str]:
+        work = self.workload(name)
+        job = {
+            "seq_length": work.seq_length,
+            "micro_batch_size": work.micro_batch_size,
+            "global_batch_size": work.micro_batch_size * work.accumulation * ranks,
+            "train_iters": 10**4,  # The job is ended before that, and so writes no checkpoint.
+            "auto_precision": not self.machine.is_cpu,
+            "bf16": self.machine.is_cpu,
+            "compile": work.compile,
+        }
+        return runs.timed_llama(self.folder, work.model, **job | options)
+
+    @contextmanager
+    def started(self, job: Job) -> Iterator[Callable[[int | None], list[dict[str, Any]]]]:
+        """A function that waits until the job has logged so many lines, or has ended."""
+        environment = self.machine.only_first_device if job.ranks == 1 else {}
+
+        def wait(count: int | None) -> list[dict[str, Any]]:
+            while True:
+                has_ended = all(process.poll() is not None for process in ranks.processes)
+                if count is not None and len(job.lines()) >= count:
+                    return job.lines()[:count]
+                ranks.exit_if_failed()
+                if has_ended:
+                    return (
+                        [{"output": ranks.output()}] if count is None else sys.exit(ranks.output())
+                    )
+                if time.monotonic() > self.deadline:
+                    raise TimeoutError(ranks.output())
+                time.sleep(0.2)
+
+        with runs.Ranks(job.command, job.ranks, environment) as ranks:
+            yield wait
+
+    def lines(self, job: Job, count: int) -> list[dict[str, Any]]:
+        with self.started(job) as wait:
+            return wait(count)
+
+
+def planned(arguments: Sequence[str]) -> TrainConfig:
+    return prepare_run(read_train_request(arguments), 1).config
+
+
+def speed_of(
+    check: Check, config: TrainConfig, lines: list[dict[str, Any]], ranks: int = 1
+) -> Result:
+    seconds = [line["seconds_per_step"] for line in lines[WARM_UP_STEPS:]]
+    rate = config.batch.global_batch_size * config.batch.seq_length / statistics.median(seconds)
+    card, flops = card_of_device(check.machine.name), flops_per_token(config) or 0
+    return {
+        "layers": config.model.num_layers,
+        "tokens_per_second": rate,
+        "mfu": card and rate * flops / (ranks * card.tflops_16 * 1e12),
+        "peak_memory_gb": lines[-1]["peak_memory_gb"],
+        "seconds_by_step": seconds,
+    }
+
+
+def layers_that_fit(check: Check, name: str) -> int:
+    """As many as an earlier part ran with, or else as the planner expects."""
+    if layers := check.results.get(name, {}).get("layers"):
+        return layers
+    config = planned(check.arguments(name))
+    card = card_of_device(check.machine.name) or card_named("h100")
+    for layers in range(config.model.num_layers, 1, -1):
+        memory = rank_memory(override(config, num_layers=layers), 1, card)
+        if memory.total_gb <= USABLE_SHARE * check.machine.memory_gb:
+            return layers
+    return 1
+
+
+def ours(check: Check, name: str, *, packed: bool = False, profiled: bool = False) -> Result:
+    layers = layers_that_fit(check, name)
+    while True:
+        run = check.folder / f"{name}-{layers}-{packed}"
+        arguments = check.arguments(name, num_layers=layers, **PACKED if packed else {})
+        extra = ["--trace-dir", check.folder, "--profile-steps", *[str(STEPS + 1)] * 2]
+        try:
+            with check.started(training_job(arguments + extra * profiled, run)) as wait:
+                result = speed_of(check, planned(arguments), wait(STEPS))
+                with suppress(SystemExit, TimeoutError):  # The part `kernels` says so.
+                    wait(STEPS + 2 * profiled)
+            break
+        except SystemExit as failure:
+            if "out of memory" not in str(failure) or layers == 1:
+                raise
+            layers = layers * 4 // 5
+    if packed and check.results.get(name, {}).get("layers") == layers:
+        unpacked = check.results[name]["tokens_per_second"]
+        result["speed_against_unpacked"] = result["tokens_per_second"] / unpacked
+    return result
+
+
+def trainer(check: Check, name: str) -> Result:
+    work, layers = check.workload(name), layers_that_fit(check, name)
+    config, log = planned(check.arguments(name, num_layers=layers)), check.folder / f"{name}.jsonl"
+    settings = vars(work) | {"log": str(log), "steps": STEPS + 1, "layers": layers}
+    settings |= {"precision": "bf16", "documents": "joined"}
+    settings |= {"mode": "compiled" if work.compile else "eager"}
+    command = [sys.executable, ROOT / "benchmarks/trainer_peer.py", json.dumps(settings)]
+    try:
+        result = speed_of(check, config, check.lines(Job(command, log), STEPS))
+    except SystemExit as failure:
+        if "out of memory" not in str(failure):
+            raise
+        return {"status": "skipped", "reason": f"Trainer runs out of memory with {layers} layers"}
+    if own := check.results.get(name, {}).get("tokens_per_second"):
+        result["our_speed_against_it"] = own / result["tokens_per_second"]
+    return result
+
+
+def kernels(check: Check) -> Result:
+    """Of one step of the 1B Llama. On a CPU, operators stand in for kernels."""
+    if "llama-1b" not in check.results:
+        ours(check, "llama-1b", profiled=True)
+    trace = next(check.folder.glob("*.torch-*.json"), None) or sys.exit("No step was profiled.")
+    seconds: Counter[str] = own_seconds(trace) if check.machine.is_cpu else Counter()
+    for event in json.loads(trace.read_text())["traceEvents"]:
+        if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"):
+            seconds[event["name"]] += event["dur"] / 1e6
+    if not seconds:
+        sys.exit("The profiler saw no kernel. It may lack the right to trace the GPU.")
+    rows = [
+        {
+            "share": round(spent / seconds.total(), 4),
+            "ms": round(1e3 * spent, 2),
+            "name": name[:160],
+        }
+        for name, spent in seconds.most_common(KERNELS_SHOWN)
+    ]
+    return {"busy_seconds": seconds.total(), "kernels": rows}
+
+
+def agreement(losses: Sequence[float], expected: Sequence[float]) -> Result:
+    difference = abs(statistics.mean(losses[-5:]) / statistics.mean(expected[-5:]) - 1)
+    status = {} if difference < LOSS_TOLERANCE else {"status": "failed"}
+    return {"final_loss": losses[-1], "loss_difference": difference, **status}
+
+
+def loss_curve(check: Check) -> Result:
+    """16 bits, compiled and packed, against eager fp32, on the bytes of Python's own library."""
+    work, steps = check.workload("loss-curve"), 20 if check.machine.is_cpu else 60
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[:60]
+    texts = (
+        text for path in sources for text in path.read_text("utf-8", "replace").split("\n\n\n")
+    )
+    corpus = check.folder / "python.jsonl"
+    corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    common = runs.LLAMA | runs.SIZES[work.model] | PACKED | {"lr": 5e-4, "lr_warmup_iters": 10}
+    common |= {"train_data": corpus, "tokenizer_type": "ByteTokenizer", "vocab_size": 0}
+    common |= {"seq_length": work.seq_length, "micro_batch_size": work.micro_batch_size}
+    common |= {"train_iters": steps + 1, "log_interval": 1, "eval_iters": 0}
+    common |= {"data_cache_path": check.folder / "cache"}
+    tuned = {"bf16" if check.machine.is_cpu else "auto_precision": True, "compile": work.compile}
+    first, second = (
+        training_job(runs.flags(**common | options), check.folder / name)
+        for name, options in (("tuned", tuned), ("fp32", {"compile": False}))
+    )
+    with check.started(first) as wait_first, check.started(second) as wait_second:
+        losses, expected = ([row["loss"] for row in w(steps)] for w in (wait_first, wait_second))
+    if not expected[-1] < expected[0]:
+        sys.exit(f"The fp32 run did not learn: its losses are {expected}")
+    return agreement(losses, expected) | {"losses": losses, "fp32_losses": expected}
+
+
+def tests(check: Check) -> Result:
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
+    command += ["-m", "gpu", ROOT / "tests/gpu", *["--on-gpu"] * (not check.machine.is_cpu)]
+    with check.started(Job(["env", "-u", "RANK", *command], check.folder / "none")) as wait:
+        return {"summary": wait(None)[0]["output"].strip().splitlines()[-1]}
+
+
+def layouts(check: Check) -> Result:
+    """The same steps on all GPUs. Every layout must have the first one's losses."""
+    ranks, rows, expected = check.machine.devices // 2 * 2, [], None
+    for name, layout in LAYOUTS.items():
+        job = training_job(check.arguments("layouts", ranks, **layout), check.folder / name)
+        job.ranks = ranks
+        try:
+            lines = check.lines(job, STEPS)
+        except (SystemExit, TimeoutError) as failure:
+            reason = f"{type(failure).__name__}: {str(failure)[-1000:]}"
+            rows.append({"layout": name, "status": "failed", "reason": reason})
+            continue
+        losses = [line["loss"] for line in lines]
+        expected = expected or losses
+        speed = speed_of(check, planned(check.arguments("layouts", ranks)), lines, ranks)
+        rows.append({"layout": name, **speed, **agreement(losses, expected)})
+    failed = any("status" in row for row in rows)
+    return {"status": "failed" if failed else "ok", "ranks": ranks, "layouts": rows}
+
+
+@dataclass(frozen=True)
+class Part:
+    run: Callable[[Check], Result]
+    seconds: float  # its own limit, so that a hang leaves time for the others
+    packages: Sequence[str] = ()
+    devices: int = 1
+    is_extra: bool = False  # It gets what time is left, and running out of that is no failure.
+
+
+PARTS = {
+    "llama-1b": Part(partial(ours, name="llama-1b", profiled=True), 150),
+    "llama-1b-trainer": Part(partial(trainer, name="llama-1b"), 200, ["accelerate"]),
+    "llama3-8b": Part(partial(ours, name="llama3-8b"), 180),
+    "llama-1b-packed": Part(partial(ours, name="llama-1b", packed=True), 120),
+    "llama3-8b-packed": Part(partial(ours, name="llama3-8b", packed=True), 150),
+    "kernels": Part(kernels, 150),
+    "loss-curve": Part(loss_curve, 120),
+    "tests": Part(tests, 180, ["pytest", "hypothesis"]),
+    "layouts": Part(layouts, 300, devices=2),
+    "llama3-8b-trainer": Part(partial(trainer, name="llama3-8b"), 200, ["accelerate"], 1, True),
+}
