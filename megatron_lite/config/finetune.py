@@ -28,7 +28,9 @@ class FinetuneConfig:
         False, "Read rows as plain text, even if they look like chats. --json-keys implies it."
     )
     no_packing: bool = option(False, "Make each example a row of its own.")
-    lora_rank: int | None = option(None, "Train LoRA adapters of this rank.", minimum=1)
+    lora_rank: int | None = option(
+        None, "Train LoRA adapters of this rank.", minimum=1, maximum=100_000
+    )
     lora_alpha: float | None = option(
         None, "Adapters are scaled by alpha / rank. Default: twice the rank.", minimum=0
     )

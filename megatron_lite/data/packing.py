@@ -5,18 +5,19 @@ import copy
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from megatron_lite.data.batch import IGNORED, Batch, Integers
 from megatron_lite.data.indexed import IndexedFile
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, counted
 
 logger = logging.getLogger(__name__)
 
-STATE_VERSION = 1
+STATE_VERSION = 2
+LISTED_SOURCES = 20
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,22 @@ class ExampleSet:
     fingerprint: str
     tags: Mapping[str, str] = field(default_factory=dict)  # licence and source, for the model card
     special_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class ResumeRules:
+    """What decides whether a training stream may go on from a saved state."""
+
+    held_out: str = ""  # the fingerprint of the examples that are scored, if there are any
+    accept_changes: bool = False
+    from_version_1: bool = False  # see began_at_version_1
+
+
+def began_at_version_1(state: Mapping[str, Any] | None) -> bool:
+    """Such a run recorded no validation set, and chose its flags under laxer rules for rows."""
+    if not state or state.get("kind") != "examples":
+        return False
+    return state["version"] == 1 or bool(state.get("from_version_1"))
 
 
 def pack(sizes: Integers, capacity: int) -> Integers:
@@ -77,6 +94,7 @@ class PackedExamples:
         self._encoder_decoder = encoder_decoder
         self._packing = packing and not encoder_decoder
         self._first_sample = 0
+        self.rules = ResumeRules()
         self._dealt: tuple[int, Integers, Integers] | None = None
 
         rows, count = [], 0
@@ -158,7 +176,14 @@ class PackedExamples:
             "version": STATE_VERSION,
             "fingerprint": self._fingerprint,
             "first_sample": self._first_sample,
+            "held_out": self.rules.held_out,
+            "from_version_1": self.rules.from_version_1,
         }
+
+    def never_trained_on(self, held_out: str, state: Mapping[str, Any]) -> bool:
+        """Validation is disjoint from today's examples, but not from those of before a change."""
+        is_same = state["fingerprint"] == self._fingerprint and not state["first_sample"]
+        return is_same or held_out == state.get("held_out")
 
     def resume(self, state: dict[str, Any] | None, consumed: int) -> "PackedExamples":
         if state and state.get("kind") != "examples":
@@ -166,32 +191,48 @@ class PackedExamples:
                 "The checkpoint was trained on plain text, and --train-data now holds fine-tuning "
                 "examples. Pass --finetune and a new --save, to start from its weights."
             )
-        state = state or {}
-        if state.get("version", 0) > STATE_VERSION:
-            raise UserError("A newer megatron_lite saved this run's place in its data. Upgrade.")
-        resumed = copy.copy(self)
-        if state.get("fingerprint") == self._fingerprint:
-            resumed._first_sample = state["first_sample"]
-        elif consumed:
-            logger.warning(
-                "The examples, their packing or the seed have changed since the checkpoint, so a "
-                "new epoch starts. Earlier steps may have trained on what is now held out."
-            )
+        resumed, rules = copy.copy(self), self.rules
+        if not state:
             resumed._first_sample = consumed
+            return resumed
+        if state["version"] > STATE_VERSION:
+            raise UserError("A newer megatron_lite saved this run's place in its data. Upgrade.")
+        if rules.held_out and not self.never_trained_on(rules.held_out, state):
+            raise UserError(
+                "The validation examples are not those that the run has held out, so it may have "
+                "trained on them. Use the earlier --train-data, --valid-data and --split, or pass "
+                "--eval-iters 0. To start a new run from these weights, pass --finetune and "
+                "another --save."
+            )
+        if state["fingerprint"] == self._fingerprint:
+            resumed._first_sample = state["first_sample"]
+            resumed.rules = replace(rules, held_out=rules.held_out or state.get("held_out", ""))
+            return resumed
+        # Version 1 read some rows otherwise, so its examples can differ with no file changed.
+        if not rules.accept_changes and state["version"] > 1:
+            raise UserError(
+                "The examples, their packing or the seed have changed since the checkpoint, so the "
+                "epoch would restart and repeat examples. Restore them, or pass "
+                "--accept-changed-data."
+            )
+        logger.warning("The examples are not those of the checkpoint, so a new epoch starts.")
+        resumed._first_sample = consumed
         return resumed
 
     def summary(self, samples: range) -> str:
         rows, examples = self.samples_per_epoch, len(self._sizes)
-        epochs = len(samples) / rows
-        line = f"{examples:,} examples in {rows:,} rows ({examples / rows:.1f} a row"
+        line = f"{counted(examples, 'example')} in {counted(rows, 'row')} "
+        line += f"({examples / rows:.1f} a row"
         if self._packing:
             line += f", {self._sizes.sum() / (rows * self._seq_length):.0%} full"
-        lines = [f"{line}); {len(samples):,} rows are {epochs:.2f} epochs"]
+        lines = [f"{line}); {counted(len(samples), 'row')} in {len(samples) / rows:.2f} epochs"]
         lines += [
-            f"  {each.name}: {len(each.sizes):,} examples, {each.sizes.sum():,} tokens, "
-            f"{each.trained_tokens:,} trained"
-            for each in self._sets
+            f"  {each.name}: {counted(len(each.sizes), 'example')}, "
+            f"{counted(int(each.sizes.sum()), 'token')}, {each.trained_tokens:,} trained"
+            for each in self._sets[:LISTED_SOURCES]
         ]
+        if (more := len(self._sets) - LISTED_SOURCES) > 0:
+            lines.append(f"  and {counted(more, 'more source')}")
         return "\n".join(lines)
 
     def _examples_of(self, sample: int) -> Integers:

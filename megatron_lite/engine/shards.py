@@ -30,6 +30,7 @@ class Shard:
     partition: Tensor
     in_partition: slice
     is_tied_copy: bool  # The first stage has the original.
+    matrices: int  # that lie end to end in it: one, or one for each of fused experts
 
     @property
     def is_empty(self) -> bool:
@@ -82,6 +83,7 @@ class Shards:
             self._partition_of[parameter],
             slice(offset, offset + count),
             getattr(parameter, "ds_pipe_replicated", False),
+            getattr(parameter, "fused_experts", 1),
         )
 
     def gather(self, shard: Shard, flat: Tensor) -> Tensor:
@@ -109,8 +111,8 @@ class Shards:
             if not shard.is_empty:
                 pending.append((shard, whole))
             if shard is shards[-1] or sum(m.numel() for _, m in pending) > PENDING_ELEMENTS:
-                for waiting, matrix in pending:
-                    self.scatter(waiting, rule(matrix.flatten(1)).view(matrix.shape), flat)
+                for waiting, tensor in pending:
+                    self.scatter(waiting, _map_tensor(tensor, waiting.matrices, rule), flat)
                 pending.clear()
 
     def counted_once(self) -> list[Shard]:
@@ -131,3 +133,11 @@ class Shards:
         for index in range(len(self.partitions)):
             self.zero._reassign_or_swap_out_partitioned_parameters(index)
         self.zero._post_step(set())
+
+
+def _map_tensor(tensor: Tensor, matrices: int, rule: Callable[[Tensor], Tensor]) -> Tensor:
+    if matrices == 1:  # A convolution's [out, in, width] is one matrix, [out, in * width].
+        return rule(tensor.flatten(1)).view(tensor.shape)
+    for matrix in tensor.view(matrices, -1, tensor.shape[-1]):
+        matrix.copy_(rule(matrix))
+    return tensor

@@ -1,6 +1,7 @@
 """LoRA adapters, through peft."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import peft
@@ -11,6 +12,11 @@ from peft.utils import TrainableTokensWrapper
 
 from megatron_lite.model.transformers_loading import Recipe
 from megatron_lite.runtime.errors import UserError, suggest
+
+# Rows that training never reached stay as they were made: copies of one row, but for rounding, or
+# zero. These bounds are relative to the row's own norm, and to that of a typical row.
+_SAME_ROW, _ZERO_ROW = 0.02, 1e-4
+_ROWS_AT_ONCE = 4096
 
 
 def add_adapters(network: Any, recipe: Recipe, seed: int = 0) -> Any:
@@ -37,6 +43,24 @@ def add_adapters(network: Any, recipe: Recipe, seed: int = 0) -> Any:
             ) from None
     adapted.active_peft_config.base_model_name_or_path = recipe.location
     return adapted
+
+
+@torch.no_grad()
+def untrained_tokens(network: Any, tokens: Collection[int]) -> set[int]:
+    """Those that the model cannot tell from another token, which no adapter could mend."""
+    found: set[int] = set()
+    layers = filter(None, [network.get_input_embeddings(), network.get_output_embeddings()])
+    for table in {layer.weight for layer in layers} if tokens else ():
+        ids = torch.tensor(sorted(tokens))
+        rows = table[ids].cpu().float()
+        norms = rows.norm(dim=1, keepdim=True)
+        copies, sizes = torch.zeros(len(ids)), []
+        for chunk in (part.cpu().float() for part in table.split(_ROWS_AT_ONCE)):
+            copies += (torch.cdist(rows, chunk) <= _SAME_ROW * norms).sum(dim=1)
+            sizes.append(chunk.norm(dim=1))
+        is_zero = norms[:, 0] <= _ZERO_ROW * torch.cat(sizes).median()
+        found.update(ids[(copies > 1) | is_zero].tolist())  # Each row is a copy of itself.
+    return found
 
 
 def merge_adapters(adapted: Any) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.hub import refuse_if_gated
 
 if TYPE_CHECKING:
     import torch
@@ -198,11 +199,14 @@ def _explained(recipe: Recipe) -> Iterator[None]:
         with no_progress_bars():
             yield
     except (OSError, ValueError, KeyError, ImportError, RuntimeError, SafetensorError) as error:
+        refuse_if_gated(recipe.location, error)
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"{recipe.location} comes with code of its own. If you trust it, pass "
                 "--trust-remote-code."
             ) from None
+        if isinstance(error, OSError) and error.errno:  # such as a full disk
+            raise
         reason = (str(error).strip() or repr(error)).splitlines()[0]
         how = f" with --quantize {recipe.quantize}" if recipe.quantize else ""
         raise UserError(f"transformers cannot load {recipe.location}{how}: {reason}") from error

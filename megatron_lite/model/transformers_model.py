@@ -14,6 +14,8 @@ from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.model.transformers_loading import decoder_start_token, without_peft
 from megatron_lite.model.transformers_model_experts import (
+    balance_coefficient,
+    balance_losses,
     has_switch_losses,
     prepare_experts,
     switch_losses,
@@ -60,6 +62,8 @@ class TransformersModel(TrainableModel):
         device = next(embedding.parameters()).device
         self.chunks_loss = self._has_plain_output(head, device)
         self.packs = takes_positions and self._keeps_documents_apart(embedding, device)
+        self._balance_weight = balance_coefficient(bare)
+        self._top_k = self._plain_top_k(bare, device) if self._balance_weight else None
         self._told_of_unpacking = False
         self.train()
         for block in self.blocks():
@@ -79,6 +83,8 @@ class TransformersModel(TrainableModel):
         else:
             batch = self._unpacked(batch)
             inputs = {"input_ids": batch.tokens}
+        if self._balance_weight:  # Published configs turn this off, since inference needs none.
+            inputs["output_router_logits"] = self.training
 
         self._batch, self._losses = batch, None
         output = self.network(**inputs, use_cache=False, return_dict=True)
@@ -157,9 +163,11 @@ class TransformersModel(TrainableModel):
             by_row = switch_losses(config, output.encoder_router_logits, source)
             by_row = by_row + switch_losses(config, output.decoder_router_logits, counted)
             return (by_row * counted.sum(dim=1)).sum()
-        if (balance := getattr(output, "aux_loss", None)) is not None:
-            return config.get_text_config().router_aux_loss_coef * balance * len(batch.labels)
-        return 0.0
+        if not self._balance_weight or getattr(output, "aux_loss", None) is None:
+            return 0.0
+        if self._top_k:
+            return self._balance_weight * balance_losses(output.router_logits, self._top_k, batch)
+        return self._balance_weight * output.aux_loss * len(batch.labels)
 
     def _unpacked(self, batch: MicroBatch) -> MicroBatch:
         """Each document in a row of its own, padded on the right, where no causal model looks."""
@@ -193,6 +201,23 @@ class TransformersModel(TrainableModel):
             logits = self._probe(torch.ones(1, 2, dtype=torch.long, device=device))
         is_biased = any(name.endswith("logits_bias") for name, _ in self.network.named_buffers())
         return bool((logits == marks).all()) and not is_biased
+
+    @torch.no_grad()
+    def _plain_top_k(self, bare: Any, device: torch.device) -> int | None:
+        """The experts that a token takes, if the model's balance loss is the usual formula."""
+        tokens = torch.arange(3, 19, device=device)[None]
+        output = self.network(
+            input_ids=tokens, output_router_logits=True, use_cache=False, return_dict=True
+        )
+        config = self._config.get_text_config()
+        top_k = getattr(config, "num_experts_per_tok", getattr(bare, "num_experts_per_tok", None))
+        own, layers = getattr(output, "aux_loss", None), getattr(output, "router_logits", None)
+        if not (top_k and layers and isinstance(own, Tensor)):
+            return None
+        if any(logits.shape[:-1].numel() != tokens.numel() for logits in layers):
+            return None
+        ours = balance_losses(layers, top_k, MicroBatch(tokens, tokens[0])) / tokens.numel()
+        return top_k if torch.allclose(ours, own.float(), rtol=0.02) else None
 
     def _keeps_documents_apart(self, embedding: nn.Module, device: torch.device) -> bool:
         """Tried on the model itself: no gradient may flow from a document to the one before it."""

@@ -16,7 +16,7 @@ from megatron_lite.convert.adapter import RECIPE_KEY, check_names, recipe_of, st
 from megatron_lite.convert.hf_files import ModelFiles
 from megatron_lite.model import transformers_loading as loading
 from megatron_lite.model.transformers_loading import Recipe
-from megatron_lite.runtime.errors import Problems, UserError, require
+from megatron_lite.runtime.errors import Problems, UserError, listed, require
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
@@ -111,6 +111,7 @@ class TransformersBase(ModelSource):
         device: "torch.device",
         special_ids: Collection[int] = (),
     ) -> "TransformersModel":
+        """`special_ids` are the added and control tokens that fine-tuning examples hold."""
         import torch
 
         from megatron_lite.model.transformers_model import TransformersModel
@@ -133,6 +134,8 @@ class TransformersBase(ModelSource):
             logger.warning(
                 "%s is known to overflow in fp16. Prefer --bf16.", network.config.model_type
             )
+        if recipe.lora and self._checkpoint is None and tokenizer is not None:
+            self._recipe = _with_untrained_rows(recipe, network, config, tokenizer, special_ids)
         network = self._with_adapters(network, config.batch.seed)
         if not recipe.lora:
             self._recipe = dataclasses.replace(recipe, configs=loading.configs_if_whole(network))
@@ -167,8 +170,6 @@ class TransformersBase(ModelSource):
         if self._checkpoint is not None or tokenizer is None:
             return recipe
         new_tokens = _new_tokens(self.tokenizer(), tokenizer, rows) if recipe.lora else []
-        if new_tokens:
-            logger.info("Beside the adapters, the embeddings of %d tokens train.", len(new_tokens))
         grown = config.model.vocab_size if config.model.vocab_size > rows else 0
         return dataclasses.replace(recipe, rows=grown, new_tokens=new_tokens)
 
@@ -228,6 +229,25 @@ def _lora_settings(config: TrainConfig) -> dict[str, Any] | None:
         "lora_dropout": tuning.lora_dropout,
         "target_modules": list(tuning.lora_target_modules),
     }
+
+
+def _with_untrained_rows(
+    recipe: Recipe,
+    network: Any,
+    config: TrainConfig,
+    tokenizer: Tokenizer,
+    special_ids: Collection[int],
+) -> Recipe:
+    """Only those that the data uses: trained rows slow a step, and some servers refuse them."""
+    from megatron_lite.model.lora import untrained_tokens
+
+    pieces, asked = tokenizer.pieces(), set(config.tokenizer.add_tokens)
+    used = {*(special_ids or [tokenizer.eod_id]), *(i for i, t in enumerate(pieces) if t in asked)}
+    tokens = sorted({*recipe.new_tokens, *untrained_tokens(network, used - {*recipe.new_tokens})})
+    if tokens:
+        names = listed(pieces[index] for index in tokens)
+        logger.info("The base has not learned %s, so those rows train beside the adapters.", names)
+    return dataclasses.replace(recipe, new_tokens=tokens)
 
 
 def _new_tokens(original: Tokenizer | None, tokenizer: Tokenizer, rows: int) -> list[int]:

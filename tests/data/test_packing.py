@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from megatron_lite.data.batch import IGNORED
 from megatron_lite.data.indexed import IndexedFile, IndexedWriter
-from megatron_lite.data.packing import ExampleSet, PackedExamples, pack
+from megatron_lite.data.packing import ExampleSet, PackedExamples, ResumeRules, pack
 from megatron_lite.runtime.errors import UserError
 
 
@@ -83,6 +83,9 @@ def test_a_resume_goes_on_and_changed_data_starts_an_epoch(tmp_path, caplog):
     assert rows_of(stream.resume(stream.state(7), 7), range(7, 20)) == rows_of(stream, range(7, 20))
     assert not caplog.text
     grown = PackedExamples([example_set(tmp_path, 70, "b")], 32, seed=1)
+    with pytest.raises(UserError, match="--accept-changed-data"):
+        grown.resume(stream.state(7), 7)
+    grown.rules = ResumeRules(accept_changes=True)
     resumed = grown.resume(stream.state(7), 7)
     assert "new epoch" in caplog.text
     assert rows_of(resumed, range(7, 12)) == rows_of(grown, range(5))
@@ -90,4 +93,10 @@ def test_a_resume_goes_on_and_changed_data_starts_an_epoch(tmp_path, caplog):
     with pytest.raises(UserError, match="--finetune"):
         stream.resume({"kind": "blend"}, 7)
     with pytest.raises(UserError, match="newer"):
-        stream.resume(stream.state(7) | {"version": 2}, 7)
+        stream.resume(stream.state(7) | {"version": 3}, 7)
+
+
+def test_tokens_are_counted_without_padding(tmp_path):
+    for packing in (True, False):
+        stream = PackedExamples([example_set(tmp_path)], 32, seed=1, packing=packing)
+        assert stream.token_count(range(3, 40)) == (stream.batch(range(3, 40)).tokens > 0).sum()

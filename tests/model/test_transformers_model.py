@@ -1,10 +1,15 @@
+import math
+
 import pytest
 import torch
 
 from megatron_lite import main
 from megatron_lite.model.micro_batch import MicroBatch
+from megatron_lite.model.transformers_loading import Recipe, read_config
 from megatron_lite.model.transformers_model import TransformersModel
-from tests.model.tiny_transformers import job, load, reference_loss, save_tiny
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import ByteTokenizer
+from tests.model.tiny_transformers import ROWS, job, load, reference_loss, save_tiny
 from tests.preprocess.finetune.chats import sums, write_rows
 from tests.support import series, train, train_on_ranks, weights
 
@@ -94,15 +99,81 @@ def test_drawn_labels_are_the_same_with_and_without_the_chunked_loss(tmp_path):
     assert not torch.allclose(model(MicroBatch(tokens, tokens.flatten()))[1], chunked)
 
 
-def test_a_decoder_of_experts_trains_on_its_balance_loss(tmp_path):
-    norms = []
-    for coefficient in (0.0, 1.0):
-        folder = save_tiny(tmp_path / f"{coefficient}", "mixtral", router_aux_loss_coef=coefficient)
-        train(job(folder, folder / "run", train_iters=1))
-        norms += series(folder / "run", "grad_norm")
-        expected = reference_loss(load(folder), output_router_logits=False)
-        assert series(folder / "run")[0] == pytest.approx(expected.item(), abs=1e-4)
-    assert norms[0] != pytest.approx(norms[1], rel=1e-2)
+def loss_with_balance(model):
+    """transformers' own, an example at a time. The end token is a label, and is never routed."""
+    total, count = 0.0, 0
+    for row in ROWS:
+        prompt, answer = list(row["prompt"].encode()), list(row["response"].encode())
+        labels = torch.tensor([[-100] * (len(prompt) - 1) + answer + [ByteTokenizer().eod_id]])
+        tokens = torch.tensor([prompt + answer])
+        loss = model(tokens, labels=labels, shift_labels=labels, output_router_logits=True).loss
+        total, count = total + loss * (len(answer) + 1), count + len(answer) + 1
+    return total / count
+
+
+@pytest.mark.parametrize(
+    "options", [{"micro_batch_size": 2, "recompute_granularity": "full"}, {"no_packing": True}]
+)
+def test_a_decoder_of_experts_trains_on_its_balance_loss_unasked(tmp_path, options):
+    folder = save_tiny(tmp_path / "model", "mixtral", router_aux_loss_coef=3.0)
+    model, run = load(folder), tmp_path / "run"
+    assert not model.config.output_router_logits
+    step = {"optimizer": "sgd", "lr": 1.0, "weight_decay": 0, "clip_grad": 0, "train_iters": 1}
+    train(job(folder, run, **step, **options))
+    assert series(run)[0] == pytest.approx(reference_loss(model).item(), abs=1e-4)
+
+    router = "model.layers.1.mlp.gate.weight"
+    [plain] = torch.autograd.grad(reference_loss(model), model.get_parameter(router))
+    loss_with_balance(model).backward()
+    assert (model.get_parameter(router).grad - plain).norm() > plain.norm()
+    saved = weights(run)
+    for name, start in model.named_parameters():
+        torch.testing.assert_close(start - saved[name], start.grad, rtol=1e-3, atol=1e-5)
+
+
+def muon_step(gradient):
+    """The first step, from the singular values: five rounds of Keller Jordan's quintic."""
+    left, values, right = torch.linalg.svd(gradient.double(), full_matrices=False)
+    values = values / values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return (0.2 * math.sqrt(max(gradient.shape)) * (left * values) @ right).float()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "options"),
+    [
+        ("mixtral", "model.layers.0.mlp.experts.gate_up_proj", {}),
+        ("mixtral", "model.layers.1.mlp.experts.down_proj", SHARDED),
+        ("lfm2", "model.layers.0.conv.conv.weight", {"no_packing": True}),
+    ],
+)
+def test_muon_takes_each_expert_as_a_matrix_and_a_convolution_as_one(
+    tmp_path, architecture, name, options
+):
+    folder = save_tiny(tmp_path / "model", architecture, router_aux_loss_coef=0.0)
+    step = {"optimizer": "muon", "muon_ns_steps": 5, "lr": 1.0, "weight_decay": 0}
+    train(job(folder, tmp_path / "run", train_iters=1, **step, **options))
+    model = load(folder)
+    start = model.get_parameter(name)
+    [gradient] = torch.autograd.grad(reference_loss(model), start)
+    assert gradient.ndim == 3
+    matrices = gradient if "experts" in name else [gradient.flatten(1)]
+    expected = torch.stack([muon_step(matrix) for matrix in matrices]).view_as(start)
+    torch.testing.assert_close(start - weights(tmp_path / "run")[name], expected, rtol=0, atol=1e-3)
+
+
+def test_a_gated_model_says_to_ask_for_access(monkeypatch):
+    from huggingface_hub.errors import GatedRepoError
+
+    def refuse(*_, **__):
+        raise OSError("You are trying to access a gated repo.") from GatedRepoError.__new__(
+            GatedRepoError
+        )
+
+    monkeypatch.setattr("transformers.AutoConfig.from_pretrained", refuse)
+    with pytest.raises(UserError, match=r"a/b is gated\. Ask for access"):
+        read_config(Recipe("a/b"), trust_remote_code=False)
 
 
 def test_a_resume_is_exact_with_dropout_and_needs_no_base(tmp_path):
@@ -175,6 +246,7 @@ def test_two_ranks_give_one_ranks_losses_under_each_zero_stage(tmp_path):
         "switch": ("switch_transformers", {"micro_batch_size": 1}, (1, 2, 3)),
         "phi": ("phi", {"offload_optimizer": True}, (2, 3)),
         "t5": ("t5", {"optimizer": "muon"}, (3,)),
+        "mixtral": ("mixtral", {"optimizer": "muon"}, (1, 3)),
         "tied-lora": ("qwen2", lora, (1, 2, 3)),
         "untied-lora": ("phi", lora, (3,)),
         "frozen-embedding": ("llama", {"lora_rank": 4, "recompute_granularity": "full"}, (3,)),

@@ -23,7 +23,8 @@ ARCHITECTURES = {
     "phi": _DECODER,  # Its output layer has a bias.
     "gpt_neox": _DECODER,
     "gemma2": _DECODER | {"head_dim": 16, "final_logit_softcapping": 3.0, "sliding_window": 8},
-    "mixtral": _DECODER | {"num_local_experts": 4, "output_router_logits": True},
+    "mixtral": _DECODER | {"num_local_experts": 4},
+    "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
     "bloom": {
         "hidden_size": 32,
         "n_layer": 2,

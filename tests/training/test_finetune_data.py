@@ -60,7 +60,7 @@ def test_validation_files_are_scored_each_and_taken_out_of_training(tmp_path, ca
     train, valid = opened(tmp_path, path, valid_data=files)
     assert (answers(train), answers(valid)) == ([*range(8)], [8, 9, 20, 21])
     assert valid.corpora == tuple(files)
-    assert "2 training examples are in the validation data" in caplog.text
+    assert "Not training on 2 examples of the validation data" in caplog.text
     with pytest.raises(UserError, match="Every training example"):
         opened(tmp_path, path, valid_data=[path])
 
@@ -84,7 +84,7 @@ def test_the_cache_follows_the_rows_and_the_settings(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", sums(3))
     plain = opened(tmp_path, path, chat_template="none")[0].batch(range(1)).tokens.size
     assert opened(tmp_path, path)[0].batch(range(1)).tokens.size > plain
-    assert opened(tmp_path, path, seq_length=8)[0].batch(range(1)).tokens.size == 8
+    assert opened(tmp_path, path, seq_length=50)[0].samples_per_epoch == 3
     assert opened(tmp_path, path, no_packing=True)[0].samples_per_epoch == 3
     write_rows(tmp_path / "a.jsonl", sums(4))
     assert answers(opened(tmp_path, path)[0]) == [0, 1, 2, 3]
@@ -159,7 +159,7 @@ def test_hub_data_sets_are_named_with_their_config_and_splits(tmp_path):
         ("path: rows.jsonl\nsplit: test", "go with id"),
         ("split: test", "either id"),
         ("version: 2", "newer"),
-        ("path: [", "cannot be read as YAML"),
+        ("path: [", "not valid YAML"),
     ],
 )
 def test_a_bad_description_is_explained(tmp_path, text, message):

@@ -7,37 +7,34 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from megatron_lite.config.options import build, option
+from megatron_lite.config.yaml_file import read_yaml
+from megatron_lite.preprocess.finetune.fields import MARKS
 from megatron_lite.preprocess.finetune.rows import (
     CHAT_KEYS,
     PROMPT_KEYS,
     RESPONSE_KEYS,
+    SYSTEM_KEYS,
     FieldMismatch,
     Row,
     as_text,
+    without,
 )
 from megatron_lite.preprocess.records import Record, RecordReader
 from megatron_lite.preprocess.sources import has_split
-from megatron_lite.runtime.errors import UserError, suggest
+from megatron_lite.runtime.errors import UserError, listed, suggest
 
 BUILT_IN = {path.stem: path for path in Path(__file__).parent.glob("*.yaml")}
 FIELDS = ("prompt", "response", "system", "messages", "tools", "text")
 # Once a description says where the prompt or the response is, these must not stand in for it.
 _RIVALS = {
     "prompt": (*CHAT_KEYS, *PROMPT_KEYS, "context"),
-    "response": (*CHAT_KEYS, *RESPONSE_KEYS),
+    "response": (*CHAT_KEYS, *RESPONSE_KEYS, "chosen", "rejected"),
+    "system": SYSTEM_KEYS,
 }
-
-
-class _AsTyped(yaml.SafeLoader):
-    """YAML would take `revision: 1.10` for 1.1, and `config: no` (Norwegian) for false."""
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        letter: [(tag, form) for tag, form in resolvers if tag.endswith((":null", ":merge"))]
-        for letter, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
+# What still counts where a description names the whole example. Nothing else is guessed at.
+_ALWAYS_READ = {"tools", "functions", "history", *SYSTEM_KEYS, *MARKS}
+_PLACEHOLDER = re.compile(r"\{([^\W\d][\w -]*)\}")
 
 
 @dataclass(frozen=True)
@@ -91,15 +88,19 @@ class RowSource:
         if record.kind == "table":
             row = {key: _without_nulls(value) for key, value in row.items()}
         shaped = {ours: _field(row, theirs) for ours, theirs in self.fields.items()}
+        taken = set(self.fields.values())
         for name in ("prompt", "response", "system"):
             if template := getattr(self.description, f"{name}_template"):
-                shaped[name] = re.sub(
-                    r"\{([^\W\d][\w -]*)\}", lambda m: as_text(_field(row, m[1]), m[1]), template
+                shaped[name] = _PLACEHOLDER.sub(
+                    lambda m: as_text(_field(row, m[1]), m[1]), template
                 )
-        if {"prompt", "response"} <= shaped.keys() or "messages" in shaped:
-            return {"tools": row.get("tools")} | shaped  # Other fields must not be guessed at.
+                taken.update(_PLACEHOLDER.findall(template))
         rivals = {key for name in shaped for key in _RIVALS.get(name, ())}
-        return {key: value for key, value in row.items() if key not in rivals} | shaped
+        if {"prompt", "response"} <= shaped.keys() or "messages" in shaped:
+            rivals |= row.keys() - _ALWAYS_READ
+        # A template may quote the question in the answer, where it is still the prompt too.
+        rivals |= taken - {*PROMPT_KEYS, *RESPONSE_KEYS, "text"}
+        return without(row, rivals) | shaped
 
 
 def is_described(name: str) -> bool:
@@ -112,8 +113,9 @@ def find_source(name: str) -> RowSource:
     if not is_described(name):
         return RowSource(name, name)
     path = BUILT_IN.get(name) or Path(name).expanduser()
+    values = read_yaml(path, given_as="The data set")
     try:
-        about, fields = _read_description(path)
+        about, fields = _read_description(values)
     except UserError as error:
         # The options' own messages spell keys as flags.
         message = re.sub(r"--([\w-]+)", lambda m: m[1].replace("-", "_"), str(error))
@@ -125,16 +127,14 @@ def find_source(name: str) -> RowSource:
     return RowSource(path.stem, location, "train", about, fields)
 
 
-def _read_description(path: Path) -> tuple[Description, dict[str, str]]:
-    try:
-        values = yaml.load(path.read_bytes(), _AsTyped)
-    except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"cannot be read as YAML: {error}") from None
+def _read_description(values: Any) -> tuple[Description, dict[str, str]]:
     if not isinstance(values, dict):
         raise UserError("a data set is described by keys and values, such as `id: openai/gsm8k`.")
     if str(values.get("version")).isdecimal() and int(values["version"]) > 1:
         raise UserError(f"version {values['version']} needs a newer megatron_lite.")
     fields = values.pop("fields", None) or {}
+    for name in (name for name, value in values.items() if isinstance(value, list | dict)):
+        raise UserError(f"{name} must be one value, not a list or a mapping.")
     about = build(Description, values)
     if not isinstance(fields, dict) or not all(isinstance(v, str) for v in fields.values()):
         raise UserError("fields maps our names to the data set's, such as {prompt: question}.")
@@ -161,7 +161,7 @@ def _hub_location(about: Description, split: str) -> str:
 def _field(row: Row, name: str) -> Any:
     if name not in row:
         raise FieldMismatch(
-            f"the row has no field {name}, only {', '.join(row)}.{suggest(name, row)} "
+            f"the row has no field {name}, only {listed(row, 10)}.{suggest(name, row)} "
             "Mend the YAML file."
         )
     return row[name]

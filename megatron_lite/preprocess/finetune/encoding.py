@@ -34,6 +34,7 @@ class ControlledEncoder:
     def __init__(self, definition: str, also_control: Iterable[str] = ()) -> None:
         self._original = Backend.from_str(definition)
         added = self._original.get_added_tokens_decoder()
+        self.added_ids = sorted(added)
         controls = {i: t for i, t in added.items() if t.special or t.content in also_control}
         self.control_ids = {token.content: index for index, token in controls.items()}
         self._spellings = {index: token.content for index, token in controls.items()}

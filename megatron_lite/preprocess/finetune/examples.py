@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_lite.config.finetune import FinetuneConfig
+from megatron_lite.preprocess.finetune import fields
 from megatron_lite.preprocess.finetune.encoding import ControlledEncoder, Piece
+from megatron_lite.preprocess.finetune.omissions import TEMPLATE_DROPS, UNCLEAR_MARK, UNUSED_FIELD
 from megatron_lite.preprocess.finetune.rows import (
     Conversation,
     FieldMismatch,
@@ -16,15 +18,18 @@ from megatron_lite.preprocess.finetune.rows import (
     Row,
     as_text,
     read_conversation,
+    without,
 )
 from megatron_lite.preprocess.finetune.template import ChatTemplate
 from megatron_lite.preprocess.finetune.template_choice import choose_templates, stop_ids
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import digest
 
 NOTHING_TO_LEARN = "dropped, with nothing to learn"
+EXCLUDED = "dropped, marked as not to be learned"
 CUT = "cut to --seq-length"
+PROMPT_TOO_LONG = "dropped, with a prompt longer than --seq-length"
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,6 @@ class Example:
     tokens: NDArray[np.int64]
     mask: NDArray[np.bool_]
     digest: int = 0  # of the content, however it is rendered: it decides what is held out
-
-    def take(self, places: Any) -> "Example":
-        return Example(self.tokens[places], self.mask[places])
 
 
 class ExampleMaker:
@@ -53,7 +55,8 @@ class ExampleMaker:
         encoder_decoder: bool = False,
         add_end_token: bool = False,
     ) -> None:
-        self._marker = config.response_template
+        tokenizer = tokenizer.as_json()
+        self._marker, self._drop = config.response_template, config.drop_fields
         self._encoder_decoder = encoder_decoder
         if self._marker is not None and not self._marker.strip():
             raise UserError("--response-template is empty. Give the text that precedes an answer.")
@@ -78,20 +81,27 @@ class ExampleMaker:
         self.end_of_turn_texts = tuple(sorted(ends - self.encoder.control_ids.keys()))
         # All that the tokens depend on, beside the rows.
         templates = [template.source for template in self._templates.values()]
-        self.settings = [tokenizer.identity, self._marker, encoder_decoder, templates]
+        self.settings = [tokenizer.identity, self._marker, encoder_decoder, templates, self._drop]
 
     def make(self, row: Row, notes: Counter[str]) -> Example | None:
         """None where the row has nothing to learn."""
         if self._marker:
+            row = without(row, self._drop)
             pieces, content = self._split_at_marker(row, self._marker), row["text"]
+            is_excluded = fields.is_excluded(row)
+            pieces = [] if is_excluded else pieces
+            omitted = [UNCLEAR_MARK + name for name in fields.unclear_marks(row)]
         else:
-            conversation = read_conversation(row)
-            pieces = self._render(conversation, notes)
+            conversation = read_conversation(row, self._drop)
+            pieces, is_excluded = self._render(conversation, notes), conversation.has_excluded
             content = [conversation.messages, conversation.tools]
+            omitted = [UNCLEAR_MARK + name for name in conversation.unclear]
+            omitted += [UNUSED_FIELD + name for name in conversation.unused]
         example = self._encode(pieces) if pieces else None
         if example is None or not example.mask.any():
-            notes[NOTHING_TO_LEARN] += 1
+            notes[EXCLUDED if is_excluded else NOTHING_TO_LEARN] += 1
             return None
+        notes.update(omitted)
         return Example(example.tokens, example.mask, int(digest(content), 16) >> 1)
 
     @property
@@ -112,25 +122,24 @@ class ExampleMaker:
             text = _joined(conversation.messages) + end
         return list(self._encode_text([Piece(text, False)]).tokens.tolist())
 
-    def fit(self, example: Example, seq_length: int, notes: Counter[str]) -> Example:
-        """The example if it fits a row, else the part of it that does."""
+    def length(self, example: Example) -> int:
+        """The least --seq-length that holds it up to its end token."""
         trained = np.flatnonzero(example.mask)
-        first, end = int(trained[0]), int(trained[-1]) + 1
-        if self._encoder_decoder:
-            # The source keeps its last token, the EOS that an encoder expects.
-            places = np.r_[: min(first, seq_length) - 1, first - 1 : min(end, first + seq_length)]
-            notes[CUT] += len(places) < end
-            return example.take(places)
-        room = seq_length + 1  # The last token is only ever a label.
-        if end <= room:
+        first, last = int(trained[0]), int(trained[-1])
+        # A decoder's last token is only ever a label.
+        return max(first, last + 1 - first) if self._encoder_decoder else last
+
+    def fit(self, example: Example, seq_length: int, notes: Counter[str]) -> Example | None:
+        """As much of the example as fits a row. An answer is never trained without its prompt."""
+        if self.length(example) <= seq_length:
             return example
+        first = int(example.mask.argmax())
+        if first > seq_length:
+            notes[PROMPT_TOO_LONG] += 1
+            return None
         notes[CUT] += 1
-        if first < room:
-            return example.take(slice(room))
-        # Cutting the end would leave nothing to learn, so the middle of the prompt goes too.
-        answer = min(end - first, room // 2)
-        head = (room - answer) // 2
-        return example.take(np.r_[:head, first - (room - answer - head) : first + answer])
+        stop = seq_length + (first if self._encoder_decoder else 1)
+        return Example(example.tokens[:stop], example.mask[:stop], example.digest)
 
     def describe(self, example: Example) -> dict[str, Any]:
         """The text and its trained stretches, decoded from the very tokens that the model gets."""
@@ -159,7 +168,7 @@ class ExampleMaker:
     def _split_at_marker(self, row: Row, marker: str) -> list[Piece]:
         if "text" not in row:
             raise FieldMismatch(
-                f"--response-template looks in the key text, but the row has {', '.join(row)}. "
+                f"--response-template looks in the key text, but the row has {listed(row, 10)}. "
                 "Chats and rows with a prompt and a response need no --response-template."
             )
         text = as_text(row["text"], "text")
@@ -186,6 +195,7 @@ class ExampleMaker:
         last = conversation.trained[-1]
         notes["trained on the last of several answers"] += len(conversation.trained) > 1
         messages = conversation.messages
+        notes[TEMPLATE_DROPS["reasoning"]] += bool(messages[last].get("reasoning_content"))
         return self._plain(_joined(messages[:last]), messages[last]["content"])
 
     def _escape(self, conversation: Conversation) -> tuple[Conversation, ChatTemplate | None]:

@@ -1,20 +1,22 @@
 """The forms that fine-tuning rows come in, each read into one form: a conversation."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.preprocess.finetune import fields
+from megatron_lite.runtime.errors import UserError, listed
 
 Row = Mapping[str, Any]
 Message = dict[str, Any]
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
-PROMPT_KEYS = ("prompt", "instruction", "question", "input")
+PROMPT_KEYS = ("instruction", "prompt", "question", "input")
 RESPONSE_KEYS = ("response", "completion", "output", "answer")
 SYSTEM_KEYS = ("system", "system_prompt")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_COPY_LENGTH = 20  # A shorter text may be part of another by chance.
 ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
@@ -31,6 +33,9 @@ class Conversation:
     messages: list[Message]
     trained: list[int]  # the places in `messages` that carry loss
     tools: list[dict[str, Any]] = field(default_factory=list)
+    has_excluded: bool = False  # whether a mark keeps an answer from being trained
+    unused: tuple[str, ...] = ()  # fields with content that is in no message
+    unclear: tuple[str, ...] = ()  # marks that we cannot follow
 
 
 class FieldMismatch(UserError):
@@ -42,7 +47,9 @@ def is_conversation(row: Row) -> bool:
     return bool(_chat_key(row)) or _has_pair(row) or _is_preference(row)
 
 
-def read_conversation(row: Row) -> Conversation:
+def read_conversation(row: Row, drop: Collection[str] = ()) -> Conversation:
+    """`drop` names fields, of the row or of its messages, that are read as if they were absent."""
+    row = without(row, drop)
     chat_key = _chat_key(row)
     if not chat_key and not _has_pair(row):
         raise FieldMismatch(_explain_keys(row))
@@ -50,18 +57,36 @@ def read_conversation(row: Row) -> Conversation:
         context, rest = [], _objects(row[chat_key], chat_key)
     else:
         context, rest = [*_history(row), *_prompt(row)], _response(row)
-    system = as_text(row.get(_first_key(row, SYSTEM_KEYS) or ""), "system")
-    given = [*context, *rest]
+    given = [without(raw, drop) for raw in [*context, *rest]]
     messages = [_message(raw) for raw in given]
+    answers = [at for at in range(len(context), len(given)) if _can_be_learned(messages[at])]
+    trained = [] if fields.is_excluded(row) else answers
+    trained = [at for at in trained if not fields.is_excluded(given[at])]
+    unclear = fields.unclear_marks(row) + [m for at in trained for m in _marks(given[at], drop)]
+    unused = [name for pair in zip(given, messages, strict=True) for name in _unused(*pair)]
+
+    system = as_text(row.get(_first_key(row, SYSTEM_KEYS) or ""), "system")
     if system and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": system})
-    trained = [
-        place
-        for place, raw in enumerate(rest, start=len(messages) - len(rest))
-        if _can_be_learned(messages[place]) and raw.get("weight") != 0
-    ]
-    tools = _objects(row.get("tools") or row.get("functions"), "tools")
-    return Conversation(messages, trained, [_wrapped(tool, "tool") for tool in tools])
+        trained = [at + 1 for at in trained]
+    tools_key = "tools" if row.get("tools") else "functions"
+    tools = [_wrapped(tool, "tool") for tool in _objects(row.get(tools_key), "tools")]
+    read = [chat_key] if chat_key else [*_prompt_keys(row), _first_key(row, RESPONSE_KEYS)]
+    if not chat_key and isinstance(row.get("history"), list):
+        read.append("history")
+    unused += fields.unused_content(without(row, [*read, tools_key]), _texts(messages))
+    return Conversation(
+        messages,
+        trained,
+        tools,
+        has_excluded=len(trained) < len(answers),
+        unused=tuple(dict.fromkeys(unused)),
+        unclear=tuple(dict.fromkeys(unclear)),
+    )
+
+
+def without(row: Row, names: Collection[str | None]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if name not in names}
 
 
 def as_text(value: Any, name: str) -> str:
@@ -114,7 +139,7 @@ def _explain_keys(row: Row) -> str:
             "`fields: {response: chosen}`, or `{messages: chosen}` if that is the whole chat."
         )
     return (
-        f"the row has the keys {', '.join(row) or '(none)'}, and not messages, conversations, "
+        f"the row has the keys {listed(row, 10) or '(none)'}, and not messages, conversations, "
         "prompt and response, or instruction and output. For plain text pass "
         "--response-template, and for other fields describe the data set in a YAML file."
     )
@@ -140,13 +165,23 @@ def _history(row: Row) -> list[Message]:
     ]
 
 
+def _prompt_keys(row: Row) -> list[str]:
+    """A prompt may come in parts, such as an instruction and a question, or Dolly's context."""
+    keys = [key for key in (*PROMPT_KEYS, "context") if row.get(key) is not None]
+    return next(([key] for key in keys if _is_message_list(row[key])), keys)
+
+
 def _prompt(row: Row) -> list[Message]:
-    key = _first_key(row, PROMPT_KEYS) or ""
-    if _is_message_list(row[key]):
-        return _objects(row[key], key)
-    keys = dict.fromkeys([key, "input", "context"])  # Alpaca's and Dolly's second fields
-    parts = [as_text(row.get(name), name) for name in keys]
-    return [{"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}]
+    keys = _prompt_keys(row)
+    if _is_message_list(row[keys[0]]):
+        return _objects(row[keys[0]], keys[0])
+    parts = {key: as_text(row[key], key) for key in keys}
+    for key in ("question", "instruction", "prompt"):  # One is often a dressed-up copy of another.
+        others = (parts.get(other, "") for other in PROMPT_KEYS[:3] if other != key)
+        text = parts.get(key, "").strip()
+        if any(text in other if len(text) >= _COPY_LENGTH else text == other for other in others):
+            parts.pop(key, None)
+    return [{"role": "user", "content": "\n\n".join(filter(str.strip, parts.values()))}]
 
 
 def _response(row: Row) -> list[Message]:
@@ -177,6 +212,26 @@ def _message(raw: Message) -> Message:
     if tool_calls := [_tool_call(call) for call in _objects(calls, "tool_calls")]:
         message["tool_calls"] = tool_calls
     return message
+
+
+def _texts(messages: list[Message]) -> list[str]:
+    return [m[key] for m in messages for key in ("content", "reasoning_content") if m.get(key)]
+
+
+def _unused(raw: Message, message: Message) -> list[str]:
+    read = ["role", "from", "tool_calls", "function_call", _first_key(raw, ("content", "value"))]
+    return fields.unused_content(without(raw, read), _texts([message]))
+
+
+def _marks(raw: Message, drop: Collection[str]) -> list[str]:
+    """The unclear marks of an answer, and any that exclude only one of its parts."""
+    content = raw.get(_first_key(raw, ("content", "value")) or "")
+    names = fields.unclear_marks(raw)
+    for part in content if isinstance(content, list) else []:
+        marks = without(part, drop).items()
+        names += fields.unclear_marks(dict(marks))
+        names += [name for name, value in marks if fields.is_excluded({name: value})]
+    return names
 
 
 def _is_structured(content: Any) -> bool:

@@ -11,104 +11,140 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_lite.config.data import DataConfig
-from megatron_lite.config.preprocess import MAX_RECORD_MB
+from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import Integers
 from megatron_lite.data.indexed import IndexedFile, IndexedWriter, token_dtype
 from megatron_lite.data.packing import ExampleSet
 from megatron_lite.preprocess.cache import cache_entry, content_key
 from megatron_lite.preprocess.finetune.catalog import RowSource
 from megatron_lite.preprocess.finetune.examples import Example, ExampleMaker
+from megatron_lite.preprocess.finetune.omissions import refuse_omissions
 from megatron_lite.preprocess.finetune.rows import FieldMismatch
 from megatron_lite.preprocess.records import RecordReader
 from megatron_lite.runtime.atomic import write_json
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, counted
 
 logger = logging.getLogger(__name__)
 
 # Part of the cache key. Raise it whenever a row would give other tokens or another mask.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
 class StoredExamples:
+    """Those with too long a prompt are listed too, so that --seq-length leaves the split alone."""
+
     source: RowSource
     folder: Path
     digests: Integers  # [examples]: of each one's text, so the same for every tokenizer
-    sizes: Integers
-    trained: Integers
+    sizes: Integers  # the whole row for one that was dropped
+    trained: Integers  # 0 for one that was dropped
+
+    @property
+    def fits(self) -> np.ndarray:
+        return self.trained > 0
 
     def select(self, keep: np.ndarray) -> ExampleSet:
-        chosen = np.flatnonzero(keep)
-        content = self.digests[chosen].tobytes() + self.sizes[chosen].tobytes()
+        content = self.digests[keep].tobytes() + self.sizes[keep].tobytes()
         return ExampleSet(
             name=self.source.name,
             tokens=IndexedFile(self.folder / "tokens"),
             mask=IndexedFile(self.folder / "mask"),
-            chosen=chosen,
-            sizes=self.sizes[chosen],
-            trained_tokens=int(self.trained[chosen].sum()),
+            chosen=np.flatnonzero(keep[self.fits]),
+            sizes=self.sizes[keep & self.fits],
+            trained_tokens=int(self.trained[keep].sum()),
             fingerprint=hashlib.sha256(content).hexdigest(),
             tags=self.source.tags,
+            special_ids=frozenset(np.load(self.folder / "special.npy").tolist()),
         )
 
 
 def read_examples(
     source: RowSource,
     maker: ExampleMaker,
-    on_bad_line: str,
+    config: TrainConfig,
     notes: Counter[str],
-    max_record_mb: float = MAX_RECORD_MB,
+    *,
+    strict: bool = True,
 ) -> Iterator[Example]:
-    reader = RecordReader(on_bad_line, max_record_mb)
+    """Unless `strict`, content that is left out is only counted."""
+    reader = RecordReader(config.data.on_bad_line, config.data.max_record_mb)
     for number, record in enumerate(source.records(reader)):
+        own: Counter[str] = Counter()
         try:
-            example = maker.make(source.shape(record), notes)
+            example = maker.make(source.shape(record), own)
         except UserError as error:
             if isinstance(error, FieldMismatch) and number == 0 and not reader.skips:
                 # Skipping is no advice here: it would most likely skip every row.
                 raise UserError(f"{record.where}: {error}") from None
             reader.bad_line(record.where, str(error).removesuffix("."))
-        else:
-            if example is not None:
-                yield example
-    notes["skipped as bad lines"] += reader.counts["bad lines"]
+            continue
+        notes.update(+own)
+        if example is not None:
+            if strict:
+                refuse_omissions(+own, config.finetuning.template_may_drop, record.where)
+            yield example
+    notes["skipped as unreadable"] += reader.counts["bad lines"]
 
 
 def store_examples(
-    source: RowSource, maker: ExampleMaker, data: DataConfig, seq_length: int
+    source: RowSource, maker: ExampleMaker, config: TrainConfig, *, strict: bool = True
 ) -> StoredExamples:
+    data, seq_length = config.data, config.batch.seq_length
+
     def build(folder: Path) -> None:
         notes: Counter[str] = Counter()
-        table = []
+        table, lengths = [], []
+        used = np.zeros(maker.tokenizer.vocab_size, bool)
         with (
             IndexedWriter(folder / "tokens", token_dtype(maker.tokenizer.vocab_size)) as tokens,
             IndexedWriter(folder / "mask", np.uint8) as mask,
         ):
-            for whole in read_examples(source, maker, data.on_bad_line, notes, data.max_record_mb):
-                example = maker.fit(whole, seq_length, notes)
+            for whole in read_examples(source, maker, config, notes, strict=strict):
+                lengths.append(maker.length(whole))
+                if (example := maker.fit(whole, seq_length, notes)) is None:
+                    table.append((whole.digest, seq_length, 0))
+                    continue
                 tokens.add_document(example.tokens)
                 mask.add_document(example.mask)
+                used[example.tokens] = True
                 table.append((whole.digest, np.flatnonzero(example.mask)[-1], example.mask.sum()))
         if not table:
             raise UserError(
                 f"{source.name} has nothing to learn{describe_notes(notes)}. {maker.advice}"
             )
+        if strict or not used.any():
+            _refuse_if_most_are_cut(source.name, np.array(lengths), seq_length)
         np.save(folder / "examples.npy", np.array(table, np.int64).T)
+        np.save(folder / "special.npy", np.intersect1d(used.nonzero(), maker.encoder.added_ids))
         write_json(folder / "notes.json", notes)
 
     cache = Path(data.data_cache_path).expanduser() if data.data_cache_path else None
     content = content_key([source.location], cache, source.split)
-    reading = [data.on_bad_line, data.max_record_mb]
+    reading = [data.on_bad_line, data.max_record_mb, config.finetuning.template_may_drop, strict]
     shaping = [dataclasses.asdict(source.description), source.fields, reading]
     key = ["examples", FORMAT_VERSION, content, shaping, maker.settings, seq_length]
     folder = cache_entry(cache, key, build)
     stored = StoredExamples(source, folder, *np.load(folder / "examples.npy"))
     notes = describe_notes(Counter(json.loads((folder / "notes.json").read_bytes())))
     level = logging.WARNING if notes else logging.INFO
-    logger.log(level, "%s: %s examples%s.", source.name, f"{len(stored.sizes):,}", notes)
+    logger.log(level, "%s: %s%s.", source.name, counted(int(stored.fits.sum()), "example"), notes)
     return stored
 
 
+def _refuse_if_most_are_cut(name: str, lengths: Integers, seq_length: int) -> None:
+    cut = int((lengths > seq_length).sum())
+    if 2 * cut <= len(lengths):
+        return
+    most, longest = int(np.quantile(lengths, 0.9, method="higher")), int(lengths.max())
+    raise UserError(
+        f"{name}: --seq-length {seq_length} cuts {cut:,} of {counted(len(lengths), 'example')} "
+        "before the end token, so the model would not learn to stop. "
+        f"Pass --seq-length {longest}, which fits all"
+        f"{f', or {most}, which fits nine in ten' * (most < longest)}."
+    )
+
+
 def describe_notes(notes: Counter[str]) -> str:
-    return "".join(f"; {count:,} {note}" for note, count in notes.items() if count)
+    found = [f"; {count:,} {note}" for note, count in notes.items() if count]
+    return "".join(found[:10]) + "; ..." * (len(found) > 10)

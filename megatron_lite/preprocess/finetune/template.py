@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron_lite.preprocess.finetune.encoding import NONCE, Piece, any_of
+from megatron_lite.preprocess.finetune.omissions import TEMPLATE_DROPS
 from megatron_lite.preprocess.finetune.rows import REASONING_KEYS, Conversation, Message
 from megatron_lite.runtime.errors import UserError
 
@@ -21,6 +22,7 @@ Marks = dict[tuple[int, int], int]  # (message, part) -> where its mark ends in 
 _MARK = re.compile(rf"{NONCE}m(\d+)y(\d+)x")
 # Trailing space, tags and /no_think, reversed. Templates trim the first and test for the others.
 _TRAILING = re.compile(r"(?:\s|>[^<>\s]*<|kniht_?on/)*")
+_TAG = re.compile(r"<[^<>\s]+>|\[/?THINK\]")
 
 
 def _mark(message: int, part: int = 0) -> str:
@@ -63,7 +65,7 @@ class ChatTemplate:
         if _MARK.sub("", text) != self._render(conversation.messages, tools):
             raise self._refusal("rewrites these messages so that their turns cannot be found")
 
-        pieces, done = [], 0
+        pieces, done, lost_reasoning = [], 0, False
         for place in conversation.trained:
             start = max(done, self._turn_start(marked, place, tools, text, marks))
             own = max((end for key, end in marks.items() if key[0] == place), default=start)
@@ -81,6 +83,9 @@ class ChatTemplate:
                 raise self._refusal("puts another role's text inside the assistant's turn")
             pieces += [Piece(text[done:start], False), Piece(text[start:stop], True)]
             done = max(start, stop)
+            turn, shows_text = _MARK.sub("", text[start:stop]), (place, 0) in marks
+            lost_reasoning |= _lacks_reasoning(turn, conversation.messages[place], shows_text)
+        notes[TEMPLATE_DROPS["reasoning"]] += lost_reasoning
         pieces.append(Piece(text[done:], False))
         return [Piece(_MARK.sub("", piece.text), piece.trained) for piece in pieces]
 
@@ -123,8 +128,8 @@ class ChatTemplate:
             if message["content"].strip() and (place, 0) not in marks:
                 if not calls and message["role"] != "system":
                     raise self._refusal(f"drops a message of the role {message['role']}")
-                dropped.add("the text beside a tool call" if calls else "a system message")
-        notes.update(f"without {what}, which the chat template leaves out" for what in dropped)
+                dropped.add(TEMPLATE_DROPS["tool-call-text" if calls else "system"])
+        notes.update(dropped)
 
     def _fit_tool_calls(self) -> list[str]:
         """Find the form in which the template takes a call, and any token that ends only those."""
@@ -220,6 +225,19 @@ def _marked(message: Message, place: int) -> Message:
             for part, call in enumerate(message["tool_calls"], start=1)
         ]
     return marked
+
+
+def _lacks_reasoning(turn: str, message: Message, shows_text: bool) -> bool:
+    """Whether a rendered turn lacks the reasoning field, or text between the content's tags."""
+    wanted = [message.get("reasoning_content", "")]
+    if shows_text and message["content"] not in turn and _TAG.search(message["content"]):
+        wanted += _TAG.split(message["content"])
+    turn, done = "".join(turn.split()), 0  # Templates are free with white space.
+    for text in ("".join(text.split()) for text in wanted):
+        if (found := turn.find(text, done)) < 0:
+            return True
+        done = found + len(text)
+    return False
 
 
 def _agreed_end(opening: str, text: str) -> int:

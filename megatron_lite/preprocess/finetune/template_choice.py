@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+from megatron_lite.config.text_file import read_text
 from megatron_lite.preprocess.finetune.template import ChatTemplate
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import Tokenizer
@@ -39,7 +40,9 @@ def choose_templates(
         bos = "{{- bos_token -}}\n" if tokenizer.adds_bos else ""
         settings["chat_template"] = bos + BUILTIN_TEMPLATE.read_text(encoding="utf-8")
     else:
-        settings["chat_template"] = _read_template(Path(choice))
+        settings["chat_template"] = read_text(
+            Path(choice).expanduser(), "--chat-template (builtin, none or a Jinja file)"
+        )
     name = _OWN if is_own else f"--chat-template {choice or 'builtin'}"
     templates = _templates_of(definition, settings, name)
 
@@ -61,14 +64,13 @@ def choose_templates(
 
 def stop_ids(tokenizer: Tokenizer, templates: dict[str, ChatTemplate] | None = None) -> list[int]:
     """The EOS, then the tokens that end a reply in these templates or else the tokenizer's own."""
-    if not isinstance(tokenizer, JsonTokenizer):  # No other kind carries a template that we run.
-        return [tokenizer.eod_id]
-    definition, settings = tokenizer.hf_form()
-    if templates is None and settings.get("chat_template"):
-        # Fine-tuning refuses a template that fails, so such a one has taught the model no end.
-        with contextlib.suppress(UserError):
+    added: dict[str, int] = {}
+    # Fine-tuning refuses a tokenizer or template that fails here, so it has taught no such end.
+    with contextlib.suppress(UserError):
+        definition, settings = tokenizer.hf_form()
+        added = _added_tokens(definition)
+        if templates is None and settings.get("chat_template"):
             templates = _templates_of(definition, settings, _OWN)
-    added = _added_tokens(definition)
     ends = [t for each in (templates or {}).values() for t in each.stop_tokens if t in added]
     return list(dict.fromkeys([tokenizer.eod_id, *(added[end] for end in ends)]))
 
@@ -77,15 +79,6 @@ def _with_special_tokens(definition: str, tokens: list[str]) -> str:
     grown = tokenizers.Tokenizer.from_str(definition)
     grown.add_special_tokens(tokens)
     return str(grown.to_str())
-
-
-def _read_template(path: Path) -> str:
-    try:
-        return path.expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(
-            f"--chat-template takes builtin, none or a Jinja file; {path} cannot be read: {error}"
-        ) from None
 
 
 def _added_tokens(definition: str) -> dict[str, int]:

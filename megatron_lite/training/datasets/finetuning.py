@@ -1,5 +1,6 @@
 """From --train-data that holds chats or completions to training and validation streams."""
 
+import hashlib
 import itertools
 import logging
 from collections import Counter
@@ -12,10 +13,10 @@ from megatron_lite.config.data import DEFAULT_SPLIT, DataConfig
 from megatron_lite.config.options import flag
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import Integers, SampleStream
-from megatron_lite.data.packing import ExampleSet, PackedExamples
+from megatron_lite.data.packing import ExampleSet, PackedExamples, ResumeRules, began_at_version_1
 from megatron_lite.data.split import Split
 from megatron_lite.preprocess.finetune.catalog import RowSource, find_source, is_described
-from megatron_lite.preprocess.finetune.examples import ExampleMaker
+from megatron_lite.preprocess.finetune.examples import PROMPT_TOO_LONG, ExampleMaker
 from megatron_lite.preprocess.finetune.rows import is_conversation
 from megatron_lite.preprocess.finetune.store import (
     StoredExamples,
@@ -24,12 +25,13 @@ from megatron_lite.preprocess.finetune.store import (
     store_examples,
 )
 from megatron_lite.preprocess.records import RecordReader
-from megatron_lite.runtime.errors import Problems, UserError
+from megatron_lite.runtime.errors import Problems, UserError, counted
 from megatron_lite.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 _TEXT_ONLY_FLAGS = ("valid_data_path", "test_data_path", "eod_mask_loss")
+_EXAMPLE_FLAGS = ("chat_template", "no_packing", "drop_fields", "template_may_drop")
 _ROWS_TO_JUDGE_BY = 10
 
 
@@ -39,6 +41,11 @@ def is_finetuning_data(config: TrainConfig) -> bool:
     if not data.train_data:
         return False
     if finetuning.response_template is not None:
+        if data.json_keys != DataConfig.json_keys:
+            raise UserError(
+                "--response-template looks in the key text. Leave --json-keys out, and describe "
+                f"the data set in a YAML file with `fields: {{text: {data.json_keys[0]}}}`."
+            )
         return True
     names_text = finetuning.plain_text or data.json_keys != DataConfig.json_keys
     kinds = {not names_text and _holds_examples(name, data): name for name in data.train_data}
@@ -47,10 +54,11 @@ def is_finetuning_data(config: TrainConfig) -> bool:
             f"{kinds[True]} holds fine-tuning examples and {kinds[False]} plain text. "
             "Train on each kind in a run of its own."
         )
-    if False in kinds and (finetuning.chat_template or finetuning.no_packing):
+    if False in kinds and (given := [flag(n) for n in _EXAMPLE_FLAGS if getattr(finetuning, n)]):
+        cause = "--json-keys makes it plain text" if names_text else "it has no such rows"
         raise UserError(
-            "--chat-template and --no-packing are for chats, or prompts with responses, but "
-            f"{kinds[False]} has no such rows. For plain text, leave them out."
+            f"Leave out {' and '.join(given)}, or replace {kinds[False]} with chats or with "
+            f"prompts and responses: {cause}."
         )
     return True in kinds
 
@@ -72,11 +80,18 @@ def open_finetuning_data(
     encoder_decoder: bool = False,
     position: dict[str, Any] | None = None,
 ) -> tuple[SampleStream, SampleStream | None, Tokenizer]:
-    """Training, validation, and the tokenizer with whatever the chat template added to it."""
+    """Training, validation, and the tokenizer with whatever the chat template added to it.
+
+    `position` is the data's state in the checkpoint that the run continues.
+    """
     data, batch = config.data, config.batch
     if refused := [flag(name) for name in _TEXT_ONLY_FLAGS if getattr(data, name)]:
         raise UserError(f"Leave out {', '.join(refused)}: --train-data holds fine-tuning examples.")
-    maker = ExampleMaker(tokenizer, config.finetuning, encoder_decoder=encoder_decoder)
+    # A run that is under way keeps its vocabulary, and is not refused for the rows it began with.
+    is_old = began_at_version_1(position)
+    maker = ExampleMaker(
+        tokenizer, config.finetuning, encoder_decoder=encoder_decoder, add_end_token=not is_old
+    )
     sources = _sources(data.train_data)
     own = [None if data.valid_data else source.own_validation() for source in sources]
     valid_sources = _sources(data.valid_data) + [source for source in own if source]
@@ -84,9 +99,9 @@ def open_finetuning_data(
     problems, stored = Problems(), []
     for source in [*sources, *valid_sources]:
         with problems.collect():
-            stored.append(store_examples(source, maker, data, batch.seq_length))
+            stored.append(store_examples(source, maker, config, strict=not is_old))
     problems.raise_if_any()
-    train, valid = _divide(stored[: len(sources)], stored[len(sources) :], data.split)
+    train, valid, held_out = _divide(stored[: len(sources)], stored[len(sources) :], data.split)
     if batch.eval_iters and not valid and Split.parse(data.split).train < 1:
         logger.warning("There are too few examples to hold any out, so there is no validation.")
 
@@ -96,8 +111,18 @@ def open_finetuning_data(
             sets, batch.seq_length, seed, packing=packing, encoder_decoder=encoder_decoder
         )
 
+    training = stream(train, batch.seed)
+    is_unrecorded = is_old and position and not position.get("held_out")
+    if is_unrecorded and valid and not training.never_trained_on(held_out, position or {}):
+        logger.warning(
+            "There is no validation: the examples have changed since this run began, and the "
+            "version that began it did not record which it held out."
+        )
+        valid = []
+    held_out = held_out if valid and batch.eval_iters else ""
+    training.rules = ResumeRules(held_out, data.accept_changed_data, from_version_1=is_old)
     # Validation has a seed of its own, so that runs with different seeds score the same examples.
-    return stream(train, batch.seed), stream(valid, 0) if valid else None, maker.tokenizer
+    return training, stream(valid, 0) if valid else None, maker.tokenizer
 
 
 def _sources(names: Sequence[str]) -> list[RowSource]:
@@ -106,23 +131,23 @@ def _sources(names: Sequence[str]) -> list[RowSource]:
 
 def _divide(
     train: list[StoredExamples], valid: list[StoredExamples], split: str
-) -> tuple[list[ExampleSet], list[ExampleSet]]:
-    """No example is on both sides, not even where the data repeats it."""
+) -> tuple[list[ExampleSet], list[ExampleSet], str]:
+    """Training, validation and its fingerprint. No example is in both, even where rows repeat."""
     share = float(1 - Split.parse(split).train)
     if valid and share and split != DEFAULT_SPLIT:
         logger.warning("With validation data of its own, --split holds nothing out.")
     held = [each.digests for each in valid] or [_lowest(each.digests, share) for each in train]
-    reserved = np.concatenate(held)
+    reserved = np.unique(np.concatenate(held))
     usable = [~np.isin(each.digests, reserved) for each in train]
-    if not any(keep.any() for keep in usable):
+    if not (training := _select(train, usable)):
         raise UserError(
             "Every training example is in the validation data too. Pass other --valid-data, or "
             "leave that flag out and hold a share out with --split."
         )
     if valid and (shared := sum(int((~keep).sum()) for keep in usable)):
-        logger.warning(f"{shared:,} training examples are in the validation data, and left out.")
+        logger.warning(f"Not training on {counted(shared, 'example')} of the validation data.")
     scored = [np.isin(each.digests, own) for each, own in zip(valid or train, held, strict=True)]
-    return _select(train, usable), _select(valid or train, scored)
+    return training, _select(valid or train, scored), hashlib.sha256(reserved.data).hexdigest()
 
 
 def _lowest(digests: Integers, share: float) -> Integers:
@@ -132,28 +157,29 @@ def _lowest(digests: Integers, share: float) -> Integers:
 
 
 def _select(stored: list[StoredExamples], keeps: list[np.ndarray]) -> list[ExampleSet]:
-    return [each.select(keep) for each, keep in zip(stored, keeps, strict=True) if keep.any()]
+    pairs = zip(stored, keeps, strict=True)
+    return [each.select(keep) for each, keep in pairs if (keep & each.fits).any()]
 
 
 def list_examples(
     config: TrainConfig, tokenizer: Tokenizer, count: int, *, encoder_decoder: bool = False
 ) -> list[dict[str, Any]]:
     """The first examples in file order: `text`, its `trained` stretches, and their `spans`."""
-    maker = ExampleMaker(tokenizer, config.finetuning, encoder_decoder=encoder_decoder)
+    maker = ExampleMaker(
+        tokenizer, config.finetuning, encoder_decoder=encoder_decoder, add_end_token=True
+    )
     notes: Counter[str] = Counter()
     examples = itertools.chain.from_iterable(
-        read_examples(source, maker, config.data.on_bad_line, notes, config.data.max_record_mb)
-        for source in _sources(config.data.train_data)
+        read_examples(source, maker, config, notes) for source in _sources(config.data.train_data)
     )
     seq_length = config.batch.seq_length
-    listed = [
-        maker.describe(maker.fit(example, seq_length, notes) if seq_length else example)
-        for example in itertools.islice(examples, count)
-    ]
+    fitted = (maker.fit(each, seq_length, notes) if seq_length else each for each in examples)
+    listed = [maker.describe(each) for each in itertools.islice(filter(None, fitted), count)]
     if count and not listed:
-        raise UserError(f"--train-data has nothing to learn{describe_notes(notes)}. {maker.advice}")
+        advice = "Raise --seq-length." if notes[PROMPT_TOO_LONG] else maker.advice
+        raise UserError(f"--train-data has nothing to learn{describe_notes(notes)}. {advice}")
     if describe_notes(notes):
-        logger.warning("%d examples%s.", len(listed), describe_notes(notes))
+        logger.warning("%s%s.", counted(len(listed), "example"), describe_notes(notes))
     return listed
 
 

@@ -60,8 +60,35 @@ def test_preference_rows_are_refused_as_such_with_advice_that_works(tmp_path):
     assert texts(described(tmp_path, [PREFERENCE], "fields: {response: chosen}")) == ["2 + 2?4"]
 
 
+ALIASES = "".join(f"  - &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12))
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"license:\n  - &a0 x\n{ALIASES}",
+        "license: " + "[" * 5000 + "]" * 5000,
+        "license: &a [*a]",
+        "license: [mit, apache]",
+    ],
+    ids=["aliases", "deep", "cycle", "list"],
+)
+def test_nested_values_get_a_short_refusal(tmp_path, text):
+    with pytest.raises(UserError, match=r"set\.yaml") as error:
+        find_source(str(described(tmp_path, [], text)))
+    assert len(str(error.value)) < 300
+
+
+def test_a_description_keeps_marks_and_the_system_message(tmp_path):
+    rows = [{"q": "Q", "a": "A", "system": "S", "label": label} for label in (True, False)]
+    assert texts(described(tmp_path, rows, "fields: {prompt: q, response: a}")) == ["S\n\nQA"]
+    answered = texts(described(tmp_path, rows, "fields: {prompt: q, response: label}"))
+    assert answered == ["S\n\nQtrue", "S\n\nQfalse"]
+
+
 def test_the_limit_on_a_records_size_holds_for_examples(tmp_path):
     source = described(tmp_path, [*sums(1), {"prompt": "x" * 2000, "response": "y"}], "")
-    assert stream(tmp_path, source).samples_per_epoch == 2
+    assert stream(tmp_path, source, seq_length=4096).batch(range(1)).examples == 2
     with pytest.raises(UserError, match=r"line 2: .*--max-record-mb"):
         stream(tmp_path, source, max_record_mb=0.001)

@@ -7,7 +7,12 @@ from hypothesis import strategies as st
 
 from megatron_lite.config.finetune import FinetuneConfig
 from megatron_lite.config.tokenizer import TokenizerConfig
-from megatron_lite.preprocess.finetune.examples import CUT, NOTHING_TO_LEARN, ExampleMaker
+from megatron_lite.preprocess.finetune.examples import (
+    CUT,
+    NOTHING_TO_LEARN,
+    PROMPT_TOO_LONG,
+    ExampleMaker,
+)
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import ByteTokenizer, from_hf, load_tokenizer
 from tests.preprocess.finetune.chats import (
@@ -263,15 +268,17 @@ def test_no_template_joins_prompt_and_response():
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(2, 50))
-def test_an_overlong_example_is_cut_and_still_learned(prompt, answer, seq_length):
+def test_an_overlong_example_keeps_its_whole_prompt_or_is_dropped(prompt, answer, seq_length):
     maker, notes = ExampleMaker(ByteTokenizer(), FinetuneConfig(chat_template="none")), Counter()
     whole = maker.make({"prompt": "p" * prompt, "response": "a" * answer}, notes)
     cut = maker.fit(whole, seq_length, notes)
-    assert len(cut.tokens) == min(len(whole.tokens), seq_length + 1)
-    assert notes[CUT] == (len(whole.tokens) > seq_length + 1)
-    learned = cut.tokens[cut.mask]
-    assert len(learned) and not cut.mask[0]
-    assert np.array_equal(learned, whole.tokens[whole.mask][: len(learned)])
+    assert maker.length(whole) == prompt + answer
+    if prompt > seq_length:
+        assert (cut, +notes) == (None, {PROMPT_TOO_LONG: 1})
+        return
+    assert np.array_equal(cut.tokens, whole.tokens[: seq_length + 1])
+    assert cut.mask.sum() == len(cut.tokens) - prompt > 0
+    assert notes[CUT] == (prompt + answer > seq_length)
 
 
 def test_an_encoder_decoder_gets_t5s_own_source_and_target():
@@ -280,6 +287,8 @@ def test_an_encoder_decoder_gets_t5s_own_source_and_target():
     example = maker.make({"prompt": "What is two and two?", "response": "It is four."}, Counter())
     assert example.tokens[~example.mask].tolist() == hf.encode("What is two and two?")
     assert example.tokens[example.mask].tolist() == hf.encode("It is four.")
+    assert maker.fit(example, 6, Counter()) is None  # The source has seven tokens.
+    example = maker.make({"prompt": "What is", "response": "It is four."}, Counter())
     cut = maker.fit(example, 3, Counter())
     assert cut.tokens[~cut.mask].tolist() == hf.encode("What is")
     assert cut.tokens[cut.mask].tolist() == hf.encode("It is four.")[:3]
