@@ -13,9 +13,10 @@ from peft.utils import TrainableTokensWrapper
 from megatron_lite.model.transformers_loading import Recipe
 from megatron_lite.runtime.errors import UserError, suggest
 
-# Rows that training never reached stay as they were made: copies of one row, but for rounding, or
-# zero. These bounds are relative to the row's own norm, and to that of a typical row.
-_SAME_ROW, _ZERO_ROW = 0.02, 1e-4
+# Rows that training never reached are zero, or near copies of each other. The bounds are relative
+# to the row's norm and to a typical row's. ChatML's rows are 0.02 from another row in SmolLM2's
+# base model, and 0.12 in its instruct model.
+_SAME_ROW, _ZERO_ROW = 0.05, 1e-4
 _ROWS_AT_ONCE = 4096
 
 

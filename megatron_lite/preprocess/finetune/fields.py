@@ -1,7 +1,7 @@
 """What the other fields of a row or message are: marks that steer the loss, content or metadata."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 # False or 0 under these names says "do not learn this".
@@ -35,7 +35,7 @@ _PROSE = re.compile(r"[^\W\d]\W?\s+\W?[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{6}")
 
 def _verdict(name: str, value: Any) -> bool | None:
     """Whether a mark lets the text be learned, or None if it could mean either or a part."""
-    if isinstance(value, str):
+    if name in MARKS and isinstance(value, str):
         word = value.strip().lower()
         value = float(word) if re.fullmatch(r"-?\d+(\.\d+)?", word) else _SPELLED.get(word)
     if value is None or value == [] or name not in MARKS:
@@ -60,7 +60,7 @@ def unclear_marks(fields: Mapping[str, Any]) -> list[str]:
 
 def unused_content(fields: Mapping[str, Any], texts: list[str]) -> list[str]:
     """Those fields that are no metadata, and say something that `texts` do not."""
-    found = []
+    found, whole = [], {text.strip() for text in texts}
     for name, value in fields.items():
         last = _LAST_WORD.search(name[-40:])
         word = last[1].lower() if last else ""
@@ -69,7 +69,7 @@ def unused_content(fields: Mapping[str, Any], texts: list[str]) -> list[str]:
         is_content = bool(_CONTENT.fullmatch(word)) and not re.match(r"(num|n|has|is)_", name)
         parts = (part.strip() for part in _strings(value, numbers=is_content))
         wanted = (part for part in parts if part and (is_content or _PROSE.search(part)))
-        if not all(_repeats(part, texts) for part in wanted):
+        if not all(part in whole or _repeats(part, texts) for part in wanted):
             found.append(name)
     return found
 
@@ -79,7 +79,16 @@ def _repeats(part: str, texts: list[str]) -> bool:
     if any(part in text for text in texts):
         return True
     paragraphs = (each.strip() for text in texts for each in text.split("\n\n"))
-    return len(texts) > 1 and all(paragraph in part for paragraph in paragraphs)
+    return len(texts) > 1 and holds_in_order(part, paragraphs)
+
+
+def holds_in_order(whole: str, texts: Iterable[str]) -> bool:
+    done = 0
+    for text in texts:
+        if (found := whole.find(text, done)) < 0:
+            return False
+        done = found + len(text)
+    return True
 
 
 def _strings(value: Any, *, numbers: bool) -> Iterator[str]:

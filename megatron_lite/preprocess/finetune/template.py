@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron_lite.preprocess.finetune.encoding import NONCE, Piece, any_of
+from megatron_lite.preprocess.finetune.fields import holds_in_order
 from megatron_lite.preprocess.finetune.omissions import TEMPLATE_DROPS
 from megatron_lite.preprocess.finetune.rows import REASONING_KEYS, Conversation, Message
 from megatron_lite.runtime.errors import UserError
@@ -232,12 +233,8 @@ def _lacks_reasoning(turn: str, message: Message, shows_text: bool) -> bool:
     wanted = [message.get("reasoning_content", "")]
     if shows_text and message["content"] not in turn and _TAG.search(message["content"]):
         wanted += _TAG.split(message["content"])
-    turn, done = "".join(turn.split()), 0  # Templates are free with white space.
-    for text in ("".join(text.split()) for text in wanted):
-        if (found := turn.find(text, done)) < 0:
-            return True
-        done = found + len(text)
-    return False
+    # Templates are free with white space.
+    return not holds_in_order("".join(turn.split()), ("".join(text.split()) for text in wanted))
 
 
 def _agreed_end(opening: str, text: str) -> int:
