@@ -113,10 +113,13 @@ def _difference(tokenizer: Tokenizer, folder: Path) -> str | None:
     vocabulary = {piece: id_ for id_, piece in enumerate(tokenizer.pieces()) if piece is not None}
     if loaded.get_vocab() != vocabulary:
         return f"{opened}, with another vocabulary"
-    if (folder / JSON_FILE).exists() and not (
-        loaded.is_fast
-        and _rules(loaded.backend_tokenizer.to_str()) == _rules(tokenizer.hf_form()[0])
-    ):
+    if (folder / JSON_FILE).exists():
+        rules = _rules(loaded.backend_tokenizer.to_str()) if loaded.is_fast else None
+        has_our_rules = rules == _rules(tokenizer.hf_form()[0])
+    else:
+        stated = json.loads((folder / SETTINGS_FILE).read_bytes())["tokenizer_class"]
+        has_our_rules = type(loaded).__name__ == stated
+    if not has_our_rules:
         return f"{opened}, with other rules for splitting text"
     for text in AWKWARD_TEXTS if tokenizer.probe == PROBE else [tokenizer.probe]:
         if loaded.encode(text, add_special_tokens=False, verbose=False) != tokenizer.encode(text):

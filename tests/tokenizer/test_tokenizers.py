@@ -251,14 +251,32 @@ def test_train_tokenizer(tmp_path, capsys):
     assert output.read_bytes() == model
 
 
-def test_a_foreign_unigram_model_differs_on_export_only_where_two_spellings_tie(tmp_path):
+def test_train_tokenizer_replaces_only_a_model_and_writes_none_under_a_texts_name(tmp_path, capsys):
+    source, notes = tmp_path / "text.model", tmp_path / "notes.model"
+    source.write_text(PROSE, encoding="utf-8")
+    notes.write_text("mine")
+    (tmp_path / "link.model").symlink_to(source)
+    words = ["train-tokenizer", "--input", str(source), "--vocab-size", "400", "--overwrite"]
+    for output, message in [
+        ("text.model", "both an input"),
+        ("link.model", "both an input"),
+        ("notes.model", "not a SentencePiece model"),
+        ("tokenizer.json", "tokenizer.model"),
+    ]:
+        assert main([*words, "--output", str(tmp_path / output)]) == 2
+        assert message in capsys.readouterr().err
+    assert (source.read_text(encoding="utf-8"), notes.read_text()) == (PROSE, "mine")
+    assert not (tmp_path / "tokenizer.json").exists()
+
+
+def test_for_fine_tuning_a_foreign_unigram_model_differs_only_where_two_spellings_tie(tmp_path):
     model = foreign_model(model_type="unigram")
     ours = load_model(tmp_path, model, "GPTSentencePieceTokenizer")
-    score, exported = (
-        sentencepiece.SentencePieceProcessor(model_proto=model).get_score,
-        ours.to_hf(),
-    )
+    score = sentencepiece.SentencePieceProcessor(model_proto=model).get_score
+    tuned = ours.as_json()
+    exported = tuned.to_hf()
     for text in PARAGRAPHS + odd_texts():
-        expected, found = ours.encode(text), exported.encode(text)
+        expected, found = ours.encode(text), tuned.encode(text)
+        assert exported.encode(text) == found
         assert sum(map(score, found)) == pytest.approx(sum(map(score, expected)), abs=1e-3)
         assert ours.decode(found) == ours.decode(expected)

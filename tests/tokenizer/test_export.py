@@ -1,0 +1,148 @@
+"""AutoTokenizer gives training's ids for an export, or the run is refused before it trains."""
+
+import json
+import sys
+
+import pytest
+import sentencepiece
+from transformers import AutoTokenizer, ByT5Tokenizer, Qwen2Tokenizer, dynamic_module_utils
+
+from megatron_lite import UserError, main
+from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.convert.hf_families import FAMILIES
+from megatron_lite.tokenizer import from_hf, hf_export, load_tokenizer
+from megatron_lite.tokenizer.hf_export import PLAIN_MODEL_TYPES, export_tokenizer
+from tests.support import job, train
+from tests.tokenizer.samples import (
+    PARAGRAPHS,
+    extended,
+    foreign_model,
+    load_model,
+    odd_texts,
+    our_model,
+    write_gpt2_files,
+    write_jsonl,
+)
+
+TEXTS = [*PARAGRAPHS[:150], *odd_texts()]
+
+
+def tied_model():
+    return extended(our_model(), foreign_model(vocab_size=900))
+
+
+def export(tokenizer, folder, model_type):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    export_tokenizer(tokenizer, folder)
+    return folder
+
+
+def assert_gives(expected, folder, **settings):
+    exported = AutoTokenizer.from_pretrained(folder, **settings)
+    assert [exported.encode(text) for text in TEXTS] == expected
+    return exported
+
+
+def reference(model):
+    return sentencepiece.SentencePieceProcessor(model_proto=model).encode(TEXTS, add_bos=True)
+
+
+@pytest.fixture
+def module_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.mark.parametrize("model_type", [*FAMILIES, "phi3"])
+def test_every_model_type_gives_sentencepieces_ids(model_type, tmp_path, module_cache):
+    folder = export(load_model(tmp_path, our_model()), tmp_path / "hf", model_type)
+    assert len(assert_gives(reference(our_model()), folder)) == 600
+    if has_code := any(folder.glob("*.py")):
+        assert_gives(reference(our_model()), folder, trust_remote_code=True)
+    assert not (has_code and model_type in PLAIN_MODEL_TYPES)
+
+
+def test_under_qwen2_only_qwens_own_rules_go_without_a_class_of_their_own(tmp_path):
+    gpt2 = load_tokenizer(write_gpt2_files(tmp_path))
+    tokenizers = {
+        "qwen": from_hf(Qwen2Tokenizer.from_pretrained(tmp_path)),
+        "gpt2": gpt2,
+        "byt5": from_hf(ByT5Tokenizer()),
+    }
+    for name, tokenizer in tokenizers.items():
+        folder = export(tokenizer, tmp_path / name, "qwen2")
+        end = [tokenizer.eod_id] * tokenizer.adds_eod
+        assert_gives([tokenizer.encode(text) + end for text in TEXTS], folder)
+        assert any(folder.glob("*.py")) == (name != "qwen")
+
+
+WITHOUT_JSON = {
+    "tied": tied_model,
+    "unigram": lambda: foreign_model(model_type="unigram"),
+    "normalizing": foreign_model,
+    "word": lambda: foreign_model(model_type="word"),
+}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2"])
+@pytest.mark.parametrize("kind", WITHOUT_JSON)
+def test_a_model_that_no_tokenizer_json_matches(kind, model_type, tmp_path):
+    model = WITHOUT_JSON[kind]()
+    tokenizer = load_model(tmp_path, model)
+    folder = export(tokenizer, tmp_path / "hf", model_type)
+    assert not (folder / "tokenizer.json").exists()
+    assert_gives(reference(model), folder)
+    back = load_tokenizer(TokenizerConfig(tokenizer_model=str(folder)))
+    assert (back.identity, back.adds_bos) == (tokenizer.identity, True)
+
+
+def test_tied_scores_with_added_tokens_and_with_scores_of_their_own(tmp_path, module_cache):
+    grown = load_model(tmp_path, tied_model(), add_tokens=("<gene>",))
+    folder = export(grown, tmp_path / "tied", "llama")
+    exported = assert_gives(reference(tied_model()), folder, trust_remote_code=True)
+    ids = grown.encode("a<gene>\nb")
+    assert grown.vocab_size - 1 in ids and exported.encode("a<gene>\nb") == [1, *ids]
+    assert exported.decode(ids) == "a<gene>\nb"
+    with pytest.raises(UserError, match="have one score"):
+        grown.as_json()  # what fine-tuning asks for
+
+    mended = extended(our_model(), foreign_model(vocab_size=900), lambda number: -1000 - number)
+    folder = export(load_model(tmp_path, mended), tmp_path / "mended", "llama")
+    assert assert_gives(reference(mended), folder).is_fast
+
+
+def text_job(tmp_path, model, **options):
+    (tmp_path / "my.model").write_bytes(model)
+    options |= {
+        "tokenizer_model": tmp_path / "my.model",
+        "tokenizer_type": None,
+        "vocab_size": None,
+    }
+    options |= {"train_data": write_jsonl(tmp_path / "a.jsonl", PARAGRAPHS[:60]), "train_iters": 1}
+    return job(None, tmp_path / "run", data_cache_path=tmp_path / "cache", **options)
+
+
+def test_a_qwen2_export_is_read_right_by_transformers_and_by_us(tmp_path):
+    train(text_job(tmp_path, our_model(), add_qkv_bias=True, sliding_window=8, export_hf=True))
+    folder = tmp_path / "run/hf"
+    assert json.loads((folder / "config.json").read_text())["model_type"] == "qwen2"
+    assert_gives(reference(our_model()), folder)
+    back = load_tokenizer(TokenizerConfig(tokenizer_model=str(folder)))
+    assert [[1, *ids] for ids in back.encode_batch(TEXTS)] == reference(our_model())
+
+
+def test_a_run_is_refused_before_training_if_no_class_serves(tmp_path, capsys, monkeypatch):
+    words = text_job(tmp_path, tied_model())
+    assert main(["train", *words, "--export-hf"]) == 2
+    assert "--no-export-hf" in capsys.readouterr().err and not (tmp_path / "run").exists()
+    train(words)
+    convert = ["convert", "--input", str(tmp_path / "run"), "--to", "hf", "--output"]
+    assert main([*convert, str(tmp_path / "hf")]) == 0
+    assert_gives(reference(tied_model()), tmp_path / "hf")
+
+    monkeypatch.setattr(hf_export, "_pin_class", lambda *_: None)  # as if transformers ignored it
+    (tmp_path / "other").mkdir()
+    words = text_job(tmp_path / "other", our_model(), add_qkv_bias=True, sliding_window=8)
+    assert main(["train", *words, "--export-hf"]) == 2
+    assert "as Qwen2Tokenizer" in capsys.readouterr().err and not (tmp_path / "other/run").exists()
