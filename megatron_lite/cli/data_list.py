@@ -10,10 +10,12 @@ from typing import Literal
 from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, option
 from megatron_lite.data.dataset_config import find_prefixes, series_name, token_count
-from megatron_lite.data.list_file import quote
+from megatron_lite.data.indexed_tools import without_earlier_merges
+from megatron_lite.data.list_file import quote, read_list
 from megatron_lite.data.table import format_table
-from megatron_lite.runtime.atomic import refuse_existing, write_text
-from megatron_lite.runtime.errors import Problems, UserError, suggest
+from megatron_lite.runtime.atomic import write_text
+from megatron_lite.runtime.errors import Problems, UserError, listed, suggest
+from megatron_lite.runtime.output_guard import check_output
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +39,15 @@ class DataListConfig:
 def run(argv: list[str]) -> None:
     config = parse_config(DataListConfig, argv, "data-list")
     output = Path(config.output).expanduser().absolute() if config.output else None
-    if output and not config.overwrite:
-        refuse_existing(output)
+    if output:  # An indexed file is never a list, so the inputs are safe too.
+        check_output(
+            output,
+            flag="--output",
+            inputs=(),
+            kind="a data list",
+            is_ours=_is_list,
+            overwrite=config.overwrite,
+        )
     corpora = _find_corpora(config)
     sizes = {corpus: sum(files.values()) for corpus, files in corpora.items()}
     weights = _corpus_weights(config, sizes)
@@ -60,11 +69,21 @@ def run(argv: list[str]) -> None:
     logger.info(format_table(("corpus", "share", "files", "tokens"), rows))
 
 
+def _is_list(path: Path) -> bool:
+    """With weights, since any file of single words would pass for a list without them."""
+    try:
+        entries = read_list(path)
+    except UserError:
+        return False
+    return all(entry.weight is not None for entry in entries)
+
+
 def _find_corpora(config: DataListConfig) -> dict[str, dict[Path, int]]:
     problems = Problems()
     corpora: dict[str, dict[Path, int]] = {}
     seen: dict[Path, Path] = {}
     by_name: dict[str, Path] = {}
+    empty = []
     for word in [match for given in config.folders for match in _matches(given)]:
         folder = Path(word).expanduser()
         prefixes = find_prefixes("**", folder) if folder.is_dir() else []
@@ -88,11 +107,18 @@ def _find_corpora(config: DataListConfig) -> dict[str, dict[Path, int]]:
                     corpus = name if config.corpus_by == "folder" else series_name(prefix)
                     corpora.setdefault(corpus, {})[prefix] = tokens
                 else:
-                    logger.warning(f"{prefix} holds no tokens and is left out.")
+                    empty.append(prefix)
     problems.raise_if_any()
+    if empty:
+        logger.warning(f"Leaving out what holds no tokens: {listed(empty)}.")
     if not corpora:
         raise UserError("Every file is empty, so there is nothing to list.")
-    return corpora
+    kept = set(without_earlier_merges([prefix for files in corpora.values() for prefix in files]))
+    corpora = {
+        corpus: {prefix: tokens for prefix, tokens in files.items() if prefix in kept}
+        for corpus, files in corpora.items()
+    }
+    return {corpus: files for corpus, files in corpora.items() if files}
 
 
 def _matches(word: str) -> list[str]:
@@ -130,7 +156,7 @@ def _parse_shares(words: tuple[str, ...], corpora: list[str]) -> dict[str, float
             problems.add(f"--shares names {corpus} twice.")
         weights[corpus] = weight
     if missing := [corpus for corpus in corpora if corpus not in weights]:
-        problems.add(f"--shares lacks {', '.join(missing)}. To leave a corpus out, give it 0.")
+        problems.add(f"--shares lacks {listed(missing)}. To leave a corpus out, give it 0.")
     problems.raise_if_any()
     if not any(weights.values()):
         raise UserError("--shares: every weight is 0.")

@@ -11,10 +11,11 @@ import numpy as np
 
 from megatron_lite.data.dataset_config import DatasetConfig
 from megatron_lite.data.indexed import IndexedFile
-from megatron_lite.data.indexed_sidecar import check_tokenizer
+from megatron_lite.data.indexed_sidecar import Sidecar, auto_tokenizer_fingerprint, check_tokenizer
 from megatron_lite.data.table import format_table
-from megatron_lite.runtime.errors import Problems, UserError
+from megatron_lite.runtime.errors import Problems, UserError, counted
 from megatron_lite.tokenizer import ByteTokenizer, Tokenizer
+from megatron_lite.tokenizer.stored import tokenizer_for_data
 
 Report = dict[str, Any]
 
@@ -26,6 +27,12 @@ class Excerpts:
     numbers: range
     max_tokens: int
     tokenizer: Tokenizer | None
+
+    def for_data(self, made: Sidecar | None) -> "Excerpts":
+        """With the reading of the tokenizer's folder that made the data."""
+        fingerprint = auto_tokenizer_fingerprint(made)
+        tokenizer = self.tokenizer and tokenizer_for_data(self.tokenizer, fingerprint)
+        return dataclasses.replace(self, tokenizer=tokenizer)
 
     def of(self, file: IndexedFile) -> list[Report]:
         tokenizer = self.tokenizer or builtin_tokenizer(file)
@@ -48,6 +55,8 @@ def builtin_tokenizer(file: IndexedFile) -> Tokenizer | None:
 
 def describe_file(prefix: Path, excerpts: Excerpts) -> Report:
     with IndexedFile(prefix) as file:
+        file.index.check()
+        excerpts = excerpts.for_data(file.sidecar)
         if excerpts.tokenizer:
             file.check_tokenizer(excerpts.tokenizer)
         if excerpts.numbers.start >= max(1, file.document_count):
@@ -68,7 +77,8 @@ def describe_file(prefix: Path, excerpts: Excerpts) -> Report:
             }
         if file.sidecar:
             made = dataclasses.asdict(file.sidecar)
-            report |= {name: value for name, value in made.items() if name != "recipe"}
+            internal = ("recipe", "by_auto_tokenizer")
+            report |= {name: value for name, value in made.items() if name not in internal}
         return report | {"excerpts": excerpts.of(file)}
 
 
@@ -79,9 +89,12 @@ def describe_list(dataset: DatasetConfig, excerpts: Excerpts) -> Report:
     }
     problems = Problems()
     shown = []
-    sidecars = {}
+    sidecars: dict[Path, Sidecar | None] = {}
     for source in dataset.sources:
         with problems.collect(), IndexedFile(source.prefix) as file:
+            file.index.check()
+            if not sidecars:
+                excerpts = excerpts.for_data(file.sidecar)
             sidecars[source.prefix] = file.sidecar
             totals = corpora[source.corpus]
             if not totals["files"]:
@@ -110,7 +123,7 @@ def format_data(report: Report) -> str:
         blocks.append(format_table(("corpus", "share", "files", "documents", "tokens"), rows))
     for excerpt in report["excerpts"]:
         where = f"{excerpt['corpus']}: {excerpt['file']}, " if "corpus" in excerpt else ""
-        title = f"--- {where}document {excerpt['document']}, {excerpt['tokens']:,} tokens"
+        title = f"--- {where}document {excerpt['document']}, {counted(excerpt['tokens'], 'token')}"
         body = " ".join(map(str, excerpt["ids"])) if excerpt["text"] is None else excerpt["text"]
         cut = " [...]" if len(excerpt["ids"]) < excerpt["tokens"] else ""
         blocks.append(f"{title}\n{body}{cut}")

@@ -20,14 +20,15 @@ from megatron_lite.convert.hf_files import ModelFiles
 from megatron_lite.convert.sources import find_megatron, open_source
 from megatron_lite.data.batch import IGNORED, Integers, SampleStream
 from megatron_lite.data.blend import Blend
+from megatron_lite.data.indexed import IndexedFile
 from megatron_lite.data.order import SampleOrder
-from megatron_lite.data.parts import probe_content
 from megatron_lite.data.reader import SampleReader
 from megatron_lite.data.resume import read_state, relocate
 from megatron_lite.data.steps import batch_history, step_after, step_before
 from megatron_lite.data.token_files import TokenFiles
-from megatron_lite.runtime.errors import UserError
-from megatron_lite.tokenizer import Tokenizer, add_tokens, load_tokenizer
+from megatron_lite.runtime.errors import UserError, counted
+from megatron_lite.tokenizer import Tokenizer, load_tokenizer
+from megatron_lite.tokenizer.stored import tokenizer_for_weights
 from megatron_lite.training.batch_schedule import BatchSchedule
 from megatron_lite.training.datasets import Datasets, finetuning, open_datasets, tokens_needed
 
@@ -71,19 +72,21 @@ def show_step(step: int, argv: list[str], max_tokens: int) -> None:
     if is_past and progress.data and progress.data.get("kind") == "blend":
         order = read_state(progress.data)
         if any(request.values.get(name) for name in TRAINING_SOURCES if name != "train_data"):
-            today = _open(config, tokenizer).train  # The files may have moved since.
+            today = _open(config, tokenizer, None).train  # The files may have moved since.
             order = relocate(order, today.order) if isinstance(today, Blend) else order
         _print_text(order, samples, tokenizer, max_tokens, as_json=request.json)
         return
 
-    datasets = _open(config, tokenizer)
+    datasets = _open(config, tokenizer, progress.data)
     stream = datasets.train
     if progress.consumed_samples:
         stream = stream.resume(progress.data, progress.consumed_samples)
     if not is_past and any(request.values.get(name) for name in LENGTHS):
         length = BatchSchedule(config.batch, stream.samples_per_epoch).total_iterations
         if step > length and not progress.iteration:
-            raise UserError(f"--step {step} is beyond the run, which has {length} steps.")
+            raise UserError(
+                f"--step {step} is beyond the run, which has {counted(length, 'step')}."
+            )
     if isinstance(stream, Blend):
         _print_text(stream.order, samples, tokenizer, max_tokens, as_json=request.json)
     elif is_past and stream.state(progress.consumed_samples) != progress.data:
@@ -125,7 +128,8 @@ def _complete_config(request: TrainRequest, run: Checkpoint | None) -> TrainConf
     if not batch.global_batch_size:
         replicas = max(1, config.parallel.data_parallel_size(request.world_size or 1))
         logger.info(
-            f"The batch is that of {replicas} data-parallel ranks; --world-size changes it."
+            f"The batch is that of {counted(replicas, 'data-parallel rank')}; --world-size "
+            "changes it."
         )
         config = override(config, global_batch_size=batch.micro_batch_size * replicas)
     if fault := next(batch_faults(config.batch), None):
@@ -152,13 +156,16 @@ def _samples_of(
 
 def _find_tokenizer(config: TrainConfig, run: Checkpoint | None) -> Tokenizer | None:
     where, named = config.checkpoint, config.tokenizer
-    if named.names_a_tokenizer:
-        return load_tokenizer(named, config.model.vocab_size)
-    source: ModelSource | None = run
+    given = load_tokenizer(named, config.model.vocab_size) if named.names_a_tokenizer else None
+    if run and (stored := run.tokenizer()):
+        return tokenizer_for_weights(stored, given, named, run.description, run.config)
+    if given:
+        return given
+    source: ModelSource | None = None
     if run is None and where.load and where.load != where.save:
         source = open_source(where.load, tag=where.load_tag, training_state=False)
     if source and (stored := source.tokenizer()):
-        return add_tokens(stored, named.add_tokens)
+        return tokenizer_for_weights(stored, None, named, source.description, {})
     if where.hf_model:
         return load_tokenizer(replace(named, tokenizer_model=where.hf_model))
     return None
@@ -169,12 +176,15 @@ def _is_encoder_decoder(config: TrainConfig) -> bool:
     return bool(model and (ModelFiles(model).json("config.json") or {}).get("is_encoder_decoder"))
 
 
-def _open(config: TrainConfig, tokenizer: Tokenizer | None) -> Datasets:
+def _open(
+    config: TrainConfig, tokenizer: Tokenizer | None, position: dict[str, Any] | None
+) -> Datasets:
     return open_datasets(
         override(config, eval_iters=0),
         tokenizer,
         tokens_needed=tokens_needed(config),
         encoder_decoder=_is_encoder_decoder(config),
+        position=position,
     )
 
 
@@ -194,9 +204,9 @@ def _print_text(
         return
     files = TokenFiles()
     for part in dict.fromkeys(sample.part for sample in located):
-        with files.open_index(part.prefix) as file:
+        with IndexedFile(part.prefix) as file:
             tokenizer = tokenizer or builtin_tokenizer(file)
-            if probe_content(file, files) != part.content:
+            if files.add(file).content != part.content:
                 raise UserError(f"{part.prefix} has changed since the run trained on it.")
     reader = SampleReader(files, order.seq_length)
     for number, sample in zip(samples, located, strict=True):

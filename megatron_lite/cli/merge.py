@@ -8,10 +8,11 @@ from pathlib import Path
 from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, option
 from megatron_lite.data.dataset_config import find_prefixes, without_companions
-from megatron_lite.data.indexed import IndexedFile, as_prefix, beside
+from megatron_lite.data.indexed import IndexedFile, as_prefix
 from megatron_lite.data.indexed_tools import merge
 from megatron_lite.preprocess import outputs
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, counted
+from megatron_lite.runtime.output_guard import check_writable
 
 logger = logging.getLogger(__name__)
 
@@ -33,26 +34,20 @@ def run(argv: Sequence[str]) -> None:
     if config.multimodal:
         raise UserError("--multimodal is not supported: only text data can be merged.")
     output = as_prefix(outputs.output_prefix(config.output_prefix))
-    found = [each for name in without_companions(config.input) for each in _expand(name, output)]
+    found = [each for name in without_companions(config.input) for each in _expand(name)]
     prefixes = list({prefix.resolve(): prefix for prefix in found}.values())
     if repeats := len(found) - len(prefixes):
-        logger.warning(f"--input repeats {repeats:,} file(s); each is merged once.")
+        logger.warning(f"--input repeats {counted(repeats, 'file')}; each is merged once.")
+    check_writable(output.parent, flag="--output-prefix")
     with outputs.writing([output]):
-        if not config.overwrite:
-            outputs.refuse_replacing(output)
-        merge(prefixes, output)
+        merged = merge(prefixes, output, overwrite=config.overwrite)
     with IndexedFile(output) as file:
-        counts = f"{file.document_count:,} documents, {file.token_count:,} tokens"
-        print(f"{output}: {counts}, from {len(prefixes):,} files")
+        counts = f"{counted(file.document_count, 'document')}, {counted(file.token_count, 'token')}"
+        print(f"{output}: {counts}, from {counted(len(merged), 'file')}")
 
 
-def _expand(name: str, output: Path) -> list[Path]:
+def _expand(name: str) -> list[Path]:
     path = Path(name).expanduser()
-    prefix = as_prefix(path.absolute())
-    if prefix.resolve() == output.resolve() and beside(output, ".idx").exists():
-        raise UserError(f"{name} is both input and output. Choose another --output-prefix.")
-    found = find_prefixes(str(as_prefix(path)), Path()) or find_prefixes("*", path)
-    # An earlier run's output may lie among the inputs.
-    if prefixes := [each for each in found if each.resolve() != output.resolve()]:
+    if prefixes := find_prefixes(str(as_prefix(path)), Path()) or find_prefixes("*", path):
         return prefixes
     raise UserError(f"--input {name} names no indexed files (a .bin with its .idx).")

@@ -7,9 +7,9 @@ from pathlib import Path
 from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, option
 from megatron_lite.data.indexed import IndexedFile, as_prefix
-from megatron_lite.data.indexed_tools import repair
+from megatron_lite.data.indexed_tools import check_output_prefix, repair
 from megatron_lite.preprocess import outputs
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import counted
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ def run(argv: Sequence[str]) -> None:
     config = parse_config(RepairConfig, argv, "repair")
     prefix = as_prefix(Path(config.input).expanduser())
     output = as_prefix(outputs.output_prefix(config.output_prefix))
-    if prefix.resolve() == output.resolve():
-        raise UserError("repair writes a copy, so --output-prefix must differ from --input.")
+    check_output_prefix(output, [prefix], overwrite=config.overwrite)
     with outputs.writing([output]):
-        if not config.overwrite:
-            outputs.refuse_replacing(output)
+        # Again, since another job may have written it while this one waited for the lock.
+        check_output_prefix(output, [prefix], overwrite=config.overwrite)
         repair(prefix, output)
     with IndexedFile(output) as file:
-        print(f"{output}: {file.document_count:,} documents, {file.token_count:,} tokens")
+        counts = f"{counted(file.document_count, 'document')}, {counted(file.token_count, 'token')}"
+        print(f"{output}: {counts}")

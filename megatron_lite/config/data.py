@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from megatron_lite.config.options import option
-from megatron_lite.config.preprocess import MAX_RECORD_MB
+from megatron_lite.config.preprocess import MAX_RECORD_MB, SEPARATOR_HELP
 
 DEFAULT_SPLIT = "969,30,1"
 TRAINING_SOURCES = (
@@ -36,10 +36,11 @@ class DataConfig:
     )
     valid_data: tuple[str, ...] = option((), "Like --train-data, for validation.")
     json_keys: tuple[str, ...] = option(("text",), "Fields of raw rows that hold the text.")
+    document_separator: str | None = option(None, SEPARATOR_HELP)
     on_bad_line: Literal["stop", "skip"] = option("stop", "What a raw row that is unreadable does.")
     max_record_mb: float = option(MAX_RECORD_MB, "Largest raw row, in MB.", minimum=0.001)
     data_cache_path: str | None = option(None, "Where tokenized --train-data is kept.")
 
-    eod_mask_loss: bool = option(False, "Do not train on the token that follows an EOD.")
-    reset_position_ids: bool = option(False, "Count positions from 0 again after each EOD.")
+    eod_mask_loss: bool = option(False, "Do not train on the first token of a document.")
+    reset_position_ids: bool = option(False, "Count positions from 0 again in each document.")
     reset_attention_mask: bool = option(False, "Let no token attend to an earlier document.")

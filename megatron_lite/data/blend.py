@@ -8,12 +8,14 @@ from typing import Any, Self
 import numpy as np
 
 from megatron_lite.data.batch import Batch
+from megatron_lite.data.changes import Changes
 from megatron_lite.data.order import Phase, SampleOrder
 from megatron_lite.data.parts import Part
 from megatron_lite.data.reader import SampleReader
-from megatron_lite.data.resume import continue_order, order_state, read_state
+from megatron_lite.data.resume import continue_order, log_mix_change, order_state, read_state
 from megatron_lite.data.steps import BatchHistory, continue_history
-from megatron_lite.data.table import format_table
+from megatron_lite.data.table import cut_short, format_table
+from megatron_lite.runtime.errors import listed
 
 logger = logging.getLogger(__name__)
 # Beyond about four epochs, repeated text is worth much less than fresh text.
@@ -27,8 +29,11 @@ class Blend:
     order: SampleOrder
     reader: SampleReader
     samples_per_epoch: int
-    held_out: tuple[Part, ...] = ()  # a resumed run must not have trained on these
+    held_out: tuple[Part, ...] = ()  # what the run scores: it must never have trained on these
     batch_sizes: BatchHistory = ((0, 0),)  # only saved, so that `inspect` finds a step's samples
+    is_raw: bool = False  # whether its one file is --train-data, tokenized
+    accepts_changes: bool = False
+    unscored: frozenset[str] = frozenset()  # contents of files whose held-out part is not clean
 
     @functools.cached_property
     def corpora(self) -> tuple[str, ...]:
@@ -44,15 +49,40 @@ class Blend:
         return self.reader.batch(located, corpora)
 
     def state(self, consumed: int) -> dict[str, Any]:
-        return order_state(self.order) | {"batch_sizes": [list(row) for row in self.batch_sizes]}
+        return order_state(self.order) | {
+            "batch_sizes": [list(row) for row in self.batch_sizes],
+            "raw": self.is_raw,
+            "unscored": sorted(self.unscored),
+            "own_sets": sorted({part.content for part in self._own_sets}),
+        }
+
+    @functools.cached_property
+    def _own_sets(self) -> list[Part]:
+        """The held-out parts that are files of their own, and not cut from training files."""
+        return [part for part in self.held_out if len(part.tokens) == part.file_size[0]]
 
     def resume(self, state: dict[str, Any] | None, consumed: int) -> Self:
         if state is None:
             order = replace(self.order, phases=(Phase(consumed, self.order.phases[-1].mix),))
-        else:
-            order = continue_order(read_state(state), self.order, consumed, self.held_out)
-        sizes = continue_history(state["batch_sizes"] if state else [], self.batch_sizes, consumed)
-        return replace(self, order=order, batch_sizes=sizes)
+            sizes = continue_history([], self.batch_sizes, consumed)
+            return replace(self, order=order, batch_sizes=sizes)
+
+        saved = read_state(state)
+        order = continue_order(saved, self.order, consumed)
+        is_raw = self.is_raw or state.get("raw", False)
+        changes = Changes(saved, order, consumed, is_raw)
+        if not self.accepts_changes:
+            changes.refuse_rewritten()
+        unscored = changes.suspects(self.reader.files).union(state.get("unscored", ()))
+        changes.refuse_trained([part for part in self.held_out if part.content not in unscored])
+        if is_raw:
+            # Version 1 does not say which sets were checked: take today's, if the text is the same.
+            unchanged = [] if changes.entering else [part.content for part in self._own_sets]
+            checked = set(state.get("own_sets", unchanged))
+            changes.refuse_trained_rows([p for p in self._own_sets if p.content not in checked])
+        log_mix_change(saved, order, consumed)
+        sizes = continue_history(state["batch_sizes"], self.batch_sizes, consumed)
+        return replace(self, order=order, batch_sizes=sizes, unscored=frozenset(unscored))
 
     def summary(self, samples: range) -> str:
         """Epochs count from the start of the run, whatever the mix was before `samples`."""
@@ -73,7 +103,8 @@ class Blend:
                 repeated.append(f"{prefix.name} in {corpus} ({most:.1f})")
         if repeated:
             logger.warning(
-                f"The run makes more than {_MOST_EPOCHS} epochs over {', '.join(repeated)}. "
+                f"The run makes more than {_MOST_EPOCHS} epochs over {listed(repeated)}. "
                 "Text repeated so often adds little and gets memorized."
             )
-        return format_table(("corpus", "share", "files", "tokens", "to read", "epochs"), rows)
+        table = format_table(("corpus", "share", "files", "tokens", "to read", "epochs"), rows)
+        return "\n".join(cut_short(table.split("\n")))

@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -15,7 +15,7 @@ from typing import Self
 
 from megatron_lite.data.indexed import SUFFIXES, IndexedFile
 from megatron_lite.data.list_file import Entry, parse_words, read_list
-from megatron_lite.runtime.errors import Problems, UserError, suggest
+from megatron_lite.runtime.errors import Problems, UserError, counted, suggest
 
 logger = logging.getLogger(__name__)
 # Beyond this many files without a corpus name, a corpus for each would drown the logs.
@@ -65,7 +65,7 @@ class DatasetConfig:
         for entry in entries:
             with problems.collect():
                 sources += _expand(entry, folders, is_alone=len(entries) == 1)
-        if problems.messages:
+        if problems.messages or not all(source.share for source in sources):
             _find_missing(sources, problems)
         problems.raise_if_any()
         near = _near_names({entry.corpus for entry in entries if entry.corpus})
@@ -109,7 +109,9 @@ def token_count(prefix: Path) -> int:
 
 
 def _expand(entry: Entry, folders: list[Path], *, is_alone: bool) -> list[DataSource]:
-    """The entry's files, with weights that are not yet normalized."""
+    """The entry's files, with weights that are not yet normalized. Where a weight depends on the
+    size of a file that is missing, it is 0.
+    """
     pattern = os.path.expanduser(without_suffix(entry.pattern))
     found = [prefixes for folder in folders if (prefixes := find_prefixes(pattern, folder))]
     if len({prefixes[0] for prefixes in found}) > 1 and not _same_folder(found[0][0], found[1][0]):
@@ -128,10 +130,9 @@ def _expand(entry: Entry, folders: list[Path], *, is_alone: bool) -> list[DataSo
     if len(sources) == 1 and (entry.weight or is_alone):
         return sources
 
-    problems = Problems()
-    _find_missing(sources, problems)
-    problems.raise_if_any()
-    sizes = []
+    if any(map(absent_halves, prefixes)):
+        return [replace(source, share=Fraction(0)) for source in sources]
+    problems, sizes = Problems(), []
     for prefix in prefixes:
         with problems.collect():
             sizes.append(token_count(prefix))
@@ -168,13 +169,16 @@ def _absolute(path: Path) -> Path:
     return path.parent.resolve() / path.name if ".." in path.parts else path.absolute()
 
 
+def absent_halves(prefix: Path) -> list[str]:
+    return [suffix for suffix in (".bin", ".idx") if not os.path.isfile(f"{prefix}{suffix}")]
+
+
 def _find_missing(sources: Sequence[DataSource], problems: Problems) -> None:
     for source in sources:
-        prefix = source.prefix
-        absent = [suffix for suffix in (".bin", ".idx") if not os.path.isfile(f"{prefix}{suffix}")]
+        prefix, absent = source.prefix, absent_halves(source.prefix)
         if len(absent) == 1:
             problems.add(f"{source.origin}: {prefix}{absent[0]} is missing.")
-        elif absent:
+        elif absent:  # A hint searches the folder, which is too slow for thousands of files.
             hint = _hint(prefix) if len(problems.messages) < _MOST_WARNINGS else ""
             problems.add(f"{source.origin}: {prefix}.bin and .idx are missing.{hint}")
 
@@ -208,7 +212,7 @@ def _merge_repeats(sources: list[DataSource]) -> list[DataSource]:
                 f"It gets the sum of its weights{moved}."
             )
     if repeats > _MOST_WARNINGS:
-        logger.warning(f"{repeats - _MOST_WARNINGS} more files are listed twice.")
+        logger.warning(f"The same holds for {counted(repeats - _MOST_WARNINGS, 'more file')}.")
     return list(merged.values())
 
 
@@ -237,11 +241,11 @@ def _short_name(name: str, folder: Path) -> str:
 
 def _near_names(names: set[str]) -> Iterator[tuple[str, str]]:
     # Names that differ in their numbers (cc-2019, cc-2020) differ on purpose.
-    by_numbers: dict[tuple[str, ...], dict[str, str]] = {}
+    by_numbers: dict[tuple[str, ...], deque[tuple[str, str]]] = {}
     for name in sorted(names, key=lambda name: (name.casefold(), name)):
-        earlier = by_numbers.setdefault(tuple(re.findall(r"\d+", name)), {})
-        plain = re.sub(r"[-_ .]", "", name.casefold())
-        neighbours = list(earlier)[-50:]  # All pairs of thousands of names would take a minute.
+        # Only neighbours in the alphabet: all pairs of thousands of names would take minutes.
+        earlier = by_numbers.setdefault(tuple(re.findall(r"\d+", name)), deque(maxlen=20))
+        plain, neighbours = re.sub(r"[-_ .]", "", name.casefold()), dict(earlier)
         for near in difflib.get_close_matches(plain, neighbours, n=1, cutoff=0.87):
-            yield earlier[near], name
-        earlier[plain] = name
+            yield neighbours[near], name
+        earlier.append((plain, name))

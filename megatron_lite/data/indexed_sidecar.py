@@ -2,20 +2,17 @@
 
 import dataclasses
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from megatron_lite.runtime.atomic import write_json
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import Tokenizer
-
-logger = logging.getLogger(__name__)
+from megatron_lite.tokenizer.stored import was_read_by_auto_tokenizer
 
 SUFFIX = ".meta.json"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,7 @@ class Sidecar:
     bos_id: int | None  # the id that opens each document, if one does
     eod_id: int | None  # the id that closes each document, if one does
     recipe: str | None = None  # a digest of the inputs and settings, so a rerun knows its own work
+    by_auto_tokenizer: bool = False  # Version 1 took a folder's ids from it, not from the file.
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, *, add_bos: bool, append_eod: bool) -> Self:
@@ -33,8 +31,9 @@ class Sidecar:
         eod_id = tokenizer.eod_id if append_eod else None
         return cls(tokenizer.fingerprint, tokenizer.name, tokenizer.vocab_size, bos_id, eod_id)
 
-    def write(self, path: Path, token_count: int) -> None:
-        write_json(path, {"version": VERSION, **dataclasses.asdict(self), "tokens": token_count})
+    def as_json(self, token_count: int) -> str:
+        values = {"version": VERSION, **dataclasses.asdict(self), "tokens": token_count}
+        return json.dumps(values, indent=2) + "\n"
 
     @classmethod
     def read(cls, path: Path, token_count: int) -> Self | None:
@@ -47,25 +46,29 @@ class Sidecar:
                     f"{path} describes {values['tokens']:,} tokens, but the data beside it has "
                     f"{token_count:,}. If another tool rewrote the data, delete this file."
                 )
+            if values["version"] == 1:
+                values["by_auto_tokenizer"] = was_read_by_auto_tokenizer(values["tokenizer_name"])
             return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls)})
         except FileNotFoundError:
             return None
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(
                 f"{path} is damaged ({error!r}). Restore it, or delete it to go without the "
                 "check of the tokenizer."
             ) from None
 
 
+def auto_tokenizer_fingerprint(made: Sidecar | None) -> str | None:
+    """What `tokenizer_for_data` needs to know of a file."""
+    return made.tokenizer_fingerprint if made and made.by_auto_tokenizer else None
+
+
 def check_tokenizer(sidecars: Mapping[Path, Sidecar | None], tokenizer: Tokenizer) -> None:
     """One message for each other tokenizer, however many of these prefixes it made."""
     foreign: dict[str, dict[Path, Sidecar]] = {}
-    other_ends: dict[int, list[Path]] = {}
     for prefix, made in sidecars.items():
         if made and made.tokenizer_fingerprint != tokenizer.fingerprint:
             foreign.setdefault(made.tokenizer_fingerprint, {})[prefix] = made
-        elif made and made.eod_id is not None and made.eod_id != tokenizer.eod_id:
-            other_ends.setdefault(made.eod_id, []).append(prefix)
     problems = Problems()
     for fingerprint, files in foreign.items():
         made = next(iter(files.values()))
@@ -76,11 +79,6 @@ def check_tokenizer(sidecars: Mapping[Path, Sidecar | None], tokenizer: Tokenize
             "Name that one with --tokenizer-type and --tokenizer-model, or preprocess again."
         )
     problems.raise_if_any()
-    for eod_id, prefixes in other_ends.items():
-        logger.warning(
-            f"{_subject(prefixes)} made with id {eod_id} after each document, but the tokenizer's "
-            f"EOD is {tokenizer.eod_id}: flags that act on EOD will not find those ends."
-        )
 
 
 def _subject(prefixes: Sequence[Path]) -> str:

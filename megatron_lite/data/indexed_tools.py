@@ -8,18 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_lite.data.indexed import (
-    DTYPES,
-    OLD_MAGIC,
-    Index,
-    IndexedFile,
-    IndexedWriter,
-    Sidecar,
-    beside,
-    map_file,
-    read_chunks,
-)
-from megatron_lite.runtime.errors import Problems, UserError
+from megatron_lite.data.index import DTYPES, MAGIC, OLD_MAGIC, Index, beside, map_file
+from megatron_lite.data.indexed import SUFFIXES, IndexedFile, IndexedWriter, Sidecar, read_chunks
+from megatron_lite.data.overlap import find_contained
+from megatron_lite.runtime.errors import Problems, UserError, counted, listed
+from megatron_lite.runtime.output_guard import check_output
 
 logger = logging.getLogger(__name__)
 
@@ -27,27 +20,67 @@ logger = logging.getLogger(__name__)
 _OLD_HEADER = struct.Struct("<8s6Q")
 
 
-def merge(prefixes: Sequence[Path], output: Path) -> None:
-    """Files are opened one at a time, so there may be thousands."""
+def check_output_prefix(output: Path, inputs: Sequence[Path], *, overwrite: bool) -> None:
+    """The output guard for a prefix. A .bin has no mark of its own, so its .idx vouches for it."""
+    index = beside(output, ".idx")
+    is_indexed = index.is_file() and map_file(index)[: len(MAGIC)].startswith((MAGIC, OLD_MAGIC))
+    for suffix in SUFFIXES:
+        check_output(
+            beside(output, suffix),
+            flag="--output-prefix",
+            inputs=(beside(prefix, each) for prefix in inputs for each in SUFFIXES),
+            kind="part of an indexed file",
+            is_ours=lambda _: is_indexed,
+            overwrite=overwrite,
+        )
+
+
+def without_earlier_merges(prefixes: Sequence[Path]) -> list[Path]:
+    """A merged file may lie among its shards, and would double them. The content tells."""
+    contained = find_contained(prefixes)
     problems = Problems()
-    dtypes: set[np.dtype] = set()
+    for prefix, (pieces, is_whole) in contained.items():
+        if not is_whole:
+            problems.add(
+                f"{prefix} holds all of {listed(pieces)} and more, so that text would be doubled. "
+                "Leave out one or the other."
+            )
+    problems.raise_if_any()
+    if contained:
+        logger.warning(f"Leaving out {listed(contained)}: other inputs hold the same documents.")
+    return [prefix for prefix in prefixes if prefix not in contained]
+
+
+def merge(prefixes: Sequence[Path], output: Path, *, overwrite: bool) -> list[Path]:
+    """Returns the files that went in. They are opened one at a time, so there may be thousands."""
+    problems = Problems()
+    dtypes: dict[Path, np.dtype] = {}
     sidecars: dict[Path, Sidecar] = {}
     for prefix in prefixes:
         with problems.collect(), IndexedFile(prefix) as file:
-            dtypes.add(file.dtype)
+            file.index.check()
+            dtypes[prefix] = file.dtype
             if file.sidecar:
                 sidecars[prefix] = file.sidecar
     problems.raise_if_any()
     sidecar = _common_sidecar(sidecars)
-    if sidecar and len(sidecars) < len(prefixes):
+    # Of two equal files the later one is left out, and that must be an earlier run's output.
+    target = output.resolve()
+    kept = set(without_earlier_merges(sorted(prefixes, key=lambda at: at.resolve() == target)))
+    prefixes = [prefix for prefix in prefixes if prefix in kept]
+    check_output_prefix(output, prefixes, overwrite=overwrite)
+    if sidecar and (unknown := [prefix for prefix in prefixes if prefix not in sidecars]):
         logger.warning(
-            f"{len(prefixes) - len(sidecars)} file(s) do not record their tokenizer. The merged "
-            f"file names {sidecar.tokenizer_name}, as the others do."
+            f"No tokenizer is recorded for {counted(len(unknown), 'file')} ({listed(unknown)}). "
+            f"The merged file names {sidecar.tokenizer_name}, as the others do."
         )
-    with IndexedWriter(output, np.result_type(*dtypes), sidecar) as writer:
+        sidecar = dataclasses.replace(sidecar, bos_id=None, eod_id=None)  # Not known for all.
+    dtype = np.result_type(*{dtypes[prefix] for prefix in prefixes})
+    with IndexedWriter(output, dtype, sidecar) as writer:
         for prefix in prefixes:
             with IndexedFile(prefix) as file:
                 writer.add_file(file)
+    return prefixes
 
 
 def _common_sidecar(sidecars: dict[Path, Sidecar]) -> Sidecar | None:
@@ -66,7 +99,8 @@ def _common_sidecar(sidecars: dict[Path, Sidecar]) -> Sidecar | None:
                 f"{first.bos_id, first.eod_id} and {other.bos_id, other.eod_id}). Preprocess one "
                 "again with the other's --add-bos and --append-eod."
             )
-    return dataclasses.replace(first, recipe=None)
+    by_auto_tokenizer = any(made.by_auto_tokenizer for made in sidecars.values())
+    return dataclasses.replace(first, recipe=None, by_auto_tokenizer=by_auto_tokenizer)
 
 
 def repair(prefix: Path, output: Path) -> None:
@@ -79,7 +113,7 @@ def repair(prefix: Path, output: Path) -> None:
         if not index.leaves_out_eod(len(data)):
             IndexedFile(prefix).close()  # It explains any other fault.
             raise UserError(f"{prefix} needs no repair: its index fits its data. Use it as it is.")
-        dtype, boundaries = index.dtype, index.boundaries
+        dtype, boundaries = index.dtype, index.boundaries()
         lengths = _count_eod(prefix, index, np.frombuffer(data, dtype))
     with IndexedWriter(output, dtype) as writer, beside(prefix, ".bin").open("rb") as file:
         for tokens in read_chunks(file, dtype):
@@ -88,8 +122,8 @@ def repair(prefix: Path, output: Path) -> None:
 
 
 def _count_eod(prefix: Path, index: Index, tokens: np.ndarray) -> np.ndarray:
-    lengths = index.lengths.copy()
-    last_sequences = index.boundaries[1:][np.diff(index.boundaries) > 0] - 1
+    lengths, boundaries = index.lengths.copy(), index.boundaries()
+    last_sequences = boundaries[1:][np.diff(boundaries) > 0] - 1
     lengths[last_sequences] += 1
     ends = tokens[np.cumsum(lengths, dtype=np.int64)[last_sequences] - 1]
     if (ends != ends[0]).any():
@@ -108,6 +142,7 @@ def _read_old_index(prefix: Path, data_bytes: int) -> tuple[np.dtype, np.ndarray
         numbers = np.frombuffer(raw, "<i8", offset=_OLD_HEADER.size)
         _, starts, _, boundaries = np.split(numbers, np.cumsum([count + 1, count + 1, size_count]))
         fits = starts[-1] * DTYPES[code].itemsize == data_bytes and boundaries[-1] == count
+        fits &= all(each[0] == 0 and (np.diff(each) >= 0).all() for each in (starts, boundaries))
     except (struct.error, ValueError, IndexError, KeyError):
         fits = False
     if not fits or len(boundaries) != boundary_count:

@@ -1,6 +1,5 @@
 """The text forms of a blend: a list file's lines, and the words of --data-path."""
 
-import codecs
 import math
 import re
 from collections.abc import Sequence
@@ -8,12 +7,13 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
+from megatron_lite.config.text_file import read_text
 from megatron_lite.runtime.errors import Problems, UserError
 
 # Not shlex: a backslash, an apostrophe or a # inside a path is part of it.
 _WORD = re.compile(r"""(?P<comment>#.*)|"(?P<double>[^"]*)"(?!\S)|'(?P<single>[^']*)'(?!\S)|\S+""")
 _SPREADSHEET_ERROR = re.compile(r"\s*#(N/A|REF!|DIV/0!|VALUE!|NAME\?|NUM!)\s")
-_LARGEST_LIST = 64 << 20
+_MOST_LINES = 1_000_000
 _MOST_BAD_LINES = 20
 
 
@@ -93,20 +93,18 @@ def _read_lines(path: Path) -> list[str]:
         raise UserError(
             f"The data list {path} {'is a folder' if path.exists() else 'does not exist'}."
         )
-    with path.open("rb") as file:
-        data = file.read(_LARGEST_LIST + 1)
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not UTF-8. Save the list as UTF-8 text.") from None
-    if "\0" in text or len(data) > _LARGEST_LIST or text.lstrip().startswith('{"'):
+    text = read_text(path, "The data list")
+    if "\0" in text or text.lstrip().startswith('{"'):
         raise UserError(
             f"{path} is not a list of '<weight> <prefix> [<corpus>]' lines. "
             "Indexed files go to --data-path, and raw text to --train-data."
         )
-    return re.split(r"\r\n|\r|\n", text)
+    if text.count("\n") > _MOST_LINES:
+        raise UserError(
+            f"{path} has more than {_MOST_LINES:,} lines, the limit for a data list. Join small "
+            "files with `megatron-lite merge`. Raw text goes to --train-data."
+        )
+    return text.split("\n")
 
 
 def _entry(words: Sequence[str], origin: str) -> Entry:

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import heapq
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -71,10 +72,15 @@ class SampleOrder:
         weights = {min(files): sum(files.values()) for files in mix.values()}
         room = {min(files): sum(limits[key] for key in files) for files in mix.values()}
         counts = apportion(samples, weights, room)
+        # Each corpus that got nothing takes a sample from the one that has most, or the first such.
+        donors = [(-count, place, key) for place, (key, count) in enumerate(counts.items())]
+        heapq.heapify(donors)
         for key in sorted(counts, key=lambda key: (-weights[key], key)):
-            if not counts[key] and counts[richest := max(counts, key=counts.__getitem__)] > 1:
+            _, place, richest = donors[0]
+            if not counts[key] and counts[richest] > 1:
                 counts[richest] -= 1
                 counts[key] = 1
+                heapq.heapreplace(donors, (-counts[richest], place, richest))
         chosen = {}
         for corpus, files in mix.items():
             if count := counts[min(files)]:
@@ -86,7 +92,7 @@ class SampleOrder:
         index = bisect.bisect_right(self.phases, sample, key=lambda phase: phase.start) - 1
         if index < 0:
             raise UserError(
-                f"The run's first {self.phases[0].start} samples were read by another trainer, "
+                f"The samples before number {self.phases[0].start:,} were read by another trainer, "
                 "in an order of its own."
             )
         phase = self.phases[index]

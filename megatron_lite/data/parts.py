@@ -1,21 +1,19 @@
 """Opening a blend's files once: to check them, recognize them and cut them into parts."""
 
-import hashlib
 import logging
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
-from megatron_lite.data.dataset_config import DatasetConfig
+from megatron_lite.data.dataset_config import DatasetConfig, absent_halves
 from megatron_lite.data.indexed import IndexedFile
 from megatron_lite.data.indexed_sidecar import Sidecar, check_tokenizer
 from megatron_lite.data.split import Split
 from megatron_lite.data.token_files import BeyondVocabulary, TokenFiles
-from megatron_lite.runtime.errors import Problems
+from megatron_lite.runtime.errors import Problems, counted
 from megatron_lite.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
-_PROBE_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,7 @@ class Part:
     key: str
     prefix: Path
     tokens: range
+    file_size: tuple[int, int] = (0, 0)  # tokens and sequences; zeros where they are not known
 
     @property
     def opening(self) -> str:
@@ -46,7 +45,6 @@ class Ingredient:
     part: Part
     corpus: str
     share: Fraction
-    lacks_eod: bool = False  # as far as is known: Megatron's own files do not say
 
 
 def cut_files(
@@ -61,23 +59,22 @@ def cut_files(
     sidecars: dict[Path, Sidecar | None] = {}
     beyond: list[BeyondVocabulary] = []
     for source in dataset.sources:
-        if not all(Path(f"{source.prefix}{suffix}").is_file() for suffix in (".bin", ".idx")):
+        if absent_halves(source.prefix):
             continue
-        with problems.collect(), files.open_index(source.prefix) as file:
+        with problems.collect(), IndexedFile(source.prefix) as file:
             made = sidecars[source.prefix] = file.sidecar
             if tokenizer and made and made.tokenizer_fingerprint != tokenizer.fingerprint:
                 continue  # It is reported below, and its ids would only add a second message.
             try:
-                content = probe_content(file, files)
+                content = files.add(file).content
             except BeyondVocabulary as error:
                 beyond.append(error)
                 continue
             key = f"{content}-{len(copies.setdefault(content, []))}"
             copies[content].append(source.prefix)
-            lacks_eod = made is not None and made.eod_id is None
             for ingredients, tokens in zip(sets, split.cut(file), strict=True):
-                part = Part(key, source.prefix, tokens)
-                ingredients.append(Ingredient(part, source.corpus, source.share, lacks_eod))
+                part = Part(key, source.prefix, tokens, (file.token_count, file.sequence_count))
+                ingredients.append(Ingredient(part, source.corpus, source.share))
     if tokenizer:
         with problems.collect():
             check_tokenizer(sidecars, tokenizer)
@@ -93,19 +90,6 @@ def cut_files(
     return sets
 
 
-def probe_content(file: IndexedFile, files: TokenFiles) -> str:
-    """Hashing terabytes is out of the question, so look at the start, the middle and the end."""
-    size = file.token_count
-    digest = hashlib.sha256()
-    opening = ""
-    for start in (0, size // 2, max(0, size - _PROBE_TOKENS)):
-        ids = files.read(file.prefix, start, min(size, start + _PROBE_TOKENS)).astype("<i8")
-        digest.update(ids.tobytes())
-        opening = opening or digest.hexdigest()[:10]
-    digest.update(f"{size} {file.sequence_count}".encode())
-    return f"{opening}-{digest.hexdigest()[:12]}"
-
-
 def long_enough(ingredients: list[Ingredient], seq_length: int) -> list[Ingredient]:
     """Training parts that hold a whole sample. A short file's share stays in its corpus."""
     kept = [item for item in ingredients if len(item.part.tokens) > seq_length]
@@ -117,13 +101,13 @@ def long_enough(ingredients: list[Ingredient], seq_length: int) -> list[Ingredie
     for item in short:
         if item.corpus not in left:
             problems.add(
-                f"{item.part.prefix} has {len(item.part.tokens)} tokens for training, and one "
-                f"sample takes {seq_length + 1}. Lower --seq-length, give training more of "
-                "--split, or use more data."
+                f"{item.part.prefix} has {counted(len(item.part.tokens), 'token')} for training, "
+                f"and one sample takes {seq_length + 1}. Lower --seq-length, give training more "
+                "of --split, or use more data."
             )
     problems.raise_if_any()
     logger.warning(
-        f"Left out {len(short)} of {len(ingredients)} files that are too short for one sample, "
+        f"Left out {len(short):,} of {len(ingredients):,} files as too short for one sample, "
         f"such as {short[0].part.prefix}. The other files of their corpora take up their shares."
     )
     return [

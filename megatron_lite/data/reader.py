@@ -12,7 +12,7 @@ from megatron_lite.data.token_files import TokenFiles
 
 @dataclass(frozen=True)
 class DocumentMasks:
-    """What an end-of-document token does. It belongs to the document that it ends."""
+    """What the end of a document does. An EOD token belongs to the document that it ends."""
 
     eod_id: int
     mask_loss: bool = False
@@ -42,6 +42,8 @@ class SampleReader:
             return Batch(tokens, labels, corpora)
 
         ends = tokens == self.masks.eod_id
+        for sample, row_ends in zip(samples, ends, strict=True):
+            self._add_indexed_ends(sample, row_ends, self.masks.eod_id)
         starts = np.zeros_like(ends)
         starts[:, 1:] = ends[:, :-1]
         positions = documents = None
@@ -53,3 +55,15 @@ class SampleReader:
         if self.masks.reset_attention:
             documents = np.cumsum(starts, axis=1, dtype=np.int64)
         return Batch(tokens, labels, corpora, positions, documents)
+
+    def _add_indexed_ends(self, sample: Sample, ends: np.ndarray, eod_id: int) -> None:
+        """Documents that no EOD closes end where the index says."""
+        facts = self.files.facts_of(sample.part.prefix)
+        if facts.eod_id == eod_id:
+            return
+        stop = sample.offset + self.seq_length + 1
+        found = self.files.document_starts(sample.part.prefix, sample.offset, stop)
+        starts = np.array(found, np.int64) - sample.offset
+        if facts.last_id != eod_id:  # Then that id is a BOS where it opens a document, as in GPT-2.
+            ends[starts[starts < self.seq_length]] = False
+        ends[starts[starts > 0] - 1] = True

@@ -2,19 +2,19 @@
 
 import itertools
 import logging
-from collections import Counter
-from collections.abc import Sequence
+from collections import deque
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from megatron_lite.data.order import Mix, Phase, SampleOrder
 from megatron_lite.data.parts import Part
+from megatron_lite.data.table import cut_short
 from megatron_lite.runtime.errors import Problems, UserError
 
 logger = logging.getLogger(__name__)
-STATE_VERSION = 1
-_START_AFRESH = "To start a new run from these weights, pass --finetune and another --save."
+STATE_VERSION = 2  # Version 1 has no file sizes, and nothing on what is held out.
+START_AFRESH = "To start a new run from these weights, pass --finetune and another --save."
 
 
 def order_state(order: SampleOrder) -> dict[str, Any]:
@@ -27,6 +27,7 @@ def order_state(order: SampleOrder) -> dict[str, Any]:
         "seed": order.seed,
         # A string for each file or corpus keeps indented JSON short.
         "files": [f"{key} {part.tokens.stop} {part.prefix}" for key, part in order.parts.items()],
+        "sizes": " ".join("{}:{}".format(*part.file_size) for part in order.parts.values()),
         "phases": [
             {
                 "start": phase.start,
@@ -42,14 +43,18 @@ def order_state(order: SampleOrder) -> dict[str, Any]:
 
 def read_state(state: dict[str, Any]) -> SampleOrder:
     if state.get("kind") != "blend":
-        raise UserError(f"The checkpoint was trained on examples, not on text. {_START_AFRESH}")
+        raise UserError(f"The checkpoint was trained on examples, not on text. {START_AFRESH}")
     if state["version"] > STATE_VERSION:
         raise UserError(
             f"The checkpoint's data position has version {state['version']}, and this "
             f"megatron_lite reads up to {STATE_VERSION}. Upgrade it."
         )
     fields = [line.split(" ", 2) for line in state["files"]]
-    parts = {key: Part(key, Path(prefix), range(int(stop))) for key, stop, prefix in fields}
+    sizes = state["sizes"].split() if "sizes" in state else ["0:0"] * len(fields)
+    parts = {}
+    for (key, stop, prefix), size in zip(fields, sizes, strict=True):
+        tokens, sequences = map(int, size.split(":"))
+        parts[key] = Part(key, Path(prefix), range(int(stop)), (tokens, sequences))
     keys = list(parts)
 
     def weights(text: str) -> dict[str, int]:
@@ -63,9 +68,7 @@ def read_state(state: dict[str, Any]) -> SampleOrder:
     return SampleOrder(state["seq_length"], state["seed"], parts, phases)
 
 
-def continue_order(
-    saved: SampleOrder, today: SampleOrder, consumed: int, held_out: Sequence[Part]
-) -> SampleOrder:
+def continue_order(saved: SampleOrder, today: SampleOrder, consumed: int) -> SampleOrder:
     """`saved` for the first `consumed` samples, then today's mix from each file's position."""
     past = [phase for phase in saved.phases if phase.start < consumed]
     if not past:
@@ -76,12 +79,11 @@ def continue_order(
         corpus: {keys[key]: weight for key, weight in files.items()}
         for corpus, files in today.phases[-1].mix.items()
     }
-    _check_continuation(saved, replace(today, parts=parts), consumed, held_out)
+    _check_continuation(saved, replace(today, parts=parts))
     if _without_names(mix) == _without_names(past[-1].mix):
         past[-1] = Phase(past[-1].start, mix)
     else:
         past.append(Phase(consumed, mix))
-        _log_change(past[-2], past[-1], saved)
     return replace(saved, parts=saved.parts | parts, phases=tuple(past))
 
 
@@ -101,18 +103,18 @@ def _recognize(saved: list[Part], today: list[Part]) -> dict[str, str]:
     keys: dict[str, str] = {}
     unclaimed = {part.key: part for part in saved}
     for depth in range(max(len(part.prefix.parts) for part in today), -1, -1):
-        candidates: dict[tuple[str, ...], list[str]] = {}
+        candidates: dict[tuple[str, ...], deque[str]] = {}
         for part in unclaimed.values():
-            candidates.setdefault(_signature(part, depth), []).append(part.key)
+            candidates.setdefault(_signature(part, depth), deque()).append(part.key)
         for part in today:
             if part.key not in keys and (found := candidates.get(_signature(part, depth))):
-                keys[part.key] = unclaimed.pop(found.pop(0)).key
+                keys[part.key] = unclaimed.pop(found.popleft()).key
     taken = {part.key for part in saved}
+    numbers = {part.content: itertools.count() for part in today}
     for part in today:
         if part.key not in keys:
-            fresh = (f"{part.content}-{number}" for number in itertools.count())
+            fresh = (f"{part.content}-{number}" for number in numbers[part.content])
             keys[part.key] = next(key for key in fresh if key not in taken)
-            taken.add(keys[part.key])
     return keys
 
 
@@ -124,9 +126,7 @@ def _without_names(mix: Mix) -> list[list[tuple[str, int]]]:
     return sorted(sorted(files.items()) for files in mix.values())
 
 
-def _check_continuation(
-    saved: SampleOrder, today: SampleOrder, consumed: int, held_out: Sequence[Part]
-) -> None:
+def _check_continuation(saved: SampleOrder, today: SampleOrder) -> None:
     problems = Problems()
     for flag, was, now in (
         ("--seq-length", saved.seq_length, today.seq_length),
@@ -135,7 +135,7 @@ def _check_continuation(
         if was != now:
             problems.add(
                 f"{flag} is {now}, but the run's data order was made with {was}: samples would be "
-                f"repeated and skipped. Pass {flag} {was}. {_START_AFRESH}"
+                f"repeated and skipped. Pass {flag} {was}. {START_AFRESH}"
             )
     known = [(saved.parts[key], part) for key, part in today.parts.items() if key in saved.parts]
     if recut := [(old, new) for old, new in known if old.tokens != new.tokens]:
@@ -143,31 +143,15 @@ def _check_continuation(
         problems.add(
             f"--split, or a separate validation set, now trains on {len(new.tokens)} tokens of "
             f"{new.prefix}, but the run trained on {len(old.tokens)}: samples would be repeated, "
-            f"or held-out tokens trained on. Split the data as before. {_START_AFRESH}"
+            f"or held-out tokens trained on. Split the data as before. {START_AFRESH}"
         )
-    gone = [saved.parts[key] for key in saved.counts(consumed) if key not in today.parts]
-    # A file that opens like one that is gone is taken for a longer or shorter version of it,
-    # unless several files open that way: then it is a header that they all have.
-    openings = Counter(part.opening for part in saved.parts.values())
-    versions = {part.opening: part for part in gone if openings[part.opening] == 1}
-    by_content = {part.content: part for part in gone}
-    for part in held_out:
-        source = by_content.get(part.content) or versions.get(part.opening)
-        if source and part.tokens and part.tokens.start < source.tokens.stop:
-            problems.add(
-                f"The held-out part of {part.prefix} was trained on, as {source.prefix}. "
-                f"Go on with the earlier data, or validate on other text. {_START_AFRESH}"
-            )
     problems.raise_if_any()
-    for key, part in today.parts.items():
-        if key not in saved.parts and part.opening in versions:
-            logger.warning(
-                f"{part.prefix} opens like {versions[part.opening].prefix}, which the run has "
-                "trained on, but differs later. It counts as a new file, so shared text may repeat."
-            )
 
 
-def _log_change(before: Phase, after: Phase, saved: SampleOrder) -> None:
+def log_mix_change(saved: SampleOrder, order: SampleOrder, consumed: int) -> None:
+    if len(order.phases) < 2 or order.phases[-1].start != consumed:
+        return
+    before, after = order.phases[-2:]
     was, now = before.shares, after.shares
     lines = [
         f"  {corpus}: {was.get(corpus, 0):.2%} -> {now.get(corpus, 0):.2%}"
@@ -178,4 +162,4 @@ def _log_change(before: Phase, after: Phase, saved: SampleOrder) -> None:
     dropped = len(before.corpus_of.keys() - after.corpus_of.keys())
     files = f"{continued} continued, {len(after.corpus_of) - continued} new, {dropped} dropped"
     title = f"The data mix changes at sample {after.start:,} (files: {files})."
-    logger.info("\n".join([title, *lines]))
+    logger.info("\n".join([title, *cut_short(lines)]))

@@ -2,6 +2,15 @@
 
 from collections.abc import Sequence
 
+_MOST_LOGGED_LINES = 50
+
+
+def cut_short(lines: Sequence[str]) -> list[str]:
+    """For a log, which thousands of corpora would drown."""
+    if len(lines) <= _MOST_LOGGED_LINES + 1:
+        return list(lines)
+    return [*lines[:_MOST_LOGGED_LINES], f"... and {len(lines) - _MOST_LOGGED_LINES:,} more"]
+
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """The first column is set to the left and the others to the right."""

@@ -46,9 +46,14 @@ def test_corpora_by_name_and_a_list_that_moves_with_its_data():
 
 
 def test_nothing_is_overwritten_unasked():
-    Path("mix.txt").write_text("mine")
+    Path("notes.txt").write_text("mine")
+    for name in ("notes.txt", "data/web/cc-000.bin", "data/web/cc-000.idx"):
+        before = Path(name).read_bytes()
+        assert data_list("--output", name, "--overwrite") == 2
+        assert Path(name).read_bytes() == before
+    Path("mix.txt").write_text("1 mine")
     assert data_list("--output", "mix.txt") == 2
-    assert Path("mix.txt").read_text() == "mine"
+    assert Path("mix.txt").read_text() == "1 mine"
     assert data_list("--output", "mix.txt", "--overwrite") == 0
     assert len(DatasetConfig.from_file_list("mix.txt").sources) == 3
 
@@ -74,3 +79,9 @@ def test_refusals(flags, message, capsys):
 def test_a_quoted_glob_names_its_folders():
     assert main(["data-list", "data/*", "--output", "mix.txt"]) == 0
     assert DatasetConfig.from_file_list("mix.txt").corpus_shares == {"my code": 0.1, "web": 0.9}
+
+
+def test_a_merged_file_among_its_shards_is_not_listed():
+    assert main(["merge", "--input", "data/web/**", "--output-prefix", "data/web/all"]) == 0
+    assert data_list("--output", "mix.txt") == 0
+    assert [s.weight for s in DatasetConfig.from_file_list("mix.txt").sources] == [0.3, 0.6, 0.1]

@@ -21,11 +21,12 @@ def write_numbered(prefix, number, lengths):
     return prefix
 
 
-def open_flags(tokenizer=None, **values):
+def open_flags(tokenizer=None, listing=None, **values):
     defaults = {"seq_length": 4, "global_batch_size": 4, "eval_iters": 1000}
     if isinstance(values.get("data_path"), str):
         values["data_path"] = values["data_path"].split()
-    return open_datasets(build(TrainConfig, defaults | values), tokenizer, tokens_needed=None)
+    config = build(TrainConfig, defaults | values)
+    return open_datasets(config, tokenizer, tokens_needed=None, listing=listing)
 
 
 def places(stream, samples):

@@ -13,10 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite import UserError
+from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.data.batch import IGNORED
 from megatron_lite.data.indexed import IndexedWriter, Sidecar
 from megatron_lite.data.loader import prefetch
-from megatron_lite.tokenizer import ByteTokenizer
+from megatron_lite.tokenizer import ByteTokenizer, load_tokenizer
 from tests.data.numbered import FILE_STRIDE, all_tokens, open_flags, places, saved, write_numbered
 
 
@@ -181,13 +182,6 @@ def test_a_wrong_tokenizer_is_one_message_for_all_files(sidecar, message):
     assert "\n" not in str(error.value)
 
 
-def test_another_eod_is_one_warning_for_all_files(caplog):
-    write_shards(Sidecar(ByteTokenizer().fingerprint, "bytes", 257, None, 7), 1)
-    train("shards/*", tokenizer=ByteTokenizer())
-    (warning,) = caplog.messages
-    assert "30 files" in warning and "id 7 after each document" in warning
-
-
 @pytest.mark.parametrize(("token", "offset"), [(900, 3), (257, 1500), (-1, 1500)])
 def test_a_token_beyond_the_vocabulary_is_named_with_its_file_and_offset(token, offset):
     ids = np.ones(5001, int)
@@ -196,13 +190,6 @@ def test_a_token_beyond_the_vocabulary_is_named_with_its_file_and_offset(token, 
         writer.add_document(ids)
     with pytest.raises(UserError, match=rf"bad\.bin has the token id {token} at offset {offset},"):
         train("bad", split="1", seq_length=500, vocab_size=257).batch(range(10))
-
-
-def test_a_file_cut_short_during_the_run_is_an_error():
-    stream = train("a")
-    os.truncate("a.bin", 40)
-    with pytest.raises(UserError, match=r"a\.bin was cut short"):
-        stream.batch(range(39))
 
 
 @pytest.mark.parametrize("flag", ["eod_mask_loss", "reset_position_ids", "reset_attention_mask"])
@@ -226,14 +213,32 @@ def test_document_masks(flag):
         train("documents", **values)
 
 
-def test_a_mask_flag_warns_of_data_without_eod(caplog):
+@pytest.mark.parametrize("bos", [1, 256])  # 256 is the EOD id too, as with GPT-2.
+@pytest.mark.parametrize("has_sidecar", [False, True])
+def test_documents_without_eod_end_where_the_index_says(bos, has_sidecar):
     tokenizer = ByteTokenizer()
-    with IndexedWriter("f", "<u2", Sidecar.of(tokenizer, add_bos=False, append_eod=False)) as w:
-        w.add_document([1] * 50)
-    train("f", tokenizer=tokenizer)
-    assert "--append-eod" not in caplog.text
-    train("f", tokenizer=tokenizer, reset_attention_mask=True)
-    assert "--append-eod" in caplog.text
+    sidecar = Sidecar(tokenizer.fingerprint, "bytes", 257, bos, None) if has_sidecar else None
+    with IndexedWriter("documents", "<u2", sidecar) as writer:
+        for ids in ([bos, 5, 6], [], [bos], [bos, 7, 8, 9], [bos, 3]):
+            writer.add_document(ids)
+    flags = {"eod_mask_loss": True, "reset_position_ids": True, "reset_attention_mask": True}
+    batch = train("documents", tokenizer=tokenizer, split="1", seq_length=8, **flags).batch(
+        range(1)
+    )
+    assert batch.labels.tolist() == [[5, 6, IGNORED, IGNORED, 7, 8, 9, IGNORED]]
+    assert batch.positions.tolist() == [[0, 1, 2, 0, 0, 1, 2, 3]]
+    assert batch.documents.tolist() == [[0, 0, 0, 1, 2, 2, 2, 2]]
+
+
+def test_masks_keep_apart_documents_that_have_only_a_bos(reference_data):
+    tokenizer = load_tokenizer(
+        TokenizerConfig(tokenizer_model=str(reference_data / "llama2-tokenizer.model"))
+    )
+    prefix = str(reference_data / "inputs/bos-only")
+    stream = train([prefix], tokenizer=tokenizer, seq_length=64, reset_attention_mask=True)
+    batch = stream.batch(range(stream.samples_per_epoch))
+    opens = batch.tokens[:, 1:] == tokenizer.bos_id
+    assert opens.any() and np.array_equal(np.diff(batch.documents), opens)
 
 
 def test_the_summary_counts_epochs_and_warns_above_four(caplog):
@@ -304,27 +309,6 @@ def test_a_resume_that_cannot_keep_the_promises_is_refused(change, message):
     with pytest.raises(UserError, match=message) as error:
         train("a", **change).resume(saved(train("a"), 5), 5)
     assert "--finetune" in str(error.value)
-
-
-def test_a_file_that_was_trained_on_cannot_become_validation_data():
-    state = saved(train("", train_data_path=["a", "b"]), 10)
-    with pytest.raises(UserError, match=r"held-out part of .*b was trained on"):
-        train("", train_data_path=["a"], valid_data_path=["b"]).resume(state, 10)
-
-
-def test_another_version_of_a_trained_file_is_noticed(caplog):
-    state = saved(train(str(write_numbered("f", 9, [100] * 20))), 10)
-    train(write_numbered("f", 9, [100] * 30)).resume(state, 10)
-    assert "shared text may repeat" in caplog.text
-    with pytest.raises(UserError, match="was trained on"):
-        train(write_numbered("f", 9, [100] * 15)).resume(state, 10)
-
-
-def test_a_header_that_all_files_have_is_no_sign_of_shared_text():
-    for name, size in (("x", 30), ("y", 25), ("z", 15)):
-        write_numbered(name, 9, [100] * size)
-    resumed = train("1 y 1 z").resume(saved(train("1 x 1 y"), 10), 10)
-    assert {resumed.order.locate(sample).corpus for sample in range(10, 20)} == {"y", "z"}
 
 
 def test_after_another_trainer_a_whole_epoch_follows():

@@ -1,14 +1,24 @@
+import contextlib
+import errno
+import itertools
 import json
+import os
 import shutil
 import struct
+import tempfile
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 from megatron_lite import UserError, main
-from megatron_lite.data import indexed
+from megatron_lite.data import index, indexed
 from megatron_lite.data.indexed import IndexedFile, IndexedWriter, Sidecar, beside, token_dtype
 from megatron_lite.tokenizer import ByteTokenizer, add_tokens
+from tests.data.numbered import open_flags
 
 BYTES = Sidecar.of(ByteTokenizer(), add_bos=False, append_eod=True)
 
@@ -61,7 +71,7 @@ def test_offsets_beyond_32_bits(tmp_path):
     file = IndexedFile(tmp_path / "big")
     assert (file.sequence(3).tolist(), file.document_start(3)) == ([7, 8], 3 * most)
     with IndexedWriter(tmp_path / "written", np.uint16) as writer:
-        writer.add_index(file.lengths, file.boundaries)
+        writer.add_index(file.lengths, file.index.boundaries())
         writer.token_count = file.token_count  # in place of writing 12 GB
     assert (tmp_path / "written.idx").read_bytes() == (tmp_path / "big.idx").read_bytes()
 
@@ -84,7 +94,7 @@ def test_a_failed_write_leaves_the_old_pair(tmp_path):
         (".idx", lambda raw: raw + bytes(2), "multimodal"),
         (".idx", lambda raw: raw[:17] + b"\7" + raw[18:], "does not hold token ids"),
         (".meta.json", lambda raw: raw[:20], "damaged"),
-        (".meta.json", lambda raw: json.dumps({"version": 2}).encode(), "newer"),
+        (".meta.json", lambda raw: json.dumps({"version": 99}).encode(), "newer"),
         (".meta.json", lambda raw: raw.replace(b'"tokens": 5', b'"tokens": 6'), "another tool"),
     ],
 )
@@ -179,3 +189,113 @@ def test_merge_refusals(other, message, tmp_path, capsys):
         shutil.copy(tmp_path / "a.bin", tmp_path / "c.bin")
     assert run("merge", tmp_path, tmp_path / "all") == 2
     assert message in capsys.readouterr().err and not list(tmp_path.glob("*all*"))
+
+
+@pytest.mark.parametrize("step", ["fsync", "replace"])
+def test_a_failure_at_any_point_of_an_overwrite_leaves_the_old_files(step, tmp_path, monkeypatch):
+    prefix = write(tmp_path / "a", [[1]], sidecar=BYTES)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    real = getattr(os, step)
+    for failing in itertools.count():
+        calls = itertools.count()
+
+        def fail_once(*arguments, calls=calls, failing=failing):
+            if next(calls) == failing:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return real(*arguments)
+
+        monkeypatch.setattr(os, step, fail_once)
+        try:
+            write(prefix, [[2, 3]], sidecar=BYTES)
+            break
+        except OSError as error:
+            assert error.filename == f"{prefix}.bin"
+            assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert failing >= 3 and read(prefix) == [[2, 3]] and set(tmp_path.iterdir()) == set(before)
+
+
+@pytest.mark.parametrize("output", ["a", "b", "link"])
+def test_merge_never_replaces_one_of_its_shards(output, tmp_path, capsys):
+    shards = [write(tmp_path / name, [[number]]) for number, name in enumerate("ab")]
+    for suffix in (".bin", ".idx"):
+        beside(tmp_path / "link", suffix).symlink_to(beside(shards[0], suffix))
+    assert run("merge", tmp_path / "[ab]", tmp_path / output, "--overwrite") == 2
+    assert "both an input" in capsys.readouterr().err
+    assert [read(shard) for shard in shards] == [[[0]], [[1]]]
+
+
+def test_a_second_merge_into_the_folder_doubles_nothing(tmp_path):
+    documents = []
+    for number, name in enumerate("mno"):
+        documents += read(write(tmp_path / name, [[number, 7], [], [number]]))
+        for output in ("all", f"z{number}"):
+            assert run("merge", tmp_path, tmp_path / output, "--overwrite") == 0
+            assert read(tmp_path / output) == documents
+
+
+@pytest.mark.parametrize("deleted", ["a", "b", "ab"])
+def test_a_merged_file_that_is_the_only_copy_of_a_shard_is_kept(deleted, tmp_path):
+    for number, name in enumerate("ab"):
+        write(tmp_path / name, [[number]])
+    assert run("merge", tmp_path, tmp_path / "all") == 0
+    write(tmp_path / "c", [[2]])
+    for path in tmp_path.glob(f"[{deleted}].*"):
+        path.unlink()
+    assert run("merge", tmp_path, tmp_path / "all", "--overwrite") == 2
+    assert read(tmp_path / "all") == [[0], [1]]
+    assert run("merge", tmp_path, tmp_path / "more") == (0 if deleted == "ab" else 2)
+
+
+@pytest.mark.parametrize("command", ["merge", "repair"])
+def test_another_kind_of_file_is_never_replaced(command, tmp_path, capsys):
+    (tmp_path / "pytorch_model.bin").write_text("weights")
+    source = write(tmp_path / "a", [[1]])
+    assert run(command, source, tmp_path / "pytorch_model", "--overwrite") == 2
+    assert "never replaced" in capsys.readouterr().err
+    assert (tmp_path / "pytorch_model.bin").read_text() == "weights"
+
+
+@pytest.mark.parametrize("table", [[], [0], [0, 2]])
+def test_sequences_beyond_a_short_document_table_are_documents(table, tmp_path):
+    write_by_hand(tmp_path / "a", [1, 2, 1, 2], [0, 2, 6, 8], table)
+    np.arange(6, dtype="<u2").tofile(tmp_path / "a.bin")
+    expected = [[0, 1, 2]] if table[1:] else [[0], [1, 2]]
+    assert read(tmp_path / "a") == [*expected, [3], [4, 5]]
+    assert run("merge", tmp_path / "a", tmp_path / "b") == 0
+    assert pair(tmp_path / "b")[0] == pair(tmp_path / "a")[0]
+    assert read(tmp_path / "b") == read(tmp_path / "a")
+
+
+def test_what_an_older_merge_tool_left(reference_data):
+    assert len(read(reference_data / "inputs/merged-without-documents")) == 40
+
+
+@pytest.mark.parametrize("value", [-5, 1, 2**62])
+@pytest.mark.parametrize(
+    ("array", "place"), [(0, 8), (1, 0), (1, 8), (1, 9), (2, 0), (2, 8), (2, 10)]
+)
+def test_a_corrupt_entry_is_named_by_every_command(array, place, value, tmp_path, capsys):
+    arrays = [[10] * 10, list(range(0, 200, 20)), list(range(11))]
+    arrays[array][place] = min(value, 2**31 - 1) if array == 0 else value
+    prefix = tmp_path / "a"
+    write_by_hand(prefix, *arrays)
+    np.ones(100, "<u2").tofile(tmp_path / "a.bin")
+    with pytest.raises(UserError, match=r"a\.idx is damaged"):
+        open_flags(data_path=[str(prefix)], split="8,2")
+    assert main(["inspect", str(prefix)]) == run("merge", prefix, tmp_path / "b") == 2
+    assert capsys.readouterr().err.count("a.idx is damaged") == 2
+
+
+@given(st.integers(1, 2), st.integers(1, 59), st.integers(-9, 700), st.integers(0, 290))
+def test_a_large_index_is_checked_wherever_it_is_used(array, place, value, start):
+    arrays = [[5] * 60, list(range(0, 600, 10)), list(range(61))]
+    # A boundary that is still in order is another valid table.
+    assume(abs(arrays[array][place] - value) > 1)
+    arrays[array][place] = value
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(index, "_BLOCK", 4):
+        write_by_hand(Path(folder, "a"), *arrays)
+        with pytest.raises(UserError, match="damaged"):
+            index.Index(Path(folder, "a")).check()
+        with contextlib.suppress(UserError):
+            found = index.Index(Path(folder, "a")).document_starts(start, start + 12)
+            assert found == [at for at in range(start, start + 12) if at % 5 == 0 and at < 300]

@@ -84,7 +84,7 @@ def test_promises_hold_across_mix_changes(sizes, stages):
         today = SampleOrder.for_training(items, SEQ, seed=7)
         if order is not None:
             before = read_state(json.loads(json.dumps(order_state(order))))
-            today = continue_order(before, today, consumed, [])
+            today = continue_order(before, today, consumed)
         order = today
         read += [order.locate(sample) for sample in range(consumed, consumed + length)]
         consumed += length
@@ -119,7 +119,7 @@ def test_the_same_mix_written_another_way_goes_on_unbroken(mix, consumed, scale)
     order = SampleOrder.for_training(ingredients(sizes, mix), SEQ, 7)
     rewritten = {n: (9 - corpus, scale * weight) for n, (corpus, weight) in reversed(mix.items())}
     today = SampleOrder.for_training(ingredients(sizes, rewritten), SEQ, 7)
-    resumed = continue_order(order, today, consumed, [])
+    resumed = continue_order(order, today, consumed)
     assert len(resumed.phases) == 1
     for sample in range(consumed, consumed + 50):
         assert resumed.locate(sample).part == order.locate(sample).part

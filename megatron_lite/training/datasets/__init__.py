@@ -1,5 +1,6 @@
 """From a run's flags to its streams of samples: indexed files, raw text or fine-tuning examples."""
 
+from megatron_lite.training.datasets.listing import Listing
 from megatron_lite.training.datasets.streams import (
     Datasets,
     names_training_data,
@@ -7,4 +8,4 @@ from megatron_lite.training.datasets.streams import (
     tokens_needed,
 )
 
-__all__ = ["Datasets", "names_training_data", "open_datasets", "tokens_needed"]
+__all__ = ["Datasets", "Listing", "names_training_data", "open_datasets", "tokens_needed"]
