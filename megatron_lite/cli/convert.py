@@ -10,8 +10,9 @@ from megatron_lite.config.export import ExportConfig
 from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, flag, option
 from megatron_lite.config.tokenizer import TokenizerConfig
-from megatron_lite.runtime.atomic import refuse_existing
-from megatron_lite.runtime.errors import Problems, UserError
+from megatron_lite.convert.output_folder import check_folder
+from megatron_lite.convert.output_record import EXPORT_FOLDER, Origin, origin_of
+from megatron_lite.runtime.errors import Problems
 
 if TYPE_CHECKING:
     from megatron_lite.checkpoint.source import ModelSource
@@ -38,7 +39,7 @@ class ConvertConfig:
     )
     iteration: int | None = option(None, "Take this step's checkpoint, not the newest.", minimum=0)
     load_tag: str | None = option(None, "Take the checkpoint in this folder of --input.")
-    overwrite: bool = option(False, "Replace --output if it is a model, and no training run.")
+    overwrite: bool = option(False, "Replace the files of an earlier conversion in --output.")
     no_verify: bool = option(False, "Do not compare logits. Tensors are checked all the same.")
     tensor_model_parallel_size: int | None = option(
         None,
@@ -67,18 +68,16 @@ def run(argv: Sequence[str]) -> None:
     export = ExportConfig(push_to_hub=config.push_to_hub, public=config.public)
     _check(config, output, export)
 
+    from megatron_lite.convert.pinning import pinned
     from megatron_lite.convert.publish import publish
     from megatron_lite.convert.sources import given_tokenizer
 
     tokenizer = given_tokenizer(config.tokenizer)
-    source = _open(config, tokenizer)
-    inputs = _places_read(source)
-    if output.exists() and any(Path(p).resolve().is_relative_to(output.resolve()) for p in inputs):
-        raise UserError(f"--output {output} holds the input. Choose another.")
-    if config.overwrite:
-        _check_replaceable(output)
-    logger.info("Converting %s", inputs[0])
-    print("\n".join(_write(config, source, output, tokenizer)), flush=True)
+    with pinned(_open(config, tokenizer)) as source:
+        inputs = _places_read(source)
+        check_folder(output, inputs, overwrite=config.overwrite)
+        logger.info("Converting %s", inputs[0])
+        print("\n".join(_write(config, source, output, tokenizer)), flush=True)
     publish(output, export)
 
 
@@ -99,17 +98,12 @@ def _open(config: ConvertConfig, tokenizer: "Tokenizer | None") -> "ModelSource 
 
 
 def _places_read(source: "ModelSource | PeftFolder") -> list[str]:
-    """The input, and the base model that it cannot do without."""
-    from megatron_lite.checkpoint.store import Checkpoint
-    from megatron_lite.convert.adapter import recipe_of
+    from megatron_lite.convert.adapter import places_read
     from megatron_lite.convert.peft_folder import PeftFolder
 
     if isinstance(source, PeftFolder):
         return [source.location, source.base.location]
-    if isinstance(source, Checkpoint) and not source.native:
-        recipe = recipe_of(source)
-        return [source.description] if recipe.configs else [source.description, recipe.location]
-    return [source.description]
+    return places_read(source)
 
 
 def _write(
@@ -137,7 +131,21 @@ def _write(
     if config.to == "native":
         return export_native(source, output, **settings)
     settings["trust_remote_code"] = config.tokenizer.trust_remote_code
+    settings["origin"] = _origin(config, source, output, settings["dtype"])
     return export_hf(source, output, merge_lora=bool(config.merge_lora), **settings)
+
+
+def _origin(
+    config: ConvertConfig, source: "ModelSource", output: Path, dtype: str | None
+) -> Origin | None:
+    """A run's newest checkpoint, converted into <run>/hf, is that run's export and follows it."""
+    from megatron_lite.checkpoint.store import Checkpoint
+
+    chosen = config.iteration is not None or config.load_tag or config.tokenizer.names_a_tokenizer
+    in_run = output.resolve() == Path(config.input, EXPORT_FOLDER).expanduser().resolve()
+    if isinstance(source, Checkpoint) and in_run and not chosen:
+        return origin_of(source, dtype, bool(config.merge_lora))
+    return None
 
 
 def _check(config: ConvertConfig, output: Path, export: ExportConfig) -> None:
@@ -159,28 +167,9 @@ def _check(config: ConvertConfig, output: Path, export: ExportConfig) -> None:
     if config.iteration is not None and config.load_tag is not None:
         problems.add("--iteration and --load-tag both choose the checkpoint. Pass one.")
     with problems.collect():
-        if not config.overwrite:
-            refuse_existing(output)
-    if Path.cwd().is_relative_to(output.resolve()):
-        problems.add(f"--output {output} would replace the working folder. Name a new folder.")
+        names = config.tokenizer
+        inputs = [config.input, names.tokenizer_model, names.vocab_file, names.merge_file]
+        check_folder(output, filter(None, inputs), overwrite=config.overwrite)
     with problems.collect():
         check_publishable(export)
     problems.raise_if_any()
-
-
-def _check_replaceable(output: Path) -> None:
-    """A slip of the hand must not delete what no conversion could write again."""
-    if not output.exists() or (output.is_dir() and not any(output.iterdir())):
-        return
-    marks = ("config.json", "adapter_config.json", "iter_*", "global_step*")
-    if (output / "metrics.jsonl").exists():
-        fault = "a training run"
-    elif (output / ".git").exists():
-        fault = "a git repository"
-    elif not any(any(output.glob(mark)) for mark in marks):
-        fault = "no model's folder"
-    else:
-        return
-    raise UserError(
-        f"--output {output} is {fault}, which --overwrite does not delete. Choose another output."
-    )

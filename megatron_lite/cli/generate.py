@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.config.flags import parse_config
+from megatron_lite.config.text_file import decode_text
 from megatron_lite.evaluation.config import GenerateConfig
 from megatron_lite.runtime.errors import UserError
 
@@ -70,10 +71,7 @@ def run(argv: Sequence[str]) -> None:
 
 def _read_text(name: str) -> str:
     raw = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-    try:
-        return raw.decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError:
-        raise UserError(f"--prompt-file {name} is not UTF-8. Save it as UTF-8.") from None
+    return decode_text(raw, f"--prompt-file {name}")
 
 
 def _chats(config: GenerateConfig, texts: list[str]) -> Chats:

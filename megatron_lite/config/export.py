@@ -10,8 +10,13 @@ class ExportConfig:
     """Export."""
 
     export_hf: bool | None = option(
-        None, "Write <save>/hf when training ends. Default: with --hf-model or --push-to-hub."
+        None,
+        "Write <save>/hf when training ends. Default: with --hf-model, --push-to-hub or --finetune "
+        "on chats, or if the run was exported before.",
     )
-    merge_lora: bool = option(False, "Export a LoRA run as a plain model, not as an adapter.")
+    merge_lora: bool | None = option(
+        None,
+        "Export a LoRA run as a plain model, not as an adapter. A resumed run keeps its choice.",
+    )
     push_to_hub: str | None = option(None, "Upload the Hugging Face folder to this repository.")
     public: bool = option(False, "Let the --push-to-hub repository be public.")

@@ -5,7 +5,9 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.checkpoint.store import Checkpoint
+from megatron_lite.convert.generation_config import end_token_ids
 from megatron_lite.model.transformers_loading import (
     Recipe,
     load_base,
@@ -41,12 +43,20 @@ def recipe_of(checkpoint: Checkpoint) -> Recipe:
     recipe = Recipe.from_json(checkpoint.hub_details()[RECIPE_KEY])
     if recipe.stamp and not recipe.configs and stamp_of(Path(recipe.location)) != recipe.stamp:
         raise UserError(
-            f"{checkpoint.path} was trained over the model in {recipe.location}, which is gone or "
+            f"{checkpoint.description} was trained over the model in {recipe.location}, which is gone or "
             "has changed. Put that model back there."
         )
     if recipe.lora:
-        require("peft", extra="finetune", needed_for=f"The adapters in {checkpoint.path}")
+        require("peft", extra="finetune", needed_for=f"The adapters in {checkpoint.description}")
     return recipe
+
+
+def places_read(source: ModelSource) -> list[str]:
+    """The source, and the base model that it cannot do without."""
+    if isinstance(source, Checkpoint) and not source.native:
+        recipe = Recipe.from_json(source.hub_details()[RECIPE_KEY])
+        return [source.description] if recipe.configs else [source.description, recipe.location]
+    return [source.description]
 
 
 def load_transformers_model(
@@ -94,11 +104,8 @@ def write_model(
 ) -> list[str]:
     """Returns the lines that say what it is."""
     if tokenizer is not None:
-        # Fine-tuning can teach a new end token, and generation has to stop there too.
-        ends = network.generation_config.eos_token_id
-        ends = [ends] if isinstance(ends, int) else ends or []
-        if tokenizer.eod_id not in ends:
-            network.generation_config.eos_token_id = [tokenizer.eod_id, *ends]
+        settings = network.generation_config
+        settings.eos_token_id = end_token_ids(settings.eos_token_id, tokenizer)
     with no_progress_bars():
         network.save_pretrained(folder)
     _check_model(network, folder, trust_remote_code)
@@ -131,7 +138,7 @@ def check_names(checkpoint: Checkpoint, trained: dict[str, Any]) -> None:
     saved = checkpoint.manifest.shapes
     if odd := [name for name in shapes | saved if shapes.get(name) != saved.get(name)]:
         raise UserError(
-            f"{checkpoint.path} and the model that transformers builds disagree on {odd[0]}. "
+            f"{checkpoint.description} and the model that transformers builds disagree on {odd[0]}. "
             "Use the versions of transformers and peft that the run was trained with."
         )
 
@@ -144,7 +151,7 @@ def _check_adapter(checkpoint: Checkpoint, folder: Path, dtype: "torch.dtype") -
 
     written = load_file(folder / "adapter_model.safetensors").values()
     if digests(written) != digests(_tensors(checkpoint).values()):
-        raise UserError(f"peft did not write the tensors of {checkpoint.path} as they are.")
+        raise UserError(f"peft did not write the tensors of {checkpoint.description} as they are.")
 
 
 def _check_model(network: Any, folder: Path, trust_remote_code: bool) -> None:

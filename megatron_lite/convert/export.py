@@ -18,16 +18,19 @@ from megatron_lite.convert.adapter import (
     write_model,
 )
 from megatron_lite.convert.fitting import Fitted
+from megatron_lite.convert.generation_config import end_token_ids, write_adapter_generation_config
 from megatron_lite.convert.hf_families import FAMILIES, read_config, write_config
 from megatron_lite.convert.hf_files import is_hub_id
 from megatron_lite.convert.hf_names import HfTensor, hf_tensors
 from megatron_lite.convert.hf_source import HfSource
 from megatron_lite.convert.model_card import merged_model_card, model_card
+from megatron_lite.convert.output_folder import writing_folder
+from megatron_lite.convert.output_record import Origin
 from megatron_lite.convert.peft_folder import PeftFolder
 from megatron_lite.convert.safetensors_files import SHARD_BYTES, write_shards
 from megatron_lite.convert.stored import dtype_name
 from megatron_lite.convert.verify import compare_tokenizers, verify
-from megatron_lite.runtime.atomic import atomic_directory, write_json, write_text
+from megatron_lite.runtime.atomic import write_json, write_text
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 
@@ -47,6 +50,7 @@ def export_hf(
     merge_lora: bool = False,
     trust_remote_code: bool = False,
     shard_bytes: int = SHARD_BYTES,
+    origin: Origin | None = None,
 ) -> list[str]:
     """Returns the lines that say what was checked. `tokenizer` replaces the source's."""
     if merge_lora and not _has_adapters(source):
@@ -54,7 +58,7 @@ def export_hf(
     if isinstance(source, Checkpoint) and not source.native:
         source.verify(source.files(with_optimizer=False))
         tokenizer = checked_tokenizer(source, tokenizer)
-        with atomic_directory(output, overwrite=overwrite) as folder:
+        with writing_folder(output, "hf", overwrite, origin) as folder:
             report = _write_transformers(
                 source, folder, tokenizer, dtype, merge_lora, trust_remote_code
             )
@@ -70,7 +74,7 @@ def export_hf(
     meant = Fitted(source, read_config(stated, family), dtype or usual_dtype(source))
     layout = hf_tensors(FAMILIES[family].names, meant.model_config)
 
-    with atomic_directory(output, overwrite=overwrite) as folder:
+    with writing_folder(output, "hf", overwrite, origin) as folder:
         makers = {name: partial(_hf_tensor, meant, held) for name, held in layout.items()}
         write_shards(folder, makers, shard_bytes)
         stored = dtype_name(meant.weight("layers.0.attention.key.weight"))
@@ -106,7 +110,7 @@ def export_merged(
         )
     tokenizer = tokenizer or adapter.tokenizer()
     network = merge_adapters(adapter.load(tokenizer, getattr(torch, dtype or "float32")))
-    with atomic_directory(output, overwrite=overwrite) as folder:
+    with writing_folder(output, "hf", overwrite) as folder:
         report = write_model(network, folder, tokenizer, adapter.trust_remote_code, merged=True)
         tokenizer.save_hf(folder)
         write_text(folder / "README.md", merged_model_card(base if is_hub_id(base) else None))
@@ -126,7 +130,7 @@ def export_native(
     meant = Fitted(source, source.model_config, dtype)
     details = _hub_details(meant, tokenizer)
     tokenizer = checked_tokenizer(source, tokenizer)
-    with atomic_directory(output, overwrite=overwrite) as folder:
+    with writing_folder(output, "native", overwrite) as folder:
         # A checkpoint of ours that is written as it is keeps the options of its run.
         path = write_checkpoint(meant if dtype else source, folder, tokenizer, details)
         report = verify(source, meant, Checkpoint(path), compare_logits)
@@ -188,6 +192,8 @@ def _write_transformers(
     is_adapter = _has_adapters(source) and not merge
     if is_adapter:
         report = write_adapter(source, folder, trust, getattr(torch, dtype or "float32"))
+        if tokenizer is not None:
+            report += write_adapter_generation_config(recipe_of(source), tokenizer, folder, trust)
     else:
         stored = getattr(torch, dtype or usual_dtype(source) or "float32")
         network = load_transformers_model(source, trust, stored)
@@ -247,11 +253,10 @@ def _write_configs(
     generation = dict(details.get("generation_config", {}))
     if "eos_token_id" not in generation:
         generation |= {key: config[key] for key in _TOKEN_IDS if config[key] is not None}
-    ends = generation.get("eos_token_id")
-    ends = ends if isinstance(ends, list) else [ends]
-    if trained and tokenizer is not None and tokenizer.eod_id not in ends:
-        # Fine-tuning can teach a new end token, and generation has to stop there too.
-        generation["eos_token_id"] = [tokenizer.eod_id, *(end for end in ends if end is not None)]
-        config["eos_token_id"] = tokenizer.eod_id
+    if trained and tokenizer is not None:
+        before = generation.get("eos_token_id")
+        generation["eos_token_id"] = end_token_ids(before, tokenizer)
+        if tokenizer.eod_id not in (before if isinstance(before, list) else [before]):
+            config["eos_token_id"] = tokenizer.eod_id
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", generation)

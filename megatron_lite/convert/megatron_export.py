@@ -19,9 +19,9 @@ from megatron_lite.convert.megatron_args import read_args, write_args
 from megatron_lite.convert.megatron_layouts import TRACKER, parallel_sizes
 from megatron_lite.convert.megatron_names import megatron_tensors
 from megatron_lite.convert.megatron_source import MegatronSource
+from megatron_lite.convert.output_folder import writing_folder
 from megatron_lite.convert.torch_writer import TorchFileWriter
 from megatron_lite.convert.verify import verify
-from megatron_lite.runtime.atomic import atomic_directory
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import Tokenizer
 
@@ -65,7 +65,7 @@ def export_megatron(
     meant = Fitted(source, config, dtype or usual_dtype(source))
     header = _header(meant, args, layout)
     tag = f"global_step{header['iteration']}"
-    with atomic_directory(output, overwrite=overwrite) as folder:
+    with writing_folder(output, "megatron", overwrite) as folder:
         (folder / tag).mkdir()
         _write_files(meant, folder / tag, layout, header)
         (folder / "latest").write_text(tag)

@@ -10,7 +10,9 @@ import yaml
 
 from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.checkpoint.store import Checkpoint
+from megatron_lite.convert.output_record import CARD_MARK
 from megatron_lite.model.tensors import count_parameters
+from megatron_lite.runtime.errors import printable
 
 # Chosen by name: the other options hold paths, which are nobody else's business.
 _OPTIONS = (
@@ -37,7 +39,8 @@ def model_card(source: ModelSource, *, is_adapter: bool = False) -> str:
     if source.progress:
         facts |= {"Steps": source.progress.iteration, "Tokens": source.progress.consumed_tokens}
     facts |= {"Data": details.get("datasets"), "Licences of the data": details.get("licenses")}
-    facts["Sources of the data"] = details.get("sources")
+    sources = details.get("sources", [])
+    facts["Sources of the data"] = [each for each in sources if not each.startswith(("/", "~"))]
 
     sections = [_table("Model", facts.items())]
     if isinstance(source, Checkpoint):
@@ -55,7 +58,7 @@ def merged_model_card(base_model: str | None) -> str:
 
 def _card(tags: dict[str, Any], sections: list[str]) -> str:
     header = yaml.safe_dump(tags | {"tags": ["megatron-lite"]}, sort_keys=False)
-    opening = [f"---\n{header}---", "# Model card", "Exported by megatron_lite."]
+    opening = [f"---\n{header}---", "# Model card", CARD_MARK]
     return "\n\n".join(filter(None, opening + sections)) + "\n"
 
 
@@ -87,4 +90,4 @@ def _cell(value: Any) -> str:
         return f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
     if isinstance(value, list):
         return ", ".join(map(_cell, value))
-    return re.sub(r"([\\`*\[\]<>|&~!])", r"\\\1", " ".join(str(value).split()))
+    return re.sub(r"([\\`*\[\]<>|&~!])", r"\\\1", printable(" ".join(str(value).split())))

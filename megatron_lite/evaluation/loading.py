@@ -11,6 +11,7 @@ from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.convert.adapter import load_transformers_model
 from megatron_lite.convert.hf_config import trained_length
 from megatron_lite.convert.peft_folder import find_peft_folder
+from megatron_lite.convert.pinning import pinned
 from megatron_lite.convert.sources import NoNativeForm, given_tokenizer, open_source
 from megatron_lite.evaluation.config import LoadConfig
 from megatron_lite.evaluation.models import LanguageModel, NativeModel, TransformersModel
@@ -41,15 +42,16 @@ def load_model(config: LoadConfig) -> LanguageModel:
         network, tokenizer = _load_pretrained(config.model, tokenizer, dtype, trust)
         return _wrap(config.model, network, tokenizer, device)
 
-    tokenizer = tokenizer or source.tokenizer()
-    if tokenizer is None:
-        raise UserError(f"{source.description} holds no tokenizer. Pass --tokenizer-model.")
-    if isinstance(source, Checkpoint):
-        source.verify(source.files(with_optimizer=False))
-        if not source.native:
-            network = load_transformers_model(source, trust, dtype)
-            return _wrap(source.description, network, tokenizer, device)
-    return _native(source, tokenizer, dtype, device)
+    with pinned(source) as source:
+        tokenizer = tokenizer or source.tokenizer()
+        if tokenizer is None:
+            raise UserError(f"{source.description} holds no tokenizer. Pass --tokenizer-model.")
+        if isinstance(source, Checkpoint):
+            source.verify(source.files(with_optimizer=False))
+            if not source.native:
+                network = load_transformers_model(source, trust, dtype)
+                return _wrap(source.description, network, tokenizer, device)
+        return _native(source, tokenizer, dtype, device)
 
 
 def _device(name: str | None) -> torch.device:

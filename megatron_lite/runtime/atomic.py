@@ -1,17 +1,19 @@
-"""Files and folders that appear whole or not at all."""
+"""Files that appear whole or not at all, and scratch folders that a kill does not leave behind."""
 
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from megatron_lite.runtime.errors import UserError, naming
+from megatron_lite.runtime.locks import held, is_held
 
 PARTIAL_SUFFIX = ".partial"
+_STAGING_SUFFIX = ".staging"
 
 
 def sync(path: Path) -> None:
@@ -61,25 +63,31 @@ def refuse_existing(path: Path) -> None:
 
 
 @contextmanager
-def atomic_directory(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
-    """A scratch folder that becomes `path` when the block ends without an error."""
-    if not overwrite:
-        refuse_existing(path)
-    path = path.resolve()
-    scratch = _scratch_beside(path)
-    scratch.mkdir()
-    try:
+def scratch_directory(beside: Path) -> Iterator[Path]:
+    """A hidden folder that lives as long as the block. Other jobs remove it only after a kill."""
+    remove_abandoned(beside.parent)
+    scratch = _scratch_beside(beside).with_suffix(_STAGING_SUFFIX)
+    lock = _lock_of(scratch)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(held(lock, "a scratch folder"))
+        except UserError:  # The disk has no locks. Without the file, the folder is never removed.
+            lock.unlink(missing_ok=True)
+        stack.callback(lock.unlink, missing_ok=True)
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        scratch.mkdir()
         yield scratch
-        for entry in [*scratch.rglob("*"), scratch]:
-            sync(entry)
-        replaced = _scratch_beside(path)
-        if overwrite and path.exists():
-            path.rename(replaced)
-        scratch.rename(path)
-        sync(path.parent)
-        if replaced.is_dir():
-            shutil.rmtree(replaced)
-        else:
-            replaced.unlink(missing_ok=True)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete the scratch folders in `folder` whose process is dead."""
+    for scratch in list(folder.glob(f".*{_STAGING_SUFFIX}")):
+        lock = _lock_of(scratch)
+        if lock.exists() and not is_held(lock):
+            with suppress(OSError):  # It is another user's, or another job was quicker.
+                shutil.rmtree(scratch)
+                lock.unlink()
+
+
+def _lock_of(scratch: Path) -> Path:
+    return scratch.with_name(f"{scratch.name}.lock")

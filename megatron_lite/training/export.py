@@ -1,35 +1,121 @@
 """The Hugging Face folder that a finished run can leave behind."""
 
 import logging
+import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from megatron_lite.checkpoint.store import find_checkpoint
+from megatron_lite.checkpoint.store import Checkpoint, find_checkpoint
+from megatron_lite.config.options import override
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.convert.adapter import places_read
 from megatron_lite.convert.hf_families import write_config
+from megatron_lite.convert.output_folder import check_folder
+from megatron_lite.convert.output_record import (
+    EXPORT_FOLDER,
+    RECORD_FILE,
+    Record,
+    card_of,
+    origin_of,
+    read_record,
+    run_digest,
+)
 from megatron_lite.convert.publish import publish
-from megatron_lite.runtime.errors import Problems
+from megatron_lite.data.packing import PackedExamples
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.output_guard import refuse_input
+from megatron_lite.training.start import Start
+
+if TYPE_CHECKING:
+    from megatron_lite.training.datasets import Datasets
 
 logger = logging.getLogger(__name__)
 
-EXPORT_FOLDER = "hf"
+_WAY_OUT = "--save (or pass --no-export-hf)"
 
 
 def wants_export(config: TrainConfig) -> bool:
-    if config.export.push_to_hub or config.export.export_hf:
-        return True
-    flags = config.checkpoint
-    return config.export.export_hf is None and bool(flags.hf_model and flags.save)
+    """Of a config that `settle_export` gave."""
+    flags, export = config.checkpoint, config.export
+    implied = export.push_to_hub or (flags.hf_model and flags.save)
+    return bool(implied if export.export_hf is None else export.export_hf)
 
 
 def check_export(config: TrainConfig, *, native: bool) -> None:
-    """Better refused now than after weeks of training."""
-    problems = Problems()
-    with problems.collect():
-        if native and wants_export(config):
-            write_config(config.model)
-    if config.export.merge_lora and not (config.finetuning.lora_rank and wants_export(config)):
-        problems.add("--merge-lora needs --lora-rank, and --save for the export. Add them.")
-    problems.raise_if_any()
+    if native and wants_export(config):
+        write_config(config.model)
+
+
+def settle_export(config: TrainConfig, start: Start, data: "Datasets | None") -> TrainConfig:
+    """Decide what the run exports. What cannot be is refused now, not after weeks of training."""
+    flags, export = config.checkpoint, config.export
+    folder = Path(flags.save or "", EXPORT_FOLDER)
+    native = start.source is None or start.source.native
+    before = start.source.config if start.is_own and isinstance(start.source, Checkpoint) else {}
+    own = _own_export(folder) if start.is_own else None
+
+    wanted = export.export_hf
+    if wanted is None and flags.save:
+        # Release 0.1.0 stored None where --hf-model implied the export.
+        earlier = before.get("hf_model") if before.get("export_hf") is None else before["export_hf"]
+        on_examples = data is not None and isinstance(data.train, PackedExamples)
+        if flags.hf_model or export.push_to_hub or earlier or own:
+            wanted = True
+        elif flags.finetune and on_examples:
+            wanted = _has_hf_form(config) if native else True
+    if export.merge_lora and not (config.finetuning.lora_rank and wanted):
+        raise UserError("--merge-lora needs --lora-rank, and --save for the export. Add them.")
+    if not wanted:
+        return config
+
+    if native:
+        write_config(config.model)
+    _check_place(folder, config, start, is_own=own is not None)
+    merge = export.merge_lora
+    if merge is None and config.finetuning.lora_rank:
+        merge = bool(before.get("merge_lora") or (own and "config.json" in own.files))
+    return override(config, export_hf=True, merge_lora=merge)
+
+
+def _has_hf_form(config: TrainConfig) -> bool | None:
+    try:
+        write_config(config.model)
+    except UserError:
+        logger.info("No Hugging Face family holds this model, so the run ends without an export.")
+        return None
+    return True
+
+
+def _own_export(folder: Path) -> Record | None:
+    """The record of `folder`, if that is the export of the run above it."""
+    record = read_record(folder)
+    if record is None:
+        return None
+    if record.origin is not None:  # A link could lead to another run's.
+        is_own = not folder.is_symlink() or record.origin.run == run_digest(folder.parent)
+    else:  # Release 0.1.0 kept no record. Its card tells a trained model from a converted base.
+        is_own = not (folder / RECORD_FILE).exists() and "| Steps |" in card_of(folder)
+    return record if is_own else None
+
+
+def _check_place(folder: Path, config: TrainConfig, start: Start, *, is_own: bool) -> None:
+    if not os.path.lexists(folder):
+        return
+    flags = config.checkpoint
+    named = [flags.hf_model, flags.load, config.tokenizer.tokenizer_model]
+    inputs = [*filter(None, named), *(places_read(start.source) if start.source else [])]
+    refuse_input(folder, inputs, flag=_WAY_OUT)
+    _refuse_another(folder, is_own=is_own)
+    check_folder(folder, (), overwrite=True, flag=_WAY_OUT)
+
+
+def _refuse_another(folder: Path, *, is_own: bool) -> None:
+    is_free = not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir()))
+    if not (is_own or is_free):
+        raise UserError(
+            f"The run would export its model to {folder}, which holds something else. Move that "
+            f"away, or choose another {_WAY_OUT}."
+        )
 
 
 def export_run(config: TrainConfig) -> None:
@@ -45,15 +131,22 @@ def export_run(config: TrainConfig) -> None:
             config.checkpoint.load,
         )
         return
-    findings = export_hf(
-        checkpoint,
-        run_folder / EXPORT_FOLDER,
-        overwrite=True,
-        merge_lora=config.export.merge_lora,
-        trust_remote_code=config.tokenizer.trust_remote_code,
-    )
-    for line in findings:
-        logger.info("%s", line)
-    logger.info("The Hugging Face model is in %s", run_folder / EXPORT_FOLDER)
-    if config.export.push_to_hub:
-        publish(run_folder / EXPORT_FOLDER, config.export)
+    folder = run_folder / EXPORT_FOLDER
+    own = _own_export(folder)
+    _refuse_another(folder, is_own=own is not None)
+    dtype = own.origin.dtype if own and own.origin else None
+    origin = origin_of(checkpoint, dtype, bool(config.export.merge_lora))
+    if not (own and own.origin == origin and all((folder / name).exists() for name in own.files)):
+        findings = export_hf(
+            checkpoint,
+            folder,
+            overwrite=True,
+            dtype=dtype,
+            merge_lora=origin.merge_lora,
+            trust_remote_code=config.tokenizer.trust_remote_code,
+            origin=origin,
+        )
+        for line in findings:
+            logger.info("%s", line)
+    logger.info("The Hugging Face model is in %s", folder)
+    publish(folder, config.export)

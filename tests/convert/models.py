@@ -95,7 +95,7 @@ def refusal(capsys, source, output, to="hf", *flags):
     """The message of a conversion that has to stop and leave nothing behind."""
     capsys.readouterr()
     assert convert(source, output, to, *flags) == 2
-    assert not output.exists() and not list(output.parent.glob(".*.partial"))
+    assert not output.exists() and not list(output.parent.glob(".*.staging*"))
     return capsys.readouterr().err
 
 

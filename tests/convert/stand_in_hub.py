@@ -26,6 +26,8 @@ class Hub(ThreadingHTTPServer):
         self.large_files = {}
         self.downloads = []
         self.refuses_commits = False
+        self.is_down = False
+        self.token_role = "write"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -49,8 +51,13 @@ class Handler(BaseHTTPRequestHandler):
         if path.startswith("/large/"):
             hub.large_files[path.removeprefix("/large/")] = body
             return 200, {}, {}
-        if self.command == "POST" and self.headers.get("Authorization") != f"Bearer {TOKEN}":
+        if hub.is_down:
+            return 503, {"error": "Down for maintenance"}, {}
+        needs_token = self.command == "POST" or path == "/api/whoami-v2"
+        if needs_token and self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return 401, {"error": "Invalid credentials"}, {}
+        if path == "/api/whoami-v2":
+            return 200, {"name": "me", "auth": {"accessToken": {"role": hub.token_role}}}, {}
         if path == "/api/validate-yaml":
             return 200, {}, {}
         if path == "/api/repos/create":

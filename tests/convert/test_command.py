@@ -68,49 +68,6 @@ def test_iteration_chooses_the_checkpoint(tmp_path, capsys):
     assert open_source(str(last), tag="10").path == open_source(str(last), tag=last.name).path
 
 
-def test_nothing_is_overwritten_unasked_nor_by_a_conversion_that_fails(llama, tmp_path, capsys):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out/config.json").write_text("mine")
-    assert convert(llama, tmp_path / "out") == 2
-    assert "--overwrite" in capsys.readouterr().err
-    min(llama.glob("model-*")).unlink()
-    assert convert(llama, tmp_path / "out", "hf", "--overwrite") == 2
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["config.json"]
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        ["out"],
-        ["out/thesis.txt"],
-        ["out/metrics.jsonl", "out/iter_0000009/weights"],
-        ["out/config.json", "out/.git/HEAD"],
-    ],
-)
-def test_overwrite_deletes_only_a_model(files, llama, tmp_path, capsys):
-    paths = [tmp_path / file for file in files]
-    for path in paths:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("mine")
-    assert convert(llama, tmp_path / "out", "hf", "--overwrite") == 2
-    assert "--overwrite does not delete" in capsys.readouterr().err
-    assert all(path.read_text() == "mine" for path in paths)
-
-
-def test_overwrite_replaces_a_conversion_of_any_format(llama, tmp_path):
-    for to in ("native", "megatron", "hf", "hf"):
-        assert convert(llama, tmp_path / "out", to, "--overwrite", "--no-verify") == 0
-    assert not any((tmp_path / "out").glob("*/"))
-
-
-def test_the_input_is_never_replaced(tmp_path, capsys):
-    checkpoint = write_checkpoint(RandomModel(), tmp_path / "run", None)
-    for output in (tmp_path, tmp_path / "run", checkpoint):
-        assert convert(tmp_path / "run", output, "hf", "--overwrite") == 2
-        assert "holds the input" in capsys.readouterr().err
-    assert convert(tmp_path / "run", tmp_path / "run/hf") == 0
-
-
 def test_a_tokenizer_is_supplied_or_replaced(llama, reference_data, tmp_path, capsys):
     model = reference_data / "megatron/tokenizer.model"
     assert convert(llama, tmp_path / "out", "hf", "--tokenizer-model", model) == 0

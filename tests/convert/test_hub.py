@@ -1,16 +1,24 @@
 """Downloading and publishing, with the real client and a stand-in server."""
 
+import json
+import shlex
+
 import pytest
+import sentencepiece
 import yaml
 from huggingface_hub import constants
 
+from megatron_lite import main
+from megatron_lite.config.export import ExportConfig
+from megatron_lite.convert.local_paths import without_local_paths
+from megatron_lite.convert.publish import check_publishable, publish
 from megatron_lite.convert.sources import open_source
 from megatron_lite.runtime.errors import UserError
-from tests.convert.models import convert, gap, load_hf, refusal
+from tests.convert.models import convert, edit_json, gap, load_hf, refusal
 
 
 def files_in(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
 
 
 def test_only_what_is_read_is_fetched_and_the_cache_then_serves_offline(hub, llama, monkeypatch):
@@ -46,20 +54,33 @@ def test_the_folder_is_published_and_private_by_default(public, hub, llama, tmp_
 
 def test_a_new_upload_leaves_no_old_weights_and_names_its_base(hub, llama, tmp_path):
     hub.repos["them/tiny"] = {"private": False, "files": files_in(llama)}
-    old = ["LICENSE", "adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"]
-    earlier = files_in(llama) | dict.fromkeys(old, b"mine")
+    old = ["adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"]
+    others = ["LICENSE", "models/run1/model.safetensors", "model_v1.safetensors", "old/config.json"]
+    earlier = files_in(llama) | dict.fromkeys(old + others, b"mine")
     hub.repos["me/tuned"] = {"private": True, "files": earlier}
     assert convert("them/tiny", tmp_path / "out", "hf", "--push-to-hub", "me/tuned") == 0
     files = hub.repos["me/tuned"]["files"]
-    assert files == files_in(tmp_path / "out") | {"LICENSE": b"mine"}
+    assert files == files_in(tmp_path / "out") | dict.fromkeys(others, b"mine")
     assert yaml.safe_load(files["README.md"].split(b"---")[1])["base_model"] == "them/tiny"
 
 
-def test_nothing_goes_to_a_public_repository_unasked(hub, llama, tmp_path, capsys):
+@pytest.mark.parametrize("name", ["me/open", "open"])
+def test_a_public_repository_is_refused_before_the_work(name, hub, llama, tmp_path, capsys):
     hub.repos["me/open"] = {"private": False, "files": {}}
-    assert convert(llama, tmp_path / "out", "hf", "--push-to-hub", "me/open") == 2
-    message = capsys.readouterr().err
-    assert "--public was not given" in message and "hf upload" not in message
+    message = refusal(capsys, llama, tmp_path / "out", "hf", "--push-to-hub", name)
+    assert "me/open is public, and --public was not given" in message
+    assert not hub.repos["me/open"]["files"]
+
+
+def test_an_outage_stops_no_job_and_the_upload_checks_again(hub, llama, tmp_path, caplog):
+    hub.is_down, hub.repos["me/open"] = True, {"private": False, "files": {}}
+    export = ExportConfig(push_to_hub="me/open")
+    check_publishable(export)
+    assert "asked again before the upload" in caplog.text
+    hub.is_down = False
+    assert convert(llama, tmp_path / "out") == 0
+    with pytest.raises(UserError, match="me/open is public"):
+        publish(tmp_path / "out", export)
     assert not hub.repos["me/open"]["files"]
 
 
@@ -70,12 +91,60 @@ def test_a_repository_that_stays_private_is_not_called_public(hub, llama, tmp_pa
     assert "stays so" in message and "(private)" in message
 
 
-def test_a_failed_upload_loses_nothing(hub, llama, tmp_path, capsys):
-    hub.refuses_commits = True
-    assert convert(llama, tmp_path / "out", "hf", "--push-to-hub", "me/tuned") == 2
-    message = capsys.readouterr().err
-    assert "quota" in message and f"hf upload me/tuned {tmp_path / 'out'} . --private" in message
-    assert gap(load_hf(tmp_path / "out"), load_hf(llama)) == 0
+def test_the_retry_of_a_failed_upload_sends_only_the_export_and_only_in_private(
+    hub, llama, tmp_path, capsys
+):
+    hub.refuses_commits, output = True, tmp_path / "my model"
+    assert convert(llama, output, "hf", "--push-to-hub", "me/tuned") == 2
+    reason, command = capsys.readouterr().err.split("To try again, run: ")
+    program, *retry = shlex.split(command)
+    assert "quota" in reason and program == "megatron-lite"
+    assert gap(load_hf(output), load_hf(llama)) == 0
+
+    exported, repository = files_in(output), hub.repos["me/tuned"]
+    (output / "notes.txt").write_text("not for others")
+    hub.refuses_commits = repository["private"] = False
+    assert main(retry) == 2 and not repository["files"]
+    repository["private"] = True
+    assert main(retry) == 0 and repository["files"] == exported
+
+    (output / "model.safetensors").unlink()
+    assert main(retry) == 2 and "lacks model.safetensors" in capsys.readouterr().err
+    assert main(["publish", "--input", str(llama), "--push-to-hub", "me/tuned"]) == 2
+    assert repository["files"] == exported
+
+
+def test_no_local_path_is_uploaded(hub, llama, tmp_path):
+    corpus = tmp_path / "secret-project.txt"
+    corpus.write_text("the quick brown fox jumps over the lazy dog\n" * 20)
+    sentencepiece.SentencePieceTrainer.train(
+        input=corpus, model_prefix=tmp_path / "secret", vocab_size=40, model_type="bpe"
+    )
+    edit_json(
+        llama / "config.json", teacher={"_name_or_path": "secret/base", "data_dir": "/secret"}
+    )
+    flags = ["--tokenizer-model", tmp_path / "secret.model", "--push-to-hub", "me/tuned"]
+    assert convert(llama, tmp_path / "out", "hf", *flags) == 0
+    files = hub.repos["me/tuned"]["files"]
+    assert not [name for name, content in files.items() if b"secret" in content]
+    trained = sentencepiece.SentencePieceProcessor(str(tmp_path / "secret.model"))
+    uploaded = sentencepiece.SentencePieceProcessor(model_proto=files["tokenizer.model"])
+    assert uploaded.encode(corpus.read_text()) == trained.encode(corpus.read_text())
+
+
+@pytest.mark.parametrize(
+    ("base", "uploaded"),
+    [
+        ("them/tiny", ["them/tiny", None]),
+        ("/home/me/base", [None, None]),
+        (f"/home/me/hub/models--them--tiny/snapshots/{'a' * 40}", ["them/tiny", "a" * 40]),
+    ],
+)
+def test_an_uploaded_adapter_names_its_base_only_by_a_hub_id(base, uploaded, tmp_path):
+    path = tmp_path / "adapter_config.json"
+    path.write_text(json.dumps({"base_model_name_or_path": base, "revision": None}))
+    content = without_local_paths(path)
+    assert list(json.loads(path.read_text() if content is path else content).values()) == uploaded
 
 
 def test_a_bad_name_or_no_token_is_caught_first(hub, llama, tmp_path, capsys, monkeypatch):
@@ -85,6 +154,10 @@ def test_a_bad_name_or_no_token_is_caught_first(hub, llama, tmp_path, capsys, mo
     for name in ("", "a/b/c", "me/my model"):
         assert "needs a repository name" in message("--push-to-hub", name)
     assert "--public needs --push-to-hub" in message("--public")
+    hub.token_role = "read"
+    assert "may only read" in message("--push-to-hub", "me/tuned")
+    monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    assert "does not accept the token" in message("--push-to-hub", "me/tuned")
     monkeypatch.delenv("HF_TOKEN")
     assert "HF_TOKEN" in message("--push-to-hub", "me/tuned")
     assert not hub.repos
