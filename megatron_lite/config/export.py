@@ -16,7 +16,7 @@ class ExportConfig:
     )
     merge_lora: bool | None = option(
         None,
-        "Export a LoRA run as a plain model, not as an adapter. A resumed run keeps its choice.",
+        "Export a LoRA run as a plain model, not an adapter. A resumed run keeps this.",
     )
     push_to_hub: str | None = option(None, "Upload the Hugging Face folder to this repository.")
     public: bool = option(False, "Let the --push-to-hub repository be public.")

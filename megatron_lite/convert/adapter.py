@@ -43,8 +43,8 @@ def recipe_of(checkpoint: Checkpoint) -> Recipe:
     recipe = Recipe.from_json(checkpoint.hub_details()[RECIPE_KEY])
     if recipe.stamp and not recipe.configs and stamp_of(Path(recipe.location)) != recipe.stamp:
         raise UserError(
-            f"{checkpoint.description} was trained over the model in {recipe.location}, which is gone or "
-            "has changed. Put that model back there."
+            f"{checkpoint.description} was trained over the model in {recipe.location}, which "
+            "is gone or has changed. Put that model back there."
         )
     if recipe.lora:
         require("peft", extra="finetune", needed_for=f"The adapters in {checkpoint.description}")
@@ -138,8 +138,8 @@ def check_names(checkpoint: Checkpoint, trained: dict[str, Any]) -> None:
     saved = checkpoint.manifest.shapes
     if odd := [name for name in shapes | saved if shapes.get(name) != saved.get(name)]:
         raise UserError(
-            f"{checkpoint.description} and the model that transformers builds disagree on {odd[0]}. "
-            "Use the versions of transformers and peft that the run was trained with."
+            f"{checkpoint.description} and the model that transformers builds disagree on "
+            f"{odd[0]}. Use the versions of transformers and peft that the run was trained with."
         )
 
 

@@ -29,10 +29,11 @@ from megatron_lite.convert.output_record import Origin
 from megatron_lite.convert.peft_folder import PeftFolder
 from megatron_lite.convert.safetensors_files import SHARD_BYTES, write_shards
 from megatron_lite.convert.stored import dtype_name
-from megatron_lite.convert.verify import compare_tokenizers, verify
+from megatron_lite.convert.verify import verify
 from megatron_lite.runtime.atomic import write_json, write_text
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer.hf_export import export_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ def export_hf(
     if isinstance(source, Checkpoint) and not source.native:
         source.verify(source.files(with_optimizer=False))
         tokenizer = checked_tokenizer(source, tokenizer)
+        tokenizer = tokenizer and tokenizer.trusting(trust_remote_code)
         with writing_folder(output, "hf", overwrite, origin) as folder:
             report = _write_transformers(
                 source, folder, tokenizer, dtype, merge_lora, trust_remote_code
@@ -67,6 +69,7 @@ def export_hf(
     check_convertible(source)
     details = _hub_details(source, tokenizer)
     tokenizer = checked_tokenizer(source, tokenizer)
+    tokenizer = tokenizer and tokenizer.trusting(trust_remote_code)
     stated = write_config(source.model_config, details.get("family"), details.get("activation"))
     family = stated["model_type"]
     if details.get("family", family) != family:
@@ -84,10 +87,9 @@ def export_hf(
         write_text(folder / "README.md", model_card(source))
         report = verify(source, meant, HfSource(str(folder)), compare_logits)
         if tokenizer is not None:
-            tokenizer.save_hf(folder)
+            report.append(export_tokenizer(tokenizer, folder))
             if trained:
                 _raise_length_limit(folder, stated.get("max_position_embeddings", 0))
-            report.append(compare_tokenizers(tokenizer, folder))
     return [f"Wrote {output}: {stated['architectures'][0]} in {stored}.", *report]
 
 
@@ -112,7 +114,7 @@ def export_merged(
     network = merge_adapters(adapter.load(tokenizer, getattr(torch, dtype or "float32")))
     with writing_folder(output, "hf", overwrite) as folder:
         report = write_model(network, folder, tokenizer, adapter.trust_remote_code, merged=True)
-        tokenizer.save_hf(folder)
+        report.append(export_tokenizer(tokenizer, folder))
         write_text(folder / "README.md", merged_model_card(base if is_hub_id(base) else None))
     return [f"Wrote {output}.", *report]
 
@@ -199,7 +201,7 @@ def _write_transformers(
         network = load_transformers_model(source, trust, stored)
         report = write_model(network, folder, tokenizer, trust, merged=merge)
     if tokenizer is not None:
-        tokenizer.save_hf(folder)
+        report.append(export_tokenizer(tokenizer, folder))
     write_text(folder / "README.md", model_card(source, is_adapter=is_adapter))
     return report
 

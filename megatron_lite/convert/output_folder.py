@@ -83,9 +83,10 @@ def _carry_over(old: Path, record: Record, new: Path) -> None:
     for name in names:
         if record.is_as_written(old, name) or _same_content(old / name, new / name):
             (old / name).unlink()
-    for name in sorted({folder for name in names for folder in Path(name).parents[:-1]})[::-1]:
-        if not any((old / name).iterdir()):
-            (old / name).rmdir()
+    folders = {old / folder for name in names for folder in Path(name).parents[:-1]}
+    for folder in sorted(folders, reverse=True):
+        if not any(folder.iterdir()):
+            folder.rmdir()
     for path in sorted(old.iterdir(), reverse=True):  # NAME.previous first, so it keeps its name
         place = new / path.name
         if path.name in record.files or os.path.lexists(place):

@@ -27,7 +27,7 @@ WEIGHT_FILES = re.compile(
 SETTINGS_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
-    *("added_tokens.json", "special_tokens_map.json"),
+    *("added_tokens.json", "special_tokens_map.json", "tokenization_exported.py"),
 )
 _UNEDITED_CARD = re.compile(rf"---\n.*?---\s+# Model card\s+{CARD_MARK}\s*(\|[^\n]*\|\s*)*", re.S)
 _PIECES, _PIECE_BYTES = 16, 1 << 20

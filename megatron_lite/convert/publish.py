@@ -8,6 +8,7 @@ from megatron_lite.config.export import ExportConfig
 from megatron_lite.convert.local_paths import without_local_paths
 from megatron_lite.convert.output_record import SETTINGS_FILES, WEIGHT_FILES, files_in, read_record
 from megatron_lite.runtime.errors import UserError, listed
+from megatron_lite.runtime.launch import detect_launch
 
 logger = logging.getLogger(__name__)
 
@@ -17,8 +18,8 @@ _NEEDS_TOKEN = (
 )
 
 
-def check_publishable(export: ExportConfig, *, first_rank: bool = True) -> None:
-    """Everything that can be known before the work. Of a job's ranks, one asks the hub."""
+def check_publishable(export: ExportConfig) -> None:
+    """Everything that can be known before the work. Of a job's ranks, the first asks the hub."""
     if export.push_to_hub is None:
         if export.public:
             raise UserError("--public needs --push-to-hub REPO.")
@@ -35,12 +36,13 @@ def check_publishable(export: ExportConfig, *, first_rank: bool = True) -> None:
             "--push-to-hub needs a repository name such as you/my-model, "
             f"not {export.push_to_hub!r}."
         ) from None
+    if detect_launch().rank > 0:
+        return
     if huggingface_hub.is_offline_mode():
         raise UserError("--push-to-hub cannot upload while HF_HUB_OFFLINE is set. Unset it.")
     if not huggingface_hub.get_token():
         raise UserError(_NEEDS_TOKEN)
-    if first_rank:
-        _ask_the_hub(export.push_to_hub, export.public)
+    _ask_the_hub(export.push_to_hub, export.public)
 
 
 def _ask_the_hub(name: str, public: bool) -> None:

@@ -32,6 +32,8 @@ def load_model(config: LoadConfig) -> LanguageModel:
     if config.model is None:
         raise UserError("--model is required: a run folder, or a Hugging Face id or folder.")
     device, dtype = _device(config.device), DTYPES[config.dtype]
+    # Shapes vary, and cuDNN's attention has returned NaN with masks.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     trust = config.tokenizer.trust_remote_code
     tokenizer = given_tokenizer(config.tokenizer)
     try:
@@ -46,6 +48,7 @@ def load_model(config: LoadConfig) -> LanguageModel:
         tokenizer = tokenizer or source.tokenizer()
         if tokenizer is None:
             raise UserError(f"{source.description} holds no tokenizer. Pass --tokenizer-model.")
+        tokenizer = tokenizer.trusting(trust)
         if isinstance(source, Checkpoint):
             source.verify(source.files(with_optimizer=False))
             if not source.native:

@@ -84,4 +84,5 @@ class ChatPrompts:
         if chat.messages and chat.messages[-1]["role"] == "assistant":
             row = {"messages": chat.messages[:-1], "tools": chat.tools}
         ends = frozenset(self._maker.end_of_turn_ids)
-        return Prompt(self._maker.prompt(row), end_tokens=ends, decode_reply=self._decode)
+        stops = tuple(self._maker.end_of_turn_texts)
+        return Prompt(self._maker.prompt(row), stops, end_tokens=ends, decode_reply=self._decode)

@@ -131,7 +131,7 @@ def test_an_export_draws_no_progress_bar_and_spares_the_base(tmp_path, capfd):
     assert merge(run, tmp_path / "merged") == 0
     assert "%|" not in capfd.readouterr().err
     assert merge(run, folder, "--overwrite") == 2
-    assert "holds the input" in capfd.readouterr().err
+    assert "never replaced" in capfd.readouterr().err
 
 
 def test_a_tokenizer_that_the_model_has_no_rows_for_is_refused(tmp_path, capsys):

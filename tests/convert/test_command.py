@@ -163,14 +163,6 @@ def test_a_tensor_or_setting_that_changes_on_the_way_is_caught(tmp_path, monkeyp
         export_hf(source, tmp_path / "out", compare_logits=False)
 
 
-def test_a_family_that_forces_its_own_tokenizer_is_reported(tmp_path, caplog):
-    source = RandomModel(**LLAMA, sliding_window=4, full_attention_layers=(0,))
-    assert "OTHER ids" in export_hf(source, tmp_path / "out")[-1]
-    assert "PreTrainedTokenizerFast" in caplog.text
-    loaded = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "out")
-    assert loaded.encode(ByteTokenizer.probe) == ByteTokenizer().encode(ByteTokenizer.probe)
-
-
 def test_names_stay_text_in_the_model_card(tmp_path):
     source = RandomModel()
     source.hub_details = lambda: {"datasets": ["a\n---\n<img src=x>|b"], "licenses": ["mit"]}

@@ -120,9 +120,7 @@ def test_no_local_path_is_uploaded(hub, llama, tmp_path):
     sentencepiece.SentencePieceTrainer.train(
         input=corpus, model_prefix=tmp_path / "secret", vocab_size=40, model_type="bpe"
     )
-    edit_json(
-        llama / "config.json", teacher={"_name_or_path": "secret/base", "data_dir": "/secret"}
-    )
+    edit_json(llama / "config.json", teacher={"_name_or_path": "secret/a", "data_dir": "/secret"})
     flags = ["--tokenizer-model", tmp_path / "secret.model", "--push-to-hub", "me/tuned"]
     assert convert(llama, tmp_path / "out", "hf", *flags) == 0
     files = hub.repos["me/tuned"]["files"]
