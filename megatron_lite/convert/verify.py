@@ -2,9 +2,7 @@
 
 import copy
 import hashlib
-import logging
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,9 +15,6 @@ from megatron_lite.convert.stored import raw_bytes, some
 from megatron_lite.model.streaming import streamed_logits
 from megatron_lite.model.tensors import tensor_specs
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.tokenizer import Tokenizer
-
-logger = logging.getLogger(__name__)
 
 # As a share of the largest logit. fp32 rounding stays far below, and a misplaced tensor far above.
 LOGIT_TOLERANCE = 2e-4
@@ -111,22 +106,6 @@ def _transformers_logits(source: HfSource, tokens: Tensor, rows: int, dtype: str
         module.register_forward_pre_hook(fill)
         module.register_forward_hook(empty)
     return model(tokens, use_cache=False).logits
-
-
-def compare_tokenizers(tokenizer: Tokenizer, folder: Path) -> str:
-    import transformers
-
-    loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    if loaded.encode(tokenizer.probe, add_special_tokens=False) == tokenizer.encode(
-        tokenizer.probe
-    ):
-        return "Tokenizer: AutoTokenizer gives the same ids as ours on a sample text."
-    logger.warning(
-        "AutoTokenizer opens the exported tokenizer as %s, which gives other ids than training "
-        "saw. Load it with PreTrainedTokenizerFast.from_pretrained.",
-        type(loaded).__name__,
-    )
-    return "Tokenizer: AutoTokenizer gives OTHER ids than ours on a sample text."
 
 
 def verify(source: ModelSource, meant: Fitted, written: ModelSource, logits: bool) -> list[str]:

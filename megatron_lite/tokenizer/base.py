@@ -14,6 +14,7 @@ import numpy as np
 from megatron_lite.runtime.atomic import write_json, write_text
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.long_texts import STRETCH, encode_long
+from megatron_lite.tokenizer.word_cache import WordCache
 
 MANIFEST = "megatron_lite_tokenizer.json"
 MANIFEST_VERSION = 2
@@ -127,7 +128,18 @@ class Tokenizer(ABC):
         ]
 
     def _arrays(self, texts: list[str]) -> list[np.ndarray]:
-        return [np.array(row, np.uint32) for row in self.encode_batch(texts)]
+        rows = self._words.encode(texts) if self._words else [None] * len(texts)
+        left = [text for text, row in zip(texts, rows, strict=True) if row is None]
+        whole = iter(self.encode_batch(left))
+        return [np.array(next(whole), np.uint32) if row is None else row for row in rows]
+
+    @cached_property
+    def _words(self) -> WordCache | None:
+        return self._new_word_cache()
+
+    def _new_word_cache(self) -> WordCache | None:
+        """None unless a text's ids are sure to be those of its words."""
+        return None
 
     def save(self, folder: Path) -> None:
         saved = self._save_files(folder)

@@ -7,6 +7,8 @@ from typing import Any
 
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.base import JSON_FILE, SETTINGS_FILE, Tokenizer
+from megatron_lite.tokenizer.byte_level_words import word_cache
+from megatron_lite.tokenizer.word_cache import WordCache
 
 _NO_END = "The tokenizer {} has no eos_token to end documents with. Name one in its {}."
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -59,6 +61,9 @@ class JsonTokenizer(HuggingFaceTokenizer):
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         return [row.ids for row in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _new_word_cache(self) -> WordCache | None:
+        return word_cache(self.definition, self._encoder)
 
     def _can_cut_texts(self) -> bool:
         import tokenizers

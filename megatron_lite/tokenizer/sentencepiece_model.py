@@ -4,17 +4,13 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
-
-import numpy as np
+from typing import Any, Self
 
 from megatron_lite.runtime.atomic import atomic_file
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.base import Tokenizer, write_settings
 from megatron_lite.tokenizer.huggingface import JsonTokenizer
-
-if TYPE_CHECKING:
-    from megatron_lite.tokenizer.sentencepiece_words import WordEncoder
+from megatron_lite.tokenizer.word_cache import WordCache
 
 MODEL_FILE = "tokenizer.model"
 
@@ -120,15 +116,10 @@ class SentencePieceModel(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return self._processor.encode(text)
 
-    @cached_property
-    def _words(self) -> "WordEncoder | None":
-        from megatron_lite.tokenizer.sentencepiece_words import WordEncoder, splits_into_words
+    def _new_word_cache(self) -> WordCache | None:
+        from megatron_lite.tokenizer.sentencepiece_words import word_cache
 
-        proto = self._proto()
-        return WordEncoder(self._processor, proto) if splits_into_words(proto) else None
-
-    def _arrays(self, texts: list[str]) -> list[np.ndarray]:
-        return self._words.encode(texts) if self._words else super()._arrays(texts)
+        return word_cache(self._proto(), self._processor)
 
     def _can_cut_texts(self) -> bool:
         # A unigram model sums its scores along the text, and how the sums round decides ties.

@@ -14,7 +14,7 @@ from megatron_lite.tokenizer import (
     base,
     load_tokenizer,
     long_texts,
-    sentencepiece_words,
+    word_cache,
 )
 from megatron_lite.tokenizer.huggingface import JsonTokenizer
 from tests.support import ROOT
@@ -45,6 +45,7 @@ MODELS = {
 ALIKE = ["a" * size + end for size in range(5, 19) for end in ("", "\0", "b", "\u00e9")]
 CORPUS = ["", " ", *PARAGRAPHS[:200], *odd_texts(600, [*CONTROLS, "\u2581", "\x01", *ALIKE])]
 CORPUS += [*ALIKE, " ".join(ALIKE), "\0" * 16, ""]
+CHARACTERS = [chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000]
 
 
 def ids(tokenizer, texts):
@@ -54,7 +55,7 @@ def ids(tokenizer, texts):
 @pytest.mark.parametrize("row_bits", [3, 19])  # In the small cache, words keep colliding.
 @pytest.mark.parametrize("kind", MODELS)
 def test_remembered_words_give_sentencepieces_ids(kind, row_bits, tmp_path, monkeypatch):
-    monkeypatch.setattr(sentencepiece_words, "ROW_BITS", row_bits)
+    monkeypatch.setattr(word_cache, "ROW_BITS", row_bits)
     model = MODELS[kind]()
     tokenizer = load_model(tmp_path, model)
     expected = sentencepiece.SentencePieceProcessor(model_proto=model).encode(CORPUS)
@@ -74,8 +75,7 @@ def test_a_known_word_does_not_go_to_the_library_again(tmp_path, monkeypatch):
 
 def test_llama2_on_every_character_and_extended_on_the_plays(reference_data, tmp_path):
     llama = (reference_data / "llama2-tokenizer.model").read_bytes()
-    characters = [chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000]
-    every = ["".join(f" {c}" for c in characters[at : at + 256]) for at in range(2, 0x10F800, 256)]
+    every = ["".join(f" {c}" for c in CHARACTERS[at : at + 256]) for at in range(2, 0x10F800, 256)]
     plays = (reference_data / "tinyshakespeare.txt").read_text().split("\n\n")
     grown = extended(llama, foreign_model(plays, vocab_size=4000))
     for model, texts in [(llama, every), (grown, plays)]:
@@ -84,6 +84,53 @@ def test_llama2_on_every_character_and_extended_on_the_plays(reference_data, tmp
         for start in range(0, len(texts), 500):
             some = texts[start : start + 500]
             assert ids(tokenizer, some) == reference.encode(some, num_threads=1)
+
+
+def byte_level(kind):
+    """Its merges are learned without splitting, so that a wrong cut shows in the ids."""
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+    from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+
+    pre, built = tokenizers.pre_tokenizers, tokenizers.Tokenizer(tokenizers.models.BPE())
+    built.pre_tokenizer = bytes_alone = pre.ByteLevel(False, use_regex=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=900, initial_alphabet=pre.ByteLevel.alphabet(), special_tokens=["</s>"]
+    )
+    blanks = [f"{blank}  " for blank in map(chr, range(0x3001)) if blank.isspace()]
+    built.train_from_iterator([*PARAGRAPHS[:100], *odd_texts(), *blanks * 50], trainer)
+    patterns = {"qwen": PRETOKENIZE_REGEX, "llama3": TikTokenConverter().pattern, "lines": "\n"}
+    if kind in patterns:
+        steps = [pre.Split(tokenizers.Regex(patterns[kind]), "isolated"), bytes_alone]
+    else:
+        steps = [pre.Digits(True)] * (kind == "smollm2") + [pre.ByteLevel(kind == "prefix")]
+    built.pre_tokenizer = pre.Sequence(steps)
+    if kind == "qwen":
+        built.normalizer = tokenizers.normalizers.NFC()
+    added = {"spaced token": "the the", "strips": tokenizers.AddedToken("The", rstrip=True)}
+    built.add_tokens([added.get(kind, "==")])
+    return JsonTokenizer(built.to_str(), {"eos_token": "</s>"}, kind)
+
+
+REMEMBERED = ["gpt2", "smollm2", "qwen", "llama3"]
+
+
+@pytest.mark.parametrize("kind", [*REMEMBERED, "lines", "prefix", "spaced token", "strips"])
+def test_remembered_words_give_the_ids_of_a_tokenizer_json(kind):
+    tokenizer = byte_level(kind)
+    blanks = [blank for blank in map(chr, range(0x3001)) if blank.isspace()]
+    texts = [*CORPUS, "the the", *odd_texts(600, blanks)]
+    assert ids(tokenizer, texts) == ids(tokenizer, texts) == tokenizer.encode_batch(texts)
+    assert (tokenizer._words is not None) == (kind in REMEMBERED)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gpt2", "qwen"])
+def test_a_tokenizer_json_with_every_character_on_both_sides_of_a_space(kind):
+    tokenizer = byte_level(kind)
+    for start in range(0, len(CHARACTERS), 4096):
+        some = CHARACTERS[start : start + 4096]
+        texts = ["".join(f"{c} {c}  {c}" for c in some[at : at + 32]) for at in range(0, 4096, 32)]
+        assert ids(tokenizer, texts) == tokenizer.encode_batch(texts)
 
 
 def with_digits_in_threes(folder):
