@@ -1,6 +1,7 @@
 """megatron-lite preprocess: raw text to indexed files."""
 
 import logging
+import shutil
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,9 +11,11 @@ from megatron_lite.config.options import flag, options_of
 from megatron_lite.config.preprocess import MegatronPreprocessFlags, PreprocessConfig
 from megatron_lite.data.indexed import IndexedFile, Sidecar, beside
 from megatron_lite.preprocess import outputs
-from megatron_lite.preprocess.job import Job, describe_skips, usable_cores
+from megatron_lite.preprocess.job import Job, describe_skips, usable_cores, with_separator
+from megatron_lite.preprocess.progress import describe_size
 from megatron_lite.preprocess.ranks import Ranks
-from megatron_lite.preprocess.sources import find_shards, find_sources
+from megatron_lite.preprocess.snapshot import Snapshot
+from megatron_lite.preprocess.sources import find_shards
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.runtime.launch import detect_launch
 from megatron_lite.tokenizer import load_tokenizer
@@ -33,11 +36,12 @@ def run(argv: Sequence[str]) -> None:
         ranks.first(lambda: stack.enter_context(outputs.writing(job.prefixes)))
         is_done = not config.overwrite and ranks.first(lambda: _is_done(job))
         counts = None if is_done else job.run()
+        ranks.first(lambda: shutil.rmtree(job.parts_folder, ignore_errors=True))
     if ranks.rank > 0:
         return
     for prefix in job.prefixes:
         with IndexedFile(prefix) as file:
-            print(f"{prefix}: {file.document_count:,} documents, {file.token_count:,} tokens")
+            print(f"{prefix}: {describe_size(file.document_count, file.token_count)}")
     if counts is None:
         print("already made from this input with these settings; --overwrite makes it again")
     else:
@@ -54,24 +58,33 @@ def _plan(config: PreprocessConfig, ranks: Ranks, threads: int) -> Job:
     with problems.collect():
         prefix = outputs.output_prefix(config.output_prefix)
     with problems.collect():
-        sources = find_sources(config.input)
+        snapshot = Snapshot(config.input)
     with problems.collect():
         tokenizer = load_tokenizer(config.tokenizer, config.vocab_size)
+        reading = with_separator(config.reading, tokenizer)
         if config.add_bos and tokenizer.bos_id is None:
             problems.add(f"--add-bos: {tokenizer.name} has no BOS token. Drop the flag.")
         if config.vocab_size and config.tokenizer.tokenizer_type != "NullTokenizer":
             logger.info(f"--vocab-size has no effect: the tokenizer has {tokenizer.vocab_size:,}.")
     problems.raise_if_any()
     prefixes = [beside(prefix, f"_{key}_document") for key in keys]
+    parts_folder = prefixes[0].with_name(f".{prefixes[0].name}.parts")
+    if ranks.rank == 0:
+        tokenizer_files = [
+            name for name in vars(config.tokenizer).values() if isinstance(name, str)
+        ]
+        for each in prefixes:
+            outputs.check_prefix(each, [*snapshot.files, *tokenizer_files], parts_folder)
     add_bos = tokenizer.adds_bos if config.add_bos is None else config.add_bos
     append_eod = config.append_eod or tokenizer.adds_eod
     return Job(
-        shards=find_shards(sources, "train"),
+        snapshot=snapshot,
+        shards=find_shards(snapshot.sources, "train"),
         tokenizer=tokenizer,
-        reading=config.reading,
+        reading=reading,
         frame=Sidecar.of(tokenizer, add_bos=add_bos, append_eod=append_eod),
         prefixes=prefixes,
-        parts_folder=prefixes[0].with_name(f".{prefixes[0].name}.parts"),
+        parts_folder=parts_folder,
         threads=threads,
         log_interval=config.log_interval,
         ranks=ranks,
@@ -102,5 +115,8 @@ def _is_done(job: Job) -> bool:
         except UserError:
             sidecar = None
         if sidecar is None or sidecar.recipe != job.recipe():
-            outputs.refuse_replacing(prefix, "already exists, from other input or settings")
+            raise UserError(
+                f"{prefix}.idx already exists, from other input or settings or from an earlier "
+                "release. Choose another --output-prefix, or pass --overwrite."
+            )
     return len(existing) == len(job.prefixes)

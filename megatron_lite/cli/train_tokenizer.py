@@ -10,7 +10,7 @@ from megatron_lite.config.options import REQUIRED, option
 from megatron_lite.config.preprocess import ReadingConfig
 from megatron_lite.preprocess.job import describe_skips, usable_cores
 from megatron_lite.preprocess.records import RecordReader
-from megatron_lite.preprocess.sources import find_sources
+from megatron_lite.preprocess.sources import find_sources, local_files
 from megatron_lite.preprocess.texts import documents
 from megatron_lite.runtime.atomic import atomic_file
 from megatron_lite.runtime.errors import UserError, counted
@@ -50,12 +50,12 @@ def run(argv: Sequence[str]) -> None:
     check_output(
         output,
         flag="--output",
-        inputs=[found for found in find_sources(config.input) if isinstance(found, Path)],
+        inputs=local_files(find_sources(config.input, quiet=True)),
         kind="a SentencePiece model",
         is_ours=lambda path: path.stat().st_size < _LARGEST_MODEL and is_model(path.read_bytes()),
         overwrite=config.overwrite,
     )
-    reader = RecordReader(config.reading.on_bad_line, config.reading.max_record_mb)
+    reader = RecordReader.of(config.reading)
     texts = documents(reader.read(config.input), config.reading.json_keys, reader)
     lines = sample_lines((text for _, text in texts), config.sample_lines, config.seed)
     if not lines:

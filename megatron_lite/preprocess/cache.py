@@ -1,29 +1,34 @@
 """Raw --train-data, tokenized once and found again by its content and settings."""
 
 import dataclasses
+import errno
 import hashlib
 import json
 import logging
 import os
 import shutil
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.options import build as build_config
-from megatron_lite.config.preprocess import MAX_RECORD_MB, ReadingConfig
+from megatron_lite.config.preprocess import ReadingConfig
 from megatron_lite.data.indexed import Sidecar
-from megatron_lite.preprocess.job import RULES_VERSION, Job, describe_skips, usable_cores
-from megatron_lite.preprocess.parts import stamp
-from megatron_lite.preprocess.sources import (
-    Dataset,
-    find_shards,
-    find_sources,
-    format_suffix,
-    visible_files,
+from megatron_lite.preprocess.file_names import format_suffix
+from megatron_lite.preprocess.hf_datasets import commit_of
+from megatron_lite.preprocess.job import (
+    RULES_VERSION,
+    Job,
+    describe_skips,
+    usable_cores,
+    with_separator,
 )
+from megatron_lite.preprocess.progress import describe_size
+from megatron_lite.preprocess.snapshot import Snapshot, strict_stamp
+from megatron_lite.preprocess.sources import Dataset, find_shards, hub_dataset, local_files
 from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, sync, write_json
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, counted, listed
 from megatron_lite.runtime.locks import held
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import digest
@@ -31,6 +36,7 @@ from megatron_lite.tokenizer.base import digest
 logger = logging.getLogger(__name__)
 
 REMEMBER_HASHES_FROM_BYTES = 64 << 20
+_CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
 
 def cache_folder(cache_dir: Path | None) -> Path:
@@ -38,57 +44,118 @@ def cache_folder(cache_dir: Path | None) -> Path:
     return Path(cache_dir).expanduser() if cache_dir else home / "megatron_lite" / "data"
 
 
-def cache_entry(cache_dir: Path | None, key_parts: Any, build: Callable[[Path], None]) -> Path:
+def keep_private(cache_dir: Path | None) -> None:
+    """Tokens decode to the corpus, so the default folder is closed to other users."""
+    folder = cache_folder(cache_dir)
+    if not cache_dir and folder.is_dir() and os.access(folder, os.W_OK):
+        status = folder.stat()
+        if status.st_mode & 0o077 and status.st_uid == os.geteuid():
+            folder.chmod(0o700)
+
+
+def cache_entry(
+    cache_dir: Path | None,
+    key_parts: Any,
+    build: Callable[[Path], None],
+    resumes_from: Path | None = None,
+) -> Path:
     """The folder that `build` filled for these JSON-like parts, now or earlier.
 
     Of the processes that see one disk, one builds and the others wait, however long it takes.
+    `resumes_from` is where `build` keeps its work across launches; it goes once the entry is there.
     """
     entry = cache_folder(cache_dir) / digest(key_parts)
+    keep_private(cache_dir)
     if entry.is_dir():  # Before any lock, so that a read-only cache works.
         return entry
     try:
-        with held(entry.with_suffix(".lock"), f"another process to prepare {entry}"):
+        entry.parent.mkdir(0o777 if cache_dir else 0o700, parents=True, exist_ok=True)
+        with held(
+            (resumes_from or entry).with_suffix(".lock"), f"another process to prepare {entry}"
+        ):
             if not entry.is_dir():
                 _build_whole(entry, build)
-    except PermissionError as error:
-        if entry.parent.is_dir() and os.access(entry.parent, os.W_OK):
+                if resumes_from:
+                    shutil.rmtree(resumes_from, ignore_errors=True)
+    except OSError as error:
+        path = Path(error.filename or entry)
+        is_ours = path.is_relative_to(entry.parent) or entry.is_relative_to(path)
+        if error.errno not in _CANNOT_WRITE or not is_ours:
             raise
-        raise UserError(f"Cannot write to {error.filename}. Pass --data-cache-path.") from None
+        raise UserError(
+            f"Cannot write to the cache {entry.parent}: {error.strerror}. "
+            "Choose another folder with --data-cache-path."
+        ) from None
     return entry
 
 
 def _build_whole(entry: Path, build: Callable[[Path], None]) -> None:
-    scratch = entry.with_name(f".{entry.name}{PARTIAL_SUFFIX}")  # One name, so no kill adds litter.
-    shutil.rmtree(scratch, ignore_errors=True)
+    """Where locks do not hold, each process builds apart, and the first to finish wins."""
+    scratch = entry.with_name(f".{entry.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     scratch.mkdir()
     try:
         build(scratch)
         for path in [*scratch.rglob("*"), scratch]:
             sync(path)
         scratch.rename(entry)
+    except (OSError, UserError):
+        if not entry.is_dir():  # Otherwise the winner has cleared away what this one was using.
+            raise
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+    # Only now is it safe to clear what killed processes left: nobody can publish it any more.
+    for other in entry.parent.glob(f".{entry.name}.*{PARTIAL_SUFFIX}"):
+        shutil.rmtree(other, ignore_errors=True)
+
+
+def source_entry(
+    sources: Sequence[str],
+    cache_dir: Path | None,
+    split: str,
+    key_parts: Any,
+    build: Callable[[Path], None],
+) -> Path:
+    """An entry that is made from these sources, and found again by their content."""
+    snapshot = Snapshot(sources, split)
+    content = key_of(snapshot.sources, cache_dir, split)
+
+    def build_unchanged(folder: Path) -> None:
+        build(folder)
+        snapshot.check()
+
+    return cache_entry(cache_dir, [content, key_parts], build_unchanged)
+
+
+def ask_once(name: str, cache_dir: Path | None, question: Any, ask: Callable[[], Any]) -> Any:
+    """The JSON-like answer. For a hub data set it is kept, so that later launches work offline."""
+    if hub_dataset(name) is None:
+        return ask()
+    return _remembered(cache_dir, [RULES_VERSION, name, question], ask)
+
+
+def _remembered(cache_dir: Path | None, key_parts: Any, compute: Callable[[], Any]) -> Any:
+    entry = cache_entry(cache_dir, key_parts, lambda to: write_json(to / "value.json", compute()))
+    return json.loads((entry / "value.json").read_bytes())
 
 
 def content_key(sources: Sequence[str], cache_dir: Path | None, split: str = "train") -> str:
+    return key_of(Snapshot(sources, split).sources, cache_dir, split)
+
+
+def key_of(
+    found: Sequence[Path | Dataset], cache_dir: Path | None, split: str, rules: int = RULES_VERSION
+) -> str:
     """Follows what the sources hold, and not where they lie. A hub data set counts by its name."""
-    return _content_key(find_sources(sources, split), cache_dir, split)
-
-
-def _content_key(found: list[Path | Dataset], cache_dir: Path | None, split: str) -> str:
-    files: list[Path] = []
     labels: list[Any] = []
     for source in found:
         if isinstance(source, Path):
-            files.append(source)
             labels.append(format_suffix(source))  # The same bytes read differently as .txt.
         elif (folder := Path(source.location)).is_dir():
-            inside = visible_files(folder)
-            files += inside
+            inside = local_files([source])
             labels.append([split, *(file.relative_to(folder).as_posix() for file in inside)])
         else:
-            labels.append([split, dataclasses.asdict(source)])
-    return digest([RULES_VERSION, labels, _hashes(files, cache_dir)])
+            labels.append([split, vars(source)])
+    return digest([rules, labels, _hashes(local_files(found), cache_dir)])
 
 
 def _hashes(files: list[Path], cache_dir: Path | None) -> list[str]:
@@ -96,12 +163,10 @@ def _hashes(files: list[Path], cache_dir: Path | None) -> list[str]:
         return [_hash(file) for file in files]
 
     def build(folder: Path) -> None:
-        logger.info(f"hashing {len(files):,} file(s) to look for them in the cache")
+        logger.info(f"hashing {counted(len(files), 'file')} to look for the tokens in the cache")
         write_json(folder / "hashes.json", [_hash(file) for file in files])
 
-    # No program can set ctime, so it shows even an edit that put the modification time back.
-    stamps = [[stamp(file), file.stat().st_ctime_ns] for file in files]
-    entry = cache_entry(cache_dir, ["hashes", stamps], build)
+    entry = cache_entry(cache_dir, ["hashes", [strict_stamp(file) for file in files]], build)
     return json.loads((entry / "hashes.json").read_bytes())
 
 
@@ -115,48 +180,53 @@ def tokenize_cached(
     tokenizer: Tokenizer,
     cache_dir: Path | None,
     *,
-    json_keys: Sequence[str] = ("text",),
-    on_bad_line: str = "stop",
-    max_record_mb: float = MAX_RECORD_MB,
     split: str = "train",
     token_limit: int | None = None,
+    **reading_flags: Any,
 ) -> Path:
     """The prefix of one indexed file that has all the documents, each ending in EOD.
 
-    `token_limit` ends each streamed data set early; files are always read whole.
+    `token_limit` ends each data set early; files are always read whole.
     """
-    found = find_sources(sources, split)
-    if all(isinstance(source, Path) for source in found):
+    reading = with_separator(build_config(ReadingConfig, reading_flags), tokenizer)
+    snapshot = Snapshot(sources, split)
+    if all(isinstance(source, Path) for source in snapshot.sources):
         token_limit = None
-    given = {"json_keys": json_keys, "on_bad_line": on_bad_line, "max_record_mb": max_record_mb}
-    reading = build_config(ReadingConfig, given)
     settings = [tokenizer.identity, tokenizer.adds_bos, reading.json_keys, token_limit]
-    work = digest(["text", _content_key(found, cache_dir, split), settings])
+    content = key_of(snapshot.sources, cache_dir, split)
+    work = digest(["text", content, settings, reading.document_separator])
+    # It outlives a killed or failed build, and serves the next one with more lenient flags.
+    parts_folder = cache_folder(cache_dir) / f".{work}.parts"
 
     def build(folder: Path) -> None:
-        shards = find_shards(found, split)
+        shards = find_shards([_pinned(source, cache_dir) for source in snapshot.sources], split)
         if not shards:
-            raise UserError(f"{', '.join(sources)} has no {split} split.")
-        limit = f", up to {token_limit:,} tokens from a stream" if token_limit else ""
-        logger.info(f"tokenizing {', '.join(sources[:3])} into {folder.parent}{limit}")
-        frame = Sidecar.of(tokenizer, add_bos=tokenizer.adds_bos, append_eod=True)
-        # It outlives a killed or failed build, and serves the next one with more lenient flags.
-        parts_folder = folder.with_name(f".{work}.parts")
+            raise UserError(f"There is no {split} split in {listed(sources, 3)}.")
+        limit = f", up to {counted(token_limit, 'token')} from a data set" if token_limit else ""
+        logger.info(f"tokenizing {listed(sources, 3)} into {folder.parent}{limit}")
         job = Job(
+            snapshot=snapshot,
             shards=shards,
             tokenizer=tokenizer,
             reading=reading,
-            frame=frame,
+            frame=Sidecar.of(tokenizer, add_bos=tokenizer.adds_bos, append_eod=True),
             prefixes=[folder / "data"],
             parts_folder=parts_folder,
             threads=usable_cores(),
             token_limit=token_limit,
         )
-        with held(folder.with_name(f"{work}.lock"), "another process that reads the same text"):
-            counts = job.run()
-        logger.info(
-            f"{counts['documents']:,} documents, {counts['tokens']:,} tokens; "
-            + describe_skips(counts)
-        )
+        counts = job.run()
+        size = describe_size(counts["documents"], counts["tokens"])
+        logger.info(f"{size}; {describe_skips(counts)}")
 
-    return cache_entry(cache_dir, [work, on_bad_line, reading.max_record_mb], build) / "data"
+    key = [work, reading.on_bad_line, reading.max_record_mb]
+    return cache_entry(cache_dir, key, build, resumes_from=parts_folder) / "data"
+
+
+def _pinned(source: Path | Dataset, cache_dir: Path | None) -> Path | Dataset:
+    """A hub data set stays at the commit of its first use: for each split, and for a longer run."""
+    if isinstance(source, Path) or Path(source.location).is_dir():
+        return source
+    name, revision = source.location, source.revision
+    commit = _remembered(cache_dir, ["commit", name, revision], lambda: commit_of(name, revision))
+    return dataclasses.replace(source, revision=commit)

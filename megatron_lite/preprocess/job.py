@@ -5,27 +5,28 @@ import logging
 import os
 import shutil
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.preprocess import ReadingConfig
 from megatron_lite.data.indexed import IndexedWriter, Sidecar, token_dtype
-from megatron_lite.preprocess.parts import Part, Shard, group, stamp
+from megatron_lite.preprocess.parts import Part, Result, Shard, group, local_path
 from megatron_lite.preprocess.progress import Progress
 from megatron_lite.preprocess.ranks import Ranks
-from megatron_lite.preprocess.records import MEGABYTE, WHOLE_TEXT_BYTES
+from megatron_lite.preprocess.records import MEGABYTE, WHOLE_TEXT_LETTERS
+from megatron_lite.preprocess.snapshot import Snapshot, stamp, strict_stamp
 from megatron_lite.preprocess.texts import BLANK, MENDED
 from megatron_lite.preprocess.workers import Workers
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, counted, listed
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import digest
 
 logger = logging.getLogger(__name__)
 
-RULES_VERSION = 1  # Raise it when the same input would give other documents, to retire old work.
+RULES_VERSION = 2  # Raise it when the same input would give other documents, to retire old work.
 
 
 def usable_cores() -> int:
@@ -33,17 +34,25 @@ def usable_cores() -> int:
 
 
 def describe_skips(counts: Counter[str]) -> str:
-    words = [f"skipped {counts['bad lines']:,} bad lines and {counts[BLANK]:,} empty texts"]
+    bad, blank = counted(counts["bad lines"], "bad line"), counted(counts[BLANK], "empty text")
+    words = [f"skipped {bad} and {blank}"]
     if counts[MENDED]:
-        words.append(f"put U+FFFD for broken surrogates in {counts[MENDED]:,} texts")
+        words.append(f"put U+FFFD for broken surrogates in {counted(counts[MENDED], 'text')}")
     return "; ".join(words)
+
+
+def with_separator(reading: ReadingConfig, tokenizer: Tokenizer) -> ReadingConfig:
+    """With --document-separator spelled out: the tokenizer's end token, unless it was given."""
+    separator = reading.separator(tokenizer.pieces()[tokenizer.eod_id])
+    return dataclasses.replace(reading, document_separator=separator or "none")
 
 
 @dataclass(frozen=True)
 class Job:
+    snapshot: Snapshot  # taken before the shards were listed
     shards: Sequence[Shard]
     tokenizer: Tokenizer
-    reading: ReadingConfig
+    reading: ReadingConfig  # from `with_separator`
     frame: Sidecar  # which ids go around each document
     prefixes: Sequence[Path]  # one for each key, or one for all
     parts_folder: Path
@@ -52,89 +61,106 @@ class Job:
     log_interval: int | None = None
     ranks: Ranks = dataclasses.field(default_factory=Ranks)
 
-    def _digest(self, shards: Sequence[Shard], *more: Any) -> str:
+    def _digest(self, shards: Sequence[Shard], stamp_of: Callable[[Path], Any], *more: Any) -> str:
         """Of all that decides the tokens of these shards, if they have no bad line."""
-        text_cut = min(WHOLE_TEXT_BYTES, int(self.reading.max_record_mb * MEGABYTE))
-        rules = [RULES_VERSION, self.reading.json_keys, text_cut, len(self.prefixes)]
+        reading = self.reading
+        text_cut = min(WHOLE_TEXT_LETTERS, int(reading.max_record_mb * MEGABYTE))
+        rules = [RULES_VERSION, reading.json_keys, reading.document_separator, text_cut]
         ids = [self.tokenizer.identity, self.frame.bos_id, self.frame.eod_id, self.token_limit]
-        return digest([rules, ids, [stamp(shard) for shard in shards], *more])
+        # The address of a file on the hub holds its commit, so revisions are never mixed.
+        files = [stamp_of(path) if (path := local_path(each)) else str(each) for each in shards]
+        cards = sorted({shard.card for shard in shards if not isinstance(shard, Path)})
+        return digest([rules, len(self.prefixes), ids, files, cards, *more])
 
     def recipe(self) -> str:
-        return self._digest(self.shards, dataclasses.asdict(self.reading))
+        return self._digest(self.shards, stamp, dataclasses.asdict(self.reading))
 
-    def _part(self, shards: tuple[Shard, ...]) -> Part:
-        stem = self.parts_folder / self._digest(shards)
-        return Part(shards, stem, len(self.prefixes), self.reading)
+    def _parts(self, recipe: str) -> list[Part]:
+        parts = []
+        for shards in group(self.shards):
+            # Where a stream ends depends on all its shards, and on what was skipped in them.
+            name = self._digest(shards, strict_stamp, self._stream(shards[0]) and recipe)
+            parts.append(Part(shards, self.parts_folder / name, len(self.prefixes), self.reading))
+        return parts
+
+    def _stream(self, shard: Shard) -> str | None:
+        """The shard's data set, if that is read only up to the limit. Files are read whole."""
+        return None if self.token_limit is None or isinstance(shard, Path) else shard.dataset
 
     def run(self) -> Counter[str]:
-        """Write the prefixes; return what was counted. The caller keeps other jobs away."""
-        recipe = self.recipe()  # Now, since a file may change while the job runs.
-        parts = [self._part(some) for some in group(self.shards)]
-        if len(set(self.ranks.each(lambda: digest([part.stem.name for part in parts])))) > 1:
+        """Write the prefixes; return what was counted. The caller then clears the parts."""
+        recipe = self.recipe()
+        parts = self._parts(recipe)
+        if len(set(self.ranks.each(lambda: digest([part.folder.name for part in parts])))) > 1:
             raise UserError("The ranks see different input files. Put them on a shared disk.")
         left = self.ranks.first(lambda: self._unfinished(parts))
         mine = [parts[number] for number in left[self.ranks.rank :: self.ranks.size]]
         try:
             self.ranks.each(lambda: self._tokenize(mine))
         except UserError:
-            if self.ranks.rank == 0 and all(part.counts() is None for part in parts):
-                shutil.rmtree(self.parts_folder, ignore_errors=True)  # Nothing to go on from.
+            if self.ranks.rank == 0:
+                for folder in [*(part.folder for part in parts), self.parts_folder]:
+                    with suppress(OSError):  # It stays if it holds anything to go on from.
+                        folder.rmdir()
+            self.snapshot.check()  # A file that is being written ends in half a line.
             raise
         return self.ranks.first(lambda: self._join(parts, recipe))
 
     def _unfinished(self, parts: list[Part]) -> list[int]:
         """Their numbers, the largest first where ranks take them in turn."""
-        left = [number for number, part in enumerate(parts) if part.counts() is None]
-        if self.token_limit is not None:  # Where a stream ends depends on all its shards.
-            return list(range(len(parts)))
+        left = [
+            number
+            for number, part in enumerate(parts)
+            if self._stream(part.shards[0]) or part.result() is None
+        ]
         if done := len(self.shards) - sum(len(parts[number].shards) for number in left):
-            logger.info(f"resuming: {done:,} of {len(self.shards):,} shards are already done")
+            logger.info(f"resuming with {done:,} of {counted(len(self.shards), 'shard')} done")
         if self.ranks.size > 1:
             left.sort(key=lambda number: -parts[number].input_bytes)
             if len(left) < self.ranks.size:
-                logger.info(f"only {len(left)} of {self.ranks.size} ranks have a shard to read")
+                logger.info(f"only {counted(len(left), 'shard')} for {self.ranks.size} ranks")
         return left
 
     def _tokenize(self, parts: list[Part]) -> None:
         if not parts:
             return
-        self.parts_folder.mkdir(parents=True, exist_ok=True)
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Our threads are the parallelism.
-        files = [shard for shard in self.shards if isinstance(shard, Path)]
-        has_stream = len(files) < len(self.shards)
-        total_bytes = 0 if has_stream else sum(part.input_bytes for part in parts)
+        streams: dict[str | None, list[Part]] = {}
+        for part in parts:
+            streams.setdefault(self._stream(part.shards[0]), []).append(part)
+        is_sized = not any(streams) and all(map(local_path, self.shards))
+        total_bytes = sum(part.input_bytes for part in parts) if is_sized else 0
         label = f"rank {self.ranks.rank}: " if self.ranks.size > 1 else ""
         with Progress(total_bytes, self.log_interval, label) as progress:
             workers = Workers(self.tokenizer, self.reading, self.frame, self.threads, progress)
-            for stream, some in self._by_stream(parts).items():
+            for stream, some in streams.items():
                 workers.tokenize(some, self.token_limit if stream else None)
 
-    def _by_stream(self, parts: list[Part]) -> dict[str | None, list[Part]]:
-        """Under a limit, each data set's parts apart. Files, under None, are always read whole."""
-        streams: dict[str | None, list[Part]] = {}
+    def _results(self, parts: list[Part]) -> Iterator[Result]:
+        """Of every part but those that lie beyond the limit of their stream."""
+        taken: Counter[str | None] = Counter()
         for part in parts:
-            is_limited = self.token_limit is not None and not isinstance(part.shards[0], Path)
-            streams.setdefault(part.shards[0].name if is_limited else None, []).append(part)
-        for name, some in streams.items():
-            for part in some if name else []:  # Those beyond the limit stay empty.
-                part.begin()
-                part.finish(Counter())
-        return streams
+            stream = self._stream(part.shards[0])
+            if stream and taken[stream] >= (self.token_limit or 0):
+                continue
+            if (result := part.result()) is None:
+                cause = "Something deleted them. Run the same command again."
+                if self.ranks.size > 1:
+                    cause = "Under mpiexec, --output-prefix must be on a disk that all hosts share."
+                raise UserError(
+                    f"The tokens of {part.shards[0]} are not in {self.parts_folder}. {cause}"
+                )
+            taken[stream] += result.counts["tokens"]
+            yield result
 
     def _join(self, parts: list[Part], recipe: str) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for part in parts:
-            if (counted := part.counts()) is None:
-                raise UserError(
-                    f"The tokens of {part.shards[0]} are not in {self.parts_folder}. Under "
-                    "mpiexec, --output-prefix has to be on a disk that all hosts share."
-                )
-            counts += counted
+        results = list(self._results(parts))
+        counts = sum((result.counts for result in results), Counter[str]())
         if not counts["documents"]:
             shutil.rmtree(self.parts_folder, ignore_errors=True)
             raise UserError(
                 f"No documents under {', '.join(self.reading.json_keys)!r} in "
-                f"{', '.join(map(str, self.shards[:3])) or 'the input'}: "
+                f"{listed(self.shards, 3) or 'the input'}: "
                 f"{describe_skips(counts)}. Check the input and --json-keys."
             )
         sidecar = dataclasses.replace(self.frame, recipe=recipe)
@@ -142,7 +168,8 @@ class Job:
             for output, prefix in enumerate(self.prefixes):
                 writer = IndexedWriter(prefix, token_dtype(self.tokenizer.vocab_size), sidecar)
                 writers.enter_context(writer)
-                for part in parts:
-                    part.copy_to(writer, output)
-        shutil.rmtree(self.parts_folder)
+                for result in results:
+                    result.copy_to(writer, output)
+                writer.finish()  # No output is replaced before all are written.
+            self.snapshot.check()
         return counts

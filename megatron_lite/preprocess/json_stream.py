@@ -1,6 +1,7 @@
-"""JSON that is not one tidy object a line, through Python's lenient parser.
+"""JSON, through Python's own parser.
 
-It takes lone surrogates, NaN and raw tabs, which real corpora have and strict parsers refuse.
+It keeps integers of any size, and takes lone surrogates, NaN and raw tabs, which real corpora have
+and strict parsers refuse.
 """
 
 import codecs
@@ -9,12 +10,42 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from megatron_lite.preprocess import streams
 from megatron_lite.runtime.errors import UserError
 
 _LENIENT = json.JSONDecoder(strict=False)
 _BETWEEN_VALUES = re.compile(r"[ \t\r\n\ufeff]*")
 _LONGEST_WORD = 16  # such as -Infinity or an escaped pair, which the end of a chunk may cut
+DEEPEST = 128  # Code that walks a row, as a chat template does, then stays within Python's stack.
+TOO_DEEP = f"lists and objects are nested deeper than the limit of {DEEPEST} levels"
+
+
+class TooDeep(ValueError):
+    pass
+
+
+def parse(text: str) -> Any:
+    """One value. Raises ValueError, which `reason` puts into words."""
+    try:
+        value = _LENIENT.decode(text)
+    except RecursionError:
+        raise TooDeep(TOO_DEEP) from None
+    if is_too_deep(value):
+        raise TooDeep(TOO_DEEP)
+    return value
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, (dict, list)) else []
+    for _ in range(DEEPEST):
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(inner, (dict, list))
+        ]
+        if not level:
+            return False
+    return True
 
 
 def values_in(line: str) -> list[Any]:
@@ -22,17 +53,20 @@ def values_in(line: str) -> list[Any]:
     found = []
     position = _skip_space(line, 0)
     while position < len(line):
-        value, position = _LENIENT.raw_decode(line, position)
+        try:
+            value, position = _LENIENT.raw_decode(line, position)
+        except RecursionError:
+            raise TooDeep(TOO_DEEP) from None
         found.append(value)
         position = _skip_space(line, position)
     return found
 
 
 def values(
-    chunks: streams.Chunks, name: str, limit: int, too_large: str
+    chunks: Iterator[bytes], encoding: str, name: str, limit: int, too_large: str
 ) -> Iterator[tuple[int, Any]]:
     """Each item of arrays, or each object spread over lines, with its line; one held at a time."""
-    window = _Window(chunks, name)
+    window = _Window(chunks, encoding, name)
     while letter := window.next_letter():
         if letter != "[":
             yield window.line, window.value(limit, too_large)
@@ -47,10 +81,10 @@ def values(
         window.advance(1)
 
 
-def reason(error: Exception) -> str:
+def reason(error: ValueError) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"{error.msg.removesuffix(' at')} at column {error.colno}"
-    return str(error)
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1})"
+    return str(error) if isinstance(error, TooDeep) else f"not valid JSON ({error})"
 
 
 def _skip_space(text: str, position: int) -> int:
@@ -61,8 +95,8 @@ def _skip_space(text: str, position: int) -> int:
 class _Window:
     """A place in a stream of JSON, with the text from there on read as it is needed."""
 
-    def __init__(self, chunks: streams.Chunks, name: str) -> None:
-        self._texts = codecs.iterdecode(chunks, "utf-8", "surrogatepass")
+    def __init__(self, chunks: Iterator[bytes], encoding: str, name: str) -> None:
+        self._texts = codecs.iterdecode(chunks, encoding, "surrogatepass")
         self._name, self._text, self._position = name, "", 0
         self.line = 1
 
@@ -76,7 +110,7 @@ class _Window:
                 missing -= len(text)
         except UnicodeDecodeError as error:
             line = self.line + "".join(held).count("\n") + error.object.count(b"\n", 0, error.start)
-            raise self.broken("not UTF-8", line) from None
+            raise self.broken(f"not {error.encoding.upper()}", line) from None
         self._text, self._position = "".join(held), 0
         return len(held) > 1
 
@@ -100,8 +134,10 @@ class _Window:
                 failure = self.broken(f"not valid JSON ({error.msg.removesuffix(' at')})", line)
                 if "Unterminated" not in error.msg and error.pos < end - _LONGEST_WORD:
                     raise failure from None  # More text would not help.
-            except (ValueError, RecursionError) as error:
-                raise self.broken(f"not valid JSON ({error})", self.line) from None
+            except ValueError as error:
+                raise self.broken(reason(error), self.line) from None
+            except RecursionError:
+                raise self.broken(TOO_DEEP, self.line) from None
             if end - self._position > limit:
                 raise UserError(f"{self._name}, line {self.line}: {too_large}.")
             if failure is None:

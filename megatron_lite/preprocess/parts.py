@@ -1,12 +1,18 @@
-"""The finished work on some shards, kept on disk so that a killed job goes on from it."""
+"""The finished work on some shards, kept on disk so that a killed job goes on from it.
+
+A part is written under a name of its own and then renamed, so jobs that no lock keeps apart
+cannot mix their tokens.
+"""
 
 import json
 import os
+import shutil
+import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,18 +20,15 @@ from megatron_lite.config.preprocess import ReadingConfig
 from megatron_lite.data.indexed import IndexedWriter, read_chunks
 from megatron_lite.preprocess.encoder import Encoded
 from megatron_lite.preprocess.hf_datasets import DatasetShard
-from megatron_lite.runtime.atomic import write_json
+from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, write_json
 
 Shard = Path | DatasetShard
 SMALLEST_PART_BYTES = 1 << 18  # Smaller files share a part, since each part costs a few syncs.
+_MARKER = "done"
 
 
-def stamp(shard: Shard) -> Any:
-    """Changes when the shard does, and is the same on every host."""
-    if isinstance(shard, Path):
-        status = shard.stat()
-        return [str(shard.resolve()), status.st_size, status.st_mtime_ns]
-    return [str(shard), shard.count, shard.version]
+def local_path(shard: Shard) -> Path | None:
+    return shard if isinstance(shard, Path) else shard.path
 
 
 def group(shards: Sequence[Shard]) -> Iterator[tuple[Shard, ...]]:
@@ -49,63 +52,86 @@ class Part:
     """Its files are not named .bin or .idx, so that nothing takes them for finished data."""
 
     shards: tuple[Shard, ...]
-    stem: Path
+    folder: Path  # holds a folder for each setting of the flags for bad lines
     outputs: int
     reading: ReadingConfig
 
     @property
-    def _leniency(self) -> list[Any]:
-        return [self.reading.max_record_mb, self.reading.on_bad_line]
+    def input_bytes(self) -> int:
+        return sum(path.stat().st_size for path in map(local_path, self.shards) if path)
 
     @property
-    def input_bytes(self) -> int:
-        return sum(shard.stat().st_size for shard in self.shards if isinstance(shard, Path))
+    def own_result(self) -> Path:
+        return self.folder / f"{self.reading.on_bad_line}-{self.reading.max_record_mb}"
 
-    def _files(self, output: int) -> list[Path]:
-        return [self.stem.with_suffix(f".{output}.{kind}") for kind in ("tokens", "lengths")]
+    def files(self, folder: Path) -> list[Path]:
+        """The tokens and the lengths of each output in turn."""
+        kinds = ("tokens", "lengths")
+        return [folder / f"{output}.{kind}" for output in range(self.outputs) for kind in kinds]
 
-    def _all_files(self) -> list[Path]:
-        return [file for output in range(self.outputs) for file in self._files(output)]
-
-    def counts(self) -> Counter[str] | None:
-        """What was read and skipped, or None unless the part is finished, whole and still right.
+    def result(self) -> "Result | None":
+        """None unless the part is finished, whole and still right.
 
         It stays right when the user follows the advice of a later shard's error, and skips bad
         lines or raises the size limit, unless the part had bad lines itself.
         """
-        try:
-            marker = json.loads(self.stem.with_suffix(".done").read_bytes())
-            is_whole = marker["sizes"] == [file.stat().st_size for file in self._all_files()]
-        except (FileNotFoundError, ValueError):
-            return None
-        counts, then = Counter(marker["counts"]), marker["leniency"]
-        is_clean = not counts["bad lines"] and then[0] <= self.reading.max_record_mb
-        return counts if is_whole and (is_clean or then == self._leniency) else None
+        for folder in sorted(self.folder.glob("[!.]*")):
+            try:
+                marker = json.loads((folder / _MARKER).read_bytes())
+                is_whole = marker["sizes"] == [file.stat().st_size for file in self.files(folder)]
+            except (FileNotFoundError, ValueError):
+                continue
+            counts = Counter(marker["counts"])
+            is_clean = not counts["bad lines"] and marker["limit"] <= self.reading.max_record_mb
+            if is_whole and (is_clean or folder == self.own_result):
+                return Result(self.files(folder), counts)
+        return None
 
-    def begin(self) -> None:
-        self.stem.with_suffix(".done").unlink(missing_ok=True)
-        for file in self._all_files():
-            file.write_bytes(b"")
+
+@dataclass(frozen=True)
+class Result:
+    files: list[Path]
+    counts: Counter[str]  # what was read and skipped
+
+    def copy_to(self, writer: IndexedWriter, output: int) -> None:
+        with self.files[2 * output].open("rb") as file:
+            for tokens in read_chunks(file, writer.dtype):
+                writer.add_tokens(tokens)
+        with self.files[2 * output + 1].open("rb") as file:
+            for lengths in read_chunks(file, "<i4"):
+                writer.add_index(lengths, np.arange(len(lengths) + 1))
+
+
+class PartWriter:
+    def __init__(self, part: Part) -> None:
+        self.part = part
+        self._scratch = part.folder / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+        self._scratch.mkdir(parents=True)
+        self._files = [path.open("wb") for path in part.files(self._scratch)]
 
     def append(self, output: int, encoded: Encoded) -> None:
         arrays = (encoded.tokens, encoded.lengths.astype("<i4"))
-        for path, array in zip(self._files(output), arrays, strict=True):
-            with path.open("ab") as file:
+        for file, array in zip(self._files[2 * output :], arrays, strict=False):
+            try:
                 file.write(array.data)
+                file.flush()
+            except OSError as error:
+                error.filename = file.name
+                raise
 
     def finish(self, counts: Counter[str]) -> None:
-        for path in self._all_files():
-            with path.open("ab") as file:
-                os.fsync(file.fileno())
-        sizes = [file.stat().st_size for file in self._all_files()]
-        marker = {"counts": counts, "sizes": sizes, "leniency": self._leniency}
-        write_json(self.stem.with_suffix(".done"), marker)
+        for file in self._files:
+            os.fsync(file.fileno())
+        sizes = [file.tell() for file in self._files]
+        marker = {"counts": counts, "sizes": sizes, "limit": self.part.reading.max_record_mb}
+        write_json(self._scratch / _MARKER, marker)
+        if self.part.result() is None:  # Otherwise another job was quicker, with the same tokens.
+            shutil.rmtree(self.part.own_result, ignore_errors=True)  # a damaged one
+            self._scratch.rename(self.part.own_result)
+        self.close()
 
-    def copy_to(self, writer: IndexedWriter, output: int) -> None:
-        tokens_path, lengths_path = self._files(output)
-        with tokens_path.open("rb") as file:
-            for tokens in read_chunks(file, writer.dtype):
-                writer.add_tokens(tokens)
-        with lengths_path.open("rb") as file:
-            for lengths in read_chunks(file, "<i4"):
-                writer.add_index(lengths, np.arange(len(lengths) + 1))
+    def close(self) -> None:
+        for file in self._files:
+            with suppress(OSError):  # A full disk has been reported by `append`.
+                file.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)

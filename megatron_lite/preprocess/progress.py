@@ -5,8 +5,14 @@ import sys
 import time
 from typing import Any, Self
 
+from megatron_lite.runtime.errors import counted
+
 logger = logging.getLogger(__name__)
 SECONDS_BETWEEN_LINES = 60
+
+
+def describe_size(documents: int, tokens: int) -> str:
+    return f"{counted(documents, 'document')}, {counted(tokens, 'token')}"
 
 
 class Progress:
@@ -37,7 +43,7 @@ class Progress:
         self._documents += documents
         self._tokens += tokens
         now = time.monotonic()
-        line = f"{self._label}{self._documents:,} documents, {self._tokens:,} tokens"
+        line = self._label + describe_size(self._documents, self._tokens)
         if self._bar:
             self._bar.update(self._task, completed=self._bytes, description=line)
             return

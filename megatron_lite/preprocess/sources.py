@@ -4,31 +4,26 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_lite.preprocess import file_names
+from megatron_lite.preprocess.file_names import SPLIT_WORDS, split_of
 from megatron_lite.preprocess.hf_datasets import DatasetShard, is_dataset_folder, open_dataset
-from megatron_lite.runtime.errors import Problems, UserError
+from megatron_lite.runtime.errors import Problems, UserError, counted, listed
 
 logger = logging.getLogger(__name__)
 
-JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-TEXT_SUFFIXES = (".txt", ".text")
-DATA_SUFFIXES = (*JSON_SUFFIXES, *TEXT_SUFFIXES, ".parquet")
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-# The words by which `datasets` sorts a folder's files into splits.
-SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
+FOR_VALIDATION = "valid-data"  # in place of a split's name, for what --valid-data names
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([^:]+))?(?::([^:]*))?(?::([^:]+))?")
+_WILDCARD = re.compile(r"[*?[]")
+Report = Callable[[Sequence[Path], str], None]  # takes files that are left out, and why
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """A hub id or a folder that the `datasets` library streams."""
+    """A hub id or a folder whose files the `datasets` library lists."""
 
     location: str
     revision: str | None = None
@@ -36,34 +31,45 @@ class Dataset:
     split: str | None = None  # given by the user, in place of the one that the reader wants
 
     def shards(self, split: str) -> list[DatasetShard]:
-        if self.split and split != "train":
+        is_main = split in ("train", FOR_VALIDATION)
+        if self.split and not is_main:
             return []
-        wanted = (self.split,) if self.split else SPLIT_WORDS[split]
-        required = split == "train"
-        return open_dataset(self.location, self.revision, self.config, wanted, required=required)
+        wanted = (self.split,) if self.split else SPLIT_WORDS["train" if is_main else split]
+        as_listed = bool(self.split) or split != "train"
+        return open_dataset(
+            self.location, self.revision, self.config, wanted, required=is_main, as_listed=as_listed
+        )
 
 
-def format_suffix(path: Path) -> str:
-    """The suffix under any compression suffix: .jsonl for a.jsonl.zst."""
-    inner = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
-    return inner.suffix.lower()
-
-
-def find_sources(names: Sequence[str], split: str = "train") -> list[Path | Dataset]:
+def find_sources(
+    names: Sequence[str], split: str = "train", *, quiet: bool = False
+) -> list[Path | Dataset]:
     """In the order given, with each glob and folder sorted by name. Opens no data set.
 
-    Files named directly are training data; only folders and data sets have other splits.
+    Files named directly are training data; only globs, folders and data sets have other splits.
     """
     problems = Problems()
     found: dict[object, Path | Dataset] = {}
+    repeated: list[Path | Dataset] = []
     for name in names:
+
+        def report(files: Sequence[Path], reason: str, name: str = name) -> None:
+            if files and not quiet and split in ("train", FOR_VALIDATION):
+                some = listed(files, 3)
+                logger.info(f"{name}: leaving out {counted(len(files), 'file')} {reason}: {some}")
+
         with problems.collect():
-            for source in _expand(name, split):
+            for source in _expand(name, split, report):
                 identity = source.resolve() if isinstance(source, Path) else source
                 if identity in found:
-                    logger.warning(f"{source} is named more than once; it is read once.")
+                    repeated.append(source)
                 found.setdefault(identity, source)
     problems.raise_if_any()
+    if repeated and not quiet:
+        some = listed((each if isinstance(each, Path) else each.location for each in repeated), 3)
+        logger.warning(f"What is named more than once is read once: {some}")
+    if split == "train" and not quiet:
+        _point_out_held_out(names)
     return list(found.values())
 
 
@@ -75,57 +81,98 @@ def find_shards(sources: Sequence[Path | Dataset], split: str) -> list[Path | Da
 
 
 def has_split(names: Sequence[str], split: str) -> bool:
-    """Whether any of these data sets or folders has, say, a "validation" split of its own."""
-    return bool(find_shards(find_sources(names, split), split))
+    """Whether any of these data sets, folders or globs has, say, a "validation" split."""
+    return bool(find_shards(find_sources(names, split, quiet=True), split))
 
 
-def _expand(name: str, split: str) -> list[Path | Dataset]:
+def local_files(sources: Sequence[Path | Dataset]) -> list[Path]:
+    """The files themselves, and all those in the folders of data sets."""
+    files: list[Path] = []
+    for source in sources:
+        if isinstance(source, Path):
+            files.append(source)
+        elif Path(source.location).is_dir():
+            files += visible_files(Path(source.location))
+    return files
+
+
+def hub_dataset(name: str) -> Dataset | None:
+    """The hub data set that this names, unless it is or looks like a path."""
+    path, hub = Path(os.path.expanduser(name)), _HUB_NAME.fullmatch(name)
+    if not hub or path.exists() or _WILDCARD.search(name):
+        return None
+    suffixes = (*file_names.DATA_SUFFIXES, *file_names.ARCHIVE_SUFFIXES)
+    is_file_name = file_names.format_suffix(path) in suffixes or file_names.is_compressed(path)
+    if is_file_name or ("/" in hub[1] and Path(hub[1]).parent.is_dir()):
+        return None
+    return Dataset(hub[1], hub[2], hub[3] or None, hub[4])
+
+
+def matches(name: str) -> list[Path]:
+    """The file or folder of this name, or those that it matches as a glob."""
     path = Path(os.path.expanduser(name))
     if name and path.exists():
-        return _expand_path(path, split)
-    if any(letter in name for letter in "*?["):
-        matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=lambda p: p.parts)
-        # With **, a folder's files are matches themselves.
-        matches = [match for match in matches if "**" not in name or not match.is_dir()]
-        matches = [match for match in matches if not _is_sidecar(match)]
-        if not matches:
-            raise UserError(f"No file matches {name}.")
-        return [source for match in matches for source in _expand_path(match, split)]
-    hub = _HUB_NAME.fullmatch(name)
-    looks_local = format_suffix(path) in DATA_SUFFIXES or path.suffix.lower() in _COMPRESSED
-    if not hub or looks_local or ("/" in hub[1] and Path(hub[1]).parent.is_dir()):
+        return [path]
+    if not _WILDCARD.search(name):
         raise UserError(f"{name or 'An input with an empty name'} does not exist.")
-    return [Dataset(hub[1], hub[2], hub[3] or None, hub[4])]
+    found = sorted(map(Path, glob.glob(str(path), recursive=True)), key=lambda p: p.parts)
+    # With **, a folder's files are matches themselves.
+    found = [match for match in found if "**" not in name or not match.is_dir()]
+    found = [match for match in found if not file_names.is_sidecar(match)]
+    if not found:
+        raise UserError(f"No file matches {name}.")
+    return found
 
 
-def _expand_path(path: Path, split: str) -> list[Path | Dataset]:
+def _expand(name: str, split: str, report: Report) -> list[Path | Dataset]:
+    if dataset := hub_dataset(name):
+        return [dataset]
+    given, paths = Path(os.path.expanduser(name)), matches(name)
+    fixed = len(given.parts)  # how many parts of each path the user spelled out
+    if paths != [given]:
+        fixed = next(number for number, part in enumerate(given.parts) if _WILDCARD.search(part))
+    asked_for = file_names.splits_named(Path(*given.parts[fixed:]))  # as by c4-validation.*.gz
+    splits: dict[Path | Dataset, str | None] = {}  # None for a data set, which knows its own
+    for path in paths:
+        if path.is_dir() and is_dataset_folder(path):
+            splits[Dataset(str(path))] = None
+            continue
+        for file in _files_at(path, report):
+            is_data = file_names.is_data(file) or file_names.is_archive(file)  # unlike test_a.py
+            own = split_of(Path(*file.parts[fixed:])) if is_data else "train"
+            splits[file] = "train" if own in asked_for else own
+    if split == FOR_VALIDATION:
+        if not given.is_dir():
+            return list(splits)
+        split = next((each for each in ("validation", "train") if each in splits.values()), "test")
+    chosen = [source for source, own in splits.items() if own in (split, None)]
+    others = [file for file, own in splits.items() if own != split and isinstance(file, Path)]
+    if split == "train" and not chosen:
+        raise UserError(
+            f"{name} has only files {file_names.HELD_OUT}: {listed(others, 3)}. To read them all "
+            "the same, name the files, or put the split's word into a glob, as in '*test*'."
+        )
+    report(others, file_names.HELD_OUT if split == "train" else "of other splits")
+    return chosen
+
+
+def _files_at(path: Path, report: Report) -> list[Path]:
     if not path.is_dir():
         if not path.is_file():
             raise UserError(f"{path} is a pipe or a broken link. Name the files themselves.")
-        return [path] if split == "train" else []
-    if is_dataset_folder(path):
-        return [Dataset(str(path))]
+        return [path]
     everything = visible_files(path)
-    files = [
-        file
-        for file in everything
-        if format_suffix(file) in DATA_SUFFIXES
-        or (file.suffix.lower() in _COMPRESSED and not format_suffix(file))
-    ]
-    files = [file for file in files if not _is_sidecar(file)]
-    if not files:
+    archives = [file for file in everything if file_names.is_archive(file)]
+    files = [file for file in everything if file_names.is_data(file)]
+    if files:
+        report(archives, "in archive format, which the other files may have come from")
+    elif not archives:
         raise UserError(
-            f"{path} holds no {', '.join(DATA_SUFFIXES)} file. "
+            f"{path} holds no {', '.join(file_names.DATA_SUFFIXES)} file. "
             f"To read other files as text, name them with a glob such as '{path}/**/*.md'."
         )
-    splits = {file: _split_of(file.relative_to(path)) for file in files}
-    if "train" not in splits.values():  # Then a file named test.txt is just a file.
-        splits = dict.fromkeys(files)
-    chosen = [file for file in files if (splits[file] or "train") == split]
-    if split == "train":
-        _report(path, sorted(set(everything) - set(files)), "of no known data format")
-        _report(path, sorted(set(files) - set(chosen)), "of its validation or test split")
-    return list(chosen)
+    report(sorted(set(everything).difference(files, archives)), file_names.UNKNOWN_FORMAT)
+    return files or archives
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -141,18 +188,12 @@ def visible_files(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: file.parts)
 
 
-def _is_sidecar(path: Path) -> bool:
-    """Our own output, when it was written among the input."""
-    return path.name.endswith("_document.meta.json")
-
-
-def _split_of(relative: Path) -> str | None:
-    words = set(re.split(r"[^a-z]+", str(relative).lower()))
-    return next((split for split, known in SPLIT_WORDS.items() if words & set(known)), None)
-
-
-def _report(folder: Path, files: list[Path], reason: str) -> None:
-    if files:
-        names = ", ".join(str(file.relative_to(folder)) for file in files[:3])
-        more = ", ..." if len(files) > 3 else ""
-        logger.info(f"{folder}: leaving out {len(files):,} file(s) {reason}: {names}{more}")
+def _point_out_held_out(names: Sequence[str]) -> None:
+    """The shell expands a glob without quotes, and then its matches look as if named one by one."""
+    files = [path for path in map(Path, names) if file_names.is_data(path) and path.is_file()]
+    held_out = [file for file in files if split_of(file.name) != "train"]
+    if 0 < len(held_out) < len(files):
+        logger.warning(
+            f"Reading {counted(len(held_out), 'file')} {file_names.HELD_OUT}, as named: "
+            f"{listed(held_out, 3)}. A folder, or a glob in quotes, leaves such files out."
+        )

@@ -1,127 +1,112 @@
-"""A file as chunks of UTF-8, whatever its compression and encoding."""
+"""A file as a stream of bytes or of lines, whatever its compression and encoding."""
 
-import bz2
-import codecs
-import itertools
-import lzma
-import zlib
+import io
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
-import zstandard
+from xopen import xopen
 
 from megatron_lite.runtime.errors import UserError
 
-Chunks = Iterator[bytes]
-_CHUNK = 1 << 18
-_COMPRESSED_STEP = 1 << 12  # small, since a few bytes can stand for megabytes
-_DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
-    b"\x1f\x8b": lambda: zlib.decompressobj(wbits=31),
-    b"\x28\xb5\x2f\xfd": lambda: _zstd(),
-    b"\x50\x2a\x4d\x18": lambda: _zstd(),  # pzstd starts with a frame to skip.
-    b"\xfd7zXZ\0": lzma.LZMADecompressor,
-    **{b"BZh%d1AY&SY" % level: bz2.BZ2Decompressor for level in range(1, 10)},
-}
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+HEAD_BYTES = 1 << 16
+_PZSTD_MAGIC = b"\x50\x2a\x4d\x18"  # a frame that zstd skips, and that xopen does not know
 
 
-def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
-    """At least `size` bytes if there are that many, and the chunks from the start again."""
-    taken: list[bytes] = []
-    total = 0
-    while total < size and (chunk := next(chunks, None)) is not None:
-        taken.append(chunk)
-        total += len(chunk)
-    head = b"".join(taken)
-    return head, itertools.chain([head], chunks)
+def decompressed(file: Any, name: str, on_read: Callable[[int], None]) -> io.BufferedReader:
+    """The content of an open, buffered file. `peek()` gives its first HEAD_BYTES."""
+    return io.BufferedReader(_Content(_Source(file, name, on_read), name), HEAD_BYTES)
 
 
-def utf8_chunks(path: Path, on_read: Callable[[int], None]) -> Chunks:
-    head, chunks = peek(_raw_chunks(path, on_read), 16)
-    for magic, start in _DECOMPRESSORS.items():
-        if head.startswith(magic):
-            head, chunks = peek(_decompressed(chunks, start, path), 1024)
-            break
-    if encoding := _wide_encoding(head):
-        return _transcoded(chunks, encoding, path)
-    return itertools.chain([next(chunks).removeprefix(codecs.BOM_UTF8)], chunks)
+class _Source(io.BufferedIOBase):
+    """Counts what is read. It shows xopen no name, so that the content decides the codec."""
+
+    def __init__(self, file: Any, name: str, on_read: Callable[[int], None]) -> None:
+        self._file, self._label, self._on_read = file, name, on_read
+        self.is_exhausted = False
+
+    def readable(self) -> bool:
+        return True
+
+    def peek(self, size: int) -> bytes:
+        return self._call(self._file.peek, size)
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = self._call(self._file.read, size)
+        self._on_read(len(data))
+        self.is_exhausted = not data
+        return data
+
+    def _call(self, method: Callable[[Any], bytes], size: int | None) -> bytes:
+        try:
+            return method(size)
+        except UserError:
+            raise
+        except Exception as error:  # A disk, the hub and an archive each have their own types.
+            raise UserError(f"Cannot read {self._label}: {error}") from error
 
 
-def _raw_chunks(path: Path, on_read: Callable[[int], None]) -> Chunks:
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
-            on_read(len(chunk))
-            yield chunk
+class _Content(io.RawIOBase):
+    """Turns every way in which compressed data can fall short into a UserError."""
+
+    def __init__(self, source: _Source, name: str) -> None:
+        self._source, self._label = source, name
+        codec = "zst" if source.peek(4).startswith(_PZSTD_MAGIC) else None
+        untyped: Any = source
+        self._stream = xopen(untyped, "rb", threads=0, format=codec)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = self._stream.read(len(buffer))
+        except UserError:
+            raise
+        except EOFError:
+            raise UserError(
+                f"{self._label} is truncated: its compressed data stops early. Copy it again."
+            ) from None
+        except Exception as error:  # Each codec has its own type.
+            raise self._damaged(str(error)) from None
+        # Of joined files, bz2 and lzma take a damaged one for the end and drop all that follow.
+        if not data and not self._source.is_exhausted:
+            raise self._damaged("other bytes follow its compressed data")
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _damaged(self, reason: str) -> UserError:
+        return UserError(f"{self._label} is damaged ({reason}). Copy it again.")
 
 
-def _zstd() -> Any:
-    return zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()  # for --long=31
+def lines(stream: Any, encoding: str, name: str, limit: int) -> Iterator[str | ValueError]:
+    """Lines that end in LF, where the file has LF, CRLF or CR. A bad line is given as its error.
 
-
-def _decompressed(chunks: Chunks, start: Callable[[], Any], path: Path) -> Chunks:
-    """Reads members joined end to end. zstandard's own reader takes a cut file for a whole one."""
-    member = None
-    for chunk in chunks:
-        for offset in range(0, len(chunk), _COMPRESSED_STEP):
-            data = chunk[offset : offset + _COMPRESSED_STEP]
-            while data := data if member else data.lstrip(b"\0"):  # Tape padding may follow one.
-                member = member or start()
-                try:
-                    yield member.decompress(data)
-                except (zlib.error, zstandard.ZstdError, lzma.LZMAError, OSError) as error:
-                    raise UserError(f"{path} is damaged ({error}). Copy it again.") from None
-                data, member = (member.unused_data, None) if member.eof else (b"", member)
-    if member:
-        raise UserError(f"{path} is truncated: its compressed data stops early. Copy it again.")
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as a zero beside each ASCII letter.
-    even, odd = head[0:1024:2], head[1:1024:2]
-    for encoding, letters, zeros in (("utf-16-le", even, odd), ("utf-16-be", odd, even)):
-        if zeros.count(0) > len(zeros) / 2 and 0 not in letters:
-            return encoding
-    return None
-
-
-def _transcoded(chunks: Chunks, encoding: str, path: Path) -> Chunks:
-    try:
-        for text in codecs.iterdecode(chunks, encoding, "surrogatepass"):
-            yield text.encode("utf-8", "surrogatepass")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is broken {encoding}: {error.reason}. Copy it again.") from None
-
-
-def lines(chunks: Chunks, limit: int) -> Iterator[bytes | None]:
-    """Lines without their ends, which are LF, CRLF or CR. None stands for one over the limit.
-
-    It comes as soon as the limit is passed, and that line is never held whole.
+    LineTooLong comes as soon as a line passes `limit` bytes, and that line is never held whole.
     """
-    pending: list[bytes] = []
-    size, after_cr = 0, False
-    for chunk in filter(None, chunks):
-        chunk, after_cr = chunk.removeprefix(b"\n") if after_cr else chunk, chunk.endswith(b"\r")
-        if b"\r" in chunk:
-            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        *ended, rest = chunk.split(b"\n")
-        for line in ended:
-            if size <= limit:
-                yield b"".join([*pending, line]) if size + len(line) <= limit else None
-            pending, size = [], 0
-        if size <= limit:
-            pending.append(rest)
-            size += len(rest)
-            if size > limit:
-                pending = []
-                yield None
-    if size <= limit:
-        yield b"".join(pending)  # Empty after a final line end, so joining gives the file back.
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+    text = io.TextIOWrapper(stream, encoding, errors)
+    try:
+        while line := text.readline(limit + 1):
+            is_ended = line.endswith("\n")
+            if len(line) - is_ended > limit:
+                yield LineTooLong()
+                while line and not line.endswith("\n"):
+                    line = text.readline(HEAD_BYTES)
+            elif line.isascii():
+                yield line
+            else:
+                content = line.encode("utf-8", errors)
+                yield LineTooLong() if len(content) - is_ended > limit else _decoded(content)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{name} is broken {encoding}: {error.reason}. Copy it again.") from None
+
+
+class LineTooLong(ValueError):
+    pass
+
+
+def _decoded(content: bytes) -> str | UnicodeDecodeError:
+    try:
+        return content.decode("utf-8", "surrogatepass")  # Half a pair is mended later.
+    except UnicodeDecodeError as error:
+        return error

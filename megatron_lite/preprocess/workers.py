@@ -7,24 +7,26 @@ nothing left behind by a kill, and no fork inside a training rank.
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from megatron_lite.config.preprocess import ReadingConfig
 from megatron_lite.data.indexed import Sidecar, token_dtype
 from megatron_lite.preprocess.encoder import Encoded, encode_texts
-from megatron_lite.preprocess.parts import Part
+from megatron_lite.preprocess.parts import Part, PartWriter
 from megatron_lite.preprocess.progress import Progress
 from megatron_lite.preprocess.records import RecordReader
 from megatron_lite.preprocess.texts import BLANK, documents
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer.simple import NullTokenizer
 
 BATCH_LETTERS = 1 << 18  # The tokenizer libraries need much memory for each letter.
 
 
 @dataclass(frozen=True)
 class _Batch:
-    part: Part
+    writer: PartWriter
     counts: Counter[str]  # the part's
     output: int = 0
     size: int = 0
@@ -41,11 +43,12 @@ class Workers:
 
     def tokenize(self, parts: Sequence[Part], token_limit: int | None = None) -> None:
         """With a limit, the parts end at the first document that reaches it between them."""
-        pool = ThreadPoolExecutor(self.threads, thread_name_prefix="tokenize")
-        try:
-            for batch in self._in_order(self._batches(parts, pool)):
+        with ExitStack() as cleanup:
+            pool = ThreadPoolExecutor(self.threads, thread_name_prefix="tokenize")
+            cleanup.callback(pool.shutdown, cancel_futures=True)
+            for batch in self._in_order(self._batches(parts, pool, cleanup)):
                 if batch.result is None:
-                    batch.part.finish(batch.counts)
+                    batch.writer.finish(batch.counts)
                     continue
                 encoded = batch.result.result()
                 batch.counts[BLANK] += batch.size - len(encoded.lengths)
@@ -54,13 +57,11 @@ class Workers:
                     token_limit -= len(encoded.tokens)
                 self._write(batch, encoded)
                 if token_limit is not None and token_limit <= 0:
-                    batch.part.finish(batch.counts)
+                    batch.writer.finish(batch.counts)
                     return
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def _write(self, batch: _Batch, encoded: Encoded) -> None:
-        batch.part.append(batch.output, encoded)
+        batch.writer.append(batch.output, encoded)
         batch.counts["documents"] += len(encoded.lengths)
         batch.counts["tokens"] += len(encoded.tokens)
         self.progress.wrote(len(encoded.lengths), len(encoded.tokens))
@@ -78,22 +79,24 @@ class Workers:
             raise
         yield from waiting
 
-    def _batches(self, parts: Sequence[Part], pool: ThreadPoolExecutor) -> Iterator[_Batch]:
-        reading = self.reading
+    def _batches(
+        self, parts: Sequence[Part], pool: ThreadPoolExecutor, cleanup: ExitStack
+    ) -> Iterator[_Batch]:
         for part in parts:
-            part.begin()
-            reader = RecordReader(reading.on_bad_line, reading.max_record_mb, self.progress.read)
+            writer = cleanup.enter_context(closing(PartWriter(part)))
+            reader = RecordReader.of(self.reading, self.progress.read)
             for output, texts in self._texts(part, reader):
                 result = pool.submit(self._encode, texts, part)
-                yield _Batch(part, reader.counts, output, len(texts), result)
-            yield _Batch(part, reader.counts)
+                yield _Batch(writer, reader.counts, output, len(texts), result)
+            yield _Batch(writer, reader.counts)
 
     def _texts(self, part: Part, reader: RecordReader) -> Iterator[tuple[int, list[str]]]:
-        keys = self.reading.json_keys
+        keys, takes_ids = self.reading.json_keys, isinstance(self.tokenizer, NullTokenizer)
         texts: list[list[str]] = [[] for _ in range(part.outputs)]
         size = 0
         for shard in part.shards:
-            for key, text in documents(reader.read_shard(shard, keys), keys, reader):
+            records = reader.read_shard(shard, keys)
+            for key, text in documents(records, keys, reader, takes_ids=takes_ids):
                 texts[key % part.outputs].append(text)  # With one output, all keys go to it.
                 size += len(text) + 32  # Tiny documents cost memory beyond their letters.
                 if size >= BATCH_LETTERS:
@@ -105,6 +108,6 @@ class Workers:
         try:
             encoded = encode_texts(self.tokenizer, texts)
         except UserError as error:
-            raise UserError(f"{', '.join(map(str, part.shards[:3]))}: {error}") from None
+            raise UserError(f"{listed(part.shards, 3)}: {error}") from None
         frame = self.frame
         return encoded.framed(frame.bos_id, frame.eod_id, token_dtype(frame.vocab_size))

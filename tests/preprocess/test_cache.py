@@ -1,7 +1,9 @@
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -64,35 +66,53 @@ def test_skipping_goes_on_from_the_shards_before_the_bad_line(tmp_path, monkeypa
     with pytest.raises(UserError, match="line 2"):
         cached(tmp_path / "in", tmp_path)
     assert tokens(cached(tmp_path / "in", tmp_path, on_bad_line="skip")) == [97, 256, 98, 256]
-    assert "resuming: 1 of 2 shards" in caplog.text
+    assert "resuming with 1 of 2 shards" in caplog.text
 
 
-def test_a_stream_is_read_only_as_far_as_needed(tmp_path, monkeypatch):
-    import datasets
+def test_a_file_that_changes_while_it_is_tokenized_is_not_cached(tmp_path, monkeypatch):
+    source = write_jsonl(tmp_path / "a.jsonl", ["a"])
+    before, find_shards = source.stat(), cache.find_shards
 
-    served = []
+    def edit_first(*arguments):
+        write_jsonl(source, ["b"])
+        os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+        return find_shards(*arguments)
 
-    def rows(shards):
-        for shard in shards:
-            for _ in range(10_000):
-                served.append(shard)
-                yield {"text": shard * 9}
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="changed while it was"):
+        patch.setattr(cache, "find_shards", edit_first)
+        cached(source, tmp_path)
+    write_jsonl(source, ["a"])
+    assert tokens(cached(source, tmp_path)) == [97, 256]
+    with pytest.raises(UserError, match="changed while it was"):
+        cache.source_entry([str(source)], tmp_path, "train", "key", lambda _: source.unlink())
 
-    def load_dataset(*arguments, **settings):
-        stream = datasets.IterableDataset.from_generator
-        names = {"train": ["a", "b"], "validation": ["v"]}
-        return {split: stream(rows, gen_kwargs={"shards": some}) for split, some in names.items()}
 
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    monkeypatch.setattr(workers, "BATCH_LETTERS", 100)
-    monkeypatch.setattr(cache, "usable_cores", lambda: 2)
-    assert tokens(cached("org/set", tmp_path, token_limit=95)) == ([97] * 9 + [256]) * 10
-    assert len(served) < 100
-    assert set(tokens(cached("org/set", tmp_path, split="validation", token_limit=5))) == {118, 256}
-    with pytest.raises(UserError, match="no test split"):
-        cached("org/set", tmp_path, split="test")
-    monkeypatch.setattr(workers, "BATCH_LETTERS", 10_000)
-    assert tokens(cached("org/set", tmp_path, token_limit=100_001))[-11:] == [256, *b"b" * 9, 256]
+def test_builders_that_no_lock_keeps_apart_leave_one_right_entry(tmp_path, monkeypatch):
+    texts = [f"{number:050}" for number in range(400)]
+    source = write_jsonl(tmp_path / "a.jsonl", texts)
+    monkeypatch.setattr(cache, "held", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(workers, "BATCH_LETTERS", 2000)
+    in_step, append = threading.Barrier(3, timeout=60), parts.PartWriter.append
+
+    def append_in_step(*arguments):
+        in_step.wait()
+        append(*arguments)
+
+    monkeypatch.setattr(parts.PartWriter, "append", append_in_step)
+    with ThreadPoolExecutor(3) as pool:
+        (prefix,) = set(pool.map(lambda _: cached(source, tmp_path), range(3)))
+    assert tokens(prefix) == [id_ for text in texts for id_ in (*text.encode(), 256)]
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_the_default_cache_is_closed_to_other_users(is_old, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    if is_old:
+        (tmp_path / "megatron_lite/data").mkdir(parents=True)
+        (tmp_path / "megatron_lite/data").chmod(0o755)
+    source = write_jsonl(tmp_path / "a.jsonl", ["private"])
+    prefix = tokenize_cached([str(source)], ByteTokenizer(), None)
+    assert prefix.parent.parent.stat().st_mode & 0o777 == 0o700
 
 
 def test_many_ranks_share_one_build(tmp_path, caplog):
@@ -124,3 +144,4 @@ def test_a_killed_builder_leaves_no_lock_and_no_half_entry(tmp_path):
             waiter.result(0.3)
         holder.kill()
         assert [path.name for path in waiter.result(60).iterdir()] == ["whole"]
+    assert not list(tmp_path.glob("*.partial"))

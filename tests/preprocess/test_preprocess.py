@@ -2,6 +2,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -65,14 +66,14 @@ def test_the_reference_inputs(reference_data, tmp_path, capsys):
     reference = sentencepiece.SentencePieceProcessor(str(model))
     assert sequences(tmp_path / "odd") == reference.encode(expected, add_bos=True, add_eos=True)
     summary = capsys.readouterr().out
-    assert all(x in summary for x in ("7 documents", "3 empty texts", "surrogates in 1 texts"))
+    assert all(x in summary for x in ("7 documents", "3 empty texts", "surrogates in 1 text;"))
 
     broken, output = inputs / "text-broken-line-3.jsonl", tmp_path / "broken/b"
     assert preprocess(broken, output, *BYTES) == 2
     assert f"{broken}, line 3" in capsys.readouterr().err
     assert not list(output.parent.iterdir())
     assert preprocess(broken, output, *BYTES, "--on-bad-line", "skip") == 0
-    assert texts(output) == ["one", "two", "four"] and "1 bad lines" in capsys.readouterr().out
+    assert texts(output) == ["one", "two", "four"] and "1 bad line " in capsys.readouterr().out
 
     for policy in ("stop", "skip"):
         other = inputs / "text-other-key.jsonl"
@@ -133,7 +134,7 @@ def test_finished_shards_are_kept_only_while_they_are_right(tmp_path, as_if_larg
     write_jsonl(source / "d.jsonl", ["d"])
     write_jsonl(source / "b.jsonl", ["changed"])
     assert preprocess(source, output, *BYTES) == 0
-    assert "resuming: 2 of 4 shards" in capsys.readouterr().err
+    assert "resuming with 2 of 4 shards" in capsys.readouterr().err
     assert sequences(output) == [list(word) for word in (b"a", b"changed", b"c", b"d")]
 
 
@@ -144,7 +145,7 @@ def test_following_an_errors_advice_keeps_the_finished_shards(limit, tmp_path, a
     (source / "b.jsonl").write_text('{"text": "b"}\nbroken')
     assert preprocess(source, output, *BYTES, "--max-record-mb", limit) == 2
     assert preprocess(source, output, *BYTES, "--on-bad-line", "skip") == 0
-    assert "resuming: 1 of 2 shards" in capsys.readouterr().err
+    assert "resuming with 1 of 2 shards" in capsys.readouterr().err
     assert texts(output) == ["a", "b"]
 
 
@@ -163,12 +164,13 @@ import os, sys
 from megatron_lite import main
 from megatron_lite.preprocess import parts
 parts.SMALLEST_PART_BYTES = 1
-original = getattr(parts.Part, sys.argv[1])
-def dying(part, *arguments):
-    original(part, *arguments)
-    if part.shards[0].name == "2.jsonl":
+owner = parts.PartWriter if sys.argv[1] == "append" else parts.Result
+original, calls = getattr(owner, sys.argv[1]), []
+def dying(*arguments):
+    calls.append(original(*arguments))
+    if len(calls) == 3:
         os.kill(os.getpid(), 9)
-setattr(parts.Part, sys.argv[1], dying)
+setattr(owner, sys.argv[1], dying)
 main(sys.argv[2:])
 """
 
@@ -207,13 +209,81 @@ def test_output_is_replaced_only_when_asked(tmp_path, capsys):
         (["--max-record-mb", "0.001"], 2, "limit of 0.001 MB. Raise --max-record-mb"),
         (["--partitions", "2", "--dataset-impl", "mmap"], 0, "--partitions has no effect"),
         (["--seq-length", "8", "--keep-newlines"], 0, "--keep-newlines has no effect"),
-        (["--log-interval", "1"], 0, "1 documents, 2,000 tokens, 100% of the input"),
+        (["--log-interval", "1"], 0, "1 document, 2,000 tokens, 100% of the input"),
     ],
 )
 def test_flags(flags, status, message, tmp_path, capsys):
     source = write_jsonl(tmp_path / "a.jsonl", ["x" * 2000])
     assert preprocess(source, tmp_path / "o", *BYTES, *flags) == status
     assert message in capsys.readouterr().err
+
+
+def test_reference_inputs_that_are_easily_misread(reference_data, tmp_path, capsys):
+    def run(name, *flags):
+        status = preprocess(reference_data / "inputs" / name, tmp_path / "o", "--overwrite", *flags)
+        return capsys.readouterr().err if status else texts(tmp_path / "o")
+
+    stories = ["A fox found a hat.\n", "A hen found a bell.\n", "The end.\n"]
+    assert run("text-with-separators.txt", *BYTES) == stories
+    whole = "<|endoftext|>\n".join(stories)
+    assert run("text-with-separators.txt", *BYTES, "--document-separator", "none") == [whole]
+    assert len(run("text-with-separators.txt", *BYTES, "--document-separator", "bell.")) == 2
+    assert "visible text" in run("text-with-separators.txt", *BYTES, "--document-separator", " ")
+    assert len(run("splits", *BYTES)) == 10
+    assert "leaving out 2 files of a validation or test split" in capsys.readouterr().err
+    assert "b.jsonl.zst is truncated" in run("dataset-cut-shard", *BYTES)
+    assert run("big-integer.jsonl", *BYTES) == ["15511210043330985984000000"]
+    with tarfile.open(reference_data / "inputs/archive.txt.gz") as tar:
+        assert run("archive.txt.gz", *BYTES) == [tar.extractfile(x).read().decode() for x in tar]
+
+    ids = ["--json-keys", "input_ids"]
+    assert "already tokenized" in run("token-ids.jsonl", *BYTES, *ids)
+    run("token-ids.jsonl", "--tokenizer-type", "NullTokenizer", "--vocab-size", 32000, *ids)
+    assert sequences(tmp_path / "o", "input_ids")[1] == [319, 19061, 1476, 263, 3056, 29889]
+
+
+def test_the_separator_is_the_end_token_of_the_tokenizer_in_use(tmp_path, model):
+    (tmp_path / "a.txt").write_text("one</s>\ntwo<|endoftext|>\nthree")
+    assert preprocess(tmp_path / "a.txt", tmp_path / "o", "--tokenizer-model", model) == 0
+    reference = sentencepiece.SentencePieceProcessor(str(model))
+    expected = reference.encode(["one", "two<|endoftext|>\nthree"], add_bos=True)
+    assert sequences(tmp_path / "o") == expected
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "new.jsonl"])
+def test_rows_that_are_added_meanwhile_are_not_missed(
+    name, tmp_path, as_if_large, monkeypatch, capsys
+):
+    for letter in "ab":
+        write_jsonl(tmp_path / f"in/{letter}.jsonl", [letter])
+    finish = parts.PartWriter.finish
+
+    def add_a_row(writer, counts):
+        finish(writer, counts)
+        if writer.part.shards[0].name == "b.jsonl":
+            with (tmp_path / "in" / name).open("a") as file:
+                file.write('\n{"text": "late"}')
+
+    with monkeypatch.context() as patch:
+        patch.setattr(parts.PartWriter, "finish", add_a_row)
+        assert preprocess(tmp_path / "in", tmp_path / "o", *BYTES) == 2
+    assert f"changed while it was read: {tmp_path}/in/{name}" in capsys.readouterr().err
+    assert not files(tmp_path / "o")
+    assert preprocess(tmp_path / "in", tmp_path / "o", *BYTES) == 0
+    assert sorted(texts(tmp_path / "o")) == ["a", "b", "late"]
+    assert "resuming" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", [".bin", ".idx", ".meta.json"])
+def test_no_input_and_no_foreign_file_is_replaced(suffix, tmp_path, capsys):
+    source, other = write_jsonl(tmp_path / "a.jsonl", ["a"]), tmp_path / f"o_text_document{suffix}"
+    other.write_text("notes")
+    assert preprocess(source, tmp_path / "o", *BYTES, "--overwrite") == 2
+    assert "never replaced" in capsys.readouterr().err and other.read_text() == "notes"
+    other.unlink()
+    other.symlink_to(source)
+    assert preprocess(source, tmp_path / "o", *BYTES, "--overwrite") == 2
+    assert "both an input" in capsys.readouterr().err
 
 
 def test_a_terminal_gets_a_bar(tmp_path, capsys, monkeypatch):

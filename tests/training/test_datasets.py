@@ -66,7 +66,7 @@ def test_training_rows_are_left_out_of_validation(caplog):
     write_rows("a.jsonl", ROWS[:60])
     sets = open_raw("a.jsonl", valid_data=[write_rows("b.jsonl", ROWS[50:])])
     assert rows_of(sets.valid) == ROWS[60:100]
-    assert "10 of 51 validation rows are in the training data" in caplog.text
+    assert "Not scoring 10 of 51 validation rows" in caplog.text
     with pytest.raises(UserError, match="Every validation row"):
         open_raw("a.jsonl", valid_data=[write_rows("c.jsonl", ROWS[5:20])])
 

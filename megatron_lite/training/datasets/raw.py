@@ -1,10 +1,10 @@
 """--train-data and --valid-data: raw text, tokenized into the cache on first use."""
 
-import hashlib
 import logging
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +19,13 @@ from megatron_lite.data.dataset_config import (
 )
 from megatron_lite.data.indexed import IndexedFile, IndexedWriter
 from megatron_lite.data.list_file import read_list
+from megatron_lite.data.overlap import shared_sequences
+from megatron_lite.data.parts import Part
 from megatron_lite.data.split import Split
-from megatron_lite.preprocess.cache import cache_entry, tokenize_cached
-from megatron_lite.preprocess.sources import find_sources, has_split
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.preprocess import release_cache
+from megatron_lite.preprocess.cache import ask_once, cache_entry, tokenize_cached
+from megatron_lite.preprocess.sources import FOR_VALIDATION, find_sources, has_split
+from megatron_lite.runtime.errors import UserError, counted
 from megatron_lite.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -31,21 +34,39 @@ _STREAM_MARGIN = 1.05  # The cut between training and validation falls on a docu
 
 
 def open_raw(
-    config: TrainConfig, tokenizer: Tokenizer, split: Split, tokens_needed: int | None
+    config: TrainConfig,
+    tokenizer: Tokenizer,
+    split: Split,
+    tokens_needed: int | None,
+    trained: Sequence[Part] = (),
 ) -> tuple[DatasetConfig | None, DatasetConfig | None]:
-    """The training set, and the validation set unless that is to be held out of it."""
+    """The training set, and the validation set unless that is to be held out of it.
+
+    `trained` is what the checkpoint that the run continues has read.
+    """
     data, batch = config.data, config.batch
-    train = valid = None
     valid_tokens = (batch.eval_iters * batch.global_batch_size + 1) * batch.seq_length
+    # For a stream that is all trained on, and for one from which a share is held out.
+    all_limit, share_limit = (
+        tokens_needed and math.ceil(_STREAM_MARGIN * tokens_needed / share)
+        for share in (1, split.train)
+    )
+    train = valid = None
+    may_have_own = not data.valid_data_path and data.split == DEFAULT_SPLIT
+    if earlier := release_cache.trained_entry(data, tokenizer, trained, [all_limit, share_limit]):
+        train = earlier.prefix
+        with IndexedFile(train) as file:
+            may_have_own &= len(earlier.tokens) == file.token_count  # Else a share was held out.
+        if data.valid_data or may_have_own:
+            valid = release_cache.validation_entry(data, tokenizer, train, valid_tokens)
     train_sources = _without(data.train_data, data.valid_data)
-    if data.valid_data:
-        valid = _tokenize(data, data.valid_data, tokenizer, "train", valid_tokens)
-    elif _has_own_validation(data):
+    if not valid and data.valid_data:
+        valid = _tokenize(data, data.valid_data, tokenizer, FOR_VALIDATION, valid_tokens)
+    elif not valid and may_have_own and _has_own_validation(data):
         logger.info("Validating on the data's own validation split.")
         valid = _tokenize(data, data.train_data, tokenizer, "validation", valid_tokens)
-    if train_sources:
-        share = 1 if valid else split.train
-        limit = tokens_needed and math.ceil(_STREAM_MARGIN * tokens_needed / share)
+    if not train and train_sources:
+        limit = all_limit if valid else share_limit
         train = _tokenize(data, train_sources, tokenizer, "train", limit)
     if train and valid and batch.eval_iters:
         valid = _unseen_rows(data, valid, train)
@@ -73,22 +94,30 @@ def _as_dataset(prefix: Path | None) -> DatasetConfig | None:
 
 
 def _has_own_validation(data: DataConfig) -> bool:
-    chose_other = data.valid_data_path or data.split != DEFAULT_SPLIT
-    return not chose_other and has_split(data.train_data, "validation")
+    question = ["has split", "validation"]
+    return any(
+        ask_once(name, _cache_dir(data), question, partial(has_split, [name], "validation"))
+        for name in data.train_data
+    )
 
 
 def _without(names: Sequence[str], valid_names: Sequence[str]) -> list[str]:
     """A glob or a folder of training files may take in the validation files too."""
     if not names or not valid_names:
         return list(names)
-    held_out = {found.resolve() for found in find_sources(valid_names) if isinstance(found, Path)}
-    kept = []
+    valid = find_sources(valid_names, FOR_VALIDATION, quiet=True)
+    held_out = {found.resolve() for found in valid if isinstance(found, Path)}
+    kept: list[str] = []
     for name in names:
-        files = [found for found in find_sources([name]) if isinstance(found, Path)]
-        others = [str(file) for file in files if file.resolve() not in held_out]
-        if len(others) < len(files):
-            logger.info(f"{name}: not training on {len(files) - len(others)} --valid-data file(s).")
-        kept += others if len(others) < len(files) else [name]
+        sources = find_sources([name])
+        others = [
+            str(found) if isinstance(found, Path) else found.location
+            for found in sources
+            if not isinstance(found, Path) or found.resolve() not in held_out
+        ]
+        if dropped := len(sources) - len(others):
+            logger.info(f"{name}: not training on {counted(dropped, 'file')} of --valid-data.")
+        kept += others if dropped else [name]
     if not kept:
         raise UserError("--valid-data names all of --train-data. Name other files, or use --split.")
     return kept
@@ -104,6 +133,7 @@ def _tokenize(
         json_keys=data.json_keys,
         on_bad_line=data.on_bad_line,
         max_record_mb=data.max_record_mb,
+        document_separator=data.document_separator,
         split=split,
         token_limit=limit,
     )
@@ -118,13 +148,9 @@ def _unseen_rows(data: DataConfig, valid_prefix: Path, train_prefix: Path) -> Pa
     with IndexedFile(valid_prefix) as valid, IndexedFile(train_prefix) as train:
 
         def build(folder: Path) -> None:
-            wanted = {_digest(valid.sequence(n)) for n in range(valid.sequence_count)}
-            suspects = np.flatnonzero(np.isin(_outlines(train), _outlines(valid)))
-            shared = wanted.intersection(_digest(train.sequence(n)) for n in suspects.tolist())
             with IndexedWriter(folder / "data", valid.dtype, valid.sidecar) as writer:
-                for ids in map(valid.sequence, range(valid.sequence_count)):
-                    if _digest(ids) not in shared:
-                        writer.add_document(ids)
+                for number in np.flatnonzero(~shared_sequences(valid, train)).tolist():
+                    writer.add_document(valid.sequence(number))
 
         # The folders of cache entries are named for their content.
         key = ["unseen rows", valid_prefix.parent.name, train_prefix.parent.name]
@@ -138,21 +164,7 @@ def _unseen_rows(data: DataConfig, valid_prefix: Path, train_prefix: Path) -> Pa
             )
         if shared_rows := total - unseen.sequence_count:
             logger.warning(
-                f"{shared_rows:,} of {total:,} validation rows are in the training data too, and "
-                "are not scored."
+                f"Not scoring {shared_rows:,} of {counted(total, 'validation row')}, which the "
+                "training data has too."
             )
     return prefix
-
-
-def _outlines(file: IndexedFile) -> np.ndarray:
-    """A number for each sequence, from its length and three tokens: few then need hashing."""
-    lengths = file.lengths.astype(np.int64)
-    starts, tokens = np.cumsum(lengths) - lengths, file.tokens(0, file.token_count)
-    outlines = lengths
-    for quarter in (1, 2, 3):
-        outlines = outlines * 1_000_003 + tokens[starts + lengths * quarter // 4]
-    return outlines
-
-
-def _digest(ids: np.ndarray) -> bytes:
-    return hashlib.sha256(ids.tobytes()).digest()
