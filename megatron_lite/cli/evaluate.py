@@ -2,15 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.options import build, flag, options_of
 from megatron_lite.evaluation import config as sections
 from megatron_lite.evaluation.config import EvaluateConfig
+from megatron_lite.evaluation.output_files import check_output_files, output_files
 from megatron_lite.runtime.atomic import write_json
-from megatron_lite.runtime.errors import Problems
+from megatron_lite.runtime.errors import Problems, counted
 
 logger = logging.getLogger(__name__)
 
@@ -23,9 +23,8 @@ def run(argv: Sequence[str]) -> None:
     _check(config)
     if idle := [flag(name) for name in given if name in _idle_options(config)]:
         logger.warning("This evaluation makes no use of %s.", ", ".join(idle))
-    if config.output:
-        Path(config.output).parent.mkdir(parents=True, exist_ok=True)
-    elif config.task != "perplexity" and not config.samples:
+    files = output_files(config)
+    if not files and config.task != "perplexity" and not config.samples:
         logger.info("Without --output, the samples are not saved and cannot be resumed.")
 
     scores: dict[str, Any] | None
@@ -39,20 +38,18 @@ def run(argv: Sequence[str]) -> None:
         scores = run_benchmark(config)
     if scores is not None:
         print(_summary(scores))
-        if config.output:
+        if files:
             header = {"version": SCORES_VERSION, "task": config.task}
-            write_json(Path(config.output), header | scores)
+            write_json(files.scores, header | scores)
 
 
 def _check(config: EvaluateConfig) -> None:
     problems = Problems()
     if bool(config.load.model) == bool(config.samples):
         problems.add("Pass either --model, or --samples with a file of a model's answers.")
-    if config.output:
-        output = Path(config.output)
-        inputs = filter(None, [*config.problems, config.samples, config.prompting.shots_from])
-        if output.is_dir() or output.resolve() in {Path(name).resolve() for name in inputs}:
-            problems.add(f"--output {output} is a folder or an input. Name a new FILE.json.")
+    with problems.collect():
+        if files := output_files(config):
+            check_output_files(files, config)
     if config.task == "perplexity":
         if config.samples:
             problems.add("Perplexity is measured on a --model, and not on --samples.")
@@ -70,9 +67,9 @@ def _check_benchmark(config: EvaluateConfig, problems: Problems) -> None:
     runs_code = config.task == "humaneval" and not config.generate_only
     if runs_code and not config.execution.allow_code_execution:
         problems.add(
-            "HumanEval runs generated code, which can read and change your files. Pass "
-            "--allow-code-execution, best in a container (see docs/evaluation.md), or save the "
-            "samples with --generate-only and score them elsewhere."
+            "HumanEval runs generated code, in a sandbox that docs/evaluation.md describes. Pass "
+            "--allow-code-execution, or save the samples with --generate-only and score them "
+            "elsewhere."
         )
     if config.samples:
         return
@@ -97,10 +94,10 @@ def _idle_options(config: EvaluateConfig) -> set[str]:
     if config.task != "humaneval" or config.generate_only:
         idle.update(options_of(sections.ExecutionConfig))
     if config.task == "perplexity":
-        return idle | generating | {"k", "limit", "overwrite", "generate_only"}
+        return idle | generating | {"k", "limit", "generate_only"}
     idle.update(options_of(sections.PerplexityConfig))
     if config.samples:
-        idle.update(generating, options_of(sections.LoadConfig), ["overwrite"])
+        idle.update(generating, options_of(sections.LoadConfig))
     elif config.temperature == 0:
         idle.update(["top_k", "top_p", "seed"])
     return idle
@@ -113,5 +110,16 @@ def _summary(scores: dict[str, Any]) -> str:
         lines = [f"  {source}: {form.format(**part)}" for source, part in parts.items()]
         return "\n".join([form.format(**scores), *lines])
     names = [name for name in scores if name == "accuracy" or name.startswith("pass@")]
-    counts = "{passed} of {samples} samples passed, on {problems} of {problems_in_file} problems"
-    return "\n".join([*(f"{name} {scores[name]:.4f}" for name in names), counts.format(**scores)])
+    lines = [f"{name} {scores[name]:.4f}" for name in names]
+    lines.append(
+        f"{scores['passed']:,} of {counted(scores['samples'], 'sample')} passed, on "
+        f"{scores['problems']:,} of {counted(scores['problems_in_file'], 'problem')}"
+    )
+    # What lowers the score through no fault of the model belongs beside it.
+    if cut := scores.get("cut_off"):
+        lines.append(f"{counted(cut, 'sample')} cut off by --max-new-tokens")
+    if outgrew := scores.get("outgrew_context"):
+        lines.append(f"{counted(outgrew, 'sample')} longer than the model's context")
+    if unsolvable := scores.get("unsolvable"):
+        lines.append(f"{counted(len(unsolvable), 'problem')} whose canonical solution fails")
+    return "\n".join(lines)

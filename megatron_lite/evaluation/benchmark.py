@@ -9,11 +9,12 @@ from typing import Any
 
 from megatron_lite.evaluation import gsm8k, humaneval
 from megatron_lite.evaluation.config import EvaluateConfig, ExecutionConfig
-from megatron_lite.evaluation.samples import beside, json_lines, read_samples
+from megatron_lite.evaluation.output_files import output_files
+from megatron_lite.evaluation.samples import json_lines, read_samples
 from megatron_lite.evaluation.sandbox import Sandbox
 from megatron_lite.evaluation.scores import check_enough_samples, mean_pass_at_k
 from megatron_lite.runtime.atomic import write_text
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, counted, listed
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,9 @@ def run_benchmark(config: EvaluateConfig) -> dict[str, Any] | None:
     sandbox = None
     if config.task == "humaneval" and not config.generate_only:
         # Now, and not after hours of generation.
-        sandbox = Sandbox(config.execution.timeout, config.execution.memory_mb).checked()
+        asked = config.execution
+        sandbox = Sandbox(asked.timeout, asked.memory_mb)
+        sandbox = sandbox.checked(allow_file_access=asked.allow_file_access)
 
     details: dict[str, Any]
     if config.samples:
@@ -51,8 +54,9 @@ def run_benchmark(config: EvaluateConfig) -> dict[str, Any] | None:
             task_id: [problems[task_id].failure(text) for text in texts]
             for task_id, texts in completions.items()
         }
-    if config.output:
-        _write_verdicts(beside(Path(config.output), "verdicts.jsonl"), failures, config.task)
+    if files := output_files(config):
+        files.discard_scores()  # So that a kill cannot leave them beside the new verdicts.
+        _write_verdicts(files.verdicts, failures, config.task)
 
     passed = [[failure is None for failure in of_task] for of_task in failures.values()]
     ks = {"accuracy": 1} if config.task == "gsm8k" else {}
@@ -81,14 +85,14 @@ def _run_programs(
         verdicts = iter(sandbox.run_all(programs, config.workers or cores or 1))
         return {task: [next(verdicts).failure for _ in bodies[task]] for task in bodies}
 
-    logger.info("Running %d programs.", sum(map(len, completions.values())))
+    logger.info("Running %s.", counted(sum(map(len, completions.values())), "program"))
     failures = run(completions)
     kinds = Counter(str(failure).split(":")[0] for found in failures.values() for failure in found)
     if invalid := kinds["SyntaxError"] + kinds["IndentationError"] + kinds["TabError"]:
         logger.warning(
-            "%d samples are not valid Python after their prompt. Were they cut off, or did they "
-            "lose their indentation?",
-            invalid,
+            "Not valid Python after the prompt: %s. Were they cut off, or did they lose their "
+            "indentation?",
+            counted(invalid, "sample"),
         )
     solutions = {
         task: [solution]
@@ -96,11 +100,10 @@ def _run_programs(
         if None not in found and (solution := problems[task].solution)
     }
     unsolvable = {task: failure for task, [failure] in run(solutions).items() if failure}
-    for task, failure in unsolvable.items():
+    if unsolvable:
         logger.warning(
-            "Even the canonical solution of %s fails (%s). Check --problems, --timeout and "
-            "--memory-mb.",
-            *(task, failure),
+            "The canonical solution fails for %s. Check --problems, --timeout and --memory-mb.",
+            listed(f"{task} ({failure})" for task, failure in unsolvable.items()),
         )
     counts = {"timed_out": kinds["timed out"], "invalid_python": invalid}
     return failures, counts | {"unsolvable": list(unsolvable)}
@@ -120,12 +123,12 @@ def _given_samples(
     source: str, all_problems: Mapping[str, Any], problems: Mapping[str, Any]
 ) -> dict[str, list[str]]:
     found = read_samples(source, all_problems)
-    completions = {task_id: found[task_id] for task_id in problems if task_id in found}
-    if not completions:
-        raise UserError(f"{source} has no sample of the first {len(problems)}. Raise --limit.")
-    if len(completions) < len(problems):
-        logger.warning(
-            "%s has samples of only %d of the %d problems. The scores are of those alone.",
-            *(source, len(completions), len(problems)),
+    if missing := [task_id for task_id in problems if task_id not in found]:
+        covered = list(problems).index(missing[0])
+        limit = f"--limit {covered}" if covered else "--limit N"
+        raise UserError(
+            f"{source} has no sample of {len(missing):,} of the {counted(len(problems), 'problem')}"
+            f": {listed(missing)}. Add them (an empty completion counts as wrong), or score only "
+            f"the first problems with {limit}."
         )
-    return completions
+    return {task_id: found[task_id] for task_id in problems}

@@ -77,6 +77,9 @@ class ExecutionConfig:
     """Running generated code (humaneval)."""
 
     allow_code_execution: bool = option(False, "Run it. Read docs/evaluation.md first.")
+    allow_file_access: bool = option(
+        False, "Run it even on a system that cannot keep it from reading and changing your files."
+    )
     timeout: float = option(3.0, "Seconds of CPU time for each program.", minimum=0.01)
     memory_mb: int = option(4096, "Memory for each program.", minimum=1)
     workers: int | None = option(None, "Programs at once. Default: one a core.", minimum=1)
@@ -116,7 +119,7 @@ class EvaluateConfig:
     output: str | None = option(
         None, "FILE.json for the scores. Samples are saved beside it, and resumed from there."
     )
-    overwrite: bool = option(False, "Discard the samples saved beside --output.")
+    overwrite: bool = option(False, "Replace the scores and samples of another evaluation.")
     generate_only: bool = option(False, "Save the samples, to score them elsewhere.")
     load: LoadConfig = LoadConfig()
     sampling: SamplingConfig = SamplingConfig()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
+from megatron_lite.evaluation.reasoning import without_reasoning
 from megatron_lite.evaluation.rows import read_rows
 from megatron_lite.runtime.errors import UserError
 
@@ -17,21 +18,43 @@ _NUMBER = r"""
     (?:/(?P<denominator>[1-9]\d*))?
 """
 _ANY_NUMBER = re.compile(_NUMBER, re.VERBOSE)
-# The whole line, since "#### 2. Add them up" is a Markdown heading.
-_ANSWER_LINE = re.compile(rf"\#{{4}}[ \t]*\$?{_NUMBER}\.?[ \t\r]*$", re.VERBOSE | re.MULTILINE)
+_NEXT_QUESTION = re.compile(r"\n(?:Question|Q):")
+# Only a unit may follow, since "#### 2. Add them up" is a Markdown heading.
+_ANSWER_LINE = re.compile(
+    rf"\#{{4}}[ \t*\\$€£]*{_NUMBER}[%*$]*(?:[ ][a-z]+){{0,3}}[.*]*[ \t\r]*$",
+    re.VERBOSE | re.MULTILINE,
+)
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>([^<]*)</answer>")
+_STATED = re.compile(rf"(?:answer[ ]is|final[ ]answer)[\s:*\\$€£(]*{_NUMBER}", re.VERBOSE | re.I)
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _MOST_DIGITS = 1000  # A model can repeat a digit until Python refuses to read the number.
 
 
 def final_number(text: str) -> Fraction | None:
-    """The number on the first `#### N` line, or else the last one in the text."""
+    """The number that the text marks as its answer, or else its last one."""
+    text = without_reasoning(text)
     text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("\\,", ",")
     text = _LATEX_FRACTION.sub(r"\1/\2", text.replace(",\\!", ","))
-    found = _ANSWER_LINE.search(text) or [None, *_ANY_NUMBER.finditer(text)][-1]
+    found = _answer_in(text)
     if found is None or len(found[0]) > _MOST_DIGITS:
         return None
     value = Fraction(found["digits"].replace(",", "")) / int(found["denominator"] or 1)
     return -value if found["minus"] else value
+
+
+def _answer_in(text: str) -> re.Match[str] | None:
+    first = _ANY_NUMBER.search(text)
+    if first and (question := _NEXT_QUESTION.search(text, first.end())):
+        text = text[: question.start()]
+    if line := _ANSWER_LINE.search(text):
+        return line
+    for box in reversed(list(_BOXED.finditer(text))):
+        if number := _ANY_NUMBER.search(box[0].rpartition("=")[2]):
+            return number
+    stated = [None, *_STATED.finditer(text)][-1]
+    if stated and "=" not in text[stated.end() :]:  # not "The answer is 9 * 2 = 18"
+        return stated
+    return [None, *_ANY_NUMBER.finditer(text)][-1]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from megatron_lite.evaluation.reasoning import without_reasoning
 from megatron_lite.evaluation.rows import read_rows
 from megatron_lite.runtime.errors import UserError
 
@@ -30,6 +31,7 @@ class Problem:
 
     def completion_of(self, reply: str) -> str:
         """The code in a chat reply. A whole function follows the prompt's stub, and replaces it."""
+        reply = without_reasoning(reply)
         blocks = _CODE_BLOCK.findall(reply) or [reply]
         return next((block for block in blocks if f"def {self.entry_point}" in block), blocks[0])
 

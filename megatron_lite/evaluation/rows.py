@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from megatron_lite.preprocess.records import RecordReader
 from megatron_lite.preprocess.sources import has_split
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, listed
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Row:
 
     def text(self, key: str, *, or_number: bool = False) -> str:
         if key not in self.values:
-            found = ", ".join(map(repr, self.values)) or "none"
+            found = listed(map(repr, self.values), 10) or "none"
             raise UserError(f"{self.place} needs the key {key!r}. Its keys are: {found}.")
         value = self.values[key]
         if or_number and type(value) in (int, float):

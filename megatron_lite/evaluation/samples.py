@@ -3,16 +3,16 @@
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from megatron_lite.evaluation.output_files import OutputFiles
 from megatron_lite.evaluation.rows import read_rows
 from megatron_lite.runtime.atomic import write_json, write_text
-from megatron_lite.runtime.errors import UserError, suggest
+from megatron_lite.runtime.errors import UserError, naming, suggest
+from megatron_lite.runtime.locks import held
 
 VERSION = 1
 START_AFRESH = "Choose another --output, or pass --overwrite to discard them."
@@ -33,11 +33,6 @@ def read_samples(source: str, task_ids: Collection[str]) -> dict[str, list[str]]
     return completions
 
 
-def beside(output: Path, kind: str) -> Path:
-    """scores.json and samples.jsonl give scores.samples.jsonl."""
-    return output.with_name(f"{output.name.removesuffix('.json')}.{kind}")
-
-
 def json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
 
@@ -48,13 +43,14 @@ def sample_name(task_id: str, number: int) -> str:
 
 @dataclass
 class SavedSamples:
-    path: Path | None  # None keeps them in memory alone
+    files: OutputFiles | None  # None keeps them in memory alone
     rows: dict[str, dict[str, Any]]  # by sample_name
 
     def add(self, rows: dict[str, dict[str, Any]]) -> None:
         self.rows |= rows
-        if self.path:
-            with self.path.open("ab") as file:
+        if self.files:
+            self.files.discard_scores()
+            with naming(self.files.samples), self.files.samples.open("ab") as file:
                 file.write(json_lines(rows.values()).encode())
                 file.flush()
                 os.fsync(file.fileno())
@@ -62,31 +58,33 @@ class SavedSamples:
     def put_in_order(self, names: Iterable[str]) -> None:
         """So that the file does not show how it was batched, or where it was stopped."""
         self.rows = {name: self.rows[name] for name in names} | self.rows
-        if self.path:
-            write_text(self.path, json_lines(self.rows.values()))
+        if self.files:
+            write_text(self.files.samples, json_lines(self.rows.values()))
 
 
 @contextmanager
 def open_saved_samples(
-    output: Path | None, settings: dict[str, Any], *, overwrite: bool
+    files: OutputFiles | None, settings: dict[str, Any], *, overwrite: bool
 ) -> Iterator[SavedSamples]:
-    """The samples beside `output`, if `settings` (all that they depend on) made them."""
-    if output is None:
+    """The saved samples, if `settings` (all that they depend on) made them."""
+    if files is None:
         yield SavedSamples(None, {})
         return
-    path, settings_path = beside(output, "samples.jsonl"), beside(output, "settings.json")
-    try:
-        held = FileLock(path.with_name(f".{path.name}.lock"), blocking=False).acquire()
-    except Timeout:
-        raise UserError(f"Another job is writing {path}. Choose another --output.") from None
-    with held:
+    path, lock = files.samples, files.samples.with_name(f".{files.samples.name}.lock")
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(held(lock, "another job", timeout=0))
+        except TimeoutError:
+            raise UserError(f"Another job is writing {path}. Choose another --output.") from None
+        stack.callback(lock.unlink, missing_ok=True)
         if overwrite:
+            files.discard_scores()
             path.unlink(missing_ok=True)
         if path.exists():
-            _check_same_settings(path, settings_path, settings)
+            _check_same_settings(path, files.settings, settings)
         else:
-            write_json(settings_path, {"version": VERSION} | settings)
-        yield SavedSamples(path, _whole_rows(path) if path.exists() else {})
+            write_json(files.settings, {"version": VERSION} | settings)
+        yield SavedSamples(files, _whole_rows(path) if path.exists() else {})
 
 
 def _check_same_settings(path: Path, settings_path: Path, settings: dict[str, Any]) -> None:

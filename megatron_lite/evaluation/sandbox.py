@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from megatron_lite.evaluation.visible_files import readable_paths
 from megatron_lite.runtime.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,8 @@ SUPERVISOR = Path(__file__).with_name("supervisor.py")
 # programs that wait.
 CLOCK_FACTOR = 5
 START_UP_SECONDS = 30
+# Its imports need shared libraries, which may lie in a folder that the sandbox hides.
+_RIGHT_PROGRAM = "import _hashlib, json, zlib\nassert json.loads('2') == len(bytes(2**20)) >> 19"
 
 
 @dataclass(frozen=True)
@@ -37,24 +40,45 @@ class Sandbox:
     memory_mb: int = 4096
     output_mb: int = 16  # what it prints, and each file that it writes
     isolate: bool = True
+    readable: list[str] | None = None  # None: the program can read and change all your files
 
-    def checked(self) -> "Sandbox":
+    def checked(self, *, allow_file_access: bool = False) -> "Sandbox":
         """The strictest sandbox that works here, shown to tell a right program from a wrong one."""
         if os.name != "posix":
             raise UserError("Running generated code needs Linux or macOS. Score the samples there.")
+        sandbox, verdict = replace(self, readable=readable_paths())._working()
+        obstacle = verdict.failure
+        if obstacle is not None:
+            sandbox, verdict = replace(self, readable=None)._working()
+        if verdict.failure is not None:
+            raise UserError(
+                "No score could be trusted: the sandbox misjudged a known program "
+                f"({verdict.failure}). Check --timeout and --memory-mb."
+            )
+        if obstacle is not None:
+            if not allow_file_access:
+                raise UserError(
+                    f"This system cannot keep generated code from your files ({obstacle}): that "
+                    "needs Linux with Landlock. Score the samples on such a system, or pass "
+                    "--allow-file-access, best in a container that holds nothing of value."
+                )
+            logger.warning("Generated code can read and change your files (%s).", obstacle)
+        if not verdict.isolated:
+            logger.warning(
+                "This system gives programs no namespaces of their own, so generated code may "
+                "reach the network and your other processes."
+            )
+        return sandbox
+
+    def _working(self) -> tuple["Sandbox", Verdict]:
+        """With namespaces if they work, and the verdict on the known programs."""
         for sandbox in (self, replace(self, isolate=False)):
-            right = sandbox.run("import json\nassert json.loads('2') == len(bytes(2**20)) >> 19")
-            if right.failure is None and sandbox.run("assert 1 + 1 == 3").failure is not None:
-                if not right.isolated:
-                    logger.warning(
-                        "This system gives programs no namespaces of their own, so generated code "
-                        "can reach the network and your other processes."
-                    )
-                return sandbox
-        raise UserError(
-            "No score could be trusted: the sandbox misjudged a known program "
-            f"({right.failure or 'a wrong one passed'}). Check --timeout and --memory-mb."
-        )
+            verdict = sandbox.run(_RIGHT_PROGRAM)
+            if verdict.failure is None:
+                if sandbox.run("assert 1 + 1 == 3").failure is None:
+                    verdict = replace(verdict, failure="a wrong one passed")
+                break
+        return sandbox, verdict
 
     def run_all(self, sources: Iterable[str], workers: int) -> list[Verdict]:
         pool = ThreadPoolExecutor(workers)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from megatron_lite.evaluation import gsm8k, humaneval
@@ -11,7 +10,9 @@ from megatron_lite.evaluation.config import EvaluateConfig, PromptingConfig
 from megatron_lite.evaluation.generation import Generator
 from megatron_lite.evaluation.loading import load_model
 from megatron_lite.evaluation.models import LanguageModel
+from megatron_lite.evaluation.output_files import output_files
 from megatron_lite.evaluation.prompts import ChatPrompts, Prompt, has_chat_template, text_prompt
+from megatron_lite.evaluation.reasoning import OPENING
 from megatron_lite.evaluation.samples import START_AFRESH, open_saved_samples, sample_name
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.base import digest
@@ -36,30 +37,30 @@ def solve(
     }
     digests = {task_id: digest(prompt.tokens) for task_id, prompt in prompts.items()}
 
-    output = Path(config.output) if config.output else None
-    with open_saved_samples(output, settings, overwrite=config.overwrite) as saved:
+    with open_saved_samples(output_files(config), settings, overwrite=config.overwrite) as saved:
         missing = {}
         for name, (task_id, _) in wanted.items():
             if name not in saved.rows:
                 missing[name] = prompts[task_id]
             elif saved.rows[name].get("prompt_digest") != digests[task_id]:
                 raise UserError(
-                    f"{saved.path} holds samples of another prompt for task {task_id}: the "
-                    f"problems, the examples or the template changed. {START_AFRESH}"
+                    f"The samples beside {config.output} are of another prompt for task {task_id}: "
+                    f"the problems, the examples or the template changed. {START_AFRESH}"
                 )
         done = len(wanted) - len(missing)
         how = "through the chat template" if chat else "as plain text"
-        logger.info("Asking %s. %d of %d samples are saved already.", how, done, len(wanted))
+        logger.info("Asking %s. Samples saved already: %d of %d.", how, done, len(wanted))
         for batch in Generator(model, sampling, config.temperature).batches(missing):
             rows = {}
             for sample in batch:
                 task_id, number = wanted[sample.name]
-                row = {"task_id": task_id, "sample": number, "completion": sample.text}
+                text = _opened_reasoning(sample.prompt) + sample.text
+                row = {"task_id": task_id, "sample": number, "completion": text}
                 if config.task == "gsm8k":
                     row["task_id"] = int(task_id)
                 elif chat:
-                    row["completion"] = problems[task_id].completion_of(sample.text)
-                    row["reply"] = sample.text
+                    row["completion"] = problems[task_id].completion_of(text)
+                    row["reply"] = text
                 rows[sample.name] = row | {
                     "ended_by": sample.ended_by,
                     "outgrew_context": sample.forgotten > 0,
@@ -67,7 +68,10 @@ def solve(
                 }
             saved.add(rows)
             done += len(rows)
-            logger.info("Generated %d of %d samples.", done, len(wanted))
+            logger.info("Samples generated: %d of %d.", done, len(wanted))
+        for name, (task_id, _) in wanted.items():
+            if "reply" in (row := saved.rows[name]):  # An earlier release may have read it.
+                row["completion"] = problems[task_id].completion_of(row["reply"])
         saved.put_in_order(wanted)
 
     completions: dict[str, list[str]] = {task_id: [] for task_id in problems}
@@ -75,6 +79,12 @@ def solve(
         completions[task_id].append(saved.rows[name]["completion"])
     shortfalls = _count_shortfalls([saved.rows[name] for name in wanted], model)
     return completions, shortfalls | {"model": model.name, "settings": settings}
+
+
+def _opened_reasoning(prompt: Prompt) -> str:
+    """Where the template opens the reasoning, only this tag tells a cut draft from an answer."""
+    ending = prompt.decode_reply(prompt.tokens[-16:]) if prompt.decode_reply else ""
+    return OPENING if ending.rstrip().endswith(OPENING) else ""
 
 
 def _solved_examples(config: PromptingConfig, problems: Mapping[str, Any]) -> list[gsm8k.Problem]:
@@ -149,10 +159,10 @@ def _count_shortfalls(rows: list[dict[str, Any]], model: LanguageModel) -> dict[
     cut = sum(row["ended_by"] == "length" for row in rows)
     outgrew = sum(row["outgrew_context"] for row in rows)
     if cut:
-        logger.warning("%d of %d samples were cut off by --max-new-tokens.", cut, len(rows))
+        logger.warning("Samples cut off by --max-new-tokens: %d of %d.", cut, len(rows))
     if outgrew:
         logger.warning(
-            "%d of %d samples outgrew the model's context of %d tokens, so it lost their start.",
-            *(outgrew, len(rows), model.context),
+            "Samples that outgrew the model's context of %d tokens and lost their start: %d of %d.",
+            *(model.context, outgrew, len(rows)),
         )
     return {"cut_off": cut, "outgrew_context": outgrew}

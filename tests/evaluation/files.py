@@ -2,6 +2,9 @@ import json
 
 from megatron_lite import main
 
+# The second flag changes nothing on a system that has Landlock.
+RUN_CODE = ("--allow-code-execution", "--allow-file-access")
+
 
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))

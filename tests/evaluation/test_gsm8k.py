@@ -29,6 +29,18 @@ from tests.evaluation.files import read_rows, run, scores_of, write_rows
         ("#### 18\n\nTom has 5 apples.\n#### 5", 18),
         ("#### 1,000\r\nand 2", 1000),
         ("#### 1. Add them\nThat gives 7", 7),
+        ("#### 2 + 3\nThat gives 5", 5),
+        ("#### **$18**\nfrom 9 eggs", 18),
+        ("#### 3 bolts\nFor 2 robes", 3),
+        (r"First \boxed{4}, no: \boxed{9 \times 2 = 18 \text{ cm}^2} of 9", 18),
+        (r"<answer>18</answer> in \boxed{} 3 steps", 18),
+        ("The answer is **18** for the 9 eggs.", 18),
+        ("The answer is -$5 a day for 2 days", -5),
+        ("The answer is 9 * 2 = 18", 18),
+        ("It is 18.\nQ: And 2 + 2?\n#### 4", 18),
+        ("\nQuestion: What is 9 * 2?\nAnswer: 18", 18),
+        ("Maybe\n#### 7\n</think>It is 8", 8),
+        ("<think>Maybe\n#### 7\nor", None),
         ("no idea", None),
         ("9" * 5000, None),
     ],
@@ -47,18 +59,27 @@ def test_final_number(text, number):
         ("175b_verification", 110),
     ],
 )
-def test_every_verdict_agrees_with_openais(reference_data, tmp_path, caplog, model, right):
+def test_every_verdict_agrees_with_openais(reference_data, tmp_path, model, right):
     graded = [row[model] for row in read_rows(reference_data / "gsm8k-model-solutions.jsonl")]
     rows = [{"task_id": n, "completion": row["solution"]} for n, row in enumerate(graded)]
     scores = scores_of(
         tmp_path / "out.json",
         *("gsm8k", "--samples", write_rows(tmp_path / "samples.jsonl", rows)),
-        *("--problems", reference_data / "gsm8k-test.jsonl"),
+        *("--problems", reference_data / "gsm8k-test.jsonl", "--limit", 200),
     )
     assert scores["accuracy"] == right / 200
     verdicts = read_rows(tmp_path / "out.verdicts.jsonl")
     assert [row["passed"] for row in verdicts] == [row["is_correct"] for row in graded]
-    assert "only 200 of the 1319" in caplog.text
+
+
+def test_odd_answers_are_read_and_stand_for_no_other_problem(reference_data, tmp_path, capsys):
+    words = ("gsm8k", "--samples", reference_data / "inputs/gsm8k-odd-answers.jsonl")
+    words += ("--problems", reference_data / "gsm8k-test.jsonl")
+    assert run("evaluate", *words, "--output", tmp_path / "out.json") == 2
+    message = capsys.readouterr().err
+    assert "1,316 of the 1,319 problems" in message and "--limit 3" in message
+    assert len(message) < 400 and not any(tmp_path.iterdir())
+    assert scores_of(tmp_path / "out.json", *words, "--limit", 3)["passed"] == 3
 
 
 @pytest.mark.parametrize("name", ["gsm8k-train.jsonl", "gsm8k-test.jsonl"])
@@ -100,10 +121,10 @@ def test_a_folder_is_scored_on_its_test_split(tmp_path):
         ('{"task_id": 0, "completion": null}', [], "'completion' must be text"),
         ('{"task_id": 0, "completion": "1"}\n{"task_id', [], "line 2: not valid JSON"),
         ("", [], "has no rows"),
-        ('{"task_id": 2, "completion": "1"}', ["--limit", 1], "no sample of the first 1"),
-        ('{"task_id": 0, "completion": "1"}', ["--k", 2], "task 0 has 1"),
+        ('{"task_id": 2, "completion": "1"}', ["--limit", 1], "no sample of 1 of the 1 problem: 0"),
+        ('{"task_id": 0, "completion": "1"}', ["--k", 2, "--limit", 1], "task 0 has 1"),
         ("", ["--model", "run"], "either --model, or --samples"),
-        ("", ["--output", "samples.jsonl"], "a folder or an input"),
+        ("", ["--output", "samples.jsonl"], "both an input"),
     ],
 )
 def test_bad_input_is_named(problems, tmp_path, monkeypatch, capsys, text, flags, message):
@@ -116,6 +137,7 @@ def test_bad_input_is_named(problems, tmp_path, monkeypatch, capsys, text, flags
 def test_scoring_a_file_needs_no_torch_and_names_idle_flags(problems, tmp_path):
     samples = write_rows(tmp_path / "samples.jsonl", [{"task_id": 0, "completion": "0"}])
     words = ["evaluate", "gsm8k", f"--problems={problems}", f"--samples={samples}", "--top-k=5"]
+    words.append("--limit=1")
     code = f"import sys, megatron_lite as m; m.main({words}); assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "accuracy 1.0000" in done.stdout

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from megatron_lite.evaluation.humaneval import Problem
-from megatron_lite.evaluation.sandbox import Sandbox
+from megatron_lite.evaluation.sandbox import Sandbox, Verdict
 from megatron_lite.evaluation.scores import pass_at_k
-from tests.evaluation.files import read_rows, run, scores_of, write_rows
+from tests.evaluation.files import RUN_CODE, read_rows, run, scores_of, write_rows
 
 ADD = {
     "task_id": "add",
@@ -27,7 +27,7 @@ WRONG = {
 def score(tmp_path, problems, answers, *flags):
     rows = [{"task_id": task_id, "completion": text} for task_id, text in answers]
     samples = write_rows(tmp_path / "samples.jsonl", rows)
-    words = ("humaneval", "--problems", problems, "--samples", samples, "--allow-code-execution")
+    words = ("humaneval", "--problems", problems, "--samples", samples, *RUN_CODE)
     return scores_of(tmp_path / "out.json", *words, *flags)
 
 
@@ -79,19 +79,26 @@ def test_a_low_score_that_is_not_the_models_fault_is_pointed_out(tmp_path, caplo
     scores = score(tmp_path, problems, [("add", RIGHT[1:]), ("broken", RIGHT)])
     assert (scores["pass@1"], scores["invalid_python"], scores["unsolvable"]) == (0, 1, ["broken"])
     assert "lose their indentation" in caplog.text
-    assert "canonical solution of broken fails" in caplog.text
+    assert "canonical solution fails for broken" in caplog.text
 
 
-def test_no_code_runs_unless_allowed(tmp_path, add, capsys):
+def test_without_landlock_no_code_runs_until_two_flags_allow_it(tmp_path, add, capsys, monkeypatch):
+    execute = Sandbox.run
+
+    def without_landlock(self, source):
+        return Verdict("not confined", False) if self.readable else execute(self, source)
+
+    monkeypatch.setattr(Sandbox, "run", without_landlock)
     mark = tmp_path / "ran"
     rows = [{"task_id": "add", "completion": f"    open({str(mark)!r}, 'w')"}]
     words = ("evaluate", "humaneval", "--problems", add)
     words += ("--samples", write_rows(tmp_path / "samples.jsonl", rows))
-    assert run(*words) == 2
-    assert "--allow-code-execution" in capsys.readouterr().err
-    assert run(*words, "--allow-code-execution", "--k", 2) == 2
+    for given, needed in (RUN_CODE, RUN_CODE[::-1]):
+        assert run(*words, given) == 2
+        assert needed in capsys.readouterr().err
+    assert run(*words, *RUN_CODE, "--k", 2) == 2
     assert not mark.exists()
-    assert run(*words, "--allow-code-execution") == 0
+    assert run(*words, *RUN_CODE) == 0
     assert mark.exists()
 
 
@@ -112,6 +119,8 @@ def test_unsound_problems_are_refused(tmp_path, capsys, rows, message):
         "def add(a, b):\n" + RIGHT,
         "Sure:\n```python\n" + RIGHT + "```\nDone.",
         "```\nadd(1, 2)\n```\nIt is:\n```python\ndef add(a, b):\n    return math.fsum([a, b])\n```",
+        "<think>```python\ndef add(a, b):\n    return 0\n```\n</think>```python\n" + RIGHT + "```",
+        "```python\ndef add(a, b):\n    return 0\n```\nNo.</think>\n" + RIGHT,
         "Cut short:\n```python\ndef add(a, b):\n" + RIGHT,
     ],
 )

@@ -1,5 +1,7 @@
 import os
 import socket
+import subprocess
+import sys
 import time
 from dataclasses import replace
 
@@ -7,7 +9,9 @@ import psutil
 import pytest
 
 from megatron_lite.evaluation.sandbox import Sandbox
+from megatron_lite.evaluation.visible_files import readable_paths
 from megatron_lite.runtime.errors import UserError
+from tests.support import ROOT
 
 
 @pytest.fixture(params=[True, False], ids=["namespaces", "plain"])
@@ -16,6 +20,68 @@ def sandbox(request):
     if request.param and not sandbox.run("").isolated:
         pytest.skip("this system allows no user namespaces")
     return sandbox
+
+
+def confined(sandbox):
+    sandbox = replace(sandbox, readable=readable_paths())
+    if (failure := sandbox.run("").failure) and failure.startswith("not confined"):
+        pytest.skip("this system has no Landlock")
+    return sandbox
+
+
+def test_a_program_neither_sees_home_nor_changes_any_file(sandbox, tmp_path, monkeypatch):
+    home, project = tmp_path / "home", tmp_path / "project"
+    for folder in (home, project):
+        folder.mkdir()
+        (folder / "file").write_text("mine")
+    (tmp_path / "link").symlink_to(home)
+    monkeypatch.setenv("HOME", str(tmp_path / "link"))
+    # Only its being home hides it here, and not that it is in a temporary folder.
+    monkeypatch.setattr("megatron_lite.evaluation.visible_files._PRIVATE", ())
+    monkeypatch.delenv("TMPDIR", raising=False)
+    attempts = [
+        *("open(home + '/file')", "os.listdir(home)", "os.remove(home + '/file')"),
+        *("open(project + '/../link/file')", "os.link(home + '/file', 'copy')"),
+        *("open(project + '/file', 'w')", "os.truncate(project + '/file', 0)"),
+        *("os.rename(project + '/file', project + '/other')", "os.mkdir(project + '/new')"),
+        "subprocess.run(['rm', project + '/file'], check=True)",
+        *["os.chmod(home + '/file', 0)"] * sandbox.isolate,
+    ]
+    source = f"""
+import os, subprocess
+home, project = {str(home)!r}, {str(project)!r}
+assert open(project + "/file").read() == "mine"
+for attempt in {attempts}:
+    try:
+        eval(attempt)
+    except (OSError, subprocess.CalledProcessError):
+        continue
+    raise AssertionError(attempt)
+"""
+    assert confined(sandbox).run(source).failure is None
+    assert [path.read_text() for path in (*home.iterdir(), *project.iterdir())] == ["mine"] * 2
+    assert sandbox.run(source).failure == "AssertionError: open(home + '/file')"
+
+
+def test_a_confined_program_has_python_and_a_folder_even_if_both_are_in_home(sandbox, tmp_path):
+    confined(sandbox)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
+    packages = next(tmp_path.glob("lib/*/site-packages"))
+    (packages / "installed.py").touch()
+    (packages / "psutil").symlink_to(psutil.__path__[0])
+    program = """
+import installed, os, sqlite3, subprocess, sys
+open("own", "w").close()
+subprocess.run([sys.executable, "-c", "import installed"], stdout=subprocess.DEVNULL, check=True)
+os.listdir(sys.prefix)
+"""
+    code = f"""
+from megatron_lite.evaluation.sandbox import Sandbox
+print(Sandbox(isolate={sandbox.isolate}).checked().run({program!r}).failure)
+"""
+    own = {"HOME": str(tmp_path), "TMPDIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    said = subprocess.check_output([tmp_path / "bin/python", "-c", code], env=os.environ | own)
+    assert said.decode().strip() == f"PermissionError: [Errno 13] Permission denied: '{tmp_path}'"
 
 
 @pytest.mark.parametrize(
@@ -67,6 +133,8 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     assert pool.map(abs, [-1]) == [1]
 """
     assert sandbox.run(source).failure is None
+    if sandbox.isolate:  # Only a namespace gives it a /dev/shm of its own, for semaphores.
+        assert confined(sandbox).run(source).failure is None
 
 
 def test_a_program_has_a_folder_of_its_own_and_none_of_our_variables(sandbox, monkeypatch):
@@ -125,5 +193,5 @@ def test_a_sandbox_that_passes_everything_is_refused(monkeypatch):
 
 
 def test_missing_namespaces_are_announced(caplog):
-    Sandbox(isolate=False).checked()
-    assert "can reach the network" in caplog.text
+    Sandbox(isolate=False).checked(allow_file_access=True)
+    assert "may reach the network" in caplog.text

@@ -1,14 +1,15 @@
 import gzip
 import json
+from contextlib import ExitStack
 
 import pytest
-from filelock import FileLock
 
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.evaluation.models import NativeModel
 from megatron_lite.evaluation.prompts import text_prompt
+from megatron_lite.runtime.locks import held
 from megatron_lite.tokenizer import ByteTokenizer, from_hf, load_tokenizer
-from tests.evaluation.files import read_rows, run, scores_of, write_rows
+from tests.evaluation.files import RUN_CODE, read_rows, run, scores_of, write_rows
 from tests.evaluation.scripted import scripted
 
 
@@ -71,27 +72,79 @@ def test_samples_of_two_jobs_are_never_mixed(words, tiny, problems, tmp_path, ca
         "dtype": ["--dtype=bf16"],
     }
     words = (*words, *flags.get(change, []))
-    lock = FileLock(tmp_path / ".a.samples.jsonl.lock")
+    lock = ExitStack()
     if change == "prompt":
         problems.write_text(problems.read_text().replace("Twice", "Double"))
     elif change == "version":
-        (tmp_path / "a.settings.json").write_text('{"version": 2}')
+        (tmp_path / "a.settings.json").write_text('{"version": 2, "task": 0, "weights": 0}')
     elif change == "lock":
-        lock.acquire()
+        lock.enter_context(held(tmp_path / ".a.samples.jsonl.lock", "this test"))
     assert run("evaluate", *words, "--output", output) == 2
     message = {"version": "newer", "lock": "Another job"}.get(change, change)
     assert message in capsys.readouterr().err.split("error:")[-1]
     assert samples.read_bytes() == saved
-    lock.release()
+    lock.close()
     assert scores_of(output, *words, "--overwrite")["samples"] == 12
 
 
-def test_shortfalls_are_counted(words, tmp_path, caplog):
+@pytest.mark.parametrize(
+    "name", ["a.json", "a.samples.jsonl", "a.settings.json", "a.verdicts.jsonl"]
+)
+def test_a_file_that_no_evaluation_wrote_is_never_replaced(problems, tmp_path, capsys, name):
+    text = '{"task_id": 0, "completion": "1", "version": 1}\n'
+    (tmp_path / name).write_text(text)
+    words = ("gsm8k", "--model=unopened", "--problems", problems, "--overwrite")
+    assert run("evaluate", *words, "--output", tmp_path / "a.json") == 2
+    assert f"{name} already exists and is not an evaluation's" in capsys.readouterr().err
+    assert (tmp_path / name).read_text() == text
+
+
+def test_only_the_same_evaluation_replaces_scores_unasked(tiny, problems, tmp_path, capsys):
+    words = ("perplexity", "--data", problems, "--json-keys=question", "--model")
+    output = tmp_path / "a.json"
+    first = scores_of(output, *words, tiny("llama")[0])
+    assert scores_of(output, *words, tiny("llama")[0]) == first
+    assert run("evaluate", *words, tiny("gpt2")[0], "--output", output) == 2
+    assert "--overwrite" in capsys.readouterr().err and json.loads(output.read_text()) == first
+    assert scores_of(output, *words, tiny("gpt2")[0], "--overwrite") != first
+    assert run("evaluate", *words, "unopened", "--output", output / "b.json") == 2
+    assert "Cannot write --output" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [["--limit=2"], ["--overwrite", "--seed=1"]])
+def test_scores_never_lie_beside_other_samples(words, problems, tmp_path, capsys, flags):
+    output = tmp_path / "out/a.json"
+    scores_of(output, *words, "--limit=1")
+    assert run("evaluate", *words, *flags, "--generate-only", "--output", output) == 0
+    assert sorted(p.name for p in output.parent.iterdir()) == ["a.samples.jsonl", "a.settings.json"]
+    scoring = ("gsm8k", "--problems", problems, "--limit=1", "--samples")
+    other = write_rows(tmp_path / "other.jsonl", [{"task_id": 0, "completion": "1"}])
+    assert run("evaluate", *scoring, other, "--output", output) == 2
+    assert "belongs to the samples" in capsys.readouterr().err
+    assert scores_of(output, *scoring, tmp_path / "out/a.samples.jsonl")["samples"] == 3
+
+
+@pytest.mark.parametrize(("reply", "right"), [("2? No.</think>1", 1), ("It may be 1", 0)])
+def test_reasoning_that_the_template_opens_is_no_answer(
+    use_model, problems, tmp_path, reply, right
+):
+    hf = ByteTokenizer().to_hf()
+    hf.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant: <think>\n{% endif %}"
+    )
+    use_model(from_hf(hf), lambda ids: hf.encode(reply))
+    words = ("gsm8k", "--model=m", "--problems", problems, "--limit=1")
+    assert scores_of(tmp_path / "a.json", *words)["passed"] == right
+
+
+def test_shortfalls_are_counted(words, tmp_path, caplog, capsys):
     scores = scores_of(
         tmp_path / "a.json", *words, "--max-new-tokens=100", "--top-k=1", "--limit=1"
     )
     assert scores["cut_off"] == scores["outgrew_context"] == 3
     assert "outgrew the model's context of 96" in caplog.text
+    assert "3 samples cut off" in capsys.readouterr().out
 
 
 def test_a_base_model_gets_examples_and_stops_at_the_next_question(use_model, problems, tmp_path):
@@ -161,6 +214,4 @@ def test_canonical_solutions_survive_the_llama_2_tokenizer(reference_data, use_m
     samples = tmp_path / "out.samples.jsonl"
     assert [r["completion"] for r in read_rows(samples)] == [r["canonical_solution"] for r in rows]
     assert not output.exists()
-    assert (
-        scores_of(output, *words, "--samples", samples, "--allow-code-execution")["passed"] == 164
-    )
+    assert scores_of(output, *words, "--samples", samples, *RUN_CODE)["passed"] == 164
