@@ -5,16 +5,20 @@ from dataclasses import dataclass
 from megatron_lite.config.options import option
 
 LENGTHS = ("train_iters", "train_samples", "train_tokens", "epochs")
+MAX_SEQ_LENGTH, MAX_BATCH = 100_000_000, 10_000_000
+MAX_RAMP_STEPS, MAX_EVAL_ITERS, MAX_EPOCHS = 1_000_000, 10_000_000, 1_000_000
 
 
 @dataclass(frozen=True)
 class BatchConfig:
     """Batches and length."""
 
-    seq_length: int = option(0, "Tokens in a sample.", minimum=0)
-    micro_batch_size: int = option(0, "Samples in one forward pass of one rank.", minimum=0)
+    seq_length: int = option(0, "Tokens in a sample.", minimum=0, maximum=MAX_SEQ_LENGTH)
+    micro_batch_size: int = option(
+        0, "Samples in one forward pass of one rank.", minimum=0, maximum=MAX_BATCH
+    )
     global_batch_size: int = option(
-        0, "Samples in a step; 0 is micro-batch x data-parallel size.", minimum=0
+        0, "Samples in a step; 0 is micro-batch x data-parallel size.", minimum=0, maximum=MAX_BATCH
     )
     rampup_batch_size: tuple[int, ...] = option(
         (), "START INCREMENT SAMPLES: grow the batch over that many samples.", minimum=0
@@ -24,13 +28,19 @@ class BatchConfig:
     train_tokens: int | None = option(
         None, "Length in tokens; beside another length, a further stop.", minimum=1
     )
-    epochs: float | None = option(None, "Length in passes over the training data.", minimum=0)
+    epochs: float | None = option(
+        None, "Length in passes over the training data.", minimum=0, maximum=MAX_EPOCHS
+    )
     train_range_to_skip: tuple[int, ...] = option(
         (), "FIRST LAST ...: steps, from 1, whose data is passed over.", minimum=1, repeatable=True
     )
     eval_interval: int = option(1000, "Steps between validations.", minimum=1)
-    eval_iters: int = option(100, "Global batches in a validation; 0 turns it off.", minimum=0)
-    seed: int = option(1234, "Seed of initial weights, data order and dropout.", minimum=0)
+    eval_iters: int = option(
+        100, "Global batches in a validation; 0 turns it off.", minimum=0, maximum=MAX_EVAL_ITERS
+    )
+    seed: int = option(
+        1234, "Seed of initial weights, data order and dropout.", minimum=0, maximum=2**256
+    )
 
     def size_at(self, consumed_samples: int) -> int:
         """The batch of the step that starts after this many samples."""

@@ -1,10 +1,11 @@
 """Everything about a run that can be checked without opening a file."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
-from megatron_lite.config.batch import LENGTHS, BatchConfig
+from megatron_lite.config.batch import LENGTHS, MAX_RAMP_STEPS, BatchConfig
 from megatron_lite.config.ds_config import zero_tuning_faults
 from megatron_lite.config.layout import batch_divides, divisors, layout_faults, nearest_layout
 from megatron_lite.config.model import OWN_ROPE_OPTIONS, ModelConfig
@@ -181,14 +182,26 @@ def batch_faults(batch: BatchConfig) -> Iterator[str]:
     if batch.rampup_batch_size and len(batch.rampup_batch_size) != 3:
         yield "--rampup-batch-size takes three numbers: START INCREMENT SAMPLES."
     elif batch.rampup_batch_size:
-        first, increment, _ = batch.rampup_batch_size
+        first, increment, samples = batch.rampup_batch_size
         if not (0 < first < full and increment and (full - first) % increment == 0):
             yield (
                 f"--rampup-batch-size cannot reach --global-batch-size {full} from {first} in "
                 f"steps of {increment}. Start below it, with an increment that divides the gap."
             )
+        elif (steps := _ramp_steps(first, increment, samples, full)) > MAX_RAMP_STEPS:
+            yield (
+                f"--rampup-batch-size over {samples:,} samples takes about {steps:,.0f} steps, and "
+                f"the limit is {MAX_RAMP_STEPS:,}. Its third number counts samples, not tokens: "
+                "lower it."
+            )
     if batch.train_samples and batch.train_samples < first:
         yield f"--train-samples {batch.train_samples} is less than one batch of {first}. Raise it."
+
+
+def _ramp_steps(first: int, increment: int, samples: int, full: int) -> float:
+    """Each size gets an equal share of the samples; the sum of 1 / size is taken as an integral."""
+    samples_per_size = samples * increment / (full - first)
+    return samples_per_size * (1 / first + math.log((full - increment) / first) / increment)
 
 
 def _uneven_batch(config: TrainConfig, replicas: int) -> str:

@@ -1,6 +1,7 @@
 """A DeepSpeed JSON file, read as options. Each key is mapped, changes no result, or is refused."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -83,6 +84,7 @@ class DeepSpeedFile:
     accumulation_steps: int | None = None
     accepted: list[str] = field(default_factory=list)  # keys that change no result
     unused_blocks: list[str] = field(default_factory=list)
+    states_clipping: bool = False  # "auto" does: it asks for --clip-grad.
 
 
 def read_ds_config(path: Path, given: Mapping[str, Any], problems: Problems) -> DeepSpeedFile:
@@ -111,6 +113,7 @@ def read_ds_config(path: Path, given: Mapping[str, Any], problems: Problems) -> 
         except UserError as error:
             problems.add(f'{path} has "{key}": {json.dumps(value)}, but {error}')
     result.accepted = list(dict.fromkeys(result.accepted))
+    result.states_clipping = entries.get("gradient_clipping") is not None
     blocks = {key.split(".")[0] for key in entries}
     result.unused_blocks = sorted(blocks & {"optimizer", "scheduler"})
     if result.values.get("fp16") and "initial_loss_scale" not in given:
@@ -120,11 +123,18 @@ def read_ds_config(path: Path, given: Mapping[str, Any], problems: Problems) -> 
     return result
 
 
+def add_zero_tuning(beneath: str, added: str) -> str:
+    """The keys of both. Faulty text is kept as it is, for the checks to name."""
+    if any(zero_tuning_faults(added)):
+        return added
+    return json.dumps(json.loads(beneath) | json.loads(added or "{}"))
+
+
 def zero_tuning_faults(text: str | None) -> Iterator[str]:
     kinds = {key.removeprefix(_ZERO): int for key in _TUNING} | {"overlap_comm": bool}
     try:
         tuning = json.loads(text or "{}")
-    except json.JSONDecodeError:
+    except (ValueError, RecursionError):
         tuning = None
     if not isinstance(tuning, dict) or any(
         type(value) is not kinds.get(key) or value < 0 for key, value in tuning.items()
@@ -137,9 +147,8 @@ def zero_tuning_faults(text: str | None) -> Iterator[str]:
 
 def _parse(path: Path) -> dict[str, Any]:
     def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        for key in keys:
-            if keys.count(key) > 1:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
                 raise UserError(f'{path} has "{key}" twice in one block. Keep one.')
         return dict(pairs)
 

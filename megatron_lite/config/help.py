@@ -4,7 +4,7 @@ import shutil
 import textwrap
 
 from megatron_lite.config.layers import TrainCommand
-from megatron_lite.config.megatron_flags import NO_EFFECT, REFUSED
+from megatron_lite.config.megatron_flags import NO_EFFECT, READ_BY_FLAVOR, REFUSED
 from megatron_lite.config.options import Option, flag, options_of
 from megatron_lite.config.yaml_file import PRESETS, preset_names
 
@@ -33,7 +33,8 @@ def train_help(word: str = "") -> str:
     for found in options_of(TrainCommand).values():
         sections.setdefault(found.heading, []).append((_label(found), _text(found)))
     if word:
-        sections["Accepted from Megatron"] = [(flag(n), why) for n, why in NO_EFFECT.items()]
+        accepted = READ_BY_FLAVOR | NO_EFFECT
+        sections["Accepted from Megatron"] = [(flag(name), why) for name, why in accepted.items()]
         sections["Refused"] = [(flag(name), why) for name, why in REFUSED.items()]
 
     blocks = []

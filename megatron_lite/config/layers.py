@@ -1,9 +1,11 @@
 """The options that a command line or a YAML file gives, and how one lies over another."""
 
 import dataclasses
+import itertools
+import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,9 @@ from megatron_lite.config import megatron_flags
 from megatron_lite.config.batch import LENGTHS
 from megatron_lite.config.checks import EXCLUSIVE
 from megatron_lite.config.data import TRAINING_SOURCES
-from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.flags import parse_flags, with_dashes
 from megatron_lite.config.options import Option, flag, opposite, option, options_by_spelling
+from megatron_lite.config.paths import expand_home
 from megatron_lite.config.spellings import Spellings, translate
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.config.yaml_file import Setting, read_settings
@@ -24,6 +27,7 @@ from megatron_lite.runtime.errors import Problems, UserError, suggest
 _ALTERNATIVES = (*EXCLUSIVE, LENGTHS, TRAINING_SOURCES)
 # How a run got going. A --load of that run's own checkpoints does not do it over again.
 _HOW_IT_STARTED = ("finetune", "no_load_optim", "load_tag", "override_opt_param_scheduler")
+_NESTEROV = "--muon-nesterov"
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -55,35 +59,40 @@ class TrainCommand:
 class Layer:
     values: dict[str, Any] = field(default_factory=dict)  # typed options of TrainCommand
     unimplemented: dict[str, list[str]] = field(default_factory=dict)  # Megatron's, with its words
+    typed: set[str] = field(default_factory=set)  # the names in it, as they were spelled
     is_stored: bool = False  # whether a run wrote it, as its config.yaml
+    literal_save: str | None = None  # --save before ~ is expanded
 
     def over(self, beneath: "Layer") -> "Layer":
         values = translate(self.values, beneath.values)
         chosen = {name for name, value in values.items() if value or type(value) in (int, float)}
         replaced = {name for group in _ALTERNATIVES if chosen.intersection(group) for name in group}
-        if _loads_run_of(values, beneath.values):
+        if _loads_run_of(values, beneath):
             replaced.update(_HOW_IT_STARTED)
         kept = {name: value for name, value in beneath.values.items() if name not in replaced}
-        return Layer(kept | values, beneath.unimplemented | self.unimplemented)
+        unimplemented = beneath.unimplemented | self.unimplemented
+        return Layer(kept | values, unimplemented, is_stored=self.is_stored)
 
 
-def _loads_run_of(values: dict[str, Any], beneath: dict[str, Any]) -> bool:
-    load, save = values.get("load"), beneath.get("save")
-    if not (load and save and (beneath.get("load") or beneath.get("hf_model"))):
+def _loads_run_of(values: dict[str, Any], beneath: Layer) -> bool:
+    load, save = values.get("load"), beneath.values.get("save")
+    has_started = beneath.is_stored or beneath.values.get("load") or beneath.values.get("hf_model")
+    if not (load and save and has_started):
         return False
-    return Path(load).resolve().is_relative_to(Path(save).resolve())
+    return Path(os.path.realpath(load)).is_relative_to(os.path.realpath(save))
 
 
 def flag_layer(argv: Sequence[str], command: str, problems: Problems) -> Layer:
     layer, options = Layer(), options_by_spelling(TrainCommand)
     ours: list[str] = []
     words = ours
-    for word in argv:
+    for word in _without_nesterov_value(argv, problems):
         if not re.match(r"--[A-Za-z]", word):
             words.append(word)
             continue
         typed, equals, value = word.partition("=")
         name = typed[2:].replace("-", "_")
+        layer.typed.add(name)
         undone = options.get(opposite(name))
         if name in options or (undone and undone.kind is bool):
             # argparse would take `--x=a b` for one value and a stray word.
@@ -99,6 +108,30 @@ def flag_layer(argv: Sequence[str], command: str, problems: Problems) -> Layer:
             problems.add(f"Unknown flag {typed}.{suggest(flag(name), known)}")
     with problems.collect():
         layer.values = parse_flags(TrainCommand, ours, command)
+    return _with_home_expanded(layer)
+
+
+def _without_nesterov_value(argv: Sequence[str], problems: Problems) -> Iterator[str]:
+    """--muon-nesterov is a switch for NVIDIA. For the fork it takes a word, and any means true."""
+    for before, word in itertools.pairwise(["", *argv]):
+        typed, equals, value = with_dashes(word).partition("=")
+        if equals and typed == _NESTEROV:
+            yield typed
+        elif with_dashes(before) == _NESTEROV and not word.startswith("-"):
+            value = word
+        else:
+            yield word
+            continue
+        if value.lower() not in ("true", "1"):
+            problems.add(
+                f"{_NESTEROV} {value} is unclear: Megatron-DeepSpeed takes any word for true. "
+                f"Pass {_NESTEROV} alone, or --no-muon-nesterov."
+            )
+
+
+def _with_home_expanded(layer: Layer) -> Layer:
+    layer.literal_save = layer.values.get("save")
+    layer.values = expand_home(layer.values)
     return layer
 
 
@@ -127,7 +160,12 @@ def yaml_layer(path: Path, problems: Problems) -> Layer:
         except UserError as error:
             problems.add(f"{setting.place}: {error}")
         places[name] = setting.place
-    return layer
+        value = layer.values.get(name, layer.unimplemented.get(name))
+        if value is not None and value is not False:
+            layer.typed.add(setting.name)
+    if layer.is_stored:
+        layer.typed.clear()
+    return _with_home_expanded(layer)
 
 
 def _convert(found: Option, setting: Setting) -> Any:

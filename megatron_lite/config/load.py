@@ -1,37 +1,33 @@
 """From the words of a `train` command line to the run that they ask for."""
 
+import dataclasses
 import importlib.util
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatron_lite.config import megatron_flags
-from megatron_lite.config.ds_config import ACCUMULATION, DeepSpeedFile, read_ds_config
+from megatron_lite.config.ds_config import (
+    ACCUMULATION,
+    DeepSpeedFile,
+    add_zero_tuning,
+    read_ds_config,
+)
+from megatron_lite.config.flavor import read_signs
 from megatron_lite.config.help import train_help
 from megatron_lite.config.layers import CommandOptions, Layer, flag_layer, yaml_layer
 from megatron_lite.config.options import build, flag, options_of
+from megatron_lite.config.paths import check_literal_home
+from megatron_lite.config.request import TrainRequest
+from megatron_lite.config.spellings import translate
+from megatron_lite.config.stored import drop_destinations, parents_options
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.config.traps import trap_warnings
 from megatron_lite.config.yaml_file import PRESETS, preset_names
 from megatron_lite.runtime.errors import Problems, UserError, suggest
 from megatron_lite.runtime.launch import detect_launch
-
-
-@dataclass(frozen=True)
-class TrainRequest:
-    values: dict[str, Any]  # the options of TrainConfig that were given; no defaults
-    notices: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-    dry_run: bool = False
-    json: bool = False
-    world_size: int | None = None  # the ranks to plan for; None in a real run
-    gpu_type: str | None = None
-
-    def config(self, base: Mapping[str, Any] | None = None) -> TrainConfig:
-        """The run's config. `base`, such as a loaded model's architecture, lies beneath."""
-        return build(TrainConfig, {**(base or {}), **self.values})
+from megatron_lite.runtime.output_guard import check_writable
 
 
 def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequest:
@@ -43,6 +39,14 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
     if flags.values.get("config"):
         with problems.collect():
             file = yaml_layer(Path(flags.values["config"]), problems)
+    notices = []
+    if file.is_stored and (dropped := drop_destinations(file, flags.values)):
+        notices.append(
+            f"Not taken over from the run that stored {flags.values['config']}: "
+            f"{', '.join(dropped)}. Pass them as flags to give this run its own."
+        )
+    with problems.collect():
+        check_literal_home(flags.literal_save or file.literal_save)
     chosen = file.values | flags.values
     asked = build(CommandOptions, _only(CommandOptions, chosen))
     preset = Layer()
@@ -60,7 +64,8 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
             problems.add(f"{flag(name)} is for --dry-run. Add that, or drop the flag.")
     for name in ("save", "tensorboard_dir", "trace_dir", "wandb_save_dir"):
         if asked.dry_run and chosen.get(name):  # A real run finds out by writing.
-            _check_writable(flag(name), Path(chosen[name]).expanduser(), problems)
+            with problems.collect():
+                check_writable(Path(chosen[name]), flag=flag(name))
     problems.raise_if_any()
 
     beneath = Layer(deepspeed.values).over(preset) if deepspeed else preset
@@ -71,7 +76,9 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
             break
         if "json_keys" in layer.values and not layer.is_stored:
             values["plain_text"] = True
-    notices = []
+    if deepspeed and "zero_tuning" in deepspeed.values:
+        added = values["zero_tuning"] or ""
+        values["zero_tuning"] = add_zero_tuning(deepspeed.values["zero_tuning"], added)
     if accepted or (deepspeed and deepspeed.accepted):
         notices.append(
             megatron_flags.describe_accepted(accepted, deepspeed.accepted if deepspeed else ())
@@ -88,19 +95,28 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
     world_size = _world_size(asked, build(TrainConfig, values), deepspeed, is_plan)
     if deepspeed and deepspeed.accumulation_steps:
         values |= _complete_batch(build(TrainConfig, values), deepspeed, world_size)
-    config = build(TrainConfig, values)
-    spelled = {name for name, value in chosen.items() if value is not False}
-    spelled |= {*accepted, *preset.values, *(values.keys() & {"optimizer"})}
-    warnings = [*trap_warnings(config, spelled), *_json_warnings(config, deepspeed)]
-    return TrainRequest(
+    typed = frozenset(file.typed | flags.typed)
+    stored: set[str] = set()
+    inherited: set[str] = set()
+    if file.is_stored:
+        overruled = translate(flags.values, file.values) | (deepspeed.values if deepspeed else {})
+        stored = (file.values.keys() & values.keys()) - overruled.keys()
+        inherited = stored & parents_options(file, Path(flags.values["config"]), values)
+    request = TrainRequest(
         values,
-        tuple(notices),
-        tuple(warnings),
-        asked.dry_run,
-        asked.json,
-        world_size if is_plan else None,
-        asked.gpu_type,
+        typed=typed,
+        stored=frozenset(stored),
+        inherited=frozenset(inherited),
+        reading=read_signs(values, typed),
+        notices=tuple(notices),
+        dry_run=asked.dry_run,
+        json=asked.json,
+        world_size=world_size if is_plan else None,
+        gpu_type=asked.gpu_type,
     )
+    config = request.config()
+    traps = trap_warnings(config, {*typed, *preset.values, *stored})
+    return dataclasses.replace(request, warnings=(*traps, *_json_warnings(config, deepspeed)))
 
 
 def _answer_help(argv: Sequence[str]) -> None:
@@ -108,14 +124,6 @@ def _answer_help(argv: Sequence[str]) -> None:
         if word in ("-h", "--help"):
             print(train_help(following))
             raise SystemExit(0)
-
-
-def _check_writable(label: str, folder: Path, problems: Problems) -> None:
-    nearest = next(filter(os.path.lexists, [folder, *folder.absolute().parents]))
-    if not os.path.isdir(nearest):
-        problems.add(f"{label} {folder}: {nearest} is not a folder. Choose another path.")
-    elif not os.access(nearest, os.W_OK | os.X_OK):
-        problems.add(f"{label} {folder}: you cannot write to {nearest}. Choose another path.")
 
 
 def _only(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -180,7 +188,7 @@ def _json_warnings(config: TrainConfig, file: DeepSpeedFile | None) -> list[str]
         f'The "{block}" block of {file.path} is not used: the flags decide, as in Megatron.'
         for block in file.unused_blocks
     ]
-    if "clip_grad" not in file.values:
+    if not file.states_clipping:
         clip_grad = config.optimizer.clip_grad
         warnings.append(
             f'{file.path} has no "gradient_clipping", so --clip-grad {clip_grad:g} '

@@ -16,16 +16,19 @@ def _by_name(groups: Mapping[str, str]) -> dict[str, str]:
 # Reason -> flags. A trailing = marks a flag that takes a value, and ? one that may.
 _NO_EFFECT = _by_name({
     "kernels are chosen automatically": """
-        no-bias-gelu-fusion no-bias-dropout-fusion no-masked-softmax-fusion no-rope-fusion
+        no-bias-dropout-fusion no-masked-softmax-fusion no-rope-fusion
         no-gradient-accumulation-fusion no-bias-swiglu-fusion no-persist-layer-norm
         disable-mem-efficient-ln use-flash-attn use-flash-attn-v1 use-flash-attn-v2
         use-flash-attn-triton use-flash-attn-builder attention-softmax-in-fp32 use-mcore-models
         transformer-impl= attention-backend= no-query-key-layer-scaling cross-entropy-loss-fusion
         apply-query-key-layer-scaling no-create-attention-mask-in-dataloader use-legacy-models
-        onnx-safe=""",
+        muon-fp32-matmul-prec= muon-use-syrk""",
+    "they only qualify --optimizer muonclip and dshampooadamw": """
+        muonclip-t= muonclip-alpha= dshampooadamw-max-preconditioner-dim= dshampooadamw-eps=
+        dshampooadamw-precondition-freq= dshampooadamw-use-decoupled-weight-decay=""",
     "always so": """
         deepspeed no-pipeline-parallel use-distributed-optimizer exit-signal-handler
-        accumulate-allreduce-grads-in-fp32 calculate-per-token-loss use-checkpoint-args
+        accumulate-allreduce-grads-in-fp32 calculate-per-token-loss
         log-timers-to-tensorboard log-batch-size-to-tensorboard log-memory-to-tensorboard
         log-validation-ppl-to-tensorboard log-world-size-to-tensorboard log-throughput
         log-progress repeated-dataloader auto-detect-ckpt-format""",
@@ -60,9 +63,20 @@ _NO_EFFECT = _by_name({
     "unused in Megatron too": "no-load-lr-state timescale=",
     "files are always blended and shuffled": "blend-sample-in-corpus shuffle-sample-in-corpus",
 })  # fmt: skip
+# These count in config/flavor.py, which reads them from the command line as it was typed.
+_READ_BY_FLAVOR = _by_name({
+    "keep GELU exact, where Megatron's fused kernel has the tanh form": """
+        no-bias-gelu-fusion onnx-safe=""",
+    "let the checkpoint's settings win over flags, as far as that Megatron does": """
+        use-checkpoint-args""",
+    "leave the tokenizer out of --use-checkpoint-args": """
+        no-use-tokenizer-model-from-checkpoint-args""",
+})  # fmt: skip
+READ_BY_FLAVOR = {name.rstrip("="): effect for name, effect in _READ_BY_FLAVOR.items()}
 NO_EFFECT = {name.rstrip("=?"): reason for name, reason in _NO_EFFECT.items()}
 _VALUE_COUNTS = {
-    name.rstrip("=?"): {"=": (1,), "?": (0, 1)}.get(name[-1], (0,)) for name in _NO_EFFECT
+    name.rstrip("=?"): {"=": (1,), "?": (0, 1)}.get(name[-1], (0,))
+    for name in _NO_EFFECT | _READ_BY_FLAVOR
 }
 
 _NO_EXPERTS = (
@@ -88,6 +102,7 @@ REFUSED = _by_name({
     "weight decay is constant; set --weight-decay": "start-weight-decay end-weight-decay",
     "there is no rate finder; compare short runs with `megatron-lite plot`": "lr-finder",
     "all weights share one learning rate": "decoupled-lr decoupled-min-lr",
+    "Muon treats the query, key and value matrices apart": "muon-no-split-qkv",
     "there is no schedule-free optimizer": "schedulefree-for-each",
     "there is no distillation": """
         kd mos kd-* load-teacher num-layers-teacher num-experts-teacher hidden-size-teacher
@@ -127,8 +142,11 @@ ONLY: dict[str, tuple[tuple[str, ...], str]] = {
     "dataloader_type": (("single",), "there is one data order, which is new in each epoch"),
     "vocab_extra_ids": (("0",), "use --vocab-size for rows beyond the tokenizer's"),
     "data_impl": (("mmap", "infer"), "only memory-mapped indexed files are read"),
+    "muon_scale_mode": (("spectral",), "Muon's update is scaled by the root of the longer side"),
+    "muon_tp_mode": (("duplicated", "distributed"), "Muon orthogonalizes unsharded matrices"),
+    "muon_scalar_optimizer": (("adam",), "AdamW trains what Muon does not"),
 }
-ACCEPTED = (*NO_EFFECT, *ONLY)
+ACCEPTED = (*NO_EFFECT, *READ_BY_FLAVOR, *ONLY)
 
 
 def is_unimplemented(name: str) -> bool:
@@ -144,11 +162,12 @@ def judge(given: Mapping[str, Sequence[str]], problems: Problems) -> dict[str, s
     accepted = {}
     for name, words in given.items():
         typed = " ".join([flag(name), *words])
-        if name in NO_EFFECT:
+        if name in _VALUE_COUNTS:
             counts = _VALUE_COUNTS[name]
             if len(words) not in counts:
                 problems.add(f"{typed}: that flag takes {'one' if 1 in counts else 'no'} value.")
-            accepted[name] = NO_EFFECT[name]
+            if name in NO_EFFECT:
+                accepted[name] = NO_EFFECT[name]
         elif name.startswith("moe_"):  # --num-experts above 1 is refused, so these are idle.
             accepted[name] = NO_EFFECT["topk"]
         elif name in ONLY and len(words) == 1 and words[0] in ONLY[name][0]:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from megatron_lite.config.options import option
 
+MAX_LAYERS, MAX_WIDTH, MAX_ROWS, MAX_POSITIONS = 10_000, 1_000_000, 100_000_000, 2**31 - 1
 # The options that only one kind of RoPE scaling reads.
 OWN_ROPE_OPTIONS = {
     "llama3": ("rope_low_freq_factor", "rope_high_freq_factor"),
@@ -20,19 +21,32 @@ class ModelConfig:
     Read derived sizes from the properties: the fields hold only what was given.
     """
 
-    num_layers: int = option(0, "Transformer layers.", minimum=0)
-    hidden_size: int = option(0, "Width of the residual stream.", minimum=0)
-    num_attention_heads: int = option(0, "Query heads.", minimum=0)
-    vocab_size: int = option(0, "Embedding rows; 0 takes the tokenizer's size.", minimum=0)
+    num_layers: int = option(0, "Transformer layers.", minimum=0, maximum=MAX_LAYERS)
+    hidden_size: int = option(0, "Width of the residual stream.", minimum=0, maximum=MAX_WIDTH)
+    num_attention_heads: int = option(0, "Query heads.", minimum=0, maximum=MAX_WIDTH)
+    vocab_size: int = option(
+        0, "Embedding rows; 0 takes the tokenizer's size.", minimum=0, maximum=MAX_ROWS
+    )
     max_position_embeddings: int | None = option(
-        None, "Longest sequence that the model takes. Default: --seq-length.", minimum=1
+        None,
+        "Longest sequence that the model takes. Default: --seq-length.",
+        minimum=1,
+        maximum=MAX_POSITIONS,
     )
     num_key_value_heads: int | None = option(
-        None, "Key/value heads, for grouped-query attention. Default: all heads.", minimum=1
+        None,
+        "Key/value heads, for grouped-query attention. Default: all heads.",
+        minimum=1,
+        maximum=MAX_WIDTH,
     )
-    kv_channels: int | None = option(None, "Head size. Default: width / heads.", minimum=1)
+    kv_channels: int | None = option(
+        None, "Head size. Default: width / heads.", minimum=1, maximum=MAX_WIDTH
+    )
     ffn_hidden_size: int | None = option(
-        None, "Feed-forward width. Default: 4 x width, or about 8/3 x with SwiGLU.", minimum=1
+        None,
+        "Feed-forward width. Default: 4 x width, or about 8/3 x with SwiGLU.",
+        minimum=1,
+        maximum=10 * MAX_WIDTH,
     )
     swiglu: bool = option(False, "Use a gated SiLU feed-forward in place of GELU.")
     openai_gelu: bool = option(False, "Use GPT-2's tanh approximation of GELU.")
@@ -84,7 +98,10 @@ class ModelConfig:
     )
     word_embedding_init_std: float = option(0.02, "See --adjust-word-embedding-init.", minimum=0)
     make_vocab_size_divisible_by: int = option(
-        128, "Pad the embedding for speed. Changes no result; padding is not saved.", minimum=1
+        128,
+        "Pad the embedding for speed. Changes no result; padding is not saved.",
+        minimum=1,
+        maximum=MAX_WIDTH,
     )
 
     @property

@@ -8,6 +8,8 @@ import dataclasses
 import functools
 import inspect
 import math
+import reprlib
+import sys
 import types
 import typing
 from collections.abc import Mapping
@@ -18,6 +20,8 @@ from megatron_lite.runtime.errors import Problems, UserError, suggest
 
 Config = TypeVar("Config")
 REQUIRED: Any = object()
+LARGEST_WHOLE_NUMBER = 2**63 - 1
+_SHOWN_WORDS = 6
 
 
 def option(
@@ -57,7 +61,15 @@ def as_typed(name: str, value: Any) -> str:
     """The words of a command line that give an option this value."""
     if isinstance(value, bool):
         return flag(name if value else opposite(name))
-    return f"{flag(name)} {'none' if value is None else value}"
+    return f"{flag(name)} {shown(value)}"
+
+
+def shown(value: Any) -> str:
+    """An option's value for a message, with a long list cut short."""
+    if not isinstance(value, list | tuple):
+        return "none" if value is None else str(value)
+    rest = f" and {len(value) - _SHOWN_WORDS:,} more" if len(value) > _SHOWN_WORDS else ""
+    return (" ".join(map(str, value[:_SHOWN_WORDS])) or "none") + rest
 
 
 @dataclass(frozen=True)
@@ -116,16 +128,19 @@ class Option:
             number = int(value) if str(value).isdecimal() else float(value)
         except ValueError:
             raise self._refusal(value, wanted) from None
+        largest = LARGEST_WHOLE_NUMBER if self.kind is int else sys.float_info.max
+        if self.maximum is not None:
+            largest = self.maximum
+        if number > largest and number != math.inf:
+            raise self._refusal(value, f"at most {largest:,}")
         if not math.isfinite(number) or (self.kind is int and number != int(number)):
             raise self._refusal(value, wanted)
         if self.minimum is not None and number < self.minimum:
             raise self._refusal(value, f"at least {self.minimum:g}")
-        if self.maximum is not None and number > self.maximum:
-            raise self._refusal(value, f"at most {self.maximum:g}")
         return int(number) if self.kind is int else float(number)
 
     def _refusal(self, value: Any, wanted: str) -> UserError:
-        return UserError(f"{self.label} must be {wanted}, not {value!r}.")
+        return UserError(f"{self.label} must be {wanted}, not {reprlib.repr(value)}.")
 
 
 def _describe(section: type, field: dataclasses.Field[Any], hint: Any) -> Option:

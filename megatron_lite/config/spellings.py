@@ -8,7 +8,7 @@ from megatron_lite.config.options import build, option, options_of
 from megatron_lite.runtime.errors import UserError
 
 # Apex's fused Adam decouples its weight decay.
-_OPTIMIZER_NAMES = {"apex.adam": "adamw", "apex.sgd": "sgd"}
+_OPTIMIZER_NAMES = {"apex.adam": "adamw", "apex.sgd": "sgd", "dist_muon": "muon"}
 _ROPE = "use_rotary_position_embeddings"
 _LLAMA3_ROPE = {"rope_scaling_factor": 8.0, "rope_original_max_position_embeddings": 8192}
 
@@ -41,6 +41,9 @@ class Spellings:
     )
     ds_fused_adam: bool = option(False, "Make --optimizer adam mean adamw.")
     cpu_optimizer: bool = option(False, "The same, with --offload-optimizer.")
+    muonadamw_beta1: float | None = option(None, "--adam-beta1 under --optimizer muon.")
+    muonadamw_beta2: float | None = option(None, "--adam-beta2 under --optimizer muon.")
+    muonadamw_eps: float | None = option(None, "--adam-eps under --optimizer muon.")
 
 
 def translate(layer: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,4 +100,7 @@ def translate(layer: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str,
         values["optimizer"] = "adamw"
     elif optimizer in _OPTIMIZER_NAMES:
         values["optimizer"] = _OPTIMIZER_NAMES[optimizer]
+    for name, value in foreign.items():
+        if name.startswith("muonadamw_") and optimizer == "muon" and value is not None:
+            values[name.replace("muonadamw", "adam")] = value
     return values

@@ -7,6 +7,7 @@ from megatron_lite.config.checkpoint import CheckpointConfig, ExitConfig
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.export import ExportConfig
 from megatron_lite.config.finetune import FinetuneConfig
+from megatron_lite.config.flavor import FlavorConfig
 from megatron_lite.config.logging import LoggingConfig
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.optimizer import OptimizerConfig
@@ -32,3 +33,4 @@ class TrainConfig:
     logging: LoggingConfig = field(default_factory=LoggingConfig)
     finetuning: FinetuneConfig = field(default_factory=FinetuneConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
+    megatron: FlavorConfig = field(default_factory=FlavorConfig)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from megatron_lite.config.flavor import Flavor
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.options import build, flatten
 from megatron_lite.runtime.errors import UserError
@@ -14,6 +15,7 @@ _SHARED = (
     *("untie_embeddings_and_output_weights", "make_vocab_size_divisible_by"),
     *("hidden_dropout", "attention_dropout", "init_method_std"),
 )
+_FORK_ONLY = {"deepspeed", "zero_stage", "num_key_value_heads"}
 # Arguments that make a model ours cannot be, unless they are unset or have one of these values.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
@@ -56,7 +58,8 @@ def read_args(args: Mapping[str, Any], vocab_size: int, where: str) -> ModelConf
         "rotary_position_embeddings_theta": stated("rotary_base", "rope_theta"),
     }
     # Megatron's fused bias-and-GELU kernel, which is on by default, computes the tanh form.
-    if args.get("bias_gelu_fusion") and args.get("add_bias_linear", True) and not values["swiglu"]:
+    is_fused = args.get("bias_gelu_fusion") and args.get("add_bias_linear", True)
+    if is_fused and not (values["swiglu"] or args.get("onnx_safe")):
         values["openai_gelu"] = True
     if stretch := args.get("rotary_seq_len_interpolation_factor"):
         values |= {"rope_scaling_type": "linear", "rope_scaling_factor": stretch}
@@ -81,6 +84,26 @@ def read_args(args: Mapping[str, Any], vocab_size: int, where: str) -> ModelConf
     if not (config.num_layers and config.hidden_size and config.num_attention_heads):
         raise UserError(f"The args in {where} do not describe a GPT or Llama model.")
     return config
+
+
+def flavor_of(args: Mapping[str, Any]) -> Flavor:
+    return "deepspeed" if args.keys() & _FORK_ONLY else "nvidia"
+
+
+def adam_name(args: Mapping[str, Any]) -> str | None:
+    """Ours for the run's optimizer, if that is a form of Adam."""
+    name = str(args.get("optimizer")).lower()
+    if name not in ("adam", "adamw", "apex.adam"):
+        return None
+    is_fused = flavor_of(args) == "nvidia" or args.get("ds_fused_adam") or args.get("cpu_optimizer")
+    return "adam" if name == "adam" and not is_fused else "adamw"
+
+
+def has_nvidias_tokenizer(args: Mapping[str, Any]) -> bool:
+    """NVIDIA's tokenizer types had the fork's meanings before 0.15, NullTokenizer before 0.18."""
+    if args.get("tokenizer_type") == "NullTokenizer":
+        return "null_tokenizer_eod_id" in args
+    return not args.get("legacy_tokenizer", "tokenizer_sentencepiece_legacy" not in args)
 
 
 def write_args(config: ModelConfig) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron_lite.convert.megatron_adam import Named, read_adam_state
 from megatron_lite.convert.megatron_names import plain_name
 from megatron_lite.convert.stored import Readable, StoredTensor, damaged, some
 from megatron_lite.convert.torch_files import load_pickle, load_torch_file
@@ -17,7 +18,14 @@ if TYPE_CHECKING:
 
 Ranks = list[dict[str, Readable]]  # by tensor rank, then by plain name
 TRACKER = "latest_checkpointed_iteration.txt"
+EMBEDDING, OUTPUT = "word_embeddings.weight", "output_layer.weight"
 _NO_WEIGHT = re.compile(r"_extra_state|inv_freq$|^(optimizer|rng_state|rerun_state|chained_\d)")
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    tensors: dict[str, Ranks]  # by MASTER and ADAM_KEYS, as far as the optimizer has them
+    step: float | None
 
 
 @dataclass
@@ -29,6 +37,7 @@ class Contents:
     # DeepSpeed's layouts: each model-parallel rank's entries, and its parameters' plain names.
     headers: list[dict[str, Any]] = field(default_factory=list)
     file_prefixes: dict[str, str] = field(default_factory=dict)
+    optimizer: OptimizerState | None = None  # where it is saved beside the weights
 
     def parameter_name(self, name: str) -> str:
         """A pipeline calls a parameter by the number of its layer file."""
@@ -36,6 +45,11 @@ class Contents:
         if number == "tied_modules":
             return plain_name(rest.partition(".")[2])
         return plain_name(self.file_prefixes[number] + rest if number.isdecimal() else name)
+
+
+def add_tensor(rank: dict[str, Readable], name: str, tensor: Readable) -> None:
+    """A pipeline saves a tied embedding a second time, where it serves as the output layer."""
+    rank.setdefault(OUTPUT if name == EMBEDDING and name in rank else name, tensor)
 
 
 def is_step_folder(folder: Path) -> bool:
@@ -107,7 +121,7 @@ def _read_layer_files(folder: Path, tensor_size: int, contents: Contents) -> Non
         contents.file_prefixes[str(number)] = prefix
         for rank, tensors in zip(contents.ranks, saved, strict=True):
             for name, tensor in _flatten(tensors, prefix):
-                rank.setdefault(name, tensor)  # A tied embedding may be saved a second time.
+                add_tensor(rank, name, tensor)
     wanted = args_of(contents.header, folder)["num_layers"]
     if len(layer_files) < wanted:
         gaps = [f"layer_{number:02}-*" for number in range(2, wanted + 2) if number not in numbers]
@@ -122,23 +136,38 @@ def _read_rank_folders(folder: Path) -> Contents:
     (header,) = load_all([first / "model_optim_rng.pt"])
     tensor_size, stage_count = parallel_sizes(args_of(header, folder))
     suffixes = [f"_{stage:03}" for stage in range(stage_count)] if stage_count > 1 else [""]
-    ranks: Ranks = []
+    ranks: Ranks = [{} for _ in range(tensor_size)]
+    state: dict[str, Ranks] = {}
+    step, is_readable = None, True
     for rank in range(tensor_size):
         stages = load_all([folder / f"mp_rank_{rank:02}{s}/model_optim_rng.pt" for s in suffixes])
-        # Interleaved stages hold several chunks, which take turns. Each numbers layers from 0.
-        chunks = [key for key in stages[0] if re.fullmatch(r"model\d*", key)]
-        chunks.sort(key=lambda key: (len(key), key))
-        tensors: dict[str, Readable] = {}
-        layers = 0
-        for chunk in [stage[key] for key in chunks for stage in stages]:
+        for saved, weights in zip(stages, _weights_by_stage(stages), strict=True):
+            for name, tensor in weights.items():
+                add_tensor(ranks[rank], name, tensor)
+            if (adam := read_adam_state(saved.get("optimizer"), weights)) is None:
+                is_readable = False
+                continue
+            found, step = adam
+            for key, tensors in found.items():
+                for name, tensor in tensors.items():
+                    add_tensor(state.setdefault(key, [{} for _ in ranks])[rank], name, tensor)
+    return Contents(header, ranks, optimizer=OptimizerState(state, step) if is_readable else None)
+
+
+def _weights_by_stage(stages: list[dict[str, Any]]) -> list[Named]:
+    """Interleaved stages hold several chunks, which take turns. Each numbers its layers from 0."""
+    chunks = [key for key in stages[0] if re.fullmatch(r"model\d*", key)]
+    found: list[Named] = [{} for _ in stages]
+    layers = 0
+    for key in sorted(chunks, key=lambda key: (len(key), key)):
+        for stage, weights in zip(stages, found, strict=True):
             before = layers
-            for name, tensor in _flatten(chunk):
-                if found := re.fullmatch(r"layers\.(\d+)(\..*)", name):
-                    layer = before + int(found[1])
-                    name, layers = f"layers.{layer}{found[2]}", max(layers, layer + 1)
-                tensors.setdefault(name, tensor)
-        ranks.append(tensors)
-    return Contents(header, ranks)
+            for name, tensor in _flatten(stage[key]):
+                if numbered := re.fullmatch(r"layers\.(\d+)(\..*)", name):
+                    layer = before + int(numbered[1])
+                    name, layers = f"layers.{layer}{numbered[2]}", max(layers, layer + 1)
+                weights.setdefault(name, tensor)
+    return found
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_lite.checkpoint.source import ModelSource, Progress, SavedOptimizer
 from megatron_lite.checkpoint.store import checkpoint_folders
-from megatron_lite.config.options import build
+from megatron_lite.config.flavor import tokenizer_meanings
+from megatron_lite.config.options import build, override
 from megatron_lite.config.tokenizer import TokenizerConfig
-from megatron_lite.convert.megatron_args import read_args
+from megatron_lite.convert.megatron_adam import ADAM_KEYS, MASTER
+from megatron_lite.convert.megatron_args import (
+    adam_name,
+    flavor_of,
+    has_nvidias_tokenizer,
+    read_args,
+)
+from megatron_lite.convert.megatron_copies import differ
 from megatron_lite.convert.megatron_layouts import (
+    EMBEDDING,
+    OUTPUT,
     TRACKER,
     Ranks,
     args_of,
@@ -18,18 +28,21 @@ from megatron_lite.convert.megatron_layouts import (
     read_step_folder,
 )
 from megatron_lite.convert.megatron_names import megatron_tensors
-from megatron_lite.convert.megatron_zero import ADAM_KEYS, MASTER, read_zero_state
+from megatron_lite.convert.megatron_zero import read_zero_state
 from megatron_lite.convert.stored import ITEM_SIZES, check_inventory, some
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.tokenizer import Tokenizer, load_tokenizer, open_saved_tokenizer
-from megatron_lite.tokenizer.loading import is_saved_tokenizer
+from megatron_lite.tokenizer import (
+    Tokenizer,
+    is_saved_tokenizer,
+    load_tokenizer,
+    open_saved_tokenizer,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
-_EMBEDDING, _OUTPUT = "word_embeddings.weight", "output_layer.weight"
 # The schedule's saved settings, and what older code called them.
 _SCHEDULE_KEYS = {
     "max_lr": "start_lr",
@@ -78,6 +91,7 @@ class MegatronSource(ModelSource):
         tag: str | None = None,
         tokenizer: Tokenizer | None = None,
         training_state: bool = True,
+        first_copy: bool = False,
     ) -> None:
         self.path = _choose_step_folder(folder, tag)
         self.description = str(self.path)
@@ -89,6 +103,8 @@ class MegatronSource(ModelSource):
             ) from None
         self.header = contents.header
         self.args = args_of(self.header, self.path)
+        self.flavor = flavor_of(self.args)
+        self.has_nvidias_tokenizer = has_nvidias_tokenizer(self.args)
         if self.header.get("checkpoint_version", 0) < 2:
             raise UserError(
                 f"{self.path} has checkpoint_version {self.header.get('checkpoint_version', 0)}, "
@@ -101,42 +117,67 @@ class MegatronSource(ModelSource):
         self.progress = None if is_release else _progress(self.header, self.args)
         info = self.header.get("universal_checkpoint_info") or {}
         self._stated_vocab_size: int | None = info.get("original_vocab_size")
-        self._tokenizer = tokenizer or self._find_tokenizer()
+        self._tokenizer = tokenizer or self.find_tokenizer()
         self._dtype = getattr(self.args.get("params_dtype"), "__name__", None)
 
-        self._state: dict[str, Ranks] = {}
+        state = contents.optimizer if training_state else None
         if contents.headers and (training_state or not contents.ranks):
-            zero = read_zero_state(self.path, contents, parallel_sizes(self.args)[0])
-            self._state = zero.tensors if zero else {}
+            state = read_zero_state(self.path, contents, parallel_sizes(self.args)[0])
+        self._state = state.tensors if state else {}
         if not (contents.ranks or self._state):
             raise UserError(
                 f"{self.path} lacks ZeRO-3's *_optim_states.pt, which hold its weights."
             )
         self._weights = contents.ranks
-        self._training_state = training_state
+        self._training_state, self._first_copy = training_state, first_copy
 
-        first = (contents.ranks or self._state[MASTER])[0].get(_EMBEDDING)
+        first = (contents.ranks or self._state[MASTER])[0].get(EMBEDDING)
         rows = first.shape[0] * len(contents.ranks or self._state[MASTER]) if first else 0
         padded = rows or self.args.get("padded_vocab_size", 0)
         self.model_config = read_args(self.args, self._vocab_size(padded), self.description)
+        if self.model_config.tied and not first_copy and _tied_copies_differ(contents.ranks):
+            logger.info(
+                "In %s the output layer's copy of the tied embedding has drifted from it. Both "
+                "are kept, as a model with untied embeddings.",
+                self.path,
+            )
+            self.model_config = override(
+                self.model_config, untie_embeddings_and_output_weights=True
+            )
         self._layout = megatron_tensors(self.model_config, padded)
         self._homes = {ours: name for name, held in self._layout.items() for ours in held.rows}
         for ranks in (contents.ranks, *self._state.values()):
             self._check(ranks)
+        self._check_copies(contents.ranks, list(self._layout))
 
-        name = _adam_name(self.args)
-        if training_state and name and ADAM_KEYS[0] in self._state and zero:
-            step = self.header.get("iteration", 0) if zero.step is None else zero.step
+        name = adam_name(self.args)
+        if training_state and name and ADAM_KEYS[0] in self._state and state:
+            step = self.header.get("iteration", 0) if state.step is None else state.step
             keys = {tensor: list(ADAM_KEYS) for tensor in self._homes}
             self.optimizer = SavedOptimizer(name, keys, {"step": step})
 
     def _check(self, ranks: Ranks) -> None:
         for tensors in ranks:
-            copy = _OUTPUT if self.model_config.tied else None  # A last stage has its own.
+            copy = OUTPUT if self.model_config.tied else None  # A last stage has its own.
             check_inventory(
                 self.description,
                 {name: tensor.shape for name, tensor in tensors.items() if name != copy},
                 {name: held.rank_shape(len(ranks)) for name, held in self._layout.items()},
+            )
+
+    def _check_copies(self, ranks: Ranks, names: list[str]) -> None:
+        """Each tensor rank ran with its own copy, so no one model computes what they did."""
+        drifted = [
+            name
+            for name in names
+            if self._layout[name].split_axis is None
+            and any(differ(ranks[0][name], rank[name]) for rank in ranks[1:])
+        ]
+        if drifted and not self._first_copy:
+            raise UserError(
+                f"In {self.path}, the tensor-parallel ranks hold different copies of "
+                f"{some(drifted)}, so no single model computes what that job did. To take rank 0's "
+                "all the same, run `megatron-lite convert --first-copy` and use its output."
             )
 
     def _vocab_size(self, padded: int) -> int:
@@ -160,21 +201,7 @@ class MegatronSource(ModelSource):
 
     def _read(self, ranks: Ranks, name: str) -> "Tensor":
         home = self._homes[name]
-        held = self._layout[home]
-        pieces = [rank[home].read() for rank in ranks]
-        if held.split_axis is None and not all(piece.equal(pieces[0]) for piece in pieces[1:]):
-            logger.warning("The tensor ranks' copies of %s differ. Rank 0's is used.", home)
-        if home == _EMBEDDING and self.model_config.tied:
-            copies = [
-                (rank[_OUTPUT], piece)
-                for rank, piece in zip(ranks, pieces, strict=True)
-                if _OUTPUT in rank
-            ]
-            if not all(copy.read().equal(piece) for copy, piece in copies):
-                logger.warning(
-                    "The output layer's copy of the tied embedding differs, and is not used."
-                )
-        return held.extract(name, pieces)
+        return self._layout[home].extract(name, [rank[home].read() for rank in ranks])
 
     def weight(self, name: str) -> "Tensor":
         import torch
@@ -183,15 +210,16 @@ class MegatronSource(ModelSource):
             return self._read(self._weights, name)
         master = self._read(self._state[MASTER], name)
         if not self._weights:
+            self._check_copies(self._state[MASTER], [self._homes[name]])
             rounds = self._dtype in ITEM_SIZES and not self._training_state
             return master.to(getattr(torch, str(self._dtype))) if rounds else master
-        # ZeRO's files say little about their layout, so the model's own copy vouches for it.
+        # An optimizer says little about its layout, so the model's own copy vouches for it.
         rounded = self._read(self._weights, name)
         if not master.to(rounded.dtype).equal(rounded):
             raise UserError(
                 f"In {self.path}, the master copy of {self._homes[name]} is not the model's "
-                "weight, so the optimizer's files are from another step or run. Move the "
-                "*_optim_states.pt files aside to load the weights alone."
+                "weight, so the optimizer's state is from another step or run. Pass --finetune to "
+                "take the weights alone, or move ZeRO's *_optim_states.pt files aside."
             )
         return master
 
@@ -201,7 +229,7 @@ class MegatronSource(ModelSource):
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
 
-    def _find_tokenizer(self) -> Tokenizer | None:
+    def find_tokenizer(self) -> Tokenizer | None:
         """The one that the run named, if its files are found and fit the embedding."""
         beside = self.path.parent / "tokenizer"  # where `convert --to megatron` leaves it
         if is_saved_tokenizer(beside):
@@ -211,8 +239,9 @@ class MegatronSource(ModelSource):
         if not files or not all(files.values()):
             return None
         place, kind = next(iter(files.values())), self.args.get("tokenizer_type")
+        meant = tokenizer_meanings("nvidia", kind, 0) if self.has_nvidias_tokenizer else {}
         try:
-            found = load_tokenizer(build(TokenizerConfig, files | {"tokenizer_type": kind}))
+            found = load_tokenizer(build(TokenizerConfig, files | {"tokenizer_type": kind} | meant))
             if self._stated_vocab_size not in (None, found.vocab_size):
                 raise UserError(f"It has {found.vocab_size} tokens, not {self._stated_vocab_size}.")
         except UserError as error:
@@ -250,9 +279,9 @@ def _progress(header: dict[str, Any], args: dict[str, Any]) -> Progress:
     )
 
 
-def _adam_name(args: dict[str, Any]) -> str | None:
-    name = str(args.get("optimizer")).lower()
-    decoupled = name != "adam" or args.get("ds_fused_adam") or args.get("cpu_optimizer")
-    if name not in ("adam", "adamw", "apex.adam"):
-        return None
-    return "adamw" if decoupled else "adam"
+def _tied_copies_differ(ranks: Ranks) -> bool:
+    return any(
+        differ(rank[EMBEDDING], rank[OUTPUT])
+        for rank in ranks
+        if {EMBEDDING, OUTPUT} <= rank.keys()
+    )

@@ -9,21 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_lite.convert.megatron_layouts import Contents, Ranks, load_all
-from megatron_lite.convert.stored import ITEM_SIZES, StoredTensor
+from megatron_lite.convert.megatron_adam import ADAM_KEYS, MASTER, step_of
+from megatron_lite.convert.megatron_layouts import (
+    Contents,
+    OptimizerState,
+    Ranks,
+    add_tensor,
+    load_all,
+)
+from megatron_lite.convert.stored import StoredTensor
 from megatron_lite.runtime.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-MASTER = "master"
-ADAM_KEYS = ("exp_avg", "exp_avg_sq")
-
-
-@dataclass(frozen=True)
-class ZeroState:
-    tensors: dict[str, Ranks]  # by MASTER and, if the optimizer has them, ADAM_KEYS
-    step: float | None
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class _Scattered:
         return whole[: math.prod(self.shape)].view(self.shape)
 
 
-def read_zero_state(folder: Path, contents: Contents, tensor_size: int) -> ZeroState | None:
+def read_zero_state(folder: Path, contents: Contents, tensor_size: int) -> OptimizerState | None:
     first = next(folder.glob("*zero_pp_rank_*_optim_states.pt"), None)
     if first is None:
         return None
@@ -63,13 +61,16 @@ def read_zero_state(folder: Path, contents: Contents, tensor_size: int) -> ZeroS
                     found = _stages_1_and_2(header["param_shapes"], by_rank, paddings)
                 rank = tensors.setdefault(key, [{} for _ in range(tensor_size)])
                 for name, tensor in found.items():
-                    rank[model_rank % tensor_size].setdefault(contents.parameter_name(name), tensor)
-            step = _step(states[0])
+                    add_tensor(
+                        rank[model_rank % tensor_size], contents.parameter_name(name), tensor
+                    )
+            moments, group = _optimizer(states[0])
+            step = step_of(moments[0] if moments else {}, group)
         except (KeyError, IndexError, TypeError, AttributeError) as error:
             raise UserError(
                 f"{paths[0]} is not laid out as ZeRO's files are ({error!r})."
             ) from None
-    return ZeroState(tensors, step)
+    return OptimizerState(tensors, step)
 
 
 def _optimizer(state: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
@@ -86,15 +87,6 @@ def _flat_tensors(state: dict[str, Any]) -> dict[str, list[StoredTensor]]:
     if len(moments) != len(masters) or not all(key in moments[0] for key in ADAM_KEYS):
         return {MASTER: masters}
     return {MASTER: masters} | {key: [group[key] for group in moments] for key in ADAM_KEYS}
-
-
-def _step(state: dict[str, Any]) -> float | None:
-    """PyTorch counts steps for each tensor, Apex for each group."""
-    moments, group = _optimizer(state)
-    step = (moments[0] if moments and "step" in moments[0] else group).get("step")
-    if isinstance(step, StoredTensor):
-        return step.read().item() if step.dtype in ITEM_SIZES else None
-    return step
 
 
 def _stretch(flats: list[StoredTensor], start: int, size: int) -> list[StoredTensor]:

@@ -1,6 +1,8 @@
 """What may change when a run goes on from a checkpoint, and what makes it another run."""
 
 import logging
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,16 @@ from megatron_lite.config.data import DataConfig
 from megatron_lite.config.finetune import FinetuneConfig
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.optimizer import OptimizerConfig
-from megatron_lite.config.options import flag, flatten, options_of
+from megatron_lite.config.options import flag, flatten, options_of, shown
+from megatron_lite.config.paths import expand_home
+from megatron_lite.config.stored import is_same_path
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.convert.megatron_source import MegatronSource
 from megatron_lite.convert.sources import find_megatron
-from megatron_lite.runtime.errors import Problems
-from megatron_lite.training.start import Start, is_same_path, loads_own_folder
+from megatron_lite.data.dataset_config import without_suffix
+from megatron_lite.data.split import Split
+from megatron_lite.runtime.errors import Problems, listed
+from megatron_lite.training.start import Start, loads_own_folder, shares_state
 
 logger = logging.getLogger(__name__)
 
@@ -37,12 +44,12 @@ _DEFINING = frozenset(
     if name not in _HARMLESS
 )
 _ADAPTER_SHAPE = ("lora_rank", "lora_alpha", "lora_target_modules")
-_SAME_STATE = {"adam", "adamw", "adamw8bit"}
 
 
 def changed_options(saved: dict[str, Any], config: TrainConfig) -> dict[str, str]:
+    saved = expand_home(saved)
     return {
-        name: f"{flag(name)} {_shown(saved[name])} -> {_shown(value)}"
+        name: f"{flag(name)} {shown(saved[name])} -> {shown(value)}"
         for name, value in flatten(config).items()
         if saved.get(name, value) != value and name not in options_of(ExitConfig)
     }
@@ -64,6 +71,8 @@ def check_continuity(start: Start, config: TrainConfig) -> None:
                 f"{source.path} cannot go on with {changes[name]}. Keep that flag as it was, or "
                 "convert the checkpoint with --to hf and pass the result as --hf-model."
             )
+    if isinstance(source, MegatronSource) and start.continues:
+        _check_megatrons_split(source, config.data, problems)
     if start.with_optimizer:
         _check_optimizer(start, config.optimizer.optimizer, problems)
     problems.raise_if_any()
@@ -76,7 +85,7 @@ def check_continuity(start: Start, config: TrainConfig) -> None:
     changes = {name: change for name, change in changes.items() if name not in (*_ORIGIN, "save")}
     if start.continues and changes:
         level = logging.WARNING if changes.keys() & _DEFINING else logging.INFO
-        logger.log(level, "Changed since the checkpoint: %s", "; ".join(changes.values()))
+        logger.log(level, "Changed since the checkpoint: %s", listed([*changes.values()], limit=20))
 
 
 def _check_same_run(
@@ -99,7 +108,7 @@ def _check_same_run(
     if differences:
         problems.add(
             f"--save {flags.save} holds another run, at step {own.progress.iteration}: "
-            f"{'; '.join(differences)}. {advice}"
+            f"{listed(differences)}. {advice}"
         )
 
 
@@ -122,6 +131,24 @@ def _check_foreign_checkpoints(save: Path, start: Start, problems: Problems) -> 
         )
 
 
+def _check_megatrons_split(source: MegatronSource, data: DataConfig, problems: Problems) -> None:
+    """Its checkpoint knows its data by name only, and files keep their names when they move."""
+
+    def names(values: Mapping[str, Any]) -> set[str]:
+        words = [*(values.get("data_path") or ()), values.get("data_file_list") or ""]
+        found = {Path(without_suffix(str(word))).name for word in words}
+        return {name for name in found if not re.fullmatch(r"[\d.eE+-]*", name)}  # no weights
+
+    theirs = source.args.get("split")
+    if not (theirs and names(source.args) & names(flatten(data))) or data.valid_data_path:
+        return
+    if Split.parse(data.split).train < Split.parse(theirs).train:
+        problems.add(
+            f"--split {data.split} would validate on text that {source.description} was trained "
+            f"on. Pass its --split {theirs.replace(' ', '')}, or other text as --valid-data-path."
+        )
+
+
 def _check_optimizer(start: Start, name: str, problems: Problems) -> None:
     assert start.source is not None
     saved = start.source.optimizer
@@ -131,18 +158,13 @@ def _check_optimizer(start: Start, name: str, problems: Problems) -> None:
             "without it, or --finetune with another --save to count from step 0."
         )
     elif saved is None and start.progress.iteration:
-        logger.warning(
-            "%s has no optimizer state that we can read, so the optimizer starts afresh.",
-            start.source.description,
+        problems.add(
+            f"{start.source.description} has no optimizer state that we can read, which is Adam's "
+            "in ZeRO's files or in model_optim_rng.pt. Pass --no-load-optim to go on from its step "
+            "with a new optimizer and a new warm-up, or --finetune to count from step 0."
         )
-    elif saved is not None and saved.name != name and not {saved.name, name} <= _SAME_STATE:
+    elif saved is not None and not shares_state(saved.name, name):
         problems.add(
             f"{start.source.description} has the state of --optimizer {saved.name}, which {name} "
             "cannot use. Keep that optimizer, or pass --no-load-optim."
         )
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, list):
-        return " ".join(map(str, value)) or "(none)"
-    return "(none)" if value is None else str(value)

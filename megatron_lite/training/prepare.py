@@ -10,16 +10,20 @@ from typing import TYPE_CHECKING, Any
 from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.checkpoint.store import Checkpoint
 from megatron_lite.config.checks import resolve
-from megatron_lite.config.load import TrainRequest
+from megatron_lite.config.flavor import describe
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.config.options import flag, flatten, options_of, override
+from megatron_lite.config.options import as_typed, flatten, options_of, override
+from megatron_lite.config.request import TrainRequest
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.convert.hf_config import continued_model_config
+from megatron_lite.convert.hf_tokenizer import check_tokenizer_export
 from megatron_lite.convert.publish import check_publishable
 from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
 from megatron_lite.optim.schedule import Schedule, build_schedule
-from megatron_lite.runtime.errors import Problems, UserError, require, suggest
-from megatron_lite.tokenizer import Tokenizer, add_tokens, load_tokenizer
+from megatron_lite.runtime.errors import Problems, UserError, listed, require, suggest
+from megatron_lite.tokenizer import Tokenizer, load_tokenizer
+from megatron_lite.tokenizer.simple import NullTokenizer
+from megatron_lite.tokenizer.stored import tokenizer_for_weights
 from megatron_lite.training.batch_schedule import BatchSchedule
 from megatron_lite.training.continuity import check_continuity
 from megatron_lite.training.datasets import (
@@ -28,7 +32,9 @@ from megatron_lite.training.datasets import (
     open_datasets,
     tokens_needed,
 )
-from megatron_lite.training.export import check_export
+from megatron_lite.training.datasets.listing import Listing
+from megatron_lite.training.export import settle_export, wants_export
+from megatron_lite.training.inheritance import check_inherited_mix, under_start
 from megatron_lite.training.start import Start, choose_start
 
 if TYPE_CHECKING:
@@ -61,27 +67,36 @@ class RunPlan:
 
 
 def prepare_run(
-    request: TrainRequest, world_size: int, damaged: Mapping[Path, str] | None = None
+    request: TrainRequest,
+    world_size: int,
+    damaged: Mapping[Path, str] | None = None,
+    listing: Listing | None = None,
 ) -> RunPlan:
-    """`damaged` names checkpoints that failed their checksums, so that an earlier one is taken."""
-    problems = Problems()
-    config, tokenizer, start, base = request.config(), None, Start(), None
+    """`damaged` names checkpoints that failed their checksums, so that an earlier one is taken.
+
+    `listing` is what another rank found of the data, so that this one need not open every file.
+    """
+    asked = request.config()
+    tokenizer, start, problems = _open_start(request, damaged or {})
+    request, notices = under_start(request, start)
+    config, base = request.config(), None
+    if (config.tokenizer, config.model.vocab_size) != (asked.tokenizer, asked.model.vocab_size):
+        tokenizer, start, problems = _open_start(request, damaged or {})
     with problems.collect():
-        if config.tokenizer.names_a_tokenizer:
-            tokenizer = load_tokenizer(config.tokenizer, vocab_size=config.model.vocab_size)
+        _say_how_flags_are_read(request, notices)
     with problems.collect():
-        start = choose_start(config, tokenizer, damaged or {})
-        if start.source is not None:
-            base = _transformers_base(start.source, config)
+        if start and start.source:
+            base = _transformers_base(start.source, _without_derived_sizes(request))
             config = _under_stored_model(request, start)
-            tokenizer = _tokenizer_for(start.source, tokenizer, config)
-        with problems.collect():
+            tokenizer = _tokenizer_for(start, tokenizer, config)
+        if start:  # Without one, the sizes that it would have given would be called missing.
             config = resolve(config, world_size, native=base is None)
     with problems.collect():
         _check_extras(config, native=base is None)
     if problems.messages and not config.data.train_data:
         _add_faults_of_indexed_data(config, tokenizer, problems)
     problems.raise_if_any()
+    assert start is not None
 
     data = None
     if names_training_data(config.data) or not request.dry_run:
@@ -91,6 +106,8 @@ def prepare_run(
             tokenizer,
             tokens_needed=tokens_needed(config),
             encoder_decoder=encoder_decoder,
+            position=start.progress.data if start.continues else None,
+            listing=listing,
         )
         tokenizer = data.tokenizer
     config = _with_vocabulary(config, tokenizer, start)
@@ -101,9 +118,11 @@ def prepare_run(
         start=(progress.iteration, progress.consumed_samples),
     )
     with problems.collect():
-        check_continuity(start, config)
+        config = settle_export(config, start, data)
+        if tokenizer and wants_export(config) and not start.continues:
+            check_tokenizer_export(tokenizer, config.model, start.source)
     with problems.collect():
-        check_export(config, native=base is None)
+        check_continuity(start, config)
     problems.raise_if_any()
     schedule = build_schedule(
         config,
@@ -114,7 +133,41 @@ def prepare_run(
     )
     if data and start.continues:
         data = data.resume(progress.data, progress.consumed_samples)
+        check_inherited_mix(request, start, data.train)
     return RunPlan(config, world_size, tokenizer, data, batches, schedule, start, base)
+
+
+def _open_start(
+    request: TrainRequest, damaged: Mapping[Path, str]
+) -> tuple[Tokenizer | None, Start | None, Problems]:
+    problems, config = Problems(), request.config()
+    tokenizer = start = None
+    with problems.collect():
+        if config.tokenizer.names_a_tokenizer:
+            tokenizer = load_tokenizer(config.tokenizer, vocab_size=config.model.vocab_size)
+    with problems.collect():
+        start = choose_start(_without_derived_sizes(request), tokenizer, damaged)
+    return tokenizer, start, problems
+
+
+def _without_derived_sizes(request: TrainRequest) -> TrainConfig:
+    """A run's config.yaml holds the sizes that the run worked out. They ask nothing of its base."""
+    unset = {"vocab_size": 0, "max_position_embeddings": None}
+    return override(request.config(), **{name: unset[name] for name in request.stored & {*unset}})
+
+
+def _say_how_flags_are_read(request: TrainRequest, notices: list[str]) -> None:
+    if request.reading.reason:
+        logger.info("%s", describe(request.reading, request.given, request.typed))
+    for notice in notices:
+        logger.info("%s", notice)
+    optimizer = request.config().optimizer
+    if not request.reading.flavor and optimizer.optimizer == "adam" and optimizer.weight_decay:
+        logger.warning(
+            "--optimizer adam adds the weight decay to the gradient (coupled L2), as "
+            "Megatron-DeepSpeed does. For decoupled decay, which is what NVIDIA's Megatron-LM "
+            "calls adam, pass --optimizer adamw."
+        )
 
 
 def _transformers_base(source: ModelSource, config: TrainConfig) -> "TransformersBase | None":
@@ -157,7 +210,7 @@ def _under_stored_model(request: TrainRequest, start: Start) -> TrainConfig:
 
 def _name_inherited_settings(model: ModelConfig, flags: ModelConfig, source: ModelSource) -> None:
     inherited = [
-        flag(name) if value is True else f"{flag(name)} {value}"
+        as_typed(name, value)
         for name, value in flatten(model).items()
         # Sizes that are unset in the flags are derived, here as there.
         if (given := getattr(flags, name)) != value
@@ -168,24 +221,22 @@ def _name_inherited_settings(model: ModelConfig, flags: ModelConfig, source: Mod
         logger.warning(
             "The flags leave out what %s has, so that is kept: %s.",
             source.description,
-            ", ".join(inherited),
+            listed(inherited, limit=10),
         )
 
 
-def _tokenizer_for(
-    source: ModelSource, given: Tokenizer | None, config: TrainConfig
-) -> Tokenizer | None:
+def _tokenizer_for(start: Start, given: Tokenizer | None, config: TrainConfig) -> Tokenizer | None:
+    source = start.source
+    assert source is not None
+    resumed = source.config if isinstance(source, Checkpoint) and start.continues else {}
     stored = source.tokenizer()
-    if stored is None:
-        return given
-    if given is None:
-        return add_tokens(stored, config.tokenizer.add_tokens)
-    if given.encode(stored.probe) != stored.encode(stored.probe):
+    are_null = isinstance(given, NullTokenizer) and isinstance(stored, NullTokenizer)
+    if resumed and given and stored and are_null and given.eod_id != stored.eod_id:
         raise UserError(
-            f"The tokenizer {given.name} gives other ids than the one that {source.description} "
-            "was trained with. Leave the tokenizer flags out to use that one."
+            f"The flags end documents with id {given.eod_id}, but {source.description} was "
+            f"trained with {stored.eod_id}. Keep --vocab-size and --megatron-flavor as they were."
         )
-    return given
+    return tokenizer_for_weights(stored, given, config.tokenizer, source.description, resumed)
 
 
 def _with_vocabulary(config: TrainConfig, tokenizer: Tokenizer | None, start: Start) -> TrainConfig:

@@ -11,14 +11,16 @@ from megatron_lite.checkpoint.housekeeping import DAMAGED_SUFFIX
 from megatron_lite.checkpoint.source import ModelSource, Progress
 from megatron_lite.checkpoint.store import Checkpoint, checkpoint_folders
 from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.config.stored import is_same_path
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.convert.sources import NoNativeForm, find_megatron, open_source
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 LR_STATE_FILE = "lr_state_dict.yaml"
+_SAME_STATE = {"adam", "adamw", "adamw8bit"}
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,7 @@ def choose_start(
     flags = config.checkpoint
     damaged = dict(known_damaged)
     if flags.save and (own := _newest_whole(Path(flags.save), damaged)):
-        # --no-load-optim spoke of --load. If that is another folder, it has done its work.
-        afresh = flags.no_load_optim and loads_own_folder(flags, own)
-        return dataclasses.replace(_continuing(own, afresh), is_own=True, damaged=damaged)
+        return dataclasses.replace(_resuming(own, config), is_own=True, damaged=damaged)
     if flags.save:
         _refuse_if_checkpoints_were_lost(Path(flags.save), damaged)
 
@@ -54,8 +54,8 @@ def choose_start(
     return Start()
 
 
-def is_same_path(first: str | Path | None, second: str | Path | None) -> bool:
-    return bool(first and second and Path(first).resolve() == Path(second).resolve())
+def shares_state(saved: str, optimizer: str) -> bool:
+    return saved == optimizer or {saved, optimizer} <= _SAME_STATE
 
 
 def loads_own_folder(flags: CheckpointConfig, own: Checkpoint) -> bool:
@@ -63,6 +63,28 @@ def loads_own_folder(flags: CheckpointConfig, own: Checkpoint) -> bool:
     tags = (None, own.path.name, str(own.progress.iteration))
     in_folder = is_same_path(flags.load, flags.save) and flags.load_tag in tags
     return in_folder or is_same_path(flags.load, own.path)
+
+
+def _resuming(own: Checkpoint, config: TrainConfig) -> Start:
+    """--no-load-optim applies once, although a requeued job's command goes on carrying it."""
+    flags, earlier = config.checkpoint, own.config
+    if not (flags.no_load_optim and loads_own_folder(flags, own)):  # It spoke of another --load.
+        return _continuing(own, afresh=False)
+    optimizer = config.optimizer.optimizer
+    is_asked_anew = (
+        not earlier.get("no_load_optim")
+        or flags.load_tag is not None
+        or is_same_path(flags.load, own.path)
+        or not shares_state(earlier["optimizer"], optimizer)
+    )
+    if is_asked_anew:
+        return _continuing(own, afresh=True)
+    logger.info(
+        "--no-load-optim was applied by an earlier launch, so the run goes on where it stood. To "
+        "apply it again, add --load-tag %s.",
+        own.path.name,
+    )
+    return dataclasses.replace(_continuing(own, False), with_optimizer=own.optimizer is not None)
 
 
 def _continuing(source: ModelSource, afresh: bool) -> Start:
@@ -91,7 +113,7 @@ def _newest_whole(folder: Path, damaged: dict[Path, str]) -> Checkpoint | None:
 def _refuse_if_checkpoints_were_lost(save: Path, damaged: Mapping[Path, str]) -> None:
     advice = "Restore a checkpoint, or choose another --save to start again."
     if here := {path: reason for path, reason in damaged.items() if path.parent == save}:
-        reasons = "; ".join(f"{path.name}: {reason}" for path, reason in here.items())
+        reasons = listed([f"{path.name}: {reason}" for path, reason in here.items()])
         raise UserError(f"Every checkpoint in {save} is damaged ({reasons}). {advice}")
     saved_before = (save / LR_STATE_FILE).exists() and not find_megatron(save)
     if saved_before or any(save.glob(f"iter_*{DAMAGED_SUFFIX}*")):

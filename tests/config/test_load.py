@@ -193,7 +193,7 @@ def test_a_dry_run_checks_the_folders_that_the_run_will_write(tmp_path, name):
     (tmp_path / "file").touch()
     request(f"--dry-run {name} {tmp_path}/new/folder")
     assert not (tmp_path / "new").exists()
-    with pytest.raises(UserError, match=f"{name} .*file is not a folder"):
+    with pytest.raises(UserError, match=f"{name}: .*file: Not a directory"):
         request(f"--dry-run {name} {tmp_path}/file/folder")
 
 

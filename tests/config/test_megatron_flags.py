@@ -7,7 +7,8 @@ import pytest
 from megatron_lite.config import megatron_flags
 from megatron_lite.config.checks import resolve
 from megatron_lite.config.layers import TrainCommand
-from megatron_lite.config.options import flatten, options_by_spelling
+from megatron_lite.config.options import build, options_by_spelling
+from megatron_lite.config.train import TrainConfig
 from megatron_lite.model.tensors import count_parameters
 from megatron_lite.optim.schedule import build_schedule
 from megatron_lite.runtime.errors import UserError
@@ -58,7 +59,7 @@ ACCEPTED = """
 --checkpoint-num-layers 2 --accumulate-allreduce-grads-in-fp32 --log-num-zeros-in-grad
 --log-timers-to-tensorboard --log-batch-size-to-tensorboard --log-validation-ppl-to-tensorboard
 --log-memory-to-tensorboard --timing-log-level 2 --log-throughput --exit-signal-handler
---no-bias-gelu-fusion --no-bias-dropout-fusion --no-masked-softmax-fusion
+--no-bias-dropout-fusion --no-masked-softmax-fusion
 --no-gradient-accumulation-fusion --no-persist-layer-norm --disable-mem-efficient-ln
 --use-flash-attn --use-flash-attn-v1 --use-flash-attn-v2 --use-flash-attn-triton
 --use-flash-attn-builder --attention-softmax-in-fp32 --no-rope-fusion --no-bias-swiglu-fusion
@@ -70,8 +71,10 @@ ACCEPTED = """
 --overlap-grad-reduce --overlap-param-gather --data-impl mmap --mmap-warmup --num-workers 0
 --tensorboard-queue-size 1 --profile --profile pt --distributed-backend ccl --no-load-lr-state
 --timescale 10 --zero-reduce-scatter --zero-reduce-bucket-size 1 --zero-contigious-gradients
---num-experts 1 --topk 1 --expert-interval 2 --calculate-per-token-loss --use-checkpoint-args
+--num-experts 1 --topk 1 --expert-interval 2 --calculate-per-token-loss
 --weight-decay-incr-style constant --dataloader-type single --vocab-extra-ids 0
+--muonclip-t 50 --muonclip-alpha 0.5 --dshampooadamw-eps 1e-9 --muon-scale-mode spectral
+--muon-tp-mode distributed --muon-use-syrk --muon-scalar-optimizer adam
 --moe-loss-coeff 0.1 --profile-step-start 10 --remote-device cpu --use-mics --mlp-type standard
 """
 REFUSED = """
@@ -84,6 +87,7 @@ REFUSED = """
 --train-data-exact-num-epochs 2 --data-efficiency-curriculum-learning --vocab-extra-ids 100
 --data-impl lazy --position-embedding-type none --num-query-groups 2 --fp8-margin 1 --no-fp8-wgrad
 --retro-workdir a --bert-no-binary-head --kd-temp 2 --batch-size 4 --warmup 1 --cpu-torch-adam
+--muon-scale-mode shape_scaling --muon-tp-mode blockwise --muon-no-split-qkv
 --num-experts-switch 4 --train-idx-path a --adlr-autoresume --window-size 128,0 --inference
 """
 
@@ -96,13 +100,13 @@ def test_implemented_flags_change_the_config():
     default = request("").config()
     for line in each(IMPLEMENTED):
         asked = request(line)
-        assert asked.config() != default and not asked.notices, line
+        assert build(TrainConfig, asked.given) != default and not asked.notices, line
 
 
 def test_flags_that_change_no_result_share_one_notice():
     asked = request(ACCEPTED)
     (notice,) = asked.notices
-    assert asked.values == {}
+    assert asked.given == {}
     assert {line.split()[0] for line in each(ACCEPTED)} <= set(notice.split())
 
 
@@ -150,7 +154,7 @@ def test_a_refused_flag_is_not_offered_for_a_misspelt_one():
     ],
 )
 def test_other_spellings_mean_our_options(theirs, ours):
-    assert flatten(request(theirs).config()) == flatten(request(ours).config())
+    assert build(TrainConfig, request(theirs).given) == request(ours).config()
 
 
 def test_two_spellings_that_disagree_are_refused():
@@ -161,17 +165,12 @@ def test_two_spellings_that_disagree_are_refused():
 @pytest.mark.parametrize(
     ("line", "remedy", "quiet"),
     [
-        ("--optimizer adam", "--optimizer adamw", "--weight-decay 0"),
-        ("--deepspeed", "--optimizer adam ", "--optimizer adamw"),
         ("--optimizer sophiag", "--sophiag-hessian-interval 0", "--sophiag-hessian-interval 0"),
         ("--adjust-word-embedding-init --init-method-std .01", "drop", "--init-method-std .02"),
         ("--deepspeed --optimizer sgd --no-load-optim", "drop", "--load-optim"),
         ("--deepspeed --optimizer sgd --reset-attention-mask", "drop", "--no-reset-attention-mask"),
-        (
-            "--deepspeed --optimizer sgd --reset-position-ids --use-rotary-position-embeddings",
-            "drop",
-            "--no-use-rotary-position-embeddings",
-        ),
+        ("--use-mcore-models --reset-attention-mask", "NVIDIA", "--no-reset-attention-mask"),
+        ("--no-pipeline-parallel --reset-attention-mask", "drop", "--no-reset-attention-mask"),
     ],
 )
 def test_a_run_that_differs_from_the_forks_is_told_how_to_match_it(line, remedy, quiet):

@@ -14,6 +14,7 @@ from megatron_lite.config.load import read_train_request
 from megatron_lite.convert.fitting import behaviour
 from megatron_lite.convert.megatron_args import read_args
 from megatron_lite.convert.megatron_names import megatron_tensors
+from megatron_lite.convert.megatron_source import MegatronSource
 from megatron_lite.convert.sources import find_megatron, open_source
 from megatron_lite.model.tensors import tensor_specs
 from megatron_lite.runtime.errors import UserError
@@ -314,16 +315,99 @@ def test_nvidias_vocabulary_comes_from_the_tokenizer(copy_of, tokenizer_flags, t
     assert len(stored_tensors(tmp_path / "out")["lm_head.weight"]) == 300
 
 
-def test_copies_that_drifted_apart_are_reported(gpt2, tmp_path, caplog):
+def drift(folder, name, ranks):
+    for rank in ranks:
+        path = folder / f"release/mp_rank_0{rank}_001/model_optim_rng.pt"
+        saved = files.load(path)
+        saved["model"][name] = saved["model"][name] * 2
+        files.save(saved, path)
+
+
+def test_a_tied_embedding_that_drifted_apart_keeps_both_copies(gpt2, tmp_path):
     write_stages(gpt2, tmp_path / "in", 1, {})
-    path = tmp_path / "in/release/mp_rank_01_001/model_optim_rng.pt"
-    saved = files.load(path)
-    for name in ("word_embeddings_for_head.weight", "language_model.encoder.final_layernorm.bias"):
-        saved["model"][name] += 1
-    files.save(saved, path)
-    assert gap(open_source(str(tmp_path / "in")), gpt2) < 1e-4
-    assert "tied embedding differs" in caplog.text
-    assert "copies of final_layernorm.bias differ" in caplog.text
+    drift(tmp_path / "in", "word_embeddings_for_head.weight", (0, 1))
+    assert convert(tmp_path / "in", tmp_path / "out", "native") == 0
+    ours = open_source(str(tmp_path / "out"))
+    assert ours.weight("embedding.words.weight").equal(gpt2.transformer.wte.weight)
+    assert ours.weight("head.output.weight").equal(2 * gpt2.transformer.wte.weight)
+
+
+def test_a_pipelines_second_layer_file_of_a_tied_embedding_is_compared(gpt2, tmp_path):
+    sizes = ["--pipeline-model-parallel-size", 2]
+    assert convert(gpt2.name_or_path, tmp_path / "in", "megatron", *sizes) == 0
+    step = tmp_path / "in/global_step0"
+    saved = torch.load(step / "layer_01-model_00-model_states.pt")
+    for factor in (1, 2):
+        copy = {name: tensor * factor for name, tensor in saved.items()}
+        torch.save(copy, step / "layer_07-model_00-model_states.pt")
+        source = open_source(str(step))
+        assert source.model_config.tied == (factor == 1)
+    assert source.weight("head.output.weight").equal(2 * gpt2.transformer.wte.weight)
+
+
+def test_tensor_ranks_whose_copies_differ_are_refused(gpt2, tmp_path, capsys):
+    write_stages(gpt2, tmp_path / "in", 1, {})
+    drift(tmp_path / "in", "language_model.encoder.final_layernorm.weight", (1,))
+    message = refusal(capsys, tmp_path / "in", tmp_path / "out")
+    assert "different copies of final_layernorm.weight" in message and "--first-copy" in message
+    assert gap(MegatronSource(tmp_path / "in", first_copy=True), gpt2) < 1e-4
+
+
+def test_adams_state_in_rank_files_belongs_to_its_weights(reference_data):
+    folder = reference_data / "megatron/legacy-tp2"
+    source = open_source(str(folder))
+    assert (source.optimizer.name, source.optimizer.scalars) == ("adamw", {"step": 2})
+    ranks = [files.load(path)["optimizer"]["state"] for path in sorted(folder.glob("*/mp*/*.pt"))]
+    places = {  # the parameter's number in Megatron's optimizer, and the axis that ranks split
+        "embedding.words.weight": (0, 0),
+        "layers.0.attention.output.weight": (2, 1),
+        "layers.1.mlp.down.weight": (8, 1),
+        "head.output.weight": (9, 0),
+    }
+    for key in ("exp_avg", "exp_avg_sq"):
+        for name, (number, axis) in places.items():
+            expected = torch.cat([state[number][key] for state in ranks], axis)[:300]
+            assert source.optimizer_tensor(name, key).equal(expected)
+        assert source.optimizer_tensor("layers.1.mlp_norm.weight", key).equal(ranks[0][13][key])
+    # Only the embedding has rows that no token has touched, so it was not taken for the output.
+    touched = {name: source.optimizer_tensor(name, "exp_avg_sq").any(1) for name in places}
+    assert touched["head.output.weight"].all() and not touched["embedding.words.weight"].all()
+
+
+def test_mixed_precision_state_in_pipeline_stages(gpt2, tmp_path):
+    """Each moment is a multiple of its weight, so any that finds another weight shows."""
+    write_stages(gpt2, tmp_path / "in", 2, {})
+    for path in tmp_path.glob("in/release/*/*.pt"):
+        saved = files.load(path)
+        exact = [*saved["model0"].values(), *saved["model1"].values()]
+        groups = [[weight for weight in exact if weight.ndim == rank] for rank in (2, 1)]
+        numbers = iter(range(len(exact)))
+        state = [{"exp_avg": 2 * w, "exp_avg_sq": 4 * w} for group in groups for w in group]
+        inner = {
+            "state": dict(enumerate(state)),
+            "param_groups": [{"params": [next(numbers) for _ in g], "step": 7} for g in groups],
+        }
+        saved["optimizer"] = {"optimizer": inner, "fp32_from_fp16_params": groups}
+        for chunk in ("model0", "model1"):
+            saved[chunk] = {name: weight.bfloat16() for name, weight in saved[chunk].items()}
+        saved["args"].optimizer = "adam"
+        files.save(saved, path)
+    source = open_source(str(tmp_path / "in"))
+    assert (source.optimizer.name, source.optimizer.scalars) == ("adamw", {"step": 7})
+    assert gap(source, gpt2) < 1e-4  # the master weights, since bf16 is further off
+    for name in tensor_specs(source.model_config):
+        assert source.optimizer_tensor(name, "exp_avg").equal(2 * source.weight(name))
+        assert source.optimizer_tensor(name, "exp_avg_sq").equal(4 * source.weight(name))
+
+
+@pytest.mark.parametrize(("name", "adds_bos"), [("mcore-dist", False), ("mcore-dist-0.12", True)])
+def test_a_checkpoints_tokenizer_type_has_its_writers_meaning(
+    name, adds_bos, copy_of, tokenizer_flags
+):
+    folder = copy_of(name)
+    (folder / "iter_0000002/tokenizer").mkdir(exist_ok=True)
+    shutil.copyfile(tokenizer_flags[1], folder / "iter_0000002/tokenizer/tokenizer.model")
+    assert open_source(str(folder)).tokenizer().adds_bos == adds_bos
 
 
 def test_another_file_under_the_name_of_the_runs_tokenizer_is_not_used(reference_data, copy_of):

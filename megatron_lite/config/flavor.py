@@ -1,0 +1,179 @@
+"""Whose command line it is, and what that Megatron means by it, in plain option values."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from megatron_lite.config.options import as_typed, flag, option
+from megatron_lite.runtime.errors import UserError, listed
+
+Flavor = Literal["nvidia", "deepspeed"]
+NAMES = {"nvidia": "NVIDIA Megatron-LM", "deepspeed": "Megatron-DeepSpeed"}
+
+# Flags that only one of the two has ever had. Our own options are no sign, although most are named
+# after one Megatron's: people who never used either write --zero-stage and --rotary-base.
+_SIGNS: dict[Flavor, str] = {
+    "nvidia": """
+        use-mcore-models use-legacy-models group-query-attention num-query-groups norm-epsilon
+        position-embedding-type use-rope-scaling rotary-seq-len-interpolation-factor
+        embedding-init-method-std attention-backend apply-query-key-layer-scaling no-rope-fusion
+        no-bias-swiglu-fusion cross-entropy-loss-fusion calculate-per-token-loss ckpt-format
+        auto-detect-ckpt-format async-save context-parallel-size expert-model-parallel-size
+        overlap-grad-reduce overlap-param-gather tp-comm-overlap ddp-bucket-size manual-gc
+        manual-gc-interval num-virtual-stages-per-pipeline-rank decoder-first-pipeline-num-layers
+        decoder-last-pipeline-num-layers iterations-to-skip no-create-attention-mask-in-dataloader
+        no-mmap-bin-files num-dataset-builder-threads log-throughput log-progress log-straggler
+        no-one-logger profile-step-start profile-step-end use-pytorch-profiler muon-num-ns-steps
+        muon-scale-mode muon-fp32-matmul-prec muon-tp-mode muon-use-syrk muon-scalar-optimizer
+        no-use-tokenizer-model-from-checkpoint-args""",
+    "deepspeed": """
+        deepspeed no-pipeline-parallel deepspeed-activation-checkpointing ds-fused-adam
+        cpu-optimizer ds-sequence-parallel-size force-ds-sequence-parallel blend-sample-in-corpus
+        shuffle-sample-in-corpus repeated-dataloader multiprocessing-context train-iters-to-skip
+        use-flash-attn-v1 use-flash-attn-v2 use-flash-attn-triton use-flash-attn-builder
+        disable-mem-efficient-ln partition-activations contigious-checkpointing checkpoint-in-cpu
+        checkpoint-num-layers distribute-checkpointed-activations synchronize-each-layer
+        profile-backward enable-zbh1-pipeline enable-zbh1-exact-semantics zero-reduce-scatter
+        zero-reduce-bucket-size zero-allgather-bucket-size zero-contigious-gradients use-mics
+        use-pin-memory remote-device split-transformers memory-centric-tiled-linear tile-factor
+        topk expert-interval mlp-type use-tutel create-moe-param-group disable-moe-token-dropping
+        disable-moe-top2-2nd-expert-sampling enable-expert-tensor-parallelism no-load-lr-state
+        timescale muonadamw-beta1 muonadamw-beta2 muonadamw-eps muonclip-t muonclip-alpha
+        dshampooadamw-eps dshampooadamw-precondition-freq dshampooadamw-max-preconditioner-dim
+        dshampooadamw-use-decoupled-weight-decay""",
+}
+SIGNS = {flavor: names.replace("-", "_").split() for flavor, names in _SIGNS.items()}
+
+_NVIDIA_MUON = {
+    "muon_momentum": 0.9,
+    "muon_nesterov": False,
+    "muon_ns_steps": 5,
+    "muon_coefficient_type": "quintic",
+    "muon_extra_scale_factor": 1.0,
+}
+# Under Muon the fork reads --muonadamw-*, with these defaults, and not --adam-*.
+_FORK_MUON = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-12}
+
+# What --use-checkpoint-args takes from the checkpoint even where a flag says otherwise.
+_FORCED = (
+    *("use_rotary_position_embeddings", "rotary_percent", "disable_bias_linear", "swiglu"),
+    "untie_embeddings_and_output_weights",
+)
+FORCED_BY_CHECKPOINT = {
+    "deepspeed": _FORCED,
+    "nvidia": (
+        *_FORCED,
+        *("num_key_value_heads", "rotary_position_embeddings_theta", "add_qkv_bias"),
+        *("normalization", "attention_dropout", "hidden_dropout"),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class FlavorConfig:
+    """Megatron."""
+
+    megatron_flavor: Flavor | None = option(
+        None,
+        "Whose meaning a flag has where NVIDIA's Megatron-LM and Megatron-DeepSpeed differ. "
+        "Default: the checkpoint's, or that of the flags that only one of them has.",
+    )
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a command line is read."""
+
+    flavor: Flavor | None = None  # None: our own meanings
+    reason: str = ""
+    is_torn: bool = False  # whether it has flags of both Megatrons, and nothing else decides
+
+
+def read_signs(given: Mapping[str, Any], typed: Collection[str]) -> Reading:
+    """`typed` names what the user wrote, as it was spelled; presets and stored configs are ours."""
+    if chosen := given.get("megatron_flavor"):
+        return Reading(chosen, "--megatron-flavor says so")
+    found = {
+        flavor: listed(signs, limit=2)
+        for flavor, names in SIGNS.items()
+        if (signs := [flag(name) for name in names if name in typed])
+    }
+    reason = ", and ".join(f"only {NAMES[flavor]} has {signs}" for flavor, signs in found.items())
+    if len(found) > 1:
+        return Reading("deepspeed", reason, is_torn=True)
+    return Reading(next(iter(found), None), reason)
+
+
+def meanings(
+    flavor: str | None, given: Mapping[str, Any], typed: Collection[str]
+) -> dict[str, Any]:
+    """The options whose values differ from `given` when this Megatron reads the command line."""
+    if flavor is None:
+        return {}
+    meant = dict(_optimizer(flavor, given, typed)) | dict(_model(given, typed))
+    if "tokenizer_type" in typed:
+        meant |= tokenizer_meanings(flavor, given["tokenizer_type"], given.get("vocab_size", 0))
+    return {name: value for name, value in meant.items() if given.get(name) != value}
+
+
+def tokenizer_meanings(flavor: str | None, kind: str | None, vocab_size: int) -> dict[str, Any]:
+    if flavor == "nvidia" and kind in ("Llama2Tokenizer", "SentencePieceTokenizer"):
+        return {"tokenizer_type": "GPTSentencePieceTokenizer"}  # no BOS, and no added tokens
+    if flavor == "nvidia" and kind == "NullTokenizer" and vocab_size:
+        return {"vocab_size": vocab_size - 1}  # NVIDIA's count includes the EOD.
+    return {}
+
+
+def _takes_our_defaults(typed: Collection[str]) -> bool:
+    return "preset" in typed or "hf_model" in typed
+
+
+def _optimizer(
+    flavor: str, given: Mapping[str, Any], typed: Collection[str]
+) -> Iterator[tuple[str, Any]]:
+    name = given.get("optimizer")
+    if name is None and flavor == "deepspeed" and not _takes_our_defaults(typed):
+        yield "optimizer", "adam"
+    elif "optimizer" not in typed:
+        return
+    elif (flavor, name) == ("nvidia", "adam"):
+        yield "optimizer", "adamw"
+    elif (flavor, name) == ("nvidia", "muon"):
+        yield from ((key, value) for key, value in _NVIDIA_MUON.items() if key not in given)
+    elif name == "muon":
+        for key, value in _FORK_MUON.items():
+            is_open = f"adam_{key}" in typed or f"adam_{key}" not in given
+            if is_open and f"muonadamw_{key}" not in typed:
+                yield f"adam_{key}", value
+
+
+def _model(given: Mapping[str, Any], typed: Collection[str]) -> Iterator[tuple[str, Any]]:
+    # The fused bias-and-GELU kernel, which both use by default, computes the tanh form.
+    is_fused = not (
+        {"no_bias_gelu_fusion", "onnx_safe"} & {*typed}
+        or given.get("swiglu")
+        or given.get("disable_bias_linear")
+    )
+    if is_fused and "openai_gelu" not in given and not _takes_our_defaults(typed):
+        yield "openai_gelu", True
+    # Neither's RoPE reads position ids. Behind the attention mask a restart changes nothing.
+    restarts = given.get("reset_position_ids") and not given.get("reset_attention_mask")
+    if restarts and "reset_position_ids" in typed and given.get("use_rotary_position_embeddings"):
+        yield "reset_position_ids", False
+
+
+def describe(reading: Reading, given: Mapping[str, Any], typed: Collection[str]) -> str:
+    """The line that says whose meanings hold. Refuses if that is unclear and matters."""
+    meant = meanings(reading.flavor, given, typed)
+    if reading.is_torn:
+        rival = meanings("nvidia", given, typed)
+        if differing := [flag(key) for key in meant | rival if meant.get(key) != rival.get(key)]:
+            raise UserError(
+                f"The flags are of both Megatrons: {reading.reason}. The two differ in "
+                f"{listed(differing)}. Pass --megatron-flavor nvidia or deepspeed."
+            )
+    whose = f"{NAMES[reading.flavor]} means them" if reading.flavor else "this run recorded them"
+    if reading.is_torn:
+        whose = "both Megatrons mean them"
+    values = " ".join(as_typed(name, value) for name, value in meant.items())
+    return f"Reading the flags as {whose} ({reading.reason})" + (f": {values}." if meant else ".")

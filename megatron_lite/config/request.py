@@ -1,0 +1,35 @@
+"""The run that a command line asks for, before its checkpoint, tokenizer and data are opened."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron_lite.config.flavor import Reading, meanings
+from megatron_lite.config.options import build
+from megatron_lite.config.train import TrainConfig
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    given: dict[str, Any]  # the options of TrainConfig that were given; no defaults
+    typed: frozenset[str] = frozenset()  # the flags and keys that the user wrote, as spelled
+    stored: frozenset[str] = frozenset()  # the given options that come from a run's config.yaml
+    inherited: frozenset[str] = frozenset()  # those of them that a branch takes from its checkpoint
+    reading: Reading = field(default_factory=Reading)
+    notices: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    dry_run: bool = False
+    json: bool = False
+    world_size: int | None = None  # the ranks to plan for; None in a real run
+    gpu_type: str | None = None
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """`given`, as its Megatron means it. Nothing after this needs to know the flavor."""
+        flavor = self.reading.flavor
+        record = {"megatron_flavor": flavor} if flavor else {}
+        return self.given | meanings(flavor, self.given, self.typed) | record
+
+    def config(self, base: Mapping[str, Any] | None = None) -> TrainConfig:
+        """The run's config. `base`, such as a loaded model's architecture, lies beneath."""
+        return build(TrainConfig, {**(base or {}), **self.values})

@@ -1,0 +1,122 @@
+"""What the checkpoint that a run starts from has to say about the run's command line."""
+
+import dataclasses
+from typing import Any
+
+from megatron_lite.checkpoint.source import ModelSource
+from megatron_lite.checkpoint.store import Checkpoint
+from megatron_lite.config.batch import BatchConfig
+from megatron_lite.config.data import TRAINING_SOURCES, DataConfig
+from megatron_lite.config.finetune import FinetuneConfig
+from megatron_lite.config.flavor import FORCED_BY_CHECKPOINT, Reading
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.optimizer import OptimizerConfig
+from megatron_lite.config.options import as_typed, convert_values, flag, options_of
+from megatron_lite.config.parallel import PrecisionConfig
+from megatron_lite.config.paths import expand_home
+from megatron_lite.config.request import TrainRequest
+from megatron_lite.config.schedule import ScheduleConfig
+from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.convert.megatron_source import MegatronSource
+from megatron_lite.data.batch import SampleStream
+from megatron_lite.data.blend import Blend
+from megatron_lite.runtime.errors import UserError, listed
+from megatron_lite.training.start import Start
+
+# What a run computes. Its layout, saving and logging suit today's machine, and stay the file's.
+_BRANCH_OPTIONS = {
+    name
+    for section in (
+        *(ModelConfig, TokenizerConfig, DataConfig, BatchConfig, FinetuneConfig),
+        *(OptimizerConfig, ScheduleConfig, PrecisionConfig),
+    )
+    for name in options_of(section)
+} - {"vocab_size", "data_cache_path", "accept_changed_data", "override_opt_param_scheduler"}
+
+
+def under_start(request: TrainRequest, start: Start | None) -> tuple[TrainRequest, list[str]]:
+    """The request as it reads beside this start, and notices of what the start changed in it."""
+    if start is None or (source := start.source) is None:
+        return request, []
+    if start.continues and not request.given.get("megatron_flavor"):
+        request = dataclasses.replace(request, reading=_reading_of_run(request, source))
+    given, notices = dict(request.given), []
+
+    def take(reason: str, values: dict[str, Any]) -> None:
+        values = convert_values(TrainConfig, values)
+        changed = [as_typed(name, v) for name, v in values.items() if given.get(name, v) != v]
+        if changed:
+            notices.append(f"{reason} takes from {source.description}: {listed(changed)}.")
+        given.update(values)
+
+    if start.continues and isinstance(source, Checkpoint):
+        saved, names = expand_home(source.config), request.inherited & _BRANCH_OPTIONS
+        take("The branch", {name: value for name, value in saved.items() if name in names})
+    if "use_checkpoint_args" in request.typed and request.reading.flavor:
+        take("--use-checkpoint-args", _checkpoint_args(request, source))
+    if "openai_gelu" in request.values:  # Megatron's default is for new weights.
+        given.setdefault("openai_gelu", source.model_config.openai_gelu)
+    typed = request.typed
+    if _has_tokenizer_as_named(source, given):
+        typed -= {"tokenizer_type"}
+    return dataclasses.replace(request, given=given, typed=typed), notices
+
+
+def check_inherited_mix(request: TrainRequest, start: Start, stream: SampleStream) -> None:
+    """A list of files may have been edited under its name since the branch's checkpoint."""
+    sources = [name for name in TRAINING_SOURCES if request.given.get(name)]
+    if start.is_own or not request.inherited.issuperset(sources) or not start.progress.data:
+        return
+    consumed = start.progress.consumed_samples
+    if isinstance(stream, Blend) and consumed and stream.order.phases[-1].start == consumed:
+        assert start.source is not None
+        named = as_typed(sources[0], request.given[sources[0]])
+        raise UserError(
+            f"{named} gives another data mix today than {start.source.description} was trained "
+            f"on. Restore it, or pass {flag(sources[0])} as a flag to branch with today's mix."
+        )
+
+
+def _reading_of_run(request: TrainRequest, source: ModelSource) -> Reading:
+    """A run is read as it was when it began, so the same command gives the same values."""
+    reading = request.reading
+    if isinstance(source, Checkpoint) and "optimizer" in source.config:  # not a converted one
+        flavor = source.config.get("megatron_flavor")
+        if flavor != reading.flavor or reading.is_torn:
+            return Reading(flavor, f"it goes on from {source.description}")
+    elif isinstance(source, MegatronSource):
+        # Flags with no sign may be written for us, so they never get the fork's default unasked.
+        is_coupled = source.optimizer is not None and source.optimizer.name == "adam"
+        if reading.is_torn or (not reading.flavor and (source.flavor == "nvidia" or is_coupled)):
+            return Reading(source.flavor, f"it wrote {source.description}")
+    return reading
+
+
+def _checkpoint_args(request: TrainRequest, source: ModelSource) -> dict[str, Any]:
+    if not (source.native and isinstance(source, Checkpoint | MegatronSource)):
+        return {}
+    flavor = request.reading.flavor or ""
+    values = {name: getattr(source.model_config, name) for name in FORCED_BY_CHECKPOINT[flavor]}
+    recorded = source.config if isinstance(source, Checkpoint) else source.args
+    if recorded.get("seq_length") and not request.given.get("seq_length"):
+        values["seq_length"] = recorded["seq_length"]
+    if flavor == "nvidia" and "no_use_tokenizer_model_from_checkpoint_args" not in request.typed:
+        names = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
+        if isinstance(source, Checkpoint) and source.tokenizer():
+            values |= {name: recorded.get(name) for name in names}
+        elif isinstance(source, MegatronSource) and source.find_tokenizer():
+            values |= dict.fromkeys(names)  # It finds its own again.
+    return values
+
+
+def _has_tokenizer_as_named(source: ModelSource, given: dict[str, Any]) -> bool:
+    """Whether the weights were trained with the flags' tokenizer in our own meaning of them."""
+    kind = given.get("tokenizer_type")
+    if isinstance(source, MegatronSource):
+        return kind == source.args.get("tokenizer_type") and not source.has_nvidias_tokenizer
+    if not isinstance(source, Checkpoint):
+        return False
+    if kind == "NullTokenizer" and (stored := source.tokenizer()):
+        return stored.eod_id == given.get("vocab_size")
+    return kind == source.config.get("tokenizer_type")
