@@ -1,17 +1,20 @@
 """megatron-lite data-list"""
 
 import glob
+import io
 import logging
 import math
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, option
-from megatron_lite.data.dataset_config import find_prefixes, series_name, token_count
+from megatron_lite.data.dataset_config import series_name, token_count
 from megatron_lite.data.indexed_tools import without_earlier_merges
 from megatron_lite.data.list_file import quote, read_list
+from megatron_lite.data.prefixes import find_prefixes
 from megatron_lite.data.table import format_table
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import Problems, UserError, listed, suggest
@@ -63,6 +66,8 @@ def run(argv: list[str]) -> None:
             lines.append(f"{weight:.12g} {quote(prefix.as_posix())} {quote(corpus)}\n")
     if output:
         write_text(output, "".join(lines))
+    elif isinstance(sys.stdout, io.TextIOWrapper):  # A list is UTF-8, whatever the locale.
+        sys.stdout.buffer.write("".join(lines).encode())
     else:
         print("".join(lines), end="")
     rows = [(name, f"{shares[name]:.2%}", len(corpora[name]), sizes[name]) for name in corpora]

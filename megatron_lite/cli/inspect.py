@@ -13,10 +13,10 @@ from megatron_lite.config.options import REQUIRED, flag, option, options_of
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.data.dataset_config import (
     DatasetConfig,
-    find_prefixes,
     without_companions,
     without_suffix,
 )
+from megatron_lite.data.prefixes import find_prefixes
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import load_tokenizer
 

@@ -1,7 +1,6 @@
 """What `inspect` says of an indexed file or a list."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from megatron_lite.data.dataset_config import DatasetConfig
 from megatron_lite.data.indexed import IndexedFile
 from megatron_lite.data.indexed_sidecar import Sidecar, auto_tokenizer_fingerprint, check_tokenizer
 from megatron_lite.data.table import format_table
-from megatron_lite.runtime.errors import Problems, UserError, counted
+from megatron_lite.runtime.errors import Problems, UserError, counted, printable
 from megatron_lite.tokenizer import ByteTokenizer, Tokenizer
 from megatron_lite.tokenizer.stored import tokenizer_for_data
 
@@ -129,7 +128,7 @@ def format_data(report: Report) -> str:
         blocks.append(f"{title}\n{body}{cut}")
     if any(excerpt["text"] is None for excerpt in report["excerpts"]):
         blocks.append("For text in place of ids, pass --tokenizer-model.")
-    return printable("\n\n".join(blocks))
+    return for_terminal("\n\n".join(blocks))
 
 
 def format_fields(fields: Mapping[str, Any]) -> str:
@@ -143,6 +142,6 @@ def _format_value(value: Any) -> str:
     return f"{value:,}" if type(value) is int else "none" if value is None else str(value)
 
 
-def printable(text: str) -> str:
+def for_terminal(text: str) -> str:
     """Control characters in the data would otherwise drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+    return printable(text, keep="\n\t")

@@ -3,7 +3,7 @@
 import math
 
 from megatron_lite.checkpoint.store import Checkpoint
-from megatron_lite.cli.inspect_data import Report, format_fields, printable
+from megatron_lite.cli.inspect_data import Report, for_terminal, format_fields
 from megatron_lite.config.options import flatten
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.convert.hf_source import HfSource
@@ -57,4 +57,4 @@ def format_model(report: Report) -> str:
         name: value for name, value in report["config"].items() if value != defaults.get(name)
     }
     blocks.append(f"Options that differ from the defaults:\n{format_fields(chosen)}")
-    return printable("\n\n".join(blocks))
+    return for_terminal("\n\n".join(blocks))

@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_lite.checkpoint.source import ModelSource, Progress
 from megatron_lite.checkpoint.store import Checkpoint, find_checkpoint
-from megatron_lite.cli.inspect_data import builtin_tokenizer, printable
+from megatron_lite.cli.inspect_data import builtin_tokenizer, for_terminal
 from megatron_lite.config.batch import LENGTHS
 from megatron_lite.config.checks import batch_faults
 from megatron_lite.config.data import TRAINING_SOURCES
@@ -211,7 +211,9 @@ def _print_text(
     reader = SampleReader(files, order.seq_length)
     for number, sample in zip(samples, located, strict=True):
         title = f"sample {number}: {sample.corpus}, {sample.part.prefix}, offset {sample.offset}"
-        print(printable(f"--- {title}\n{_as_text(reader.tokens(sample), tokenizer, max_tokens)}"))
+        print(
+            for_terminal(f"--- {title}\n{_as_text(reader.tokens(sample), tokenizer, max_tokens)}")
+        )
 
 
 def _print_rows(
@@ -231,7 +233,7 @@ def _print_rows(
         row["text"] = _as_text(inputs[inputs != IGNORED], tokenizer, max_tokens)
         row["trained"] = _as_text(batch.labels[batch.labels != IGNORED], tokenizer, max_tokens)
         shown = f"--- sample {number}: {corpus}\n{row['text']}\n--- trained\n{row['trained']}"
-        print(json.dumps(row) if as_json else printable(shown))
+        print(json.dumps(row) if as_json else for_terminal(shown))
 
 
 def _as_text(tokens: Integers, tokenizer: Tokenizer | None, max_tokens: int) -> str:

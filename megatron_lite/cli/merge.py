@@ -7,11 +7,12 @@ from pathlib import Path
 
 from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, option
-from megatron_lite.data.dataset_config import find_prefixes, without_companions
+from megatron_lite.data.dataset_config import without_companions
 from megatron_lite.data.indexed import IndexedFile, as_prefix
 from megatron_lite.data.indexed_tools import merge
+from megatron_lite.data.prefixes import find_prefixes
 from megatron_lite.preprocess import outputs
-from megatron_lite.runtime.errors import UserError, counted
+from megatron_lite.runtime.errors import UserError, counted, printable
 from megatron_lite.runtime.output_guard import check_writable
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def run(argv: Sequence[str]) -> None:
         merged = merge(prefixes, output, overwrite=config.overwrite)
     with IndexedFile(output) as file:
         counts = f"{counted(file.document_count, 'document')}, {counted(file.token_count, 'token')}"
-        print(f"{output}: {counts}, from {counted(len(merged), 'file')}")
+        print(printable(f"{output}: {counts}, from {counted(len(merged), 'file')}"))
 
 
 def _expand(name: str) -> list[Path]:

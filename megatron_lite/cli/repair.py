@@ -9,7 +9,7 @@ from megatron_lite.config.options import REQUIRED, option
 from megatron_lite.data.indexed import IndexedFile, as_prefix
 from megatron_lite.data.indexed_tools import check_output_prefix, repair
 from megatron_lite.preprocess import outputs
-from megatron_lite.runtime.errors import counted
+from megatron_lite.runtime.errors import counted, printable
 
 
 @dataclass(frozen=True)
@@ -32,4 +32,4 @@ def run(argv: Sequence[str]) -> None:
         repair(prefix, output)
     with IndexedFile(output) as file:
         counts = f"{counted(file.document_count, 'document')}, {counted(file.token_count, 'token')}"
-        print(f"{output}: {counts}")
+        print(printable(f"{output}: {counts}"))

@@ -6,11 +6,11 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 
-from megatron_lite.data.dataset_config import absent_halves
 from megatron_lite.data.indexed import IndexedFile
 from megatron_lite.data.order import SampleOrder
 from megatron_lite.data.overlap import shared_sequences
 from megatron_lite.data.parts import Part
+from megatron_lite.data.prefixes import absent_halves
 from megatron_lite.data.resume import START_AFRESH
 from megatron_lite.data.token_files import TokenFiles, probe
 from megatron_lite.runtime.errors import Problems, UserError, counted

@@ -1,6 +1,7 @@
 """Which indexed files make up a blend, and the share and the corpus of each."""
 
 import difflib
+import functools
 import glob
 import itertools
 import logging
@@ -15,7 +16,8 @@ from typing import Self
 
 from megatron_lite.data.indexed import SUFFIXES, IndexedFile
 from megatron_lite.data.list_file import Entry, parse_words, read_list
-from megatron_lite.runtime.errors import Problems, UserError, counted, suggest
+from megatron_lite.data.prefixes import absent_halves, absolute, find_prefixes, names_in
+from megatron_lite.runtime.errors import Problems, UserError, counted, listed, suggest
 
 logger = logging.getLogger(__name__)
 # Beyond this many files without a corpus name, a corpus for each would drown the logs.
@@ -61,10 +63,25 @@ class DatasetConfig:
         if not entries:
             raise UserError(f"{where}: every weight is 0, so there is nothing to read.")
         problems = Problems()
-        sources = []
+        sources, ambiguous = [], []
+        cached_names = functools.cache(names_in)
         for entry in entries:
+            pattern = os.path.expanduser(without_suffix(entry.pattern))
+            found = [each for at in folders if (each := find_prefixes(pattern, at, cached_names))]
+            if found[1:] and not found[0][0].parent.samefile(found[1][0].parent):
+                ambiguous.append(f"{entry.origin} ({pattern})")
             with problems.collect():
-                sources += _expand(entry, folders, is_alone=len(entries) == 1)
+                if not found and glob.has_magic(pattern):
+                    raise UserError(
+                        f"{entry.origin}: no .bin and .idx files match {entry.pattern}."
+                    )
+                prefixes = found[0] if found else [absolute(folders[0] / pattern)]
+                sources += _expand(entry, prefixes, is_alone=len(entries) == 1)
+        if ambiguous:
+            logger.warning(
+                "Taking the files beside the list, although the working folder has others of the "
+                f"same name: {listed(ambiguous)}."
+            )
         if problems.messages or not all(source.share for source in sources):
             _find_missing(sources, problems)
         problems.raise_if_any()
@@ -108,24 +125,15 @@ def token_count(prefix: Path) -> int:
         return file.token_count
 
 
-def _expand(entry: Entry, folders: list[Path], *, is_alone: bool) -> list[DataSource]:
+def _expand(entry: Entry, prefixes: list[Path], *, is_alone: bool) -> list[DataSource]:
     """The entry's files, with weights that are not yet normalized. Where a weight depends on the
     size of a file that is missing, it is 0.
     """
-    pattern = os.path.expanduser(without_suffix(entry.pattern))
-    found = [prefixes for folder in folders if (prefixes := find_prefixes(pattern, folder))]
-    if len({prefixes[0] for prefixes in found}) > 1 and not _same_folder(found[0][0], found[1][0]):
-        logger.warning(
-            f"{entry.origin}: {pattern} is both beside the list and in the working folder. "
-            f"Taking {found[0][0]}."
-        )
-    if not found and glob.has_magic(pattern):
-        raise UserError(f"{entry.origin}: no .bin and .idx files match {entry.pattern}.")
-    prefixes = found[0] if found else [_absolute(folders[0] / pattern)]
     corpus = entry.corpus or ""
     if len(prefixes) > 1 and not corpus:
         common = Path(os.path.commonpath([at.parent for at in prefixes]))
-        corpus = _short_name(re.sub(r"[*?]|\[.*?\]", "", Path(pattern).name), common)
+        name = Path(without_suffix(entry.pattern)).name
+        corpus = _short_name(re.sub(r"[*?]|\[.*?\]", "", name), common)
     sources = [DataSource(entry.weight or Fraction(1), at, corpus, entry.origin) for at in prefixes]
     if len(sources) == 1 and (entry.weight or is_alone):
         return sources
@@ -144,35 +152,6 @@ def _expand(entry: Entry, folders: list[Path], *, is_alone: bool) -> list[DataSo
     return [replace(source, share=per_token * size) for source, size in pairs if size]
 
 
-def find_prefixes(pattern: str, folder: Path) -> list[Path]:
-    """Prefixes with a .bin or an .idx: one that lacks the other is reported, not passed over."""
-    literal = _absolute(folder / pattern)
-    if os.path.lexists(f"{literal}.idx") or os.path.lexists(f"{literal}.bin"):
-        return [literal]
-    if not glob.has_magic(pattern):
-        return []
-    stem = pattern + "/*" if pattern.endswith("**") else pattern
-    names = {
-        name[:-4]
-        for suffix in (".idx", ".bin")
-        for name in glob.glob(stem + suffix, root_dir=folder, recursive=True)
-    }
-    return [_absolute(folder / name) for name in sorted(names)]
-
-
-def _same_folder(first: Path, second: Path) -> bool:
-    return first.parent.samefile(second.parent)
-
-
-def _absolute(path: Path) -> Path:
-    # ".." after a symbolic link leads out of its target, so it cannot just be cancelled.
-    return path.parent.resolve() / path.name if ".." in path.parts else path.absolute()
-
-
-def absent_halves(prefix: Path) -> list[str]:
-    return [suffix for suffix in (".bin", ".idx") if not os.path.isfile(f"{prefix}{suffix}")]
-
-
 def _find_missing(sources: Sequence[DataSource], problems: Problems) -> None:
     for source in sources:
         prefix, absent = source.prefix, absent_halves(source.prefix)
@@ -188,7 +167,7 @@ def _hint(prefix: Path) -> str:
         return f" That is a folder: for the files in it, write {prefix}/*."
     if os.path.isfile(prefix):
         return " Raw text goes to --train-data, and a list to --data-file-list."
-    nearby = [name[:-4] for name in glob.glob("*.idx", root_dir=prefix.parent)]
+    nearby = names_in(prefix.parent)
     as_written = f"{prefix.name}_text_document"
     return suggest(as_written if as_written in nearby else prefix.name, nearby)
 

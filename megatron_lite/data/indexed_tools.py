@@ -70,17 +70,28 @@ def merge(prefixes: Sequence[Path], output: Path, *, overwrite: bool) -> list[Pa
     prefixes = [prefix for prefix in prefixes if prefix in kept]
     check_output_prefix(output, prefixes, overwrite=overwrite)
     if sidecar and (unknown := [prefix for prefix in prefixes if prefix not in sidecars]):
+        _check_ends(unknown, sidecar.eod_id)
         logger.warning(
             f"No tokenizer is recorded for {counted(len(unknown), 'file')} ({listed(unknown)}). "
             f"The merged file names {sidecar.tokenizer_name}, as the others do."
         )
-        sidecar = dataclasses.replace(sidecar, bos_id=None, eod_id=None)  # Not known for all.
     dtype = np.result_type(*{dtypes[prefix] for prefix in prefixes})
     with IndexedWriter(output, dtype, sidecar) as writer:
         for prefix in prefixes:
             with IndexedFile(prefix) as file:
                 writer.add_file(file)
     return prefixes
+
+
+def _check_ends(prefixes: Sequence[Path], eod_id: int | None) -> None:
+    """The merged file will say that this id ends each document, and masks rely on that."""
+    for prefix in prefixes if eod_id is not None else ():
+        with IndexedFile(prefix) as file:
+            if file.token_count and file.tokens(0, file.token_count)[-1] != eod_id:
+                raise UserError(
+                    f"{prefix} does not end in the EOD token {eod_id}, as the other files' "
+                    "documents do. Preprocess it again with their tokenizer and --append-eod."
+                )
 
 
 def _common_sidecar(sidecars: dict[Path, Sidecar]) -> Sidecar | None:

@@ -83,7 +83,7 @@ def split_words(line: str) -> list[str]:
 def quote(word: str) -> str:
     """`word` as a list must spell it."""
     for spelling in (word, f'"{word}"', f"'{word}'"):
-        if split_words(spelling) == [word] and not re.search(r"[\r\n]", word):
+        if split_words(spelling) == [word] and not re.search(r"[\r\n\ud800-\udfff]", word):
             return spelling
     raise UserError(f"A data list cannot hold the name {word!r}. Rename it.")
 

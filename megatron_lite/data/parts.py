@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
-from megatron_lite.data.dataset_config import DatasetConfig, absent_halves
+from megatron_lite.data.dataset_config import DatasetConfig
 from megatron_lite.data.indexed import IndexedFile
 from megatron_lite.data.indexed_sidecar import Sidecar, check_tokenizer
+from megatron_lite.data.prefixes import absent_halves
 from megatron_lite.data.split import Split
 from megatron_lite.data.token_files import BeyondVocabulary, TokenFiles
 from megatron_lite.runtime.errors import Problems, counted

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from megatron_lite.runtime.errors import printable
+
 _MOST_LOGGED_LINES = 50
 
 
@@ -15,7 +17,7 @@ def cut_short(lines: Sequence[str]) -> list[str]:
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """The first column is set to the left and the others to the right."""
     cells = [
-        [f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row]
+        [f"{cell:,}" if isinstance(cell, int) else printable(cell) for cell in row]
         for row in (header, *rows)
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -1,5 +1,7 @@
+import io
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -229,3 +231,21 @@ def test_a_megatron_checkpoint(inspect, reference_data):
 )
 def test_refusals(inspect, words, message):
     assert message in inspect(words, 2)
+
+
+def test_output_that_can_hold_only_ascii(monkeypatch):
+    tokenizer = ByteTokenizer()
+    with IndexedWriter(
+        "café/a", "<u2", Sidecar.of(tokenizer, add_bos=False, append_eod=False)
+    ) as w:
+        w.add_document(tokenizer.encode("naïve " * 20))
+
+    def output_of(words):
+        monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+        assert main(words.split()) == 0
+        sys.stdout.flush()
+        return sys.stdout.buffer.getvalue()
+
+    Path("mix.txt").write_bytes(output_of("data-list café"))
+    for words in ("café/a", "mix.txt", "mix.txt --step 1 --seq-length 32 --global-batch-size 1"):
+        assert rb"na\xefve" in output_of(f"inspect {words}")

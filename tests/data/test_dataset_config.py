@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -132,6 +133,28 @@ def test_a_glob_shares_its_weight_by_tokens(tmp_path, pattern):
         (0.6, "web/w-1", "web"),
         (0.2, "code[1]", "code"),
     ]
+
+
+@pytest.mark.parametrize("line", ["1 w{}-* web", "1 gone{}-* web", "gone{}"])
+def test_a_folder_is_not_listed_again_for_every_line(tmp_path, monkeypatch, line):
+    for number in range(100):
+        write_numbered(tmp_path / f"w{number}-0", number, [9])
+    scans, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: scans.append(path) or scandir(path))
+    text = "\n".join(map(line.format, range(100)))
+    if "gone" in line:
+        with pytest.raises(UserError, match=r"(?s)^100 problems.*and 80 more$"):
+            load(tmp_path, text)
+    else:
+        assert [at.prefix.name for at in load(tmp_path, text).sources] == [
+            f"w{number}-0" for number in range(100)
+        ]
+    assert len(scans) < 30
+
+
+def test_a_list_past_the_limit_is_refused(tmp_path):
+    with pytest.raises(UserError, match="more than 1,000,000 lines"):
+        load(tmp_path, "1 a\n" * 1_000_001)
 
 
 def test_a_glob_does_not_pass_over_half_a_pair(tmp_path):

@@ -159,6 +159,16 @@ def test_merge_joins_a_folder_in_name_order_and_widens(tmp_path):
     assert read(tmp_path / "ba") == [[70000], [], [1, 2], [3]]
 
 
+def test_merge_takes_a_file_without_a_sidecar_only_if_it_ends_like_the_others(tmp_path, capsys):
+    write(tmp_path / "a", [[1, BYTES.eod_id]], sidecar=BYTES)
+    write(tmp_path / "b", [[2]])
+    assert run("merge", tmp_path, tmp_path / "all") == 2
+    assert "b does not end in the EOD token" in capsys.readouterr().err
+    write(tmp_path / "b", [[2, BYTES.eod_id]])
+    assert run("merge", tmp_path, tmp_path / "all") == 0
+    assert IndexedFile(tmp_path / "all").sidecar == BYTES
+
+
 def test_merge_says_that_a_repeated_file_goes_in_once(tmp_path, caplog):
     source = write(tmp_path / "a", [[1]])
     assert run("merge", source, tmp_path / "all", "--input", str(source)) == 0

@@ -187,3 +187,17 @@ def test_validation_follows_the_shares():
     order = SampleOrder.for_evaluation(ingredients([1000] * 3, mix), SEQ, 100)
     counts = Counter(order.locate(sample).corpus for sample in range(100))
     assert counts == {"corpus0": 69, "corpus1": 30, "corpus2": 1}
+
+
+@given(weights, st.integers(1, 60))
+def test_a_corpus_without_a_validation_sample_takes_one_from_the_richest(weights, samples):
+    items = ingredients([50] * len(weights), {n: (n, weight) for n, weight in enumerate(weights)})
+    mix = SampleOrder.for_training(items, SEQ, 0).phases[0].mix
+    scaled = {key: weight for files in mix.values() for key, weight in files.items()}
+    counts = apportion(samples, scaled, dict.fromkeys(scaled, 50))
+    for key in sorted(counts, key=lambda key: (-scaled[key], key)):
+        if not counts[key] and counts[richest := max(counts, key=counts.get)] > 1:
+            counts[richest] -= 1
+            counts[key] = 1
+    chosen = SampleOrder.for_evaluation(items, SEQ, samples).phases[0].mix.values()
+    assert {key: n for files in chosen for key, n in files.items()} == +Counter(counts)

@@ -38,3 +38,15 @@ def test_inspect_shows_what_each_step_read_across_a_mix_change(tmp_path, monkeyp
         == ends[-1]
         == 2 + 2 + 4 + 6 + 8 + 8
     )
+
+
+def test_a_run_goes_on_with_a_rewritten_file_only_when_told_and_stops_scoring_it(tmp_path, capsys):
+    a, b = (write_corpus(tmp_path / name, seed) for seed, name in enumerate("ab"))
+    run = tmp_path / "run"
+    flags = job([1, a, 1, b], run, train_iters=2, no_compile=True)
+    train([*flags, "--exit-interval", "1"])
+    write_corpus(a, seed=7)
+    assert main(["train", *flags]) == 2
+    assert f"{a} has changed" in capsys.readouterr().err
+    train([*flags, "--accept-changed-data"])
+    assert list(records(run, "valid_loss")[-1]["valid_loss_by_corpus"]) == ["b"]
