@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from megatron_lite.config.options import as_typed, flag, option
+from megatron_lite.config.options import Config, as_typed, flag, flatten, option, override
 from megatron_lite.runtime.errors import UserError, listed
 
 Flavor = Literal["nvidia", "deepspeed"]
@@ -124,6 +124,18 @@ def tokenizer_meanings(flavor: str | None, kind: str | None, vocab_size: int) ->
     return {}
 
 
+def preprocess_flags_as_meant(config: Config) -> tuple[Config, str | None]:
+    """The same for `preprocess`, where only the tokenizer differs, and the line that says so."""
+    given = flatten(config)
+    reading = read_signs(given, ())
+    if not reading.flavor and given["keep_sequential_samples"]:
+        reading = Reading("nvidia", f"only {NAMES['nvidia']} has --keep-sequential-samples")
+    if not reading.flavor:
+        return config, None
+    meant = tokenizer_meanings(reading.flavor, given["tokenizer_type"], given["vocab_size"])
+    return override(config, **meant), _line(f"{NAMES[reading.flavor]} means them", reading, meant)
+
+
 def _takes_our_defaults(typed: Collection[str]) -> bool:
     return "preset" in typed or "hf_model" in typed
 
@@ -175,5 +187,9 @@ def describe(reading: Reading, given: Mapping[str, Any], typed: Collection[str])
     whose = f"{NAMES[reading.flavor]} means them" if reading.flavor else "this run recorded them"
     if reading.is_torn:
         whose = "both Megatrons mean them"
+    return _line(whose, reading, meant)
+
+
+def _line(whose: str, reading: Reading, meant: Mapping[str, Any]) -> str:
     values = " ".join(as_typed(name, value) for name, value in meant.items())
     return f"Reading the flags as {whose} ({reading.reason})" + (f": {values}." if meant else ".")

@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+from sentencepiece import SentencePieceProcessor
+from transformers import AutoTokenizer
 
 from megatron_lite.checkpoint.store import write_checkpoint
 from megatron_lite.config.load import read_train_request
@@ -59,7 +61,11 @@ def test_a_real_checkpoint_gives_the_logits_of_its_writer(name, reference_data, 
     expected = load_file(folder / "expected.safetensors")
     found = logits(load_hf(tmp_path / "out"), expected["input_ids"])
     assert (found - expected["logits"]).abs().max() < 1e-4
-    assert (tmp_path / "out/tokenizer.json").exists()
+    reference = SentencePieceProcessor(str(reference_data / "megatron/tokenizer.model"))
+    exported = AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert exported.encode("To be, or not", add_special_tokens=False) == reference.encode(
+        "To be, or not"
+    )
 
 
 @pytest.mark.parametrize("name", DEEPSPEED)
