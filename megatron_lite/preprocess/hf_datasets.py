@@ -45,11 +45,11 @@ class DatasetShard:
     def open(self, mode: str) -> Any:
         if self.path:
             return self.path.open(mode)
-        from huggingface_hub import HfFileSystem
+        import fsspec
 
         with _explained(f"Cannot read {self}"):
-            file: Any = HfFileSystem().open(self.location, mode)
-            reader = io.BufferedReader(file)
+            system, path = fsspec.core.url_to_fs(self.location)
+            reader = io.BufferedReader(system.open(path, mode))
             reader.peek()
         return reader
 
@@ -75,7 +75,7 @@ def commit_of(name: str, revision: str | None) -> str:
     _require_datasets(name)
     from huggingface_hub import HfApi
 
-    with _explained(f"{name} is not a file or folder, and the hub gives no such data set", name):
+    with _explained(f"{name} is no file or folder, and cannot be opened as a hub data set", name):
         return str(HfApi().dataset_info(name, revision=revision, expand=["sha"]).sha)
 
 

@@ -28,7 +28,9 @@ TEXT_PIECE_LETTERS = 1 << 20  # A larger one is cut at the first blank line afte
 _BAD_LINES_SHOWN = 5
 _DEEPEST_ARCHIVE = 2  # OpenWebText is an archive of archives.
 _OBJECT_START = r'\{\s*"[^"\n]*"\s*:'
-_TWO_JSON_LINES = re.compile(r'\{"[^\r\n]*\}[ \t]*[\r\n]\s*' + _OBJECT_START)
+_TWO_JSON_LINES = re.compile(  # or a first line that is longer than the start that we look at
+    rf'\{{\s*"[^\r\n]*(\}}[ \t]*[\r\n]\s*{_OBJECT_START}|\Z)'
+)
 
 
 class Record(NamedTuple):
@@ -117,7 +119,8 @@ class RecordReader:
             raise UserError(f"{name} is a Git LFS pointer. Run `git lfs pull` in its folder.")
         is_json = re.match(rf"(\[\s*)?{_OBJECT_START}", start) is not None
         if is_json and suffix in TEXT_SUFFIXES and not _TWO_JSON_LINES.match(start):
-            is_json = False  # a text that happens to open with an object
+            logger.warning(f"{name} opens like JSON but is read as text. If it is, name it .json.")
+            is_json = False
         if is_json or suffix in JSON_SUFFIXES:
             # An array of objects, or an object with its first key on a later line.
             is_lines = not re.match(r'\[\s*[{\]]|\{[ \t]*[\r\n]\s*"', start)

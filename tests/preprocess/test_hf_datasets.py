@@ -178,7 +178,7 @@ def test_a_hub_name_takes_a_revision_a_config_and_a_split(hub):
     assert texts_of(f"org/set@{'a' * 40}:en:sft") == TEXTS
     with pytest.raises(UserError, match="no split train, only sft"):
         texts_of(f"org/set@{'a' * 40}:en")
-    with pytest.raises(UserError, match="not a file or folder, and the hub gives no such"):
+    with pytest.raises(UserError, match="no file or folder, and cannot be opened"):
         texts_of("org/other")
 
 

@@ -14,13 +14,13 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.dataset_config import (
     DatasetConfig,
     DataSource,
-    find_prefixes,
     without_suffix,
 )
 from megatron_lite.data.indexed import IndexedFile, IndexedWriter
 from megatron_lite.data.list_file import read_list
 from megatron_lite.data.overlap import shared_sequences
 from megatron_lite.data.parts import Part
+from megatron_lite.data.prefixes import find_prefixes
 from megatron_lite.data.split import Split
 from megatron_lite.preprocess import release_cache
 from megatron_lite.preprocess.cache import ask_once, cache_entry, tokenize_cached
