@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from megatron_lite.config.flags import parse_config
+from megatron_lite.config.flavor import preprocess_flags_as_meant
 from megatron_lite.config.options import flag, options_of
 from megatron_lite.config.preprocess import MegatronPreprocessFlags, PreprocessConfig
 from megatron_lite.data.indexed import IndexedFile, Sidecar, beside
@@ -25,9 +26,11 @@ logger = logging.getLogger(__name__)
 
 def run(argv: Sequence[str]) -> None:
     started = time.monotonic()
-    config = parse_config(PreprocessConfig, argv, "preprocess")
+    config, notice = preprocess_flags_as_meant(parse_config(PreprocessConfig, argv, "preprocess"))
     launch = detect_launch()
     ranks = Ranks.of(launch)
+    if notice and ranks.rank == 0:
+        logger.info("%s", notice)
     planned: list[Job] = []
     threads = config.workers or max(1, usable_cores() // launch.local_size)
     ranks.each(lambda: planned.append(_plan(config, ranks, threads)))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from megatron_lite.config.flavor import FlavorConfig
 from megatron_lite.config.options import REQUIRED, option
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.runtime.errors import UserError
@@ -68,4 +69,5 @@ class PreprocessConfig:
     vocab_size: int = option(0, "NullTokenizer's number of ids.", minimum=0)
     reading: ReadingConfig = field(default_factory=ReadingConfig)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    flavor: FlavorConfig = field(default_factory=FlavorConfig)
     megatron: MegatronPreprocessFlags = field(default_factory=MegatronPreprocessFlags)
