@@ -1,11 +1,11 @@
-"""Preprocessing against a SentencePiece process pool, which is what Megatron's tool is.
+"""Preprocessing against the tokenizer's library in a process pool, as in Megatron's tool.
 
-    python benchmarks/preprocess.py --tokenizer-model tokenizer.model
+    python benchmarks/preprocess.py --tokenizer-model tokenizer.model  # or a tokenizer.json
 
 The text is generated and never repeats. Its words follow Zipf's law over two million types: real
 English words at the head, and at the tail new ones spelled like them, so that fresh words keep
-coming as in a real corpus and no tokenizer can live on a cache. Times are whole commands, start-up
-included. Then we alone read --scale times as much, to show how time and memory grow.
+missing our word cache as in a real corpus. Times are whole commands, start-up included. Then we
+alone read --scale times as much, to show how time and memory grow.
 """
 
 import argparse
@@ -52,15 +52,25 @@ def generate(paths: list[Path], megabytes: float) -> None:
 
 
 def start_worker(model: str) -> None:
-    import sentencepiece
+    global encode, typecode
+    if model.endswith(".json"):
+        import tokenizers
 
-    global processor
-    processor = sentencepiece.SentencePieceProcessor(model)
+        backend = tokenizers.Tokenizer.from_file(model)
+        size = backend.get_vocab_size()
+
+        def encode(text: str) -> list[int]:
+            return backend.encode(text, add_special_tokens=False).ids
+    else:
+        import sentencepiece
+
+        processor = sentencepiece.SentencePieceProcessor(model)
+        size, encode = processor.vocab_size(), processor.encode
+    typecode = "H" if size < 65500 else "i"
 
 
 def encode_line(line: bytes) -> bytes:
-    ids = processor.encode(json.loads(line)["text"], add_bos=True, add_eos=True)
-    return array("H" if processor.vocab_size() < 65500 else "i", ids).tobytes()
+    return array(typecode, encode(json.loads(line)["text"])).tobytes()
 
 
 def run_pool(model: str, workers: int, source: Path, output: Path) -> None:
@@ -86,8 +96,8 @@ def in_child(target, *arguments) -> float:
 def run_ours(args: argparse.Namespace, sources: list[Path], prefix: Path) -> tuple[float, float]:
     """Seconds and peak megabytes."""
     command = [sys.executable, "-m", "megatron_lite", "preprocess", "--input", *map(str, sources)]
-    command += ["--output-prefix", str(prefix), "--append-eod", "--overwrite"]
-    command += ["--tokenizer-type", "Llama2Tokenizer", "--tokenizer-model", args.tokenizer_model]
+    command += ["--output-prefix", str(prefix), "--no-add-bos", "--overwrite"]
+    command += ["--tokenizer-model", args.tokenizer_model]
     started = time.perf_counter()
     child = subprocess.Popen([*command, "--workers", str(args.workers)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
@@ -98,7 +108,7 @@ def run_ours(args: argparse.Namespace, sources: list[Path], prefix: Path) -> tup
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tokenizer-model", required=True, help="a SentencePiece model")
+    parser.add_argument("--tokenizer-model", required=True, help="a .model or a BPE .json")
     parser.add_argument("--megabytes", type=float, default=100)
     parser.add_argument("--scale", type=int, default=10, help="1 leaves out the larger run")
     parser.add_argument("--workers", type=int, default=2)
@@ -117,10 +127,10 @@ def main() -> None:
             pool_runs.append(in_child(run_pool, *arguments))
             our_runs.append(run_ours(args, shards[:1], folder / "ours"))
         if not filecmp.cmp(folder / "pool.bin", folder / "ours_text_document.bin", shallow=False):
-            sys.exit("the ids differ from SentencePiece's")
+            sys.exit("the ids differ from the library's")
         pool, (ours, peak) = min(pool_runs), min(our_runs)
         print(f"{size:.0f} MB, {args.workers} workers, identical ids")
-        print(f"SentencePiece pool  {pool:6.1f} s  {size / pool:5.1f} MB/s")
+        print(f"library in a pool   {pool:6.1f} s  {size / pool:5.1f} MB/s")
         print(f"megatron-lite       {ours:6.1f} s  {size / ours:5.1f} MB/s  {peak:.0f} MB peak")
         print(f"speed-up            {pool / ours:6.2f}x")
         if args.scale > 1:
