@@ -81,6 +81,7 @@ def _prefix(source: str, model: LanguageModel, config: PerplexityConfig, scratch
         model.tokenizer,
         scratch,
         json_keys=config.json_keys,
+        document_separator=config.document_separator,
         on_bad_line=config.on_bad_line,
         max_record_mb=config.max_record_mb,
         split=split,

@@ -57,11 +57,6 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def refuse_existing(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UserError(f"{path} already exists. Choose another output, or pass --overwrite.")
-
-
 @contextmanager
 def scratch_directory(beside: Path) -> Iterator[Path]:
     """A hidden folder that lives as long as the block. Other jobs remove it only after a kill."""
