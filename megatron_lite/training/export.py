@@ -36,14 +36,7 @@ _WAY_OUT = "--save (or pass --no-export-hf)"
 
 def wants_export(config: TrainConfig) -> bool:
     """Of a config that `settle_export` gave."""
-    flags, export = config.checkpoint, config.export
-    implied = export.push_to_hub or (flags.hf_model and flags.save)
-    return bool(implied if export.export_hf is None else export.export_hf)
-
-
-def check_export(config: TrainConfig, *, native: bool) -> None:
-    if native and wants_export(config):
-        write_config(config.model)
+    return bool(config.export.export_hf)
 
 
 def settle_export(config: TrainConfig, start: Start, data: "Datasets | None") -> TrainConfig:

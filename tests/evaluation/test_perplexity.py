@@ -120,3 +120,10 @@ def test_yarn_reaches_beyond_a_maximum_that_was_left_as_it_was(tiny, tmp_path):
     scores = scores_of(tmp_path / "s.json", "perplexity", "--model", folder, "--data", prefix)
     loss = transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens, labels=tokens).loss
     assert scores["loss"] == pytest.approx(loss.item(), abs=1e-4)
+
+
+def test_a_document_separator_counts_as_one_token(tiny, tmp_path):
+    (tmp_path / "a.txt").write_text("one\n@@@\ntwo")
+    words = ("perplexity", "--model", tiny("llama")[0], "--data", tmp_path / "a.txt")
+    scores = scores_of(tmp_path / "out.json", *words, "--document-separator", "@@@")
+    assert scores["tokens"] == len("one") + 1 + len("two")
