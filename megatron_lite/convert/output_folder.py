@@ -18,7 +18,7 @@ from megatron_lite.convert.output_record import (
 )
 from megatron_lite.runtime.atomic import scratch_directory, sync
 from megatron_lite.runtime.errors import UserError, listed, naming
-from megatron_lite.runtime.output_guard import check_output
+from megatron_lite.runtime.output_guard import check_model_path, check_output
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ def check_folder(
         is_folder=True,
     )
     target = output.resolve()
+    check_model_path(target)
     if Path.cwd().is_relative_to(target) or os.path.ismount(target):
         raise UserError(
             f"{output} holds the working folder or is a mount point, so it cannot be replaced. "

@@ -9,7 +9,8 @@ from megatron_lite.convert.hf_families import NoNativeForm
 from megatron_lite.convert.hf_files import is_hub_id
 from megatron_lite.convert.hf_source import HfSource
 from megatron_lite.convert.megatron_source import MegatronSource, find_megatron
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, listed
+from megatron_lite.runtime.output_guard import check_model_path
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = ["NoNativeForm", "find_megatron", "given_tokenizer", "open_source"]
@@ -37,6 +38,7 @@ def open_source(
     copies or Adam's state.
     """
     path = Path(location).expanduser()
+    check_model_path(path)
     if checkpoint := find_checkpoint(path, tag):
         return checkpoint
     if find_megatron(path):
@@ -46,7 +48,7 @@ def open_source(
         fault = "is a file: name the model's folder" if path.exists() else "does not exist"
         raise UserError(f"{location} {fault}.")
     if tag is not None:
-        others = ", ".join(folder.name for folder in checkpoint_folders(path).values())
+        others = listed((folder.name for folder in checkpoint_folders(path).values()), 10)
         raise UserError(
             f"{location} has no checkpoint {tag}." + f" It has {others}." * bool(others)
         )

@@ -72,6 +72,16 @@ def check_writable(folder: Path, *, flag: str) -> None:
         raise UserError(f"Cannot write {flag}: {describe_os_error(error)}") from None
 
 
+def check_model_path(path: Path | str) -> None:
+    """safetensors and tokenizers would fail on such a folder as if its files were damaged."""
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:
+        raise UserError(
+            f"The path {path} is not UTF-8, which a model's folder needs. Rename the folder."
+        ) from None
+
+
 def _identity(path: Path) -> tuple[int, int] | None:
     """The same for all names of a file: symbolic links, hard links, other mounts."""
     try:

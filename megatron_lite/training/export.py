@@ -1,5 +1,6 @@
 """The Hugging Face folder that a finished run can leave behind."""
 
+import dataclasses
 import logging
 import os
 from pathlib import Path
@@ -14,6 +15,8 @@ from megatron_lite.convert.output_folder import check_folder
 from megatron_lite.convert.output_record import (
     EXPORT_FOLDER,
     RECORD_FILE,
+    WEIGHT_FILES,
+    Origin,
     Record,
     card_of,
     origin_of,
@@ -59,15 +62,15 @@ def settle_export(config: TrainConfig, start: Start, data: "Datasets | None") ->
     if export.merge_lora and not (config.finetuning.lora_rank and wanted):
         raise UserError("--merge-lora needs --lora-rank, and --save for the export. Add them.")
     if not wanted:
-        return config
+        return override(config, merge_lora=False)
 
     if native:
         write_config(config.model)
     _check_place(folder, config, start, is_own=own is not None)
     merge = export.merge_lora
     if merge is None and config.finetuning.lora_rank:
-        merge = bool(before.get("merge_lora") or (own and "config.json" in own.files))
-    return override(config, export_hf=True, merge_lora=merge)
+        merge = before.get("merge_lora") or (own is not None and "config.json" in own.files)
+    return override(config, export_hf=True, merge_lora=bool(merge))
 
 
 def _has_hf_form(config: TrainConfig) -> bool | None:
@@ -111,6 +114,18 @@ def _refuse_another(folder: Path, *, is_own: bool) -> None:
         )
 
 
+def _is_current(folder: Path, own: Record, origin: Origin, checkpoint: Checkpoint) -> bool:
+    if own.origin is not None:
+        same = dataclasses.replace(own.origin, run=origin.run) == origin  # The run may have moved.
+        return same and all((folder / name).exists() for name in own.files)
+    is_adapter = bool(checkpoint.config.get("lora_rank")) and not origin.merge_lora
+    return (
+        f"| Steps | {checkpoint.progress.iteration:,} |" in card_of(folder)
+        and is_adapter == ("adapter_config.json" in own.files)
+        and any(map(WEIGHT_FILES.fullmatch, own.files))
+    )
+
+
 def export_run(config: TrainConfig) -> None:
     from megatron_lite.convert.export import export_hf
 
@@ -129,7 +144,7 @@ def export_run(config: TrainConfig) -> None:
     _refuse_another(folder, is_own=own is not None)
     dtype = own.origin.dtype if own and own.origin else None
     origin = origin_of(checkpoint, dtype, bool(config.export.merge_lora))
-    if not (own and own.origin == origin and all((folder / name).exists() for name in own.files)):
+    if own is None or not _is_current(folder, own, origin, checkpoint):
         findings = export_hf(
             checkpoint,
             folder,

@@ -124,6 +124,12 @@ def test_an_unwritable_output_is_found_before_the_model_is_opened(tmp_path, caps
     assert "Cannot write --output" in refusal(capsys, tmp_path / "none", tmp_path / "file/out")
 
 
+def test_a_path_that_is_not_utf_8_is_not_called_damage(llama, tmp_path, capsys):
+    odd = tmp_path / os.fsdecode(b"caf\xe9")
+    for source, output in [(llama, odd), (odd, tmp_path / "out")]:
+        assert r"caf\xe9 is not UTF-8" in refusal(capsys, source, output, "native")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_disk_that_fills_up_is_named(llama, tmp_path, capsys, monkeypatch):
     def full(*_):

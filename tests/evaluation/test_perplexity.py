@@ -122,8 +122,10 @@ def test_yarn_reaches_beyond_a_maximum_that_was_left_as_it_was(tiny, tmp_path):
     assert scores["loss"] == pytest.approx(loss.item(), abs=1e-4)
 
 
-def test_a_document_separator_counts_as_one_token(tiny, tmp_path):
-    (tmp_path / "a.txt").write_text("one\n@@@\ntwo")
-    words = ("perplexity", "--model", tiny("llama")[0], "--data", tmp_path / "a.txt")
-    scores = scores_of(tmp_path / "out.json", *words, "--document-separator", "@@@")
-    assert scores["tokens"] == len("one") + 1 + len("two")
+def test_another_document_separator_stands_for_the_end_token(tiny, tmp_path):
+    def loss(marker, *flags):
+        (tmp_path / "a.txt").write_text(f"one\n{marker}\ntwo")
+        words = ("perplexity", "--model", tiny("llama")[0], "--data", tmp_path / "a.txt")
+        return scores_of(tmp_path / "out.json", *words, *flags)["loss"]
+
+    assert loss("@@@", "--document-separator", "@@@") == loss("<|endoftext|>") != loss("@@@")

@@ -59,12 +59,11 @@ def test_the_export_follows_an_extended_run_and_spares_what_was_added(writer, tm
         (run / "hf" / RECORD_FILE).unlink()
     put(run / "hf", ".git/HEAD", "notes.txt")
     before = contents(run / "hf")
-    if writer == "train":
-        put(run / "hf", "README.md")
-        edited = contents(run / "hf")
-        train(arguments)
-        assert contents(run / "hf") == edited
-        (run / "hf/README.md").write_bytes(before["README.md"])
+    (run / "hf/README.md").write_bytes(before["README.md"] + b"\nMy findings.")
+    edited = contents(run / "hf")
+    train(arguments)
+    assert contents(run / "hf") == edited
+    (run / "hf/README.md").write_bytes(before["README.md"])
 
     train(pretraining(run, load=run, train_iters=2))
     after = contents(run / "hf")
