@@ -7,9 +7,10 @@ from pathlib import Path
 from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, option
 from megatron_lite.data.indexed import IndexedFile, as_prefix
-from megatron_lite.data.indexed_tools import check_output_prefix, repair
+from megatron_lite.data.indexed_tools import check_output_prefix, files_of, repair
 from megatron_lite.preprocess import outputs
 from megatron_lite.runtime.errors import counted, printable
+from megatron_lite.runtime.output_guard import check_writable
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,9 @@ def run(argv: Sequence[str]) -> None:
     config = parse_config(RepairConfig, argv, "repair")
     prefix = as_prefix(Path(config.input).expanduser())
     output = as_prefix(outputs.output_prefix(config.output_prefix))
-    check_output_prefix(output, [prefix], overwrite=config.overwrite)
+    check_writable(output.parent, flag="--output-prefix")
     with outputs.writing([output]):
-        # Again, since another job may have written it while this one waited for the lock.
-        check_output_prefix(output, [prefix], overwrite=config.overwrite)
+        check_output_prefix(output, files_of([prefix]), overwrite=config.overwrite)
         repair(prefix, output)
     with IndexedFile(output) as file:
         counts = f"{counted(file.document_count, 'document')}, {counted(file.token_count, 'token')}"

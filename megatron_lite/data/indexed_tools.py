@@ -20,19 +20,30 @@ logger = logging.getLogger(__name__)
 _OLD_HEADER = struct.Struct("<8s6Q")
 
 
-def check_output_prefix(output: Path, inputs: Sequence[Path], *, overwrite: bool) -> None:
-    """The output guard for a prefix. A .bin has no mark of its own, so its .idx vouches for it."""
-    index = beside(output, ".idx")
-    is_indexed = index.is_file() and map_file(index)[: len(MAGIC)].startswith((MAGIC, OLD_MAGIC))
-    for suffix in SUFFIXES:
+def check_output_prefix(output: Path, inputs: Sequence[Path | str], *, overwrite: bool) -> None:
+    """The output guard for a prefix. `inputs` are files."""
+    index, data, sidecar = (beside(output, suffix) for suffix in SUFFIXES)
+    has_index = _start_of(index).startswith((MAGIC, OLD_MAGIC))
+    has_sidecar = b'"tokenizer_fingerprint"' in _start_of(sidecar)
+    # A .bin has no mark of its own, and a killed job can leave it without its .idx.
+    ours = {index: has_index, data: has_index or has_sidecar, sidecar: has_sidecar}
+    for path in ours:
         check_output(
-            beside(output, suffix),
+            path,
             flag="--output-prefix",
-            inputs=(beside(prefix, each) for prefix in inputs for each in SUFFIXES),
+            inputs=inputs,
             kind="part of an indexed file",
-            is_ours=lambda _: is_indexed,
+            is_ours=ours.__getitem__,
             overwrite=overwrite,
         )
+
+
+def files_of(prefixes: Sequence[Path]) -> list[Path]:
+    return [beside(prefix, suffix) for prefix in prefixes for suffix in SUFFIXES]
+
+
+def _start_of(path: Path) -> bytes:
+    return map_file(path)[:256] if path.is_file() else b""
 
 
 def without_earlier_merges(prefixes: Sequence[Path]) -> list[Path]:
@@ -68,7 +79,7 @@ def merge(prefixes: Sequence[Path], output: Path, *, overwrite: bool) -> list[Pa
     target = output.resolve()
     kept = set(without_earlier_merges(sorted(prefixes, key=lambda at: at.resolve() == target)))
     prefixes = [prefix for prefix in prefixes if prefix in kept]
-    check_output_prefix(output, prefixes, overwrite=overwrite)
+    check_output_prefix(output, files_of(prefixes), overwrite=overwrite)
     if sidecar and (unknown := [prefix for prefix in prefixes if prefix not in sidecars]):
         _check_ends(unknown, sidecar.eod_id)
         logger.warning(

@@ -50,3 +50,4 @@ def test_a_run_goes_on_with_a_rewritten_file_only_when_told_and_stops_scoring_it
     assert f"{a} has changed" in capsys.readouterr().err
     train([*flags, "--accept-changed-data"])
     assert list(records(run, "valid_loss")[-1]["valid_loss_by_corpus"]) == ["b"]
+    assert "accept_changed_data: true" not in (run / "config.yaml").read_text()

@@ -6,6 +6,7 @@ import socket
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from megatron_lite.config.data import DEFAULT_SPLIT, DataConfig
 from megatron_lite.config.options import flag
@@ -15,6 +16,7 @@ from megatron_lite.data.indexed import IndexedFile
 from megatron_lite.data.indexed_sidecar import auto_tokenizer_fingerprint
 from megatron_lite.data.list_file import read_words
 from megatron_lite.data.parts import Ingredient, cut_files
+from megatron_lite.data.resume import read_state
 from megatron_lite.data.split import Split
 from megatron_lite.data.token_files import FileFacts, TokenFiles
 from megatron_lite.runtime.errors import Problems, UserError
@@ -41,6 +43,7 @@ def list_files(
     tokenizer: Tokenizer | None,
     files: TokenFiles,
     needed: int | None,
+    position: dict[str, Any] | None,
     first: Listing | None,
 ) -> tuple[Listing, Tokenizer | None]:
     """The listing, and the reading of the tokenizer's folder that made its files.
@@ -50,7 +53,7 @@ def list_files(
     if first and first.request == _request(config.data):
         files.facts.update(first.facts)
         return first, tokenizer and tokenizer_for_data(tokenizer, first.auto_tokenizer_fingerprint)
-    own, tokenizer = _open_files(config, tokenizer, files, needed)
+    own, tokenizer = _open_files(config, tokenizer, files, needed, position)
     if first and _without_paths(own.parts) != _without_paths(first.parts):
         raise UserError(
             f"The data flags name other data on the host {socket.gethostname()} than for the "
@@ -68,7 +71,11 @@ def _without_paths(parts: Parts) -> list[object]:
 
 
 def _open_files(
-    config: TrainConfig, tokenizer: Tokenizer | None, files: TokenFiles, needed: int | None
+    config: TrainConfig,
+    tokenizer: Tokenizer | None,
+    files: TokenFiles,
+    needed: int | None,
+    position: dict[str, Any] | None,
 ) -> tuple[Listing, Tokenizer | None]:
     data, problems = config.data, Problems()
     training, fingerprint = None, None
@@ -89,7 +96,8 @@ def _open_files(
     split = _split(data)
     if tokenizer is not None and (data.train_data or data.valid_data):
         problems.raise_if_any()  # Tokenizing may take hours.
-        raw_train, raw_valid = open_raw(config, tokenizer, split, needed)
+        saved = read_state(position).parts if position and position.get("kind") == "blend" else {}
+        raw_train, raw_valid = open_raw(config, tokenizer, split, needed, list(saved.values()))
         training = training or raw_train
         if raw_valid is not None:
             split = Split()

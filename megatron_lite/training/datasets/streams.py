@@ -98,7 +98,7 @@ def open_datasets(
             "Give --train-data such rows."
         )
     files = TokenFiles(max(config.model.vocab_size, tokenizer.vocab_size if tokenizer else 0))
-    listing, tokenizer = list_files(config, tokenizer, files, tokens_needed, listing)
+    listing, tokenizer = list_files(config, tokenizer, files, tokens_needed, position, listing)
     return _open_text(config, tokenizer, files, listing)
 
 
