@@ -44,7 +44,8 @@ def jsonl(*texts):
 
 
 def test_a_folder_from_save_to_disk(datasets, tmp_path):
-    features = datasets.Features({"id": datasets.Value("int64"), "text": datasets.Json()})
+    text = datasets.Json() if hasattr(datasets, "Json") else datasets.Value("string")
+    features = datasets.Features({"id": datasets.Value("int64"), "text": text})
     splits = {
         "train": datasets.Dataset.from_list(ROWS, features),
         "dev": datasets.Dataset.from_list(ROWS[:1]),
