@@ -15,6 +15,7 @@ from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.added_tokens import add_tokens
 from megatron_lite.tokenizer.base import JSON_FILE, Tokenizer
 from megatron_lite.tokenizer.from_transformers import definition_of, from_hf, roles_of, settings_of
+from megatron_lite.tokenizer.hf_export import CLASS_MODULE
 from megatron_lite.tokenizer.huggingface import JsonTokenizer, usual_end
 from megatron_lite.tokenizer.python_code import PythonTokenizer, UntrustedTokenizer
 from megatron_lite.tokenizer.saved import is_saved_tokenizer, open_saved_tokenizer
@@ -32,7 +33,7 @@ from megatron_lite.tokenizer.without_torch import call_in_child, is_torch_unload
 def load_folder(location: str, *, trust_remote_code: bool) -> Tokenizer:
     if trust_remote_code:  # Here, since the code may need torch.
         loaded = load_auto(location, trust_remote_code=True)
-        if is_remote_code(loaded):
+        if is_remote_code(loaded) and not type(loaded).__module__.endswith(CLASS_MODULE):
             return from_hf(loaded, location)
     tokenizer = _apart(_from_files, location)
     tokenizer.load_former = functools.partial(_apart, _as_rebuilt, location)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from megatron_lite.runtime.atomic import atomic_file
+from megatron_lite.runtime.atomic import atomic_file, write_json
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.base import MANIFEST, SETTINGS_FILE, Tokenizer
 from megatron_lite.tokenizer.huggingface import HuggingFaceTokenizer
@@ -45,6 +45,15 @@ class PythonTokenizer(HuggingFaceTokenizer):
 
     def save_hf(self, folder: Path) -> None:
         self._wrapped.save_pretrained(folder)
+        # transformers writes an auto_map that it cannot read for a class that is not named
+        # ...Tokenizer, and keeps one whose code it did not use and so does not copy.
+        settings = json.loads((folder / SETTINGS_FILE).read_bytes())
+        named = settings.pop("auto_map", None)
+        if self.is_remote_code and named:
+            classes = named["AutoTokenizer"]
+            classes = [classes, None] if isinstance(classes, str) else classes
+            settings["auto_map"] = {"AutoTokenizer": classes}
+        write_json(folder / SETTINGS_FILE, settings)
 
     def to_hf(self) -> Any:
         with tempfile.TemporaryDirectory() as folder:
@@ -91,7 +100,7 @@ class UntrustedTokenizer(Tokenizer):
     def __getattr__(self, name: str) -> Any:
         raise NeedsTrust(self.name) if name in _FACTS else AttributeError(name)
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise NeedsTrust(self.name)
 
     encode = decode = pieces = hf_form = to_hf = _refuse

@@ -93,8 +93,10 @@ class SentencePieceModel(Tokenizer):
             (present.get(text) or proto.pieces.add(piece=text)).type = Piece.USER_DEFINED
         if proto == self._proto():
             return self
-        kept = {"adds_bos": self.adds_bos, "eod_id": self.eod_id, "settings": self.settings}
-        return type(self)(proto.SerializeToString(), name, **kept)
+        model = proto.SerializeToString()
+        return type(self)(
+            model, name, adds_bos=self.adds_bos, eod_id=self.eod_id, settings=self.settings
+        )
 
     def with_megatron_tokens(self) -> Self:
         """The fork's SentencePieceTokenizer: these are appended where missing, and EOD is <EOD>."""

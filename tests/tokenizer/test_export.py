@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer, Qwen2Tokenizer, dynamic_m
 from megatron_lite import UserError, main
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.convert.hf_families import FAMILIES
-from megatron_lite.tokenizer import from_hf, hf_export, load_tokenizer
+from megatron_lite.tokenizer import from_hf, hf_export, load_tokenizer, open_saved_tokenizer
 from megatron_lite.tokenizer.hf_export import PLAIN_MODEL_TYPES, export_tokenizer
 from tests.support import job, train
 from tests.tokenizer.samples import (
@@ -75,6 +75,10 @@ def test_under_qwen2_only_qwens_own_rules_go_without_a_class_of_their_own(tmp_pa
         end = [tokenizer.eod_id] * tokenizer.adds_eod
         assert_gives([tokenizer.encode(text) + end for text in TEXTS], folder)
         assert any(folder.glob("*.py")) == (name != "qwen")
+        load_tokenizer(TokenizerConfig(tokenizer_model=str(folder))).save(folder / "saved")
+        assert open_saved_tokenizer(folder / "saved").encode_batch(TEXTS) == tokenizer.encode_batch(
+            TEXTS
+        )
 
 
 WITHOUT_JSON = {
@@ -104,6 +108,8 @@ def test_tied_scores_with_added_tokens_and_with_scores_of_their_own(tmp_path, mo
     ids = grown.encode("a<gene>\nb")
     assert grown.vocab_size - 1 in ids and exported.encode("a<gene>\nb") == [1, *ids]
     assert exported.decode(ids) == "a<gene>\nb"
+    trusted = TokenizerConfig(tokenizer_model=str(folder), trust_remote_code=True)
+    assert load_tokenizer(trusted).identity == grown.identity
     with pytest.raises(UserError, match="have one score"):
         grown.as_json()  # what fine-tuning asks for
 
