@@ -11,7 +11,7 @@ from megatron_lite.config.layout import batch_divides, divisors, layout_faults, 
 from megatron_lite.config.model import OWN_ROPE_OPTIONS, ModelConfig
 from megatron_lite.config.options import flag, flatten, options_of, override
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.runtime.errors import Problems
+from megatron_lite.runtime.errors import Problems, counted
 
 # A run may set at most one option of each group.
 EXCLUSIVE = (
@@ -143,7 +143,9 @@ def _model(config: TrainConfig) -> Iterator[str]:
                 "Make it even with --kv-channels or --rotary-percent."
             )
         if heads % model.kv_heads:
-            yield f"--num-key-value-heads {model.kv_heads} must divide the {heads} attention heads."
+            yield (
+                f"--num-key-value-heads {model.kv_heads} must divide --num-attention-heads {heads}."
+            )
         if not model.ffn_size:
             yield f"--hidden-size {model.hidden_size} with --swiglu needs a --ffn-hidden-size."
     if seq_length > (model.max_position_embeddings or 0):
@@ -208,7 +210,7 @@ def _uneven_batch(config: TrainConfig, replicas: int) -> str:
     batch = config.batch
     micro, full = batch.micro_batch_size, batch.global_batch_size
     unit = micro * replicas
-    rule = f"--micro-batch-size {micro} x {replicas} data-parallel ranks = {unit}"
+    rule = f"--micro-batch-size {micro} x {counted(replicas, 'data-parallel rank')} = {unit}"
     if full % unit == 0:
         return f"--rampup-batch-size's start and increment must be multiples of {rule}."
     fix = f"Use --global-batch-size {max(round(full / unit), 1) * unit}"

@@ -25,7 +25,7 @@ from megatron_lite.config.stored import drop_destinations, parents_options
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.config.traps import trap_warnings
 from megatron_lite.config.yaml_file import PRESETS, preset_names
-from megatron_lite.runtime.errors import Problems, UserError, suggest
+from megatron_lite.runtime.errors import Problems, UserError, counted, suggest
 from megatron_lite.runtime.launch import detect_launch
 from megatron_lite.runtime.output_guard import check_writable
 
@@ -70,12 +70,8 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
 
     beneath = Layer(deepspeed.values).over(preset) if deepspeed else preset
     values = _only(TrainConfig, flags.over(file.over(beneath)).values)
-    # The default of json_keys, which every stored config holds, does not ask for plain text.
-    for layer in (flags, file):
-        if "plain_text" in layer.values:
-            break
-        if "json_keys" in layer.values and not layer.is_stored:
-            values["plain_text"] = True
+    if _asks_for_plain_text(flags, file):
+        values["plain_text"] = True
     if deepspeed and "zero_tuning" in deepspeed.values:
         added = values["zero_tuning"] or ""
         values["zero_tuning"] = add_zero_tuning(deepspeed.values["zero_tuning"], added)
@@ -85,12 +81,7 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
         )
     if values.get("zero_stage") == 0:
         notices.append("ZeRO stage 0 runs as stage 1: the same result in less memory.")
-    if project := _wandb_project_from_environment(values):
-        if importlib.util.find_spec("wandb"):
-            values["wandb_project"] = project
-            notices.append(f"Logging to the W&B project {project}, which the environment names.")
-        else:
-            notices.append(f'Not logging to the W&B project {project}: pip install ".[wandb]".')
+    notices += _take_wandb_project_from_environment(values)
 
     world_size = _world_size(asked, build(TrainConfig, values), deepspeed, is_plan)
     if deepspeed and deepspeed.accumulation_steps:
@@ -100,7 +91,8 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
     inherited: set[str] = set()
     if file.is_stored:
         overruled = translate(flags.values, file.values) | (deepspeed.values if deepspeed else {})
-        stored = (file.values.keys() & values.keys()) - overruled.keys()
+        kept = {name for name, value in values.items() if file.values.get(name, ...) == value}
+        stored = kept - overruled.keys()
         inherited = stored & parents_options(file, Path(flags.values["config"]), values)
     request = TrainRequest(
         values,
@@ -141,11 +133,25 @@ def _preset_layer(name: str | None, problems: Problems) -> Layer:
     return yaml_layer(PRESETS / f"{name}.yaml", problems)
 
 
-def _wandb_project_from_environment(values: Mapping[str, Any]) -> str | None:
-    """The ALCF scripts name the project this way, with no flag."""
+def _asks_for_plain_text(flags: Layer, file: Layer) -> bool:
+    """--json-keys does, but not the default of it that every stored config holds."""
+    for layer in (flags, file):
+        if "plain_text" in layer.values:
+            return False
+        if "json_keys" in layer.values and not layer.is_stored:
+            return True
+    return False
+
+
+def _take_wandb_project_from_environment(values: dict[str, Any]) -> list[str]:
+    """The ALCF scripts name the project this way, with no flag. Returns the notice of it."""
     project = os.environ.get("WB_PROJECT") or os.environ.get("WANDB_PROJECT")
-    is_settled = values.get("wandb_project") or os.environ.get("WANDB_MODE") == "disabled"
-    return None if is_settled else project
+    if not project or values.get("wandb_project") or os.environ.get("WANDB_MODE") == "disabled":
+        return []
+    if not importlib.util.find_spec("wandb"):
+        return [f'Not logging to the W&B project {project}: pip install ".[wandb]".']
+    values["wandb_project"] = project
+    return [f"Logging to the W&B project {project}, which the environment names."]
 
 
 def _world_size(
@@ -174,9 +180,9 @@ def _complete_batch(config: TrainConfig, file: DeepSpeedFile, world_size: int) -
     if full and full != micro * steps * replicas:
         raise UserError(
             f'{file.path} has "{ACCUMULATION}": {steps}, but with --micro-batch-size {micro} and '
-            f"{replicas} data-parallel ranks (world size {world_size}) that is a batch of "
-            f"{micro * steps * replicas}, not --global-batch-size {full}. Remove that key, and it "
-            "is worked out for any number of ranks."
+            f"{counted(replicas, 'data-parallel rank')} (world size {world_size}) that is a batch "
+            f"of {micro * steps * replicas}, not --global-batch-size {full}. Remove that key, and "
+            "it is worked out for any number of ranks."
         )
     return {"micro_batch_size": micro, "global_batch_size": micro * steps * replicas}
 

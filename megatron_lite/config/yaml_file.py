@@ -16,7 +16,7 @@ from megatron_lite.runtime.errors import UserError
 FORMAT_VERSION = 1
 PRESETS = Path(__file__).parent / "presets"
 # Counted with aliases written out, since a few hundred bytes of them can stand for terabytes.
-MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS = 20, 500_000, 16_000_000
+MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS = 100, 500_000, 16_000_000
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ def read_settings(path: Path, sections: Collection[str] = ()) -> list[Setting]:
 
 
 def _compose(text: str, name: str | Path) -> yaml.Node | None:
-    if len(text) > MAX_CHARACTERS:
+    # Parsing is slow, so a file that is too large as it stands is known by its separators.
+    if len(text) > MAX_CHARACTERS or text.count(",") + text.count("\n") > MAX_VALUES:
         raise _too_large(name)
     try:
         root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
@@ -69,29 +70,30 @@ def _compose(text: str, name: str | Path) -> yaml.Node | None:
         hint = " Replace its no-break spaces with plain ones." if "\xa0" in text else ""
         raise UserError(f"{place}: this is not valid YAML ({problem}).{hint}") from None
     characters = 0
-    for count, node in enumerate(_walk(root, name, 0) if root else ()):
+    for count, node in enumerate(_walk(root, name) if root else ()):
         characters += len(node.value)
         if count >= MAX_VALUES or characters > MAX_CHARACTERS:
             raise _too_large(name)
     return root
 
 
-def _walk(node: yaml.Node, name: str | Path, depth: int) -> Iterator[yaml.Node]:
+def _walk(root: yaml.Node, name: str | Path) -> Iterator[yaml.Node]:
     """Each node, once for each alias that leads to it."""
-    if depth > MAX_DEPTH:
-        raise _too_deep(_place(name, node))
-    if not node.tag.removeprefix("tag:yaml.org,2002:").isalpha():
-        raise UserError(f"{_place(name, node)}: YAML tags are not read. Write the plain value.")
-    yield node
-    if isinstance(node, yaml.SequenceNode):
-        for item in node.value:
-            yield from _walk(item, name, depth + 1)
-    elif isinstance(node, yaml.MappingNode):
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise UserError(f"{_place(name, key)}: a key must be a name, not a list or block.")
-            yield key
-            yield from _walk(value, name, depth + 1)
+    waiting = [(root, 0)]
+    while waiting:
+        node, depth = waiting.pop()
+        if depth > MAX_DEPTH:
+            raise _too_deep(_place(name, node))
+        if not node.tag.removeprefix("tag:yaml.org,2002:").isalpha():
+            raise UserError(f"{_place(name, node)}: YAML tags are not read. Write the plain value.")
+        yield node
+        if isinstance(node, yaml.SequenceNode):
+            waiting += [(item, depth + 1) for item in reversed(node.value)]
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in reversed(node.value):
+                if not isinstance(key, yaml.ScalarNode):
+                    raise UserError(f"{_place(name, key)}: a key must be a name, not a list.")
+                waiting += [(value, depth + 1), (key, depth + 1)]
 
 
 def _plain(node: yaml.Node, name: str | Path) -> Any:

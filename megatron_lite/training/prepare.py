@@ -17,6 +17,7 @@ from megatron_lite.config.request import TrainRequest
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.convert.hf_config import continued_model_config
 from megatron_lite.convert.hf_tokenizer import check_tokenizer_export
+from megatron_lite.convert.megatron_source import MegatronSource
 from megatron_lite.convert.publish import check_publishable
 from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
 from megatron_lite.optim.schedule import Schedule, build_schedule
@@ -252,6 +253,14 @@ def _with_vocabulary(config: TrainConfig, tokenizer: Tokenizer | None, start: St
         raise UserError(
             f"--vocab-size {rows} is below the {tokenizer.vocab_size} tokens of {tokenizer.name}. "
             "Leave the flag out."
+        )
+    # Megatron stores no tokenizer to compare with, so the size is the only sign of a wrong one.
+    is_megatrons = isinstance(start.source, MegatronSource) and start.continues
+    if start.source and is_megatrons and not config.tokenizer.add_tokens:
+        raise UserError(
+            f"{tokenizer.name} has {tokenizer.vocab_size:,} tokens, but {start.source.description} "
+            f"was trained with {rows:,}. Pass that run's tokenizer, or --finetune to start a new "
+            "run with more embedding rows."
         )
     if start.source is not None:
         logger.info(

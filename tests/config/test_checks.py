@@ -31,7 +31,7 @@ def test_a_transformers_model_needs_no_sizes():
     [
         ("--global-batch-size 6", "6 must be a multiple of .* = 4.*--micro-batch-size 1,"),
         ("--num-attention-heads 3", "must divide --hidden-size 64"),
-        ("--num-key-value-heads 3", "must divide the 4 attention heads"),
+        ("--num-key-value-heads 3", "must divide --num-attention-heads 4"),
         ("--use-rotary-position-embeddings --kv-channels 5", "pairs of channels"),
         ("--max-position-embeddings 8", "above --max-position-embeddings"),
         ("--rope-scaling-factor 2", "needs a --rope-scaling-type"),

@@ -4,6 +4,7 @@ import csv
 
 import pytest
 
+from megatron_lite import main
 from megatron_lite.config import megatron_flags
 from megatron_lite.config.flavor import SIGNS, describe
 from megatron_lite.config.layers import TrainCommand
@@ -101,6 +102,26 @@ def test_a_stored_config_is_not_read_a_second_time(tmp_path):
     )
     found = values(f"--config {tmp_path}/config.yaml {NVIDIA}")
     assert (found["optimizer"], found["vocab_size"]) == ("adam", 50)
+
+
+def test_preprocess_writes_what_nvidias_tool_wrote(reference_data, tmp_path):
+    folder = reference_data / "megatron/indexed"
+    words = [
+        "--input",
+        folder / "sample.jsonl",
+        "--output-prefix",
+        tmp_path / "out",
+        "--append-eod",
+    ]
+    words += ["--tokenizer-model", reference_data / "llama2-tokenizer.model", "--overwrite"]
+    theirs = (folder / "nvidia-eod_text_document.bin").read_bytes()
+    for flags, is_nvidias in [
+        ("Llama2Tokenizer", False),
+        ("Llama2Tokenizer --megatron-flavor nvidia", True),
+        ("SentencePieceTokenizer --keep-sequential-samples", True),
+    ]:
+        assert main(["preprocess", *map(str, words), "--tokenizer-type", *flags.split()]) == 0
+        assert ((tmp_path / "out_text_document.bin").read_bytes() == theirs) == is_nvidias
 
 
 def test_one_line_says_whose_it_is_and_why():

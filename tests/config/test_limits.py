@@ -36,8 +36,9 @@ YAML_FILES = {
         "too large",
     ),
     "long aliases": (f"a: &a {'x' * 20_000}\nb: [{'*a, ' * 1000}]\n", "too large"),
+    "long": (f"a: [{'x,' * 2_000_000}]", "too large"),
     "cycle": ("a: &a [*a]\n", "nested too deeply"),
-    "deep": ("a: " + "[" * 30 + "]" * 30, "nested too deeply"),
+    "deep": ("a: " + "[" * 120 + "]" * 120, "nested too deeply"),
     "very deep": ("a: " + "[" * 100_000, "nested too deeply"),
 }
 

@@ -16,7 +16,6 @@ from megatron_lite.config.load import read_train_request
 from megatron_lite.convert.fitting import behaviour
 from megatron_lite.convert.megatron_args import read_args
 from megatron_lite.convert.megatron_names import megatron_tensors
-from megatron_lite.convert.megatron_source import MegatronSource
 from megatron_lite.convert.sources import find_megatron, open_source
 from megatron_lite.model.tensors import tensor_specs
 from megatron_lite.runtime.errors import UserError
@@ -356,7 +355,8 @@ def test_tensor_ranks_whose_copies_differ_are_refused(gpt2, tmp_path, capsys):
     drift(tmp_path / "in", "language_model.encoder.final_layernorm.weight", (1,))
     message = refusal(capsys, tmp_path / "in", tmp_path / "out")
     assert "different copies of final_layernorm.weight" in message and "--first-copy" in message
-    assert gap(MegatronSource(tmp_path / "in", first_copy=True), gpt2) < 1e-4
+    assert convert(tmp_path / "in", tmp_path / "out", "hf", "--first-copy") == 0
+    assert gap(load_hf(tmp_path / "out"), gpt2) < 1e-6
 
 
 def test_adams_state_in_rank_files_belongs_to_its_weights(reference_data):

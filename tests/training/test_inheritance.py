@@ -85,6 +85,12 @@ def test_a_megatron_run_does_not_lose_its_optimizer_unasked(megatron, name, caps
     assert plan(megatron(name, no_load_optim=True)).start.progress.iteration == 2
 
 
+def test_a_megatron_run_does_not_go_on_with_a_larger_tokenizer(megatron, reference_data, capsys):
+    other = {"tokenizer_model": reference_data / "llama2-tokenizer.model"}
+    assert "has 32,000 tokens" in refusal(megatron("mds-tp1", **other), capsys)
+    assert plan(megatron("mds-tp1", **other, finetune=True)).config.model.vocab_size == 32_000
+
+
 def test_a_megatron_run_without_deepspeed_goes_on_with_its_moments(megatron):
     train(megatron("legacy-tp2", exit_interval=3))
     assert find_checkpoint(Path("run")).optimizer.scalars == {"step": 3}
