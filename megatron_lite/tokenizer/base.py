@@ -38,6 +38,11 @@ AWKWARD_TEXTS = [
 ]
 
 
+def refuse_lfs_pointer(content: bytes, name: str | Path) -> None:
+    if content.startswith(b"version https://git-lfs"):
+        raise UserError(f"{name} is a Git LFS pointer. Run `git lfs pull` in its folder.")
+
+
 def digest(value: Any) -> str:
     """A short, stable hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from megatron_lite.runtime.atomic import atomic_file
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.tokenizer.base import Tokenizer, write_settings
+from megatron_lite.tokenizer.base import Tokenizer, refuse_lfs_pointer, write_settings
 from megatron_lite.tokenizer.huggingface import JsonTokenizer
 from megatron_lite.tokenizer.word_cache import WordCache
 
@@ -47,11 +47,9 @@ class SentencePieceModel(Tokenizer):
         self.model, self.name, self.settings = model, name, dict(settings or {})
         self._processor = _load(model)
         if self._processor is None:
-            is_pointer = model.startswith(b"version https://git-lfs")
+            refuse_lfs_pointer(model, name)
             raise UserError(
-                f"{name} is a Git LFS pointer, not the model. Run `git lfs pull` in its folder."
-                if is_pointer
-                else f"{name} is not a SentencePiece model, or is cut short. For a Hugging Face "
+                f"{name} is not a SentencePiece model, or is cut short. For a Hugging Face "
                 "tokenizer, pass its folder or id with --tokenizer-type HFTokenizer."
             )
         self.vocab_size = self._processor.vocab_size()

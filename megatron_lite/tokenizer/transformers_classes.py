@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_lite.runtime.errors import UserError, suggest_path
 from megatron_lite.runtime.hub import refuse_if_gated
+from megatron_lite.tokenizer.base import refuse_lfs_pointer
 
 
 class NeedsTrust(UserError):
@@ -47,6 +48,9 @@ def find_file(location: str, name: str) -> Path | None:
             _raise_exceptions_for_missing_entries=False,
             _raise_exceptions_for_connection_errors=False,
         )
+    if found:
+        with open(found, "rb") as file:
+            refuse_lfs_pointer(file.read(64), found)
     return Path(found) if found else None
 
 

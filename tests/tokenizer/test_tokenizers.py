@@ -187,6 +187,7 @@ def test_a_bare_tokenizer_json(tmp_path):
         ({"tokenizer_model": "junk"}, "not a SentencePiece model"),
         ({"tokenizer_model": "empty"}, "not a SentencePiece model"),
         ({"tokenizer_model": "pointer"}, "git lfs pull"),
+        ({"tokenizer_model": "cloned"}, "git lfs pull"),
         ({"tokenizer_model": "model"}, "holds no tokenizer files"),
         ({"tokenizer_type": "HFTokenizer", "tokenizer_model": "junk"}, "Llama2Tokenizer"),
         ({"tokenizer_type": "ByteTokenizer", "tokenizer_model": "junk"}, "reads no"),
@@ -200,6 +201,8 @@ def test_refusals(flags, message, tmp_path, monkeypatch):
     (tmp_path / "junk").write_text("not a tokenizer")
     (tmp_path / "empty").touch()
     (tmp_path / "pointer").write_text("version https://git-lfs.github.com/spec/v1\n")
+    (tmp_path / "cloned").mkdir()
+    (tmp_path / "cloned/tokenizer.json").symlink_to(tmp_path / "pointer")
     (tmp_path / "model").mkdir()
     (tmp_path / "model/config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(UserError, match=message):
