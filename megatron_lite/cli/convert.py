@@ -41,6 +41,9 @@ class ConvertConfig:
     load_tag: str | None = option(None, "Take the checkpoint in this folder of --input.")
     overwrite: bool = option(False, "Replace the files of an earlier conversion in --output.")
     no_verify: bool = option(False, "Do not compare logits. Tensors are checked all the same.")
+    first_copy: bool = option(
+        False, "Where Megatron's ranks hold different copies of a weight, take rank 0's."
+    )
     tensor_model_parallel_size: int | None = option(
         None,
         "--to megatron: ranks that share a layer. Default: a Megatron input's, or 1.",
@@ -88,7 +91,11 @@ def _open(config: ConvertConfig, tokenizer: "Tokenizer | None") -> "ModelSource 
     tag = config.load_tag if config.iteration is None else str(config.iteration)
     try:
         return open_source(
-            config.input, tag=tag, tokenizer=tokenizer, training_state=config.to == "native"
+            config.input,
+            tag=tag,
+            tokenizer=tokenizer,
+            training_state=config.to == "native",
+            first_copy=config.first_copy,
         )
     except NoNativeForm:
         trust = config.tokenizer.trust_remote_code
@@ -150,6 +157,7 @@ def _origin(
 
 def _check(config: ConvertConfig, output: Path, export: ExportConfig) -> None:
     from megatron_lite.convert.publish import check_publishable
+    from megatron_lite.convert.sources import find_megatron
 
     problems = Problems()
     only_for = {
@@ -164,11 +172,13 @@ def _check(config: ConvertConfig, output: Path, export: ExportConfig) -> None:
         for name in names:
             if config.to != target and getattr(config, name) is not None:
                 problems.add(f"{flag(name)} is only for --to {target}.")
+    if config.first_copy and not find_megatron(Path(config.input).expanduser()):
+        problems.add("--first-copy is only for an --input that Megatron wrote.")
     if config.iteration is not None and config.load_tag is not None:
         problems.add("--iteration and --load-tag both choose the checkpoint. Pass one.")
     with problems.collect():
-        names = config.tokenizer
-        inputs = [config.input, names.tokenizer_model, names.vocab_file, names.merge_file]
+        given = config.tokenizer
+        inputs = [config.input, given.tokenizer_model, given.vocab_file, given.merge_file]
         check_folder(output, filter(None, inputs), overwrite=config.overwrite)
     with problems.collect():
         check_publishable(export)

@@ -29,20 +29,21 @@ def open_source(
     tag: str | None = None,
     tokenizer: Tokenizer | None = None,
     training_state: bool = True,
+    first_copy: bool = False,
 ) -> ModelSource:
     """Our checkpoint or run folder, Megatron's, or a Hugging Face id or folder.
 
     `tag` names a checkpoint in a run folder, by its folder or its iteration. `tokenizer` tells
     NVIDIA's checkpoints how much of their embedding is padding. Without `training_state`, a
     Megatron checkpoint gives the weights that the model ran with, and not their fp32 master
-    copies or Adam's state.
+    copies or Adam's state. With `first_copy`, rank 0's copy of a weight stands for all ranks'.
     """
     path = Path(location).expanduser()
     check_model_path(path)
     if checkpoint := find_checkpoint(path, tag):
         return checkpoint
     if find_megatron(path):
-        return MegatronSource(path, tag, tokenizer, training_state)
+        return MegatronSource(path, tag, tokenizer, training_state, first_copy)
     on_hub = is_hub_id(location)
     if not on_hub and not path.is_dir():
         fault = "is a file: name the model's folder" if path.exists() else "does not exist"

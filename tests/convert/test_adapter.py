@@ -125,13 +125,14 @@ def test_new_tokens_and_an_adapter_cannot_share_an_untied_output_layer(tmp_path,
 
 
 def test_an_export_draws_no_progress_bar_and_spares_the_base(tmp_path, capfd):
-    folder, run = save_tiny(tmp_path / "model", "llama"), tmp_path / "run"
+    folder, run = tmp_path / "model", tmp_path / "run"
+    assert convert(save_tiny(tmp_path / "original", "llama"), folder, "hf", "--no-verify") == 0
     train(job(folder, run, lora_rank=4, train_iters=1))
     capfd.readouterr()
     assert merge(run, tmp_path / "merged") == 0
     assert "%|" not in capfd.readouterr().err
     assert merge(run, folder, "--overwrite") == 2
-    assert "never replaced" in capfd.readouterr().err
+    assert "both an input" in capfd.readouterr().err
 
 
 def test_a_tokenizer_that_the_model_has_no_rows_for_is_refused(tmp_path, capsys):

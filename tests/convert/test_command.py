@@ -99,6 +99,7 @@ def test_a_replaced_tokenizer_takes_its_ids_with_it_through_our_format(flags, ll
         (["--iteration", 1, "--load-tag", "x"], "Pass one"),
         (["--merge-lora"], "only for --to hf"),
         (["--iteration", 1], "no checkpoint 1"),
+        (["--first-copy"], "that Megatron wrote"),
         (["--add-tokens", "<x>"], "--add-tokens"),
         (["--merge-file", "merges.txt"], "--vocab-file"),
     ],

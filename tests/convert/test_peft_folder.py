@@ -47,7 +47,7 @@ def test_the_flags_of_convert_apply(tmp_path, capsys):
     assert "no checkpoint 1" in refusal(capsys, adapter, output, *MERGE, "--iteration", 1)
     for taken in (adapter, tmp_path / "base"):
         assert convert(adapter, taken, *MERGE, "--overwrite") == 2
-        assert "holds the input" in capsys.readouterr().err
+        assert "Choose another --output" in capsys.readouterr().err
     assert convert(adapter, output, *MERGE, "--dtype", "bf16") == 0
     assert {tensor.dtype for tensor in stored_tensors(output).values()} == {torch.bfloat16}
 
