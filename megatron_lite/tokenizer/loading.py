@@ -56,7 +56,9 @@ def load_tokenizer(config: TokenizerConfig, vocab_size: int = 0) -> Tokenizer:
 def _detect_type(config: TokenizerConfig) -> str:
     if config.tokenizer_model:
         path = Path(config.tokenizer_model).expanduser()
-        is_model_file = path.suffix == ".model" or (path.is_file() and path.suffix != ".json")
+        is_model_file = path.suffix.lower() == ".model" or (
+            path.is_file() and path.suffix.lower() != ".json"
+        )
         return "Llama2Tokenizer" if is_model_file else "HFTokenizer"
     if config.vocab_file or config.merge_file:
         return "GPT2BPETokenizer"
@@ -112,7 +114,7 @@ def open_huggingface(location: str, trust_remote_code: bool = False) -> Tokenize
     if is_saved_tokenizer(path):
         return open_saved_tokenizer(path).trusting(trust_remote_code)
     if path.is_file():
-        if path.suffix != ".json":
+        if path.suffix.lower() != ".json":
             raise UserError(
                 f"{path} is not a Hugging Face folder or tokenizer.json. For a SentencePiece "
                 "model, pass --tokenizer-type Llama2Tokenizer or GPTSentencePieceTokenizer."
@@ -121,7 +123,7 @@ def open_huggingface(location: str, trust_remote_code: bool = False) -> Tokenize
             return _load_bare_json(path)
         path = path.parent
     elif not path.exists() and (
-        path.suffix == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location)
+        path.suffix.lower() == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location)
     ):
         raise UserError(f"--tokenizer-model {location} does not exist.{suggest_path(path)}")
     return load_folder(
@@ -133,6 +135,6 @@ def _load_bare_json(path: Path) -> Tokenizer:
     try:
         definition = decode_text(path.read_bytes(), path)
         added = {token["content"] for token in json.loads(definition)["added_tokens"]}
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is not a Hugging Face tokenizer.json.") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is not a Hugging Face tokenizer.json: {error!r}") from None
     return JsonTokenizer(definition, {"eos_token": usual_end(added)}, path.name)

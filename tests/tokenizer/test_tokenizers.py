@@ -171,8 +171,8 @@ def test_a_repositorys_code_runs_only_when_trusted(tmp_path, monkeypatch):
 
 
 def test_a_bare_tokenizer_json(tmp_path):
-    (tmp_path / "mine.json").write_text(ByteTokenizer().hf_form()[0], encoding="utf-8")
-    tokenizer = load_tokenizer(TokenizerConfig(tokenizer_model=str(tmp_path / "mine.json")))
+    (tmp_path / "mine.JSON").write_text(ByteTokenizer().hf_form()[0], encoding="utf-8")
+    tokenizer = load_tokenizer(TokenizerConfig(tokenizer_model=str(tmp_path / "mine.JSON")))
     assert (tokenizer.fingerprint, tokenizer.eod_id) == (ByteTokenizer().fingerprint, 256)
 
 
