@@ -11,6 +11,7 @@ from megatron_lite.config.flavor import preprocess_flags_as_meant
 from megatron_lite.config.options import flag, options_of
 from megatron_lite.config.preprocess import MegatronPreprocessFlags, PreprocessConfig
 from megatron_lite.data.indexed import IndexedFile, Sidecar, beside
+from megatron_lite.data.indexed_tools import check_output_prefix
 from megatron_lite.preprocess import outputs
 from megatron_lite.preprocess.job import Job, describe_skips, usable_cores, with_separator
 from megatron_lite.preprocess.progress import describe_size
@@ -71,13 +72,13 @@ def _plan(config: PreprocessConfig, ranks: Ranks, threads: int) -> Job:
             logger.info(f"--vocab-size has no effect: the tokenizer has {tokenizer.vocab_size:,}.")
     problems.raise_if_any()
     prefixes = [beside(prefix, f"_{key}_document") for key in keys]
-    parts_folder = prefixes[0].with_name(f".{prefixes[0].name}.parts")
     if ranks.rank == 0:
         tokenizer_files = [
             name for name in vars(config.tokenizer).values() if isinstance(name, str)
         ]
         for each in prefixes:
-            outputs.check_prefix(each, [*snapshot.files, *tokenizer_files], parts_folder)
+            # Whether existing output is this very job's is decided later, under the lock.
+            check_output_prefix(each, [*snapshot.files, *tokenizer_files], overwrite=True)
     add_bos = tokenizer.adds_bos if config.add_bos is None else config.add_bos
     append_eod = config.append_eod or tokenizer.adds_eod
     return Job(
@@ -87,7 +88,7 @@ def _plan(config: PreprocessConfig, ranks: Ranks, threads: int) -> Job:
         reading=reading,
         frame=Sidecar.of(tokenizer, add_bos=add_bos, append_eod=append_eod),
         prefixes=prefixes,
-        parts_folder=parts_folder,
+        parts_folder=prefixes[0].with_name(f".{prefixes[0].name}.parts"),
         threads=threads,
         log_interval=config.log_interval,
         ranks=ranks,

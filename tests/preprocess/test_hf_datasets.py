@@ -3,9 +3,6 @@
 import hashlib
 import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
 
 import pytest
 
@@ -16,6 +13,7 @@ from megatron_lite.preprocess import cache, workers
 from megatron_lite.preprocess.sources import has_split
 from megatron_lite.tokenizer import ByteTokenizer
 from megatron_lite.training.datasets import open_datasets
+from tests.convert import stand_in_hub
 from tests.preprocess.test_cache import cached, tokens
 from tests.preprocess.test_preprocess import BYTES, preprocess, texts
 from tests.preprocess.test_records import ROWS, TEXTS, saved, texts_of
@@ -98,26 +96,11 @@ def test_a_limit_may_fall_anywhere_in_a_stream_of_several_shards(tmp_path, monke
         assert tokens(cached(folder, tmp_path, token_limit=limit)) == everything[:length]
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(stand_in_hub.Handler):
     """Serves the data set org/set, whose commits are in `server.commits`."""
 
-    def log_message(self, *_):
-        pass
-
-    def answer(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.server.requests.append(path := unquote(urlparse(self.path).path))
-        status, content, headers = self.route(path)
-        content = content if isinstance(content, bytes) else json.dumps(content).encode()
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(content)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else content)
-
-    do_GET = do_HEAD = do_POST = answer
-
-    def route(self, path):
+    def route(self, path, body):
+        self.server.requests.append(path)
         found = re.fullmatch(r"(?:/api)?/datasets/org/set(?:/([\w-]+)/(\w+)/?(.*))?", path)
         if not found:
             return 404, {}, {"X-Error-Code": "RepoNotFound"}
@@ -138,32 +121,19 @@ class Handler(BaseHTTPRequestHandler):
         return 200, content, headers
 
 
-@pytest.fixture
-def hub(datasets, tmp_path, monkeypatch):
-    from huggingface_hub import HfFileSystem, constants
+plain_hub = stand_in_hub.hub
 
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.commits, server.requests = {}, []
-    url = f"http://127.0.0.1:{server.server_port}"
+
+@pytest.fixture
+def hub(plain_hub, datasets, tmp_path, monkeypatch):
+    from huggingface_hub import HfFileSystem
+
+    plain_hub.RequestHandlerClass, plain_hub.commits, plain_hub.requests = Handler, {}, []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", url)
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", plain_hub.url)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
-    settings = {
-        "ENDPOINT": url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "hf-hub"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
     HfFileSystem.clear_instance_cache()
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    yield plain_hub
     HfFileSystem.clear_instance_cache()
 
 
@@ -202,7 +172,7 @@ def test_a_longer_run_reads_on_in_the_same_revision(hub, tmp_path):
 
 def test_a_cached_data_set_needs_no_network(hub):
     hub.commits["a" * 40] = {"train.jsonl": jsonl("a" * 99), "validation.jsonl": jsonl("v" * 99)}
-    values = {"train_data": ["org/set"], "seq_length": 4, "data_cache_path": "cache"}
+    values = {"train_data": ["org/set"], "seq_length": 4, "data_cache_path": "tokens"}
     config = build(TrainConfig, values)
     first = open_datasets(config, ByteTokenizer(), tokens_needed=50)
     hub.requests.clear()
