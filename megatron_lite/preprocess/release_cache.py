@@ -38,6 +38,10 @@ def trained_entry(
     part = by_name[name]
     for folder in (cache.cache_folder(_cache_dir(data)) / name, part.prefix.parent):
         if folder.is_dir():
+            logger.info(
+                f"The run goes on with the tokens that an earlier release made, in {folder}. "
+                "They may include files that a new run leaves out."
+            )
             return replace(part, prefix=folder / "data")
     logger.warning(
         f"The run began on {part.prefix.parent}, which is gone, so its text is tokenized again. "

@@ -59,13 +59,13 @@ def open_raw(
             may_have_own &= len(earlier.tokens) == file.token_count  # Else a share was held out.
         if data.valid_data or may_have_own:
             valid = release_cache.validation_entry(data, tokenizer, train, valid_tokens)
-    train_sources = _without(data.train_data, data.valid_data)
+    train_sources = [] if train else _without(data.train_data, data.valid_data)
     if not valid and data.valid_data:
         valid = _tokenize(data, data.valid_data, tokenizer, FOR_VALIDATION, valid_tokens)
     elif not valid and may_have_own and _has_own_validation(data):
         logger.info("Validating on the data's own validation split.")
         valid = _tokenize(data, data.train_data, tokenizer, "validation", valid_tokens)
-    if not train and train_sources:
+    if train_sources:
         limit = all_limit if valid else share_limit
         train = _tokenize(data, train_sources, tokenizer, "train", limit)
     if train and valid and batch.eval_iters:
