@@ -75,9 +75,20 @@ ask_ranks_to_stop() {
     kill -USR1 "$launcher"
 }
 
+end_ranks() {
+    kill -TERM "$launcher"
+}
+
 on_signal() {
+    local earlier=$stopped_by
     stopped_by=$1 interrupted=yes
+    if [[ $1 == INT && $earlier == INT ]]; then
+        end_ranks 2>/dev/null || true
+        wait "$launcher" || true
+        exit 130
+    fi
     ask_ranks_to_stop 2>/dev/null || true
+    [[ $1 != INT ]] || echo "Stopping after this step. Press Ctrl-C again to leave unsaved." >&2 || true
 }
 
 # Runs pretrain.py under a launcher, and ends the script if it fails.
@@ -89,12 +100,14 @@ train() { # LAUNCHER WORD...
     trap 'on_signal USR1' USR1
     trap 'on_signal TERM' TERM
     trap 'on_signal INT' INT
+    trap 'on_signal HUP' HUP
+    trap '' PIPE # Ctrl-C also ends a `tee` that reads our output.
     interrupted=yes
     while [[ $interrupted ]]; do # A signal cuts `wait` short.
         interrupted='' status=0
         wait "$launcher" || status=$?
     done
-    trap - USR1 TERM INT
+    trap - USR1 TERM INT HUP PIPE
     ((status == 0)) || exit "$status"
 }
 

@@ -40,8 +40,13 @@ train mpiexec -n $((${#hosts[@]} * RANKS_PER_HOST)) "${placement[@]}" \
 
 # Only operators may rerun a PBS job, so the next one is a new job that asks for the same.
 if needs_more_time; then
-    request=(-V -W "depend=afterany:$PBS_JOBID")
-    for pair in N:Job_Name q:queue A:Account_Name P:project j:Join_Path; do
+    request=(-V)
+    # PBS takes no dependency on a member of an array. The ranks have ended, so none is needed.
+    [[ $PBS_JOBID == *\[* ]] || request+=(-W "depend=afterany:$PBS_JOBID")
+    # The queue that was asked for: one that a routing queue feeds refuses direct submissions.
+    queue=${PBS_O_QUEUE:-$(attribute queue)}
+    [[ -z $queue ]] || request+=(-q "$queue")
+    for pair in N:Job_Name A:Account_Name P:project j:Join_Path; do
         value=$(attribute "${pair#*:}")
         [[ -z $value ]] || request+=("-${pair%%:*}" "$value")
     done

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -19,6 +20,11 @@ flags = sys.argv[1:]
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 with open("ranks.log", "a") as log:
     log.write(json.dumps([sys.executable, *flags]) + "\\n")
+if "--meet" in flags:
+    names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
+    print(*map(os.environ.get, names), file=open("places.log", "a"), flush=True)
+if "--hang" in flags and os.environ["RANK"] == "1":
+    time.sleep(100)
 if "--wait" in flags:
     signal.sigwait([signal.SIGUSR1])
     time.sleep(0.2)
@@ -32,13 +38,19 @@ sys.exit(3 if "--fail" in flags else 0)
 """
 RECORD = 'printf "%s\\n" "$@" > "$(basename "$0").log"\n'
 COMMANDS = {
-    "squeue": 'echo "$LEFT"',
+    "squeue": RECORD + 'echo "$LEFT"',
     "scontrol": f'if [ "$1" = show ]; then echo "   Command=$ORIGINAL"; else {RECORD} fi',
-    "srun": RECORD + 'shift 7; exec "$@"',
+    "srun": RECORD + 'shift 7; case $1 in --cpus-*) shift; esac; exec "$@"',
     "qsub": RECORD,
     "qstat": "printf '    %s\\n' 'queue = prod' 'Account_Name = science' "
     '"Resource_List.walltime = $LEFT" "Resource_List.select = 1:ncpus=2:\n\tmem=1gb"',
 }
+
+
+def as_at_a_terminal():
+    """A script cannot trap a signal that was ignored when it started."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 class Site:
@@ -79,6 +91,7 @@ class Site:
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,
+            preexec_fn=as_at_a_terminal,
         )
 
     def run(self, *words, **variables):
@@ -130,6 +143,53 @@ def test_slurm_requeues_a_run_that_ran_out_of_time(site):
     assert site.log("scontrol") == ["requeue", "7"]
 
 
+def test_a_task_of_a_slurm_array_requeues_only_itself(site):
+    assert site.run("slurm", SLURM_ARRAY_JOB_ID="7", SLURM_ARRAY_TASK_ID="0") == 0
+    assert site.log("scontrol") == ["requeue", "7_0"]
+    assert "7_0" in site.log("squeue")
+
+
+@pytest.mark.parametrize(
+    ("variables", "cpus"),
+    [
+        ({"SLURM_CPUS_PER_TASK": "4"}, 4),
+        ({}, 18),
+        ({"SLURM_CPUS_PER_TASK": "36"}, 18),
+        ({"SLURM_CPUS_PER_TASK": "4", "SLURM_THREADS_PER_CORE": "1"}, 4),
+        ({"SLURM_THREADS_PER_CORE": "1"}, None),
+        ({"SLURM_CPUS_PER_GPU": "4"}, None),
+    ],
+)
+def test_srun_gives_each_rank_its_share_of_the_cores(site, variables, cpus):
+    assert site.run("slurm", "--early", SLURM_JOB_CPUS_PER_NODE="72(x2),36", **variables) == 0
+    passed = [word for word in site.log("srun") if word.startswith("--cpus")]
+    assert passed == ([f"--cpus-per-task={cpus}"] if cpus else [])
+
+
+def test_pbs_submits_to_the_routing_queue_and_depends_on_no_array_member(site):
+    assert site.run("pbs", PBS_O_QUEUE="routing", PBS_JOBID="7[2].server") == 0
+    assert site.log("qsub")[:5] == ["-V", "-q", "routing", "-A", "science"]
+
+
+def test_local_ranks_meet_on_loopback_and_two_ctrl_c_end_them(site):
+    with site.start("local", "--meet", "--hang", MASTER_ADDR="elsewhere") as process:
+        while len(site.log("places")) < 2 and process.poll() is None:
+            time.sleep(0.05)
+        family = psutil.Process(process.pid).children(recursive=True)
+        listening = family[0].net_connections()
+        process.send_signal(signal.SIGINT)
+        assert "Press Ctrl-C again" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        assert process.wait(timeout=60) == 130
+    assert not listening
+    assert sorted(site.log("places")) == ["0 0 2 2 127.0.0.1", "1 1 2 2 127.0.0.1"]
+    assert not any(member.is_running() for member in family)
+
+
+def test_a_failed_local_rank_ends_the_others_and_gives_its_status(site):
+    assert site.run("local", "--fail", "--hang") == 3
+
+
 def test_pbs_submits_the_same_job_again(site):
     assert site.run("pbs", "--name", "two words", QSUB_FLAGS="-m e") == 0
     assert len(site.ranks()) == 2
@@ -157,7 +217,9 @@ def test_no_other_ending_is_requeued(site, kind, flags, left, status):
 @pytest.mark.parametrize(
     ("kind", "name", "ranks"),
     [
-        pytest.param("local", "SIGTERM", 2, marks=pytest.mark.slow),
+        ("local", "SIGTERM", 2),
+        ("local", "SIGINT", 2),
+        ("local", "SIGHUP", 2),
         ("slurm", "SIGTERM", 1),
         ("slurm", "SIGUSR1", 1),
         ("pbs", "SIGUSR1", 2),
