@@ -8,7 +8,8 @@ from typing import Literal
 from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, option
 from megatron_lite.runtime.atomic import atomic_file
-from megatron_lite.runtime.errors import UserError, require
+from megatron_lite.runtime.errors import UserError, counted, require
+from megatron_lite.runtime.output_guard import check_output
 
 _SUFFIXES = (".png", ".svg", ".pdf", ".html")
 
@@ -32,12 +33,23 @@ def run(argv: Sequence[str]) -> None:
     if output.suffix.lower() not in _SUFFIXES:
         raise UserError(f"--output {output} must end in one of {', '.join(_SUFFIXES)}.")
     if config.labels and len(config.labels) != len(config.runs):
-        raise UserError(f"--labels needs one name for each of the {len(config.runs)} runs.")
+        raise UserError(
+            f"--labels needs one name for each run, and has {len(config.labels)} for "
+            f"{counted(len(config.runs), 'run')}."
+        )
     require("matplotlib", extra="plot", needed_for="plot")
 
-    from megatron_lite.training.monitoring.plot import render
-    from megatron_lite.training.monitoring.plot_data import read_runs
+    from megatron_lite.training.monitoring.plot import is_our_plot, render
+    from megatron_lite.training.monitoring.plot_data import metrics_files, read_runs
 
+    check_output(
+        output,
+        flag="--output",
+        inputs=metrics_files(config.runs),
+        kind="a plot that this command made",
+        is_ours=is_our_plot,
+        overwrite=True,
+    )
     content = render(read_runs(config.runs, config.labels), output, config.x_axis, config.smooth)
     with atomic_file(output) as file:
         file.write(content)

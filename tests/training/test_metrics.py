@@ -1,8 +1,10 @@
 import dataclasses
+import errno
 import json
 import math
 import os
 import re
+import resource
 import sys
 import time
 
@@ -15,6 +17,7 @@ from megatron_lite.config.logging import LoggingConfig
 from megatron_lite.training.flops import card_of_device, flops_per_token
 from megatron_lite.training.monitoring.profiler import TorchProfiler
 from megatron_lite.training.monitoring.reports import Evaluation, RankUsage, StepReport
+from megatron_lite.training.monitoring.sinks.append import AppendFile
 from megatron_lite.training.monitoring.sinks.tensorboard import TensorBoardSink
 from megatron_lite.training.monitoring.sinks.wandb import SENT_FILE
 from tests.config.requests import resolved
@@ -127,7 +130,7 @@ def test_flops_follow_megatrons_formula():
         "--num-layers 32 --hidden-size 4096 --num-attention-heads 32 --num-key-value-heads 8 "
         "--ffn-hidden-size 11008 --swiglu --seq-length 4096 --vocab-size 32000"
     )
-    shares = 1 + 1.5 * 11008 / 4096 + 8 / 32 + 4096 / 4096 + 32000 / (2 * 32 * 4096)
+    shares = 1 + 1.5 * 11008 / 4096 + 8 / 32 + 4096 / 4096 / 2 + 32000 / (2 * 32 * 4096)
     assert flops_per_token(config) == 12 * 32 * 4096**2 * shares
 
 
@@ -138,6 +141,8 @@ def test_flops_follow_megatrons_formula():
         ("NVIDIA A100 80GB PCIe", "a100-80gb"),
         ("NVIDIA H100 PCIe", "h100-pcie"),
         ("NVIDIA GH200 480GB", "gh200"),
+        ("NVIDIA GB200", "gb200"),
+        ("Intel(R) Data Center GPU Max 1550", "max1550"),
         ("NVIDIA L40S", "l40s"),
         ("Tesla T4", "t4"),
         ("NVIDIA RTX A1000", None),
@@ -221,6 +226,59 @@ def test_a_failing_logger_is_reported_once_and_ends_nothing(tmp_path, monkeypatc
     run(tmp_path / "b", range(1, 4), f"--tensorboard-dir {tmp_path}/file/events")
     assert caplog.text.count("Logging to TensorBoard failed") == 2
     assert len(rows(tmp_path / "a")) == len(rows(tmp_path / "b")) == 4
+
+
+def test_what_a_full_disk_refused_is_written_once_there_is_room(tmp_path, capsys, caplog):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with open_metrics(tmp_path) as metrics:
+        metrics.step(report(1))
+        room = (tmp_path / "metrics.jsonl").stat().st_size + 100  # for a part of one more row
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            for step in (2, 3):
+                metrics.step(report(step))
+            meanwhile = rows(tmp_path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(meanwhile) == 1
+    assert [row["iteration"] for row in rows(tmp_path)] == [1, 2, 3]
+    assert scalars(tmp_path / "tensorboard", LOSS) == [(1, 1), (2, 2), (3, 3)]
+    assert caplog.text.count("Logging to metrics.jsonl failed") == 1
+
+
+def test_what_a_network_disk_dropped_at_the_sync_is_written_again(tmp_path, monkeypatch):
+    def over_quota(descriptor):
+        os.ftruncate(descriptor, 4)
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    file = AppendFile(tmp_path / "log")
+    file.append(b"one\n")
+    file.sync()
+    file.append(b"two\n")
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(os, "fsync", over_quota)
+        file.sync()
+    file.append(b"three\n")
+    file.close()
+    assert (tmp_path / "log").read_bytes() == b"one\ntwo\nthree\n"
+
+
+def test_odd_names_reach_every_logger_spelled_out(tmp_path, capsys, caplog):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    with open_metrics(folder) as metrics:
+        metrics.evaluation(1, "valid", Evaluation(2.0, {"caf\udce9": 1.0, "a\x1b[2J": 3.0}, 0))
+    assert not caplog.text
+    assert r"caf\xe9=1.000000 | a\x1b[2J=3.000000" in capsys.readouterr().out
+    events = folder.rename(tmp_path / "plain") / "tensorboard"
+    assert scalars(events, r"lm-loss-validation-by-corpus/caf\xe9") == [(1, 1)]
+
+
+def test_a_loss_that_is_not_finite_has_no_finite_perplexity(tmp_path, capsys):
+    with open_metrics(tmp_path) as metrics:
+        for loss in (math.nan, math.inf):
+            metrics.evaluation(1, "valid", Evaluation(loss, {}, 0))
+    assert re.findall(r"PPL=(\S+)", capsys.readouterr().out) == ["nan", "inf"]
+    assert [row["valid_ppl"] for row in rows(tmp_path)] == [None, None]
 
 
 def test_a_terminal_gets_a_bar_and_short_lines(tmp_path, monkeypatch, capsys):

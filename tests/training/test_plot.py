@@ -1,7 +1,9 @@
 import json
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 from megatron_lite import main
 from megatron_lite.training.monitoring.plot import draw
@@ -56,6 +58,34 @@ def test_a_page_stands_alone_and_keeps_names_as_text(tmp_path):
     text = page.read_text()
     assert "<svg" in text and "&lt;script&gt;_$x^$" in text
     assert "<script" not in text and "src=" not in text and 'href="http' not in text
+
+
+def test_odd_names_leave_valid_svg_and_a_log_axis_shows_no_latex(tmp_path):
+    by_corpus = {"bell\x07": 1, "caf\udce9": 2}
+    rows = [
+        {"iteration": step, "loss": 1, "grad_norm": norm, "valid_loss_by_corpus": by_corpus}
+        for step, norm in enumerate([0.3, 9.5], 1)
+    ]
+    metrics, picture = tmp_path / "odd\x1b.jsonl", tmp_path / "plot.svg"
+    metrics.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert main(["plot", str(metrics), "--output", str(picture)]) == 0
+    ElementTree.parse(picture)
+    text = picture.read_text()  # Each label is there as a comment.
+    assert all(name in text for name in (r"bell\x07", r"caf\xe9", r"odd\x1b"))
+    assert "mathdefault" not in text
+
+
+@pytest.mark.parametrize("suffix", ["png", "svg", "pdf", "html"])
+def test_only_a_plot_of_ours_is_replaced(tmp_path, capsys, suffix):
+    metrics, output = tmp_path / "metrics.jsonl", tmp_path / f"figure.{suffix}"
+    metrics.write_text('{"iteration": 1, "loss": 2}\n')
+    command = ["plot", str(metrics), "--output", str(output)]
+    assert main(command) == main(command) == 0
+    Figure(figsize=(1, 1)).savefig(output, format=suffix.replace("html", "svg"))
+    theirs = output.read_bytes()
+    assert main(command) == 2
+    assert "is never replaced" in capsys.readouterr().err
+    assert output.read_bytes() == theirs
 
 
 def test_a_picture_is_written(tmp_path, monkeypatch):

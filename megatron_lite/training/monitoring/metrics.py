@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from megatron_lite.checkpoint.source import Progress
-from megatron_lite.config.options import build, flatten
+from megatron_lite.config.options import build
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.atomic import write_text
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, describe_os_error, printable
 from megatron_lite.training.flops import card_of_device, flops_per_token
 from megatron_lite.training.monitoring.interval import Interval
 from megatron_lite.training.monitoring.reports import Evaluation, StepReport
 from megatron_lite.training.monitoring.sinks.console import LogSink, TerminalSink
-from megatron_lite.training.monitoring.sinks.entry import Entry, Sink
+from megatron_lite.training.monitoring.sinks.entry import Entry, Sink, printable_options
 from megatron_lite.training.monitoring.sinks.jsonl import FILE_NAME, JsonLinesSink
 from megatron_lite.training.monitoring.sinks.tensorboard import TensorBoardSink
 from megatron_lite.training.monitoring.sinks.wandb import WandbSink
@@ -27,6 +27,7 @@ from megatron_lite.training.monitoring.sinks.wandb import WandbSink
 logger = logging.getLogger(__name__)
 
 RUN_ID_FILE = "run_id.txt"
+_CONSOLE = "the console"
 
 
 class TrainingMetrics:
@@ -39,8 +40,13 @@ class TrainingMetrics:
         total_iterations: int,
         world_size: int = 1,
         device_name: str = "",
+        token_work: tuple[float, ...] = (),
     ) -> None:
-        """What earlier launches logged after `start` is dropped."""
+        """What earlier launches logged after `start` is dropped.
+
+        In fine-tuning, `token_work` holds the further arguments of `flops_per_token`.
+        """
+        self._token_work = token_work
         self._config, self._world_size = config, world_size
         self._position = (start.iteration, start.consumed_samples, start.consumed_tokens)
         card = card_of_device(device_name)
@@ -65,9 +71,9 @@ class TrainingMetrics:
         return self
 
     def __exit__(self, error_type: type | None, *details: object) -> None:
-        self.flush()
+        self._failed &= {_CONSOLE}  # What a file still lacks is lost from here on: say so.
         for name, sink in self._sinks.items():
-            with self._surviving(name):
+            with self._surviving(name, "Its last entries may be missing."):
                 sink.close(failed=error_type is not None)
 
     def record(self, name: str, value: float) -> None:
@@ -111,7 +117,9 @@ class TrainingMetrics:
         values = {
             f"{split}_loss": result.loss,
             f"{split}_ppl": result.perplexity,
-            f"{split}_loss_by_corpus": result.loss_by_corpus,
+            f"{split}_loss_by_corpus": {
+                printable(name): loss for name, loss in result.loss_by_corpus.items()
+            },
         }
         self._write(Entry(split, iteration, *self._position[1:], values))
         self._interval.leave_out(result.seconds)
@@ -122,7 +130,7 @@ class TrainingMetrics:
                 sink.flush()
 
     def _efficiency(self, tokens_per_second_per_rank: float) -> dict[str, float]:
-        flops = flops_per_token(self._config)
+        flops = flops_per_token(self._config, *self._token_work)
         if flops is None:
             return {}
         tflops = flops * tokens_per_second_per_rank / 1e12
@@ -136,7 +144,7 @@ class TrainingMetrics:
                 sink.write(entry)
 
     @contextmanager
-    def _surviving(self, name: str) -> Iterator[None]:
+    def _surviving(self, name: str, outcome: str = "Training goes on.") -> Iterator[None]:
         try:
             yield
         except UserError:
@@ -144,7 +152,8 @@ class TrainingMetrics:
         except Exception as error:  # Whatever a logger raises, the run is worth more than the log.
             if name not in self._failed:
                 self._failed.add(name)
-                logger.warning("Logging to %s failed: %r. Training goes on.", name, error)
+                cause = describe_os_error(error) if isinstance(error, OSError) else repr(error)
+                logger.warning("Logging to %s failed: %s. %s", name, cause.rstrip("."), outcome)
 
     def _sinks_wanted(self, start: int, total: int) -> Iterator[tuple[str, Callable[[], Sink]]]:
         config, options = self._config, self._config.logging
@@ -153,7 +162,7 @@ class TrainingMetrics:
         if save:
             yield FILE_NAME, lambda: JsonLinesSink(save, start)
         if folder := options.tensorboard_dir or (save and save / "tensorboard"):
-            settings = "\n".join(f"{name}: {value}" for name, value in flatten(config).items())
+            settings = "\n".join(f"{k}: {v}" for k, v in printable_options(config).items())
             interval = options.tensorboard_log_interval
             yield (
                 "TensorBoard",
@@ -162,13 +171,18 @@ class TrainingMetrics:
         if options.wandb_project:
             yield "W&B", lambda: WandbSink(config, run_id(), start)
         on_terminal = sys.stdout.isatty()
-        yield "the console", lambda: TerminalSink(start, total) if on_terminal else LogSink(total)
+        yield _CONSOLE, lambda: TerminalSink(start, total) if on_terminal else LogSink(total)
+
+
+def read_run_id(path: Path) -> str | None:
+    saved = path.read_text(errors="replace").strip()
+    return saved if re.fullmatch(r"[\w-]+", saved) else None
 
 
 def _run_id(save: Path | None) -> str:
     """The name by which dashboards know a run, across its launches."""
     path = save / RUN_ID_FILE if save else None
-    if path and path.exists() and re.fullmatch(r"[\w-]+", saved := path.read_text().strip()):
+    if path and path.exists() and (saved := read_run_id(path)):
         return saved
     run_id = uuid.uuid4().hex[:12]
     if path:

@@ -11,12 +11,15 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
 
 from megatron_lite.training.monitoring.plot_data import Run
 
 MOST_POINTS = 1000
 _COLUMNS = 3
+_MARK = "Made by megatron-lite plot"  # in the metadata, by which a later plot may replace the file
+_MARK_KEYS = {"png": "Software", "svg": "Creator", "pdf": "Creator"}
+_MARK_REACH = 2**16  # It lies within this many bytes of the start, or in a PDF of the end.
 _STYLE: Any = {
     "text.parse_math": False,  # A $ in a run's name is a dollar sign.
     "axes.spines.top": False,
@@ -27,6 +30,7 @@ _STYLE: Any = {
 }
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta name="generator" content="{mark}">
 <title>{title}</title>
 <style>
 body {{ font: 15px system-ui, sans-serif; margin: 2rem auto; padding: 0 1rem; max-width: 80rem; }}
@@ -55,10 +59,18 @@ def render(runs: list[Run], output: Path, x_axis: str, smooth: int | None) -> by
     picture = io.BytesIO()
     with rc_context(_STYLE):
         figure = draw(runs, x_axis, smooth)
-        figure.savefig(picture, format="svg" if kind == "html" else kind, dpi=130)
+        form = "svg" if kind == "html" else kind
+        figure.savefig(picture, format=form, dpi=130, metadata={_MARK_KEYS[form]: _MARK})
     return (
         _page(runs, picture.getvalue().decode()).encode() if kind == "html" else picture.getvalue()
     )
+
+
+def is_our_plot(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(_MARK_REACH)
+        file.seek(max(0, path.stat().st_size - _MARK_REACH))
+        return _MARK.encode() in start + file.read()
 
 
 def draw(runs: list[Run], x_axis: str, smooth: int | None) -> Figure:
@@ -133,6 +145,7 @@ def _dress(axes: Any, panel: Panel, x_axis: str) -> None:
     elif panel.key == "grad_norm" and 0 < 30 * axes.dataLim.y0 < axes.dataLim.y1:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(FuncFormatter(_short))
+        axes.yaxis.set_minor_formatter(NullFormatter())  # The default writes LaTeX.
 
 
 def _short(value: float, _: object = None) -> str:
@@ -156,4 +169,5 @@ def _page(runs: list[Run], svg: str) -> str:
             cells.append(form.format(typical(values)) if len(values) else "")
         rows.append("<tr><td>" + "<td>".join(cells))
     title = html.escape(", ".join(run.label for run in runs))
-    return _PAGE.format(title=title, rows="\n".join(rows), picture=svg[svg.index("<svg") :])
+    picture = svg[svg.index("<svg") :]
+    return _PAGE.format(mark=_MARK, title=title, rows="\n".join(rows), picture=picture)

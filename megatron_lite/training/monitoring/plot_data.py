@@ -1,5 +1,6 @@
 """A run's metrics.jsonl as columns of numbers."""
 
+import math
 import os
 from array import array
 from collections import defaultdict
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_lite.runtime.errors import Problems, UserError
+from megatron_lite.runtime.errors import Problems, UserError, printable
 from megatron_lite.training.monitoring.sinks.jsonl import FILE_NAME, read_rows
 
 _X_KEYS = {"samples": "consumed_samples", "tokens": "consumed_tokens", "time": "seconds_per_step"}
@@ -47,15 +48,17 @@ class Run:
         return np.interp(steps, known, positions, left=0), values
 
 
-def read_runs(locations: Sequence[str], labels: Sequence[str] = ()) -> list[Run]:
+def metrics_files(locations: Sequence[str]) -> list[Path]:
     """`locations` are run folders or metrics files."""
-    paths = [
-        Path(place) / FILE_NAME if Path(place).is_dir() else Path(place) for place in locations
-    ]
+    return [Path(place, FILE_NAME) if Path(place).is_dir() else Path(place) for place in locations]
+
+
+def read_runs(locations: Sequence[str], labels: Sequence[str] = ()) -> list[Run]:
+    paths = metrics_files(locations)
     problems, runs = Problems(), []
     for path, label in zip(paths, labels or _labels(paths), strict=True):
         with problems.collect():
-            runs.append(Run(label, _read_columns(path)))
+            runs.append(Run(printable(label), _read_columns(path)))
     problems.raise_if_any()
     return runs
 
@@ -74,9 +77,10 @@ def _read_columns(path: Path) -> dict[str, np.ndarray]:
     for row, _ in read_rows(path):
         values = {key: row.get(key) for key in (*_KEYS, *_X_KEYS.values())}
         if isinstance(by_corpus := row.get("valid_loss_by_corpus"), dict):
-            values |= {f"valid_loss_by_corpus/{name}": loss for name, loss in by_corpus.items()}
+            for name, loss in by_corpus.items():
+                values[f"valid_loss_by_corpus/{printable(name)}"] = loss
         for key, value in values.items():
-            if isinstance(value, int | float):
+            if isinstance(value, int | float) and math.isfinite(value):
                 points[key].extend((row["iteration"], value))
     if not {"loss", "valid_loss"} & points.keys():
         raise UserError(f"{path} holds no loss yet. A run writes one every --log-interval steps.")

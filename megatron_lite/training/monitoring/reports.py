@@ -37,4 +37,5 @@ class Evaluation:
 
     @property
     def perplexity(self) -> float:
-        return math.exp(min(20.0, self.loss))
+        """Capped as in Megatron, but a loss that is not finite stays so."""
+        return math.exp(min(20.0, self.loss)) if math.isfinite(self.loss) else self.loss

@@ -32,7 +32,7 @@ _TERMINAL_FIELDS = {
     "grad_norm": "grad norm {:.3f}",
     "loss_scale": "loss scale {:g}",
     "skipped": "{:d} skipped",
-    "examples": "{:d} examples",
+    "examples": "examples {:d}",
     "tokens_per_second": "{:,.0f} tok/s",
     "mfu": "MFU {:.1%}",
     "peak_memory_gb": "{:.2f} GB",

@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from megatron_lite.config.options import flatten
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.runtime.errors import printable
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -23,6 +27,17 @@ class Entry:
             elif value is not None:
                 numbers[key] = value
         return numbers
+
+
+def printable_options(config: TrainConfig) -> dict[str, Any]:
+    """The run's options for a dashboard, which takes only UTF-8."""
+
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(cleaned, value))
+        return printable(value) if isinstance(value, str) else value
+
+    return {name: cleaned(value) for name, value in flatten(config).items()}
 
 
 class Sink:

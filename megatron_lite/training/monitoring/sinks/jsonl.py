@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.training.monitoring.sinks.append import AppendFile
 from megatron_lite.training.monitoring.sinks.entry import Entry, Sink
@@ -27,8 +25,8 @@ def read_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
             if not line.strip():
                 continue
             try:
-                row = orjson.loads(line.removeprefix(b"\xef\xbb\xbf"))
-            except orjson.JSONDecodeError:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
                 row = None
             if not isinstance(row, dict) or not isinstance(row.get("iteration"), int):
                 if line.endswith(b"\n") and not has_warned:

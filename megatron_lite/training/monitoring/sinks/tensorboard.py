@@ -8,11 +8,13 @@ import functools
 import struct
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from tensorboard.compat.proto.event_pb2 import Event
 
+from megatron_lite.runtime.errors import printable
 from megatron_lite.training.monitoring.sinks.append import AppendFile
 from megatron_lite.training.monitoring.sinks.entry import Entry, Sink
 
@@ -59,8 +61,10 @@ class TensorBoardSink(Sink):
             self._take_back(path, start_iteration)
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         self._file = AppendFile(folder / f"events.out.tfevents.{seconds}.{nanoseconds:09}{suffix}")
-        self._file.append(_frame(Event(wall_time=time.time(), file_version="brain.Event:2")))
-        self._file.append(_frame(_text("arguments", settings, start_iteration)))
+        version = Event(wall_time=time.time(), file_version="brain.Event:2")
+        preamble = _frame(version) + _frame(_text("arguments", settings, start_iteration))
+        with suppress(OSError):  # The first entry writes it, or reports why it cannot.
+            self._file.append(preamble)
 
     def write(self, entry: Entry) -> None:
         if entry.kind == "tick" and entry.iteration % self._interval:
@@ -111,7 +115,7 @@ class TensorBoardSink(Sink):
 def _scalars(values: dict[str, float], step: int) -> Event:
     event = Event(wall_time=time.time(), step=step)
     for tag, value in values.items():
-        event.summary.value.add(tag=tag, simple_value=value)
+        event.summary.value.add(tag=printable(tag), simple_value=value)
     return event
 
 

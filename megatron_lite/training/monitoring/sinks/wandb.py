@@ -6,11 +6,11 @@ import math
 import os
 from pathlib import Path
 
-from megatron_lite.config.options import flatten
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.atomic import write_text
+from megatron_lite.runtime.errors import printable
 from megatron_lite.training.monitoring.sinks.append import AppendFile
-from megatron_lite.training.monitoring.sinks.entry import Entry, Sink
+from megatron_lite.training.monitoring.sinks.entry import Entry, Sink, printable_options
 from megatron_lite.training.monitoring.sinks.jsonl import FORMAT_VERSION, read_rows
 
 logger = logging.getLogger(__name__)
@@ -59,11 +59,11 @@ class WandbSink(Sink):
         self._run = wandb.init(
             project=options.wandb_project,
             entity=options.wandb_entity,
-            name=options.wandb_exp_name or (Path(save).resolve().name if save else None),
+            name=options.wandb_exp_name or (printable(Path(save).resolve().name) if save else None),
             id=run_id,
             resume="allow",
             dir=folder,
-            config=flatten(config),
+            config=printable_options(config),
             # Its capture of stdout would break the progress bar.
             settings=wandb.Settings(console="off", quiet=True),
         )
