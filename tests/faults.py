@@ -9,20 +9,26 @@ from deepspeed.accelerator import get_accelerator
 
 from megatron_lite.engine.engine import Engine
 from megatron_lite.model.decoder import Decoder
+from megatron_lite.training.saving import Saver
 from tests.run_jobs import run_jobs
 
 
 def inject(setattr, faults, rank=0):
-    """`faults` maps a step to (rank, fault): a factor on that rank's loss, "raise" or a signal."""
-    train_step, loss = Engine.train_step, Decoder.loss
-    factor = [1.0]
+    """`faults` maps a step to (rank, fault).
+
+    A fault is a factor on that rank's loss, "raise", a signal's name, or "overdue": by that rank's
+    clock alone, a rolling checkpoint is due.
+    """
+    train_step, loss, is_overdue = Engine.train_step, Decoder.loss, Saver.is_overdue
+    factor, overdue = [1.0], [False]
 
     def faulty_step(engine, batch, samples, iteration, *rest):
         where, fault = faults.get(iteration, (None, None))
         if where == rank and fault == "raise":
             raise ZeroDivisionError("a fault on one rank")
-        if where == rank and isinstance(fault, str):
+        if where == rank and str(fault).startswith("SIG"):
             os.kill(os.getpid(), getattr(signal, fault))
+        overdue[0] = (where, fault) == (rank, "overdue")
         factor[0] = fault if where == rank and isinstance(fault, float) else 1.0
         return train_step(engine, batch, samples, iteration, *rest)
 
@@ -32,6 +38,7 @@ def inject(setattr, faults, rank=0):
 
     setattr(Engine, "train_step", faulty_step)
     setattr(Decoder, "loss", faulty_loss)
+    setattr(Saver, "is_overdue", lambda saver: overdue[0] or is_overdue(saver))
 
 
 def allow_fp16(setattr):

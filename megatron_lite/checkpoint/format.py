@@ -15,6 +15,8 @@ from megatron_lite.runtime.errors import UserError
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
+ROLLING_MARK = "rolling"  # beside the manifest and not in it, so that a user may delete it
+OPTIMIZER_FOLDER = "optimizer"
 TOKENIZER_FOLDER = "tokenizer"
 WEIGHTS_FOLDER = "weights"
 
@@ -46,7 +48,7 @@ def file_of(name: str, optimizer_key: str | None = None) -> str:
     """Tensors are filed by layer, so the files are the same whichever layout wrote them."""
     layer = re.match(r"(.*?\.\d+)\.", name)
     stem = layer[1] if layer else name.rsplit(".", 1)[0]
-    folder = WEIGHTS_FOLDER if optimizer_key is None else f"optimizer/{optimizer_key}"
+    folder = WEIGHTS_FOLDER if optimizer_key is None else f"{OPTIMIZER_FOLDER}/{optimizer_key}"
     return f"{folder}/{stem}.safetensors"
 
 

@@ -28,6 +28,10 @@ class Progress:
     schedule: dict[str, Any] | None = None  # Schedule.state
     loss_scaler: dict[str, Any] | None = None
 
+    def has_applied_a_step_since(self, earlier: "Progress") -> bool:
+        """Only an applied step adds a norm, and a restart of the optimizer clears them."""
+        return self.recent_grad_norms not in ((), earlier.recent_grad_norms)
+
 
 @dataclass(frozen=True)
 class SavedOptimizer:

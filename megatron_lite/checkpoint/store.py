@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
     from megatron_lite.tokenizer import Tokenizer
 
+_ITERATION_FOLDER = re.compile(r"iter_\d+")
+_REMAINS = {format.OPTIMIZER_FOLDER, format.TOKENIZER_FOLDER, format.ROLLING_MARK}
+
 
 class Checkpoint(ModelSource):
     progress: Progress
@@ -81,13 +84,20 @@ class Checkpoint(ModelSource):
 
 
 def is_ours(folder: Path) -> bool:
-    """Whole or damaged. Megatron's folders have the same names, and neither of these."""
-    return (folder / format.MANIFEST).exists() or (folder / format.WEIGHTS_FOLDER).is_dir()
+    """Whole or damaged. Megatron's folders have the same names, and other contents."""
+    if (folder / format.MANIFEST).exists() or (folder / format.WEIGHTS_FOLDER).is_dir():
+        return True
+    if not _ITERATION_FOLDER.fullmatch(folder.name):
+        return False
+    if not folder.is_dir():  # It may have been moved to a disk that is gone.
+        return folder.is_symlink() and not folder.exists()
+    left = {path.name for path in folder.glob("[!.]*")}  # by a deletion that was cut short
+    return bool(left) and left <= _REMAINS
 
 
 def iteration_folders(run_folder: Path) -> dict[int, Path]:
     """Every iter_ folder, ours or not, oldest first."""
-    named = (p for p in run_folder.glob("iter_*") if re.fullmatch(r"iter_\d+", p.name))
+    named = (p for p in run_folder.glob("iter_*") if _ITERATION_FOLDER.fullmatch(p.name))
     return dict(sorted((int(path.name[5:]), path) for path in named))
 
 

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 
 from megatron_lite.checkpoint import format
 from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, sync
+from megatron_lite.runtime.errors import naming
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
 Files = dict[str, dict[str, Any]]
 
 
+def hidden_name(folder: Path) -> Path:
+    """The random part keeps out any rank of a killed job that is still writing."""
+    return folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+
+
 @dataclass(frozen=True)
 class CheckpointDraft:
     folder: Path
@@ -27,11 +33,8 @@ class CheckpointDraft:
 
     @classmethod
     def begin(cls, run_folder: Path, iteration: int) -> Self:
-        name = format.folder_name(iteration)
-        # The random part keeps out any rank of a killed job that is still writing.
-        return cls(
-            run_folder / f".{name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}", run_folder / name
-        )
+        destination = run_folder / format.folder_name(iteration)
+        return cls(hidden_name(destination), destination)
 
     def __enter__(self) -> Self:
         return self
@@ -45,7 +48,8 @@ class CheckpointDraft:
         path = self.folder / file
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
+            with naming(path):
+                save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
         except SafetensorError as error:
             raise OSError(f"{path} could not be written: {error}") from None
         # safetensors makes a file that only its owner can read, whatever the umask.
@@ -57,8 +61,15 @@ class CheckpointDraft:
             return {}
         folder = self.folder / format.TOKENIZER_FOLDER
         folder.mkdir(parents=True, exist_ok=True)
-        tokenizer.save(folder)
+        with naming(folder):  # A tokenizer's library may raise a full disk as any exception.
+            tokenizer.save(folder)
         return self._seal(sorted(path for path in folder.rglob("*") if path.is_file()))
+
+    def mark_rolling(self) -> Files:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        note = "A later checkpoint replaces this one. To keep it, delete this file.\n"
+        (self.folder / format.ROLLING_MARK).write_text(note)
+        return {}
 
     def commit(self, manifest: format.Manifest) -> Path:
         for folder in {(self.folder / file).parent for file in manifest.files}:

@@ -11,6 +11,12 @@ class CheckpointConfig:
 
     save: str | None = option(None, "The run's folder. A checkpoint of this run in it is resumed.")
     save_interval: int | None = option(None, "Steps between saves, besides the last.", minimum=1)
+    rolling_save_minutes: float = option(
+        30.0,
+        "Also save when this long has passed without a save; the next checkpoint replaces that "
+        "one. 0 turns it off.",
+        minimum=0,
+    )
     keep_last: int | None = option(None, "Keep only this many newest checkpoints.", minimum=1)
     keep_every: int | None = option(
         None, "With --keep-last, also keep steps that are multiples of this.", minimum=1
@@ -26,7 +32,7 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class ExitConfig:
-    """Saving and leaving early (SIGTERM and SIGUSR1 always do)."""
+    """Saving and leaving early (Ctrl-C, SIGHUP, SIGTERM and SIGUSR1 always do)."""
 
     exit_interval: int | None = option(None, "At multiples of this step.", minimum=1)
     exit_duration_in_mins: float | None = option(None, "This long after the start.", minimum=0)

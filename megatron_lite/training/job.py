@@ -15,6 +15,7 @@ from megatron_lite.engine.engine import Engine
 from megatron_lite.engine.gloo import calm_polling_threads
 from megatron_lite.parallel.agreement import on_every_rank, on_first_rank
 from megatron_lite.parallel.mesh import Axis, Mesh, build_mesh
+from megatron_lite.runtime.errors import counted
 from megatron_lite.runtime.launch import Launch
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training import run_folder
@@ -111,14 +112,14 @@ def _introduce(plan: RunPlan, engine: Engine) -> None:
     mesh, start, batches = engine.mesh, plan.start, plan.batches
     logger.info(
         "Training %s parameters in %s on %d x %s (data %d, pipeline %d, tensor %d, ZeRO-%d) "
-        "for %s steps.",
+        "for %s.",
         f"{engine.state.parameter_count():,}",
         str(engine.dtype).removeprefix("torch."),
         mesh.world.size,
         devices.device_name(mesh.device),
         *(mesh.data.size, mesh.pipeline.size, mesh.tensor.size),
         plan.config.parallel.zero_stage,
-        f"{batches.total_iterations:,}",
+        counted(batches.total_iterations, "step"),
     )
     if start.source is None:
         logger.info("Starting from random weights.")
@@ -162,6 +163,7 @@ def _metrics(plan: RunPlan, mesh: Mesh) -> TrainingMetrics:
         total_iterations=plan.batches.total_iterations,
         world_size=mesh.world.size,
         device_name=devices.device_name(mesh.device),
+        token_work=getattr(plan.datasets.train, "token_work", ()),
     )
 
 

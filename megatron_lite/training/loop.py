@@ -1,15 +1,18 @@
 """The training loop."""
 
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Literal, NoReturn
 
 from megatron_lite.checkpoint.source import Progress
 from megatron_lite.data.batch import Batch
 from megatron_lite.data.loader import prefetch
+from megatron_lite.data.packing import PackedExamples
 from megatron_lite.engine.engine import Engine, StepResult
-from megatron_lite.runtime.errors import RunFailure
 from megatron_lite.runtime.tracer import PerformanceTracer
+from megatron_lite.training import divergence
 from megatron_lite.training.monitoring.profiler import TorchProfiler
 from megatron_lite.training.monitoring.reporter import Reporter
 from megatron_lite.training.prepare import RunPlan
@@ -34,26 +37,32 @@ class Loop:
         """Train until the end or a reason to stop, and say whether it was the end."""
         progress = self.plan.start.progress
         if self.plan.start.source is not None:  # A kill may have cut this step's evaluation short.
-            self._evaluate_if_due(progress.iteration)
+            self._evaluate_if_due(progress)
 
-        with prefetch(self.plan.datasets.train, self._own_samples()) as batches:
+        ahead = prefetch(self.plan.datasets.train, self._own_samples())
+        with self.stop.catching_ctrl_c(), ahead as batches:
             for samples in self._own_samples():
                 with self.tracer.span("data"):
                     batch = next(batches)
                 before = progress
                 progress, result = self._step(progress, batch, samples)
 
-                reason = self.stop.reason(progress.iteration, self.engine.mesh)
+                overdue = self.saver is not None and self.saver.is_overdue()
+                reason, overdue = self.stop.vote(progress.iteration, self.engine.mesh, overdue)
                 finished = progress.iteration == self.plan.batches.total_iterations
                 leaving = finished or reason is not None
                 self.reporter.step(before, progress, batch, result, leaving=leaving)
                 self._fail_if_stuck(progress)
-                self._checkpoint(progress, leaving)
+                if finished:
+                    self._check_last_step(before, progress, batch, result)
+                self._checkpoint(progress, leaving, overdue)
                 if finished or reason not in URGENT_REASONS:
-                    self._evaluate_if_due(progress.iteration)
+                    self._evaluate_if_due(progress)
                 if leaving and not finished:
                     logger.info("Stopped after step %d: %s.", progress.iteration, reason)
                     return False
+        if self.saver is not None:
+            self.saver.finish()
         return True
 
     def _own_samples(self) -> Iterator[range]:
@@ -76,42 +85,72 @@ class Loop:
             limit = norm_limit(progress, config)
             result = self.engine.train_step(batch, samples, iteration, lr, limit)
         size = len(samples) * self.engine.mesh.data.size
-        return after_step(progress, config, size, result, loss_scale), result
+        tokens = self._token_count(progress.consumed_samples, size)
+        return after_step(progress, config, size, tokens, result, loss_scale), result
 
-    def _evaluate_if_due(self, iteration: int) -> None:
-        finished = iteration >= self.plan.batches.total_iterations
-        if finished or iteration % self.plan.config.batch.eval_interval == 0:
-            self.reporter.evaluation(iteration, "valid")
-        if finished:
-            self.reporter.evaluation(iteration, "test")
+    def _token_count(self, first_sample: int, size: int) -> int:
+        """Without the padding of fine-tuning examples."""
+        if isinstance(stream := self.plan.datasets.train, PackedExamples):
+            return stream.token_count(range(first_sample, first_sample + size))
+        return size * self.plan.config.batch.seq_length
 
-    def _checkpoint(self, progress: Progress, leaving: bool) -> None:
+    def _evaluate_if_due(self, progress: Progress) -> None:
+        if progress.iteration >= self.plan.batches.total_iterations:
+            splits: tuple[Literal["valid", "test"], ...] = ("valid", "test")
+            for split in splits:
+                if result := self.reporter.evaluation(progress.iteration, split):
+                    self._check_final_loss(progress, result.loss)
+        elif progress.iteration % self.plan.config.batch.eval_interval == 0:
+            self.reporter.evaluation(progress.iteration, "valid")
+
+    def _checkpoint(self, progress: Progress, leaving: bool, overdue: bool) -> None:
         if self.saver is None:
             return
         interval = self.plan.config.checkpoint.save_interval
-        if not (leaving or (interval and progress.iteration % interval == 0)):
-            self.saver.poll()
+        asked_for = leaving or bool(interval and progress.iteration % interval == 0)
+        if not (asked_for or overdue):
+            self.saver.poll(progress)
             return
         with self.tracer.span("checkpoint"):
             self.reporter.flush()
-            self.saver.save(
-                replace(
-                    progress,
-                    data=self.plan.datasets.train.state(progress.consumed_samples),
-                    schedule=self.plan.schedule.state(),
-                    loss_scaler=self.engine.loss_scaler_state(),
-                )
-            )
+            self.saver.save(self._with_states(progress), rolling=not asked_for)
             if leaving:
                 self.saver.wait()
 
-    def _fail_if_stuck(self, progress: Progress) -> None:
-        if progress.skipped_in_a_row < self.plan.config.optimizer.max_skipped_steps:
-            return
-        if self.saver is not None:
-            self.saver.wait()
-        raise RunFailure(
-            f"{progress.skipped_in_a_row} steps in a row, up to step {progress.iteration}, were "
-            "skipped for a bad gradient. Resume with a lower --lr, pass over the data with "
-            "--train-range-to-skip, or raise --max-skipped-steps."
+    def _with_states(self, progress: Progress) -> Progress:
+        return replace(
+            progress,
+            data=self.plan.datasets.train.state(progress.consumed_samples),
+            schedule=self.plan.schedule.state(),
+            loss_scaler=self.engine.loss_scaler_state(),
         )
+
+    def _fail_if_stuck(self, progress: Progress) -> None:
+        if cause := divergence.stuck(progress, self.plan.config.optimizer.max_skipped_steps):
+            self._fail(progress, cause)
+
+    def _check_last_step(
+        self, before: Progress, after: Progress, batch: Batch, result: StepResult | None
+    ) -> None:
+        if cause := divergence.bad_last_step(before, after, result):
+            is_lone = before.recent_grad_norms and not before.skipped_in_a_row
+            if is_lone and self.saver is not None and self.saver.saved_step < before.iteration:
+                # It may be one bad batch. The step changed no weight, so the work is still here.
+                self.saver.save(self._with_states(before), rolling=True)
+            self._fail(after, cause)
+        divergence.fail_if_untrained(after)
+        if self.plan.datasets.valid is None and self.plan.datasets.test is None:
+            # No evaluation will show what the last update did to the weights.
+            self._check_final_loss(after, divergence.loss_of(self.engine, batch))
+
+    def _check_final_loss(self, progress: Progress, loss: float) -> None:
+        if not math.isfinite(loss):
+            step = progress.iteration
+            self._fail(progress, f"The run is not finished: the loss after step {step} is {loss}.")
+
+    def _fail(self, progress: Progress, cause: str) -> NoReturn:
+        start = self.plan.start
+        good = self.saver.last_good(progress) if self.saver else None
+        if good is None and start.source is not None and start.continues and not start.is_own:
+            raise divergence.failure(cause, start.source.description)
+        raise divergence.failure(cause, good)

@@ -24,6 +24,7 @@ def after_step(
     progress: Progress,
     config: TrainConfig,
     batch_size: int,
+    tokens: int,
     result: StepResult | None,  # None: the step's data was passed over
     loss_scale: float | None,  # that the step ran with
 ) -> Progress:
@@ -31,7 +32,7 @@ def after_step(
         progress,
         iteration=progress.iteration + 1,
         consumed_samples=progress.consumed_samples + batch_size,
-        consumed_tokens=progress.consumed_tokens + batch_size * config.batch.seq_length,
+        consumed_tokens=progress.consumed_tokens + tokens,
     )
     if result is not None and not result.applied:
         # Overflows are how a dynamic loss scale finds its level, so they are no sign of trouble.

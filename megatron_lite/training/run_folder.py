@@ -1,54 +1,85 @@
 """The --save folder: claiming it, and the small files that stand beside the checkpoints."""
 
 import logging
+import os
 import socket
 import time
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from megatron_lite.checkpoint.housekeeping import remove_leftovers, set_aside
-from megatron_lite.config.options import flatten
+from megatron_lite.checkpoint.writer import hidden_name
+from megatron_lite.config.stored import CONFIG_FILE, stored_values
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.convert.sources import find_megatron
 from megatron_lite.parallel.agreement import on_every_rank, on_first_rank
 from megatron_lite.parallel.mesh import Mesh
-from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, write_text
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.atomic import write_text
+from megatron_lite.runtime.errors import UserError, describe_os_error
 from megatron_lite.runtime.locks import held
+from megatron_lite.runtime.output_guard import check_model_path, check_output
+from megatron_lite.training.monitoring.metrics import RUN_ID_FILE, read_run_id
 from megatron_lite.training.monitoring.sinks.jsonl import FILE_NAME as METRICS_FILE
+from megatron_lite.training.monitoring.sinks.wandb import SENT_FILE
 from megatron_lite.training.start import LR_STATE_FILE, Start
 
 logger = logging.getLogger(__name__)
 
-CONFIG_FILE, FINISHED_FILE = "config.yaml", "finished"
-CONFIG_VERSION = 1
+FINISHED_FILE = "finished"
 LOCK_WAIT_SECONDS = 5  # for a job that was killed a moment ago to be gone
 VISIBILITY_WAIT_SECONDS = 10  # for a network file system to show a new file
+
+_PROBE = "probe"
+_WRITTEN_HERE = (CONFIG_FILE, FINISHED_FILE, LR_STATE_FILE, RUN_ID_FILE, SENT_FILE, _PROBE)
 
 
 @contextmanager
 def claimed(folder: Path, mesh: Mesh) -> Iterator[None]:
     """Hold the folder against other jobs. The system frees the lock when its process dies."""
     world = mesh.world
-    probe = folder / world.from_first(f".probe-{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    probe = world.from_first(hidden_name(folder / _PROBE))
 
     def take() -> None:
+        check_model_path(folder)
         with _as_save_problem(folder):
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(held(folder / ".lock", "the run folder", LOCK_WAIT_SECONDS))
-            remove_leftovers(folder)
+            remove_leftovers(folder, _WRITTEN_HERE)
+            _refuse_foreign_files(folder)
             probe.mkdir()
 
     with ExitStack() as stack:
         on_first_rank(mesh, take)
         on_every_rank(mesh, lambda: _write_into(probe, world.rank))
         if world.rank == 0:
-            remove_leftovers(folder)
+            remove_leftovers(folder, _WRITTEN_HERE)
         yield
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    """--save may name a project's folder, with files of its own under the names that we write."""
+    tests: dict[str, Callable[[Path], bool]] = {
+        CONFIG_FILE: lambda path: "format_version" in _read_config(path),
+        RUN_ID_FILE: lambda path: read_run_id(path) is not None,
+        FINISHED_FILE: lambda _: False,  # Ours is empty, which the guard lets pass.
+    }
+    for name, is_ours in tests.items():
+        kind = "the file of that name that `train` writes"
+        check_output(
+            folder / name, flag="--save", inputs=(), kind=kind, is_ours=is_ours, overwrite=True
+        )
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError:
+        return {}
+    return values if isinstance(values, dict) else {}
 
 
 def _write_into(probe: Path, rank: int) -> None:
@@ -77,19 +108,17 @@ def _as_save_problem(folder: Path) -> Iterator[None]:
         ) from None
     except OSError as error:
         raise UserError(
-            f"{socket.gethostname()} cannot write to --save {folder}: {error.strerror}. "
-            "Choose another folder."
+            f"{socket.gethostname()} cannot write to --save {folder}: {describe_os_error(error)}"
         ) from None
 
 
 def begin_run(folder: Path, config: TrainConfig, start: Start) -> None:
     _set_aside_damaged(folder, start.damaged)
-    values = {"format_version": CONFIG_VERSION, **flatten(config)}
-    if config.tokenizer.tokenizer_type == "NullTokenizer":  # There the flag leaves out the EOD.
-        values["vocab_size"] -= 1
-    resolved = yaml.safe_dump(values, sort_keys=False)
+    resolved = yaml.safe_dump(stored_values(config), sort_keys=False)
     if not start.is_own:
         _clear_earlier_attempt(folder, resolved)
+    elif _is_annotated(folder / CONFIG_FILE):
+        _keep_as_previous(folder / CONFIG_FILE)
     write_text(folder / CONFIG_FILE, resolved)
     (folder / FINISHED_FILE).unlink(missing_ok=True)
 
@@ -102,12 +131,23 @@ def _clear_earlier_attempt(folder: Path, resolved: str) -> None:
         return
     for path in (config_file, metrics):
         if path.exists():
-            logger.warning("Kept the earlier %s as %s.", path, set_aside(path, ".previous").name)
+            _keep_as_previous(path)
+
+
+def _is_annotated(path: Path) -> bool:
+    """Whether someone has added to the stored config what rewriting it would lose."""
+    if not path.exists():
+        return False
+    return path.read_bytes() != yaml.safe_dump(_read_config(path), sort_keys=False).encode()
+
+
+def _keep_as_previous(path: Path) -> None:
+    logger.warning("Kept the earlier %s as %s.", path, set_aside(path, ".previous").name)
 
 
 def _set_aside_damaged(folder: Path, damaged: Mapping[Path, str]) -> None:
     for path in damaged:
-        if path.parent == folder and path.exists():
+        if path.parent == folder and os.path.lexists(path):
             logger.warning("Kept %s aside as %s.", path, set_aside(path).name)
 
 

@@ -6,6 +6,8 @@ share of the files on a thread, and the checkpoint gets its name once all of the
 
 import logging
 import math
+import os
+import time
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -15,13 +17,13 @@ from typing import Self
 from torch import Tensor
 
 from megatron_lite.checkpoint.format import Manifest, plan_files
-from megatron_lite.checkpoint.housekeeping import prune
+from megatron_lite.checkpoint.housekeeping import last_good, prune, set_aside
 from megatron_lite.checkpoint.source import Progress
 from megatron_lite.checkpoint.writer import CheckpointDraft, Files
 from megatron_lite.config.options import flatten
 from megatron_lite.engine.engine import Engine
 from megatron_lite.parallel.agreement import on_every_rank
-from megatron_lite.runtime.errors import RunFailure
+from megatron_lite.runtime.errors import RunFailure, describe_os_error
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training.prepare import RunPlan
 from megatron_lite.training.run_folder import write_lr_state
@@ -44,7 +46,12 @@ class Saver:
         self.state, self.mesh = engine.state, engine.mesh
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: _Pending | None = None
-        self._commit: Future[None] | None = None
+        self._chores: list[Future[None]] = []  # rank 0's: naming a checkpoint, and pruning
+        self._progress = plan.start.progress
+        self.saved_step = plan.start.progress.iteration
+        self._saved_at = time.monotonic()
+        # The newest checkpoint, until a step is applied after it and the one before it can go.
+        self._unproven = plan.start.progress if plan.start.is_own else None
 
     def __enter__(self) -> Self:
         return self
@@ -55,7 +62,13 @@ class Saver:
         if self._pending is not None and self.mesh.world.rank == 0:
             self._pending.draft.discard()
 
-    def save(self, progress: Progress) -> None:
+    def is_overdue(self) -> bool:
+        """Whether a rolling checkpoint is due by this rank's clock. The ranks must then agree."""
+        minutes = self.plan.config.checkpoint.rolling_save_minutes
+        return 0 < 60 * minutes <= time.monotonic() - self._saved_at
+
+    def save(self, progress: Progress, *, rolling: bool = False) -> None:
+        self._follow(progress)
         self.wait()
         config, mesh = self.plan.config, self.mesh
         optimizer = None if config.checkpoint.no_save_optim else self.state.describe_optimizer()
@@ -73,6 +86,8 @@ class Saver:
             self._pending.writes.append(
                 self._disk.submit(draft.write_tokenizer, self.plan.tokenizer)
             )
+            if rolling:
+                self._pending.writes.append(self._disk.submit(draft.mark_rolling))
 
         loads = [0] * (mesh.data.size * mesh.tensor.size)  # elements, by rank within the stage
         own_place = mesh.data.rank * mesh.tensor.size + mesh.tensor.rank
@@ -88,11 +103,13 @@ class Saver:
             if tensors:
                 self._pending.writes.append(self._disk.submit(self._write, draft, file, tensors))
         self.state.release()
+        self.saved_step, self._saved_at = progress.iteration, time.monotonic()
 
-    def poll(self) -> None:
+    def poll(self, progress: Progress) -> None:
         """Name the checkpoint if every rank has written its files."""
-        if self._commit is not None and self._commit.done():
-            self._await_commit()
+        self._follow(progress)
+        if all(chore.done() for chore in self._chores):
+            self._await_chores()
         if self._pending is not None:
             unwritten = sum(not write.done() for write in self._pending.writes)
             if self.mesh.total([unwritten], self.mesh.world) == [0]:
@@ -103,7 +120,25 @@ class Saver:
         if (pending := self._pending) is not None:
             on_every_rank(self.mesh, lambda: futures.wait(pending.writes))
             self._collect(pending)
-        on_every_rank(self.mesh, self._await_commit)
+        on_every_rank(self.mesh, self._await_chores)
+
+    def finish(self) -> None:
+        """The run has ended well, so its last checkpoint needs no earlier one to fall back on."""
+        if self.mesh.world.rank == 0:
+            self._chores.append(self._disk.submit(self._prune, None))
+        self.wait()
+
+    def last_good(self, progress: Progress) -> Path | None:
+        self.wait()
+        world = self.mesh.world
+        return world.from_first(last_good(self.folder, progress) if world.rank == 0 else None)
+
+    def _follow(self, progress: Progress) -> None:
+        self._progress = progress
+        if self._unproven is not None and progress.has_applied_a_step_since(self._unproven):
+            self._unproven = None
+            if self.mesh.world.rank == 0:
+                self._chores.append(self._disk.submit(self._prune, progress))
 
     def _write(self, draft: CheckpointDraft, file: str, tensors: dict[str, Tensor]) -> Files:
         with self.tracer.span("checkpoint write"):
@@ -123,25 +158,35 @@ class Saver:
             if failure is not None:
                 raise _not_saved(pending.draft, failure)
         self._pending = None
+        if not self._progress.has_applied_a_step_since(pending.manifest.progress):
+            self._unproven = pending.manifest.progress
         if self.mesh.world.rank == 0:
             manifest = _merged(pending.manifest, [share for share, _ in shares])
-            self._commit = self._disk.submit(self._publish, pending.draft, manifest)
+            self._chores += [
+                self._disk.submit(self._publish, pending.draft, manifest),
+                self._disk.submit(self._prune, self._progress),
+            ]
 
     def _publish(self, draft: CheckpointDraft, manifest: Manifest) -> None:
-        flags = self.plan.config.checkpoint
         try:
+            if os.path.lexists(draft.destination):
+                kept = set_aside(draft.destination, ".previous")
+                logger.warning("%s was in the way, and is kept as %s.", draft.destination, kept)
             logger.info("Saved %s", draft.commit(manifest))
         except OSError as error:
             draft.discard()
             raise _not_saved(draft, error) from None
         write_lr_state(self.folder, manifest.progress.iteration, self.plan.config.schedule.lr)
-        if flags.keep_last:
-            prune(self.folder, flags.keep_last, flags.keep_every)
 
-    def _await_commit(self) -> None:
-        commit, self._commit = self._commit, None
-        if commit is not None:
-            commit.result()
+    def _prune(self, now: Progress | None) -> None:
+        flags = self.plan.config.checkpoint
+        spare = last_good(self.folder, now) if now else None
+        prune(self.folder, flags.keep_last, flags.keep_every, spare)
+
+    def _await_chores(self) -> None:
+        chores, self._chores = self._chores, []
+        for chore in chores:
+            chore.result()
 
 
 def _merged(own: Manifest, shares: list[Manifest]) -> Manifest:
@@ -161,6 +206,6 @@ def _merged(own: Manifest, shares: list[Manifest]) -> Manifest:
 
 def _not_saved(draft: CheckpointDraft, error: OSError) -> RunFailure:
     return RunFailure(
-        f"{draft.destination} could not be saved: {error}. Earlier checkpoints are intact. "
-        "Free some space or mend the disk, then run the same command again."
+        f"{draft.destination} could not be saved: {describe_os_error(error).rstrip('.')}. "
+        "Earlier checkpoints are intact. Once the disk can take it, run the same command again."
     )

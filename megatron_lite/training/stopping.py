@@ -1,10 +1,14 @@
 """Reasons to save and leave before the end. Any rank may see one; all ranks act on it together."""
 
+import logging
+import os
 import signal
 import threading
 import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import psutil
 
@@ -13,8 +17,13 @@ from megatron_lite.config.checkpoint import ExitConfig
 if TYPE_CHECKING:
     from megatron_lite.parallel.mesh import Mesh
 
-_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-_LAUNCHERS = ("deepspeed", "ds", "deepspeed.launcher.launch", "torchrun", "torch.distributed.run")
+logger = logging.getLogger(__name__)
+
+UNWIND_SECONDS = 3.0  # after a second Ctrl-C, to close the logs and restore the terminal
+_LAUNCHERS = (
+    *("deepspeed", "ds", "deepspeed.launcher.launch"),
+    *("torchrun", "torch.distributed.run", "start_ranks.py"),
+)
 _SIGNALLED, _ORPHANED = "a signal", "the launcher has ended"
 URGENT_REASONS = (_SIGNALLED, _ORPHANED)  # A kill may follow within seconds.
 
@@ -26,23 +35,29 @@ class StopConditions:
         self.config = config
         self._started = time.monotonic()
         self._signalled = False
-        self._handlers: dict[int, Any] = {}
+        self._interrupted = False
+        self._cleanup = ExitStack()
         # A signal to these kills them without reaching the ranks, which have to notice.
         self._launchers = list(filter(_is_launcher, psutil.Process().parents()[:2]))
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
+        self._cleanup.enter_context(_handling(("SIGTERM", "SIGUSR1", "SIGHUP"), self._note))
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+        self._cleanup.close()
+
+    @contextmanager
+    def catching_ctrl_c(self) -> Iterator[None]:
+        """For the steps. Before and after them nothing is unsaved, and Ctrl-C leaves at once."""
+        with _handling(("SIGINT",), self._note_ctrl_c):
+            yield
 
     def kill_switch_is_set(self) -> bool:
         return bool(self.config.kill_switch_file and Path(self.config.kill_switch_file).exists())
 
-    def reason(self, iteration: int, mesh: "Mesh") -> str | None:
+    def vote(self, iteration: int, mesh: "Mesh", wants_save: bool) -> tuple[str | None, bool]:
+        """The reason to stop if any rank has one, and whether any wants to save: one all-reduce."""
         interval, minutes = self.config.exit_interval, self.config.exit_duration_in_mins
         elapsed = (time.monotonic() - self._started) / 60
         seen_here = {
@@ -52,11 +67,38 @@ class StopConditions:
             "--exit-duration-in-mins": minutes is not None and elapsed >= minutes,
             "--kill-switch-file": mesh.world.rank == 0 and self.kill_switch_is_set(),
         }
-        votes = mesh.total(list(seen_here.values()), mesh.world)
-        return next((name for name, count in zip(seen_here, votes, strict=True) if count), None)
+        saves, *votes = mesh.total([wants_save, *seen_here.values()], mesh.world)
+        reasons = (name for name, count in zip(seen_here, votes, strict=True) if count)
+        return next(reasons, None), saves > 0
 
     def _note(self, *_: object) -> None:
         self._signalled = True
+
+    def _note_ctrl_c(self, *_: object) -> None:
+        if self._interrupted:
+            # Unwinding waits for threads, which a stalled disk or network may hold up.
+            timer = threading.Timer(UNWIND_SECONDS, os._exit, [128 + signal.SIGINT])
+            timer.daemon = True
+            timer.start()
+            self._cleanup.callback(timer.cancel)
+            raise KeyboardInterrupt
+        self._signalled = self._interrupted = True
+        if logger.isEnabledFor(logging.INFO):
+            with suppress(OSError):  # Not through the logger, which may be in the middle of a line.
+                os.write(2, b"\nStopping after this step. Press Ctrl-C again to leave unsaved.\n")
+
+
+@contextmanager
+def _handling(names: Iterable[str], handler: Callable[..., None]) -> Iterator[None]:
+    with ExitStack() as restore:
+        for name in names if threading.current_thread() is threading.main_thread() else ():
+            if (number := getattr(signal, name, None)) is None:
+                continue
+            # nohup and a script's `&` shield a job from its terminal, and that must hold.
+            if name not in ("SIGHUP", "SIGINT") or signal.getsignal(number) != signal.SIG_IGN:
+                previous = signal.signal(number, handler)
+                restore.callback(signal.signal, number, previous or signal.SIG_DFL)
+        yield
 
 
 def _is_launcher(process: psutil.Process) -> bool:

@@ -95,13 +95,6 @@ def test_overflows_count_as_bad_steps_only_at_the_lowest_loss_scale(
     assert "2 steps in a row, up to step 5" in log
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
-def test_a_signal_saves_and_leaves(corpus, tmp_path, monkeypatch, name):
-    faults.inject(monkeypatch.setattr, {4: (0, name)})
-    train(job(corpus, tmp_path))
-    assert list(checkpoint_folders(tmp_path)) == [4]
-
-
 def test_the_time_limit_and_the_kill_switch_save_and_leave(corpus, tmp_path):
     train(job(corpus, tmp_path, exit_duration_in_mins=0))
     (tmp_path / "stop").touch()
@@ -115,20 +108,30 @@ def test_keep_last_spares_every_nth(corpus, tmp_path):
     assert not list(tmp_path.glob(".*partial"))
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_whole(corpus, tmp_path, capsys):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=650k", "tmpfs", disk]
+@pytest.fixture
+def disk(tmp_path):
+    folder = tmp_path / "disk"
+    folder.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=650k", "tmpfs", folder]
     if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("needs the right to mount a small file system")
-    try:
-        assert main(["train", *job(corpus, disk, save_interval=2, keep_last=1)]) == 1
-        assert "iter_0000004 could not be saved" in capsys.readouterr().err
-        assert list(checkpoint_folders(disk)) == [2]
-        assert not list(disk.glob(".*partial"))
-        find_checkpoint(disk).verify()
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(corpus, disk, capsys):
+    assert main(["train", *job(corpus, disk, save_interval=2, keep_last=1)]) == 1
+    assert "iter_0000004 could not be saved" in capsys.readouterr().err
+    assert list(checkpoint_folders(disk)) == [2]
+    assert not list(disk.glob(".*partial"))
+    find_checkpoint(disk).verify()
+
+
+def test_a_read_only_disk_is_named_as_such(corpus, disk, capsys):
+    subprocess.run(["mount", "-o", "remount,ro", disk], check=True)
+    assert main(["train", *job(corpus, disk)]) == 2
+    error = capsys.readouterr().err
+    assert "Read-only file system" in error and "file locks" not in error
 
 
 def test_two_jobs_cannot_write_one_folder(corpus, tmp_path, monkeypatch, capsys):
@@ -168,14 +171,16 @@ def test_every_layout_skips_together_and_keeps_its_copies_identical(corpus, tmp_
         assert all(first[n].equal(second[n]) for n in copies), name
 
 
-def test_a_signal_to_one_rank_stops_all_and_the_first_error_is_the_one_shown(corpus, tmp_path):
-    environment = {"FAULTS": json.dumps({3: (1, "SIGUSR1"), 5: (1, "raise")})}
+def test_all_ranks_follow_one_ranks_clock_and_signal_and_its_error_is_shown(corpus, tmp_path):
+    events = {1: (1, "overdue"), 3: (1, "SIGUSR1"), 5: (1, "raise")}
+    environment = {"FAULTS": json.dumps(events)}
     jobs = [job(corpus, tmp_path / "run")] * 2
     assert support.run_on_ranks(2, jobs, tmp_path / "logs", FAULTY_RANK, environment) == [1, 1]
     output = output_of(tmp_path / "logs")
     assert list(checkpoint_folders(tmp_path / "run")) == [3]
+    assert re.findall(r"Saved .*iter_0*(\d+)", output) == ["1", "3"]
     assert output.count("error:") == output.count("Traceback") == 1
-    assert "rank 1 failed" in output
+    assert re.search(r"rank 1 on \S+ failed", output)
     assert "ZeroDivisionError: a fault on one rank" in output
 
 

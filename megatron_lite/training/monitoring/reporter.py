@@ -12,7 +12,7 @@ from megatron_lite.engine.engine import Engine, StepResult
 from megatron_lite.optim.sophia import Sophia
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training.monitoring.metrics import TrainingMetrics
-from megatron_lite.training.monitoring.reports import RankUsage, StepReport
+from megatron_lite.training.monitoring.reports import Evaluation, RankUsage, StepReport
 from megatron_lite.training.prepare import RunPlan
 from megatron_lite.training.validation import evaluate
 
@@ -75,16 +75,17 @@ class Reporter:
             )
         )
 
-    def evaluation(self, iteration: int, split: Literal["valid", "test"]) -> None:
+    def evaluation(self, iteration: int, split: Literal["valid", "test"]) -> Evaluation | None:
         stream = getattr(self.plan.datasets, split)
         if stream is None:
-            return
+            return None
         self._count_spans()
         with self.tracer.span("evaluation"):
             result = evaluate(self.engine, stream)
         self.tracer.take_seconds()  # A pipeline traces these passes as it does those of a step.
         if self.metrics is not None:
             self.metrics.evaluation(iteration, split, result)
+        return result
 
     def flush(self) -> None:
         if self.metrics is not None:
