@@ -72,6 +72,21 @@ def test_a_folders_own_validation_split_is_used(tmp_path):
     assert list(map(answers, opened(tmp_path, tmp_path / "set"))) == [[0, 1, 2, 3, 4], [5, 6]]
 
 
+def test_valid_data_takes_the_validation_files_of_a_folder(tmp_path):
+    (tmp_path / "set").mkdir()
+    write_rows(tmp_path / "set/train.jsonl", sums(5))
+    write_rows(tmp_path / "set/validation.jsonl", sums(2, 5))
+    streams = opened(tmp_path, tmp_path / "set", valid_data=[str(tmp_path / "set")])
+    assert list(map(answers, streams)) == [[0, 1, 2, 3, 4], [5, 6]]
+
+
+@pytest.mark.parametrize("separator", [None, "---"])
+def test_each_document_of_a_text_file_is_an_example(tmp_path, separator):
+    (tmp_path / "a.txt").write_text(f"one:2\n{separator or '<|endoftext|>'}\ntwo:4")
+    options = {"response_template": ":", "document_separator": separator, "split": "1"}
+    assert answers(opened(tmp_path, tmp_path / "a.txt", **options)[0]) == [1, 2]
+
+
 def test_cut_and_dropped_examples_are_reported_also_from_the_cache(tmp_path, caplog):
     path = write_rows(tmp_path / "a.jsonl", [chat("a", "b" * 200), chat("a"), chat("a", "b")])
     for _ in range(2):

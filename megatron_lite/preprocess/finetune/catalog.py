@@ -4,11 +4,13 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.options import build, option
 from megatron_lite.config.yaml_file import read_yaml
+from megatron_lite.preprocess.cache import ask_once
 from megatron_lite.preprocess.finetune.fields import MARKS
 from megatron_lite.preprocess.finetune.rows import (
     CHAT_KEYS,
@@ -73,12 +75,13 @@ class RowSource:
         records = reader.read([self.location], self.split)
         return itertools.islice(records, self.description.max_samples)
 
-    def own_validation(self) -> "RowSource | None":
+    def own_validation(self, cache_dir: Path | None = None) -> "RowSource | None":
         about = self.description
         if about.id and about.valid_split:
             location = _hub_location(about, about.valid_split)
             return RowSource(self.name, location, "train", about, self.fields)
-        if not about.id and has_split([self.location], "validation"):
+        ask = partial(has_split, [self.location], "validation")
+        if not about.id and ask_once(self.location, cache_dir, ["has split", "validation"], ask):
             return RowSource(self.name, self.location, "validation", about, self.fields)
         return None
 
@@ -109,9 +112,9 @@ def is_described(name: str) -> bool:
     )
 
 
-def find_source(name: str) -> RowSource:
+def find_source(name: str, split: str = "train") -> RowSource:
     if not is_described(name):
-        return RowSource(name, name)
+        return RowSource(name, name, split)
     path = BUILT_IN.get(name) or Path(name).expanduser()
     values = read_yaml(path, given_as="The data set")
     try:
@@ -124,7 +127,7 @@ def find_source(name: str) -> RowSource:
         location = str(path.parent / Path(about.path).expanduser())
     else:
         location = _hub_location(about, about.split)
-    return RowSource(path.stem, location, "train", about, fields)
+    return RowSource(path.stem, location, split, about, fields)
 
 
 def _read_description(values: Any) -> tuple[Description, dict[str, str]]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_lite.preprocess import json_stream
 from megatron_lite.preprocess.finetune import fields
 from megatron_lite.runtime.errors import UserError, listed
 
@@ -277,9 +278,9 @@ def _decoded(value: Any, name: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{name} holds {_shown(value)}, which is not JSON ({error}).") from None
+        return json_stream.parse(value)
+    except ValueError as error:
+        raise UserError(f"{name} holds {_shown(value)}: {json_stream.reason(error)}.") from None
 
 
 def _shown(value: Any) -> str:

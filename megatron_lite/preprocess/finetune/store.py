@@ -11,15 +11,18 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_lite.config.data import DataConfig
+from megatron_lite.config.preprocess import ReadingConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import Integers
 from megatron_lite.data.indexed import IndexedFile, IndexedWriter, token_dtype
 from megatron_lite.data.packing import ExampleSet
-from megatron_lite.preprocess.cache import cache_entry, content_key
+from megatron_lite.preprocess.cache import source_entry
 from megatron_lite.preprocess.finetune.catalog import RowSource
 from megatron_lite.preprocess.finetune.examples import Example, ExampleMaker
 from megatron_lite.preprocess.finetune.omissions import refuse_omissions
 from megatron_lite.preprocess.finetune.rows import FieldMismatch
+from megatron_lite.preprocess.job import with_separator
 from megatron_lite.preprocess.records import RecordReader
 from megatron_lite.runtime.atomic import write_json
 from megatron_lite.runtime.errors import UserError, counted
@@ -59,6 +62,20 @@ class StoredExamples:
         )
 
 
+def cache_of(data: DataConfig) -> Path | None:
+    return Path(data.data_cache_path) if data.data_cache_path else None
+
+
+def _reading(data: DataConfig, maker: ExampleMaker) -> ReadingConfig:
+    """With --response-template, each document of a text file is an example."""
+    reading = ReadingConfig(
+        on_bad_line=data.on_bad_line,
+        max_record_mb=data.max_record_mb,
+        document_separator=data.document_separator,
+    )
+    return with_separator(reading, maker.tokenizer)
+
+
 def read_examples(
     source: RowSource,
     maker: ExampleMaker,
@@ -68,7 +85,7 @@ def read_examples(
     strict: bool = True,
 ) -> Iterator[Example]:
     """Unless `strict`, content that is left out is only counted."""
-    reader = RecordReader(config.data.on_bad_line, config.data.max_record_mb)
+    reader = RecordReader.of(_reading(config.data, maker))
     for number, record in enumerate(source.records(reader)):
         own: Counter[str] = Counter()
         try:
@@ -119,12 +136,11 @@ def store_examples(
         np.save(folder / "special.npy", np.intersect1d(used.nonzero(), maker.encoder.added_ids))
         write_json(folder / "notes.json", notes)
 
-    cache = Path(data.data_cache_path).expanduser() if data.data_cache_path else None
-    content = content_key([source.location], cache, source.split)
-    reading = [data.on_bad_line, data.max_record_mb, config.finetuning.template_may_drop, strict]
-    shaping = [dataclasses.asdict(source.description), source.fields, reading]
-    key = ["examples", FORMAT_VERSION, content, shaping, maker.settings, seq_length]
-    folder = cache_entry(cache, key, build)
+    allowed = [config.finetuning.template_may_drop, strict]
+    shaping = [dataclasses.asdict(source.description), source.fields, allowed]
+    reading = dataclasses.asdict(_reading(data, maker))
+    key = ["examples", FORMAT_VERSION, reading, shaping, maker.settings, seq_length]
+    folder = source_entry([source.location], cache_of(data), source.split, key, build)
     stored = StoredExamples(source, folder, *np.load(folder / "examples.npy"))
     notes = describe_notes(Counter(json.loads((folder / "notes.json").read_bytes())))
     level = logging.WARNING if notes else logging.INFO

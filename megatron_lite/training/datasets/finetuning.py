@@ -15,16 +15,19 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import Integers, SampleStream
 from megatron_lite.data.packing import ExampleSet, PackedExamples, ResumeRules, began_at_version_1
 from megatron_lite.data.split import Split
+from megatron_lite.preprocess.cache import ask_once
 from megatron_lite.preprocess.finetune.catalog import RowSource, find_source, is_described
 from megatron_lite.preprocess.finetune.examples import PROMPT_TOO_LONG, ExampleMaker
 from megatron_lite.preprocess.finetune.rows import is_conversation
 from megatron_lite.preprocess.finetune.store import (
     StoredExamples,
+    cache_of,
     describe_notes,
     read_examples,
     store_examples,
 )
 from megatron_lite.preprocess.records import RecordReader
+from megatron_lite.preprocess.sources import FOR_VALIDATION
 from megatron_lite.runtime.errors import Problems, UserError, counted
 from megatron_lite.tokenizer import Tokenizer
 
@@ -66,11 +69,13 @@ def is_finetuning_data(config: TrainConfig) -> bool:
 def _holds_examples(name: str, data: DataConfig) -> bool:
     if is_described(name):
         return True
-    records = RecordReader(data.on_bad_line, data.max_record_mb).read([name])
-    return any(
-        record.kind != "text" and is_conversation(record.row)
-        for record in itertools.islice(records, _ROWS_TO_JUDGE_BY)
-    )
+
+    def look() -> bool:
+        records = RecordReader(data.on_bad_line, data.max_record_mb).read([name])
+        rows = itertools.islice(records, _ROWS_TO_JUDGE_BY)
+        return any(record.kind != "text" and is_conversation(record.row) for record in rows)
+
+    return bool(ask_once(name, cache_of(data), ["holds examples"], look))
 
 
 def open_finetuning_data(
@@ -87,14 +92,16 @@ def open_finetuning_data(
     data, batch = config.data, config.batch
     if refused := [flag(name) for name in _TEXT_ONLY_FLAGS if getattr(data, name)]:
         raise UserError(f"Leave out {', '.join(refused)}: --train-data holds fine-tuning examples.")
+    if data.document_separator and config.finetuning.response_template is None:
+        raise UserError("Leave out --document-separator: it is for text files, not for chats.")
     # A run that is under way keeps its vocabulary, and is not refused for the rows it began with.
     is_old = began_at_version_1(position)
     maker = ExampleMaker(
         tokenizer, config.finetuning, encoder_decoder=encoder_decoder, add_end_token=not is_old
     )
     sources = _sources(data.train_data)
-    own = [None if data.valid_data else source.own_validation() for source in sources]
-    valid_sources = _sources(data.valid_data) + [source for source in own if source]
+    own = [None if data.valid_data else source.own_validation(cache_of(data)) for source in sources]
+    valid_sources = _sources(data.valid_data, FOR_VALIDATION) + [source for source in own if source]
 
     problems, stored = Problems(), []
     for source in [*sources, *valid_sources]:
@@ -125,8 +132,8 @@ def open_finetuning_data(
     return training, stream(valid, 0) if valid else None, maker.tokenizer
 
 
-def _sources(names: Sequence[str]) -> list[RowSource]:
-    return [find_source(name) for name in dict.fromkeys(names)]
+def _sources(names: Sequence[str], split: str = "train") -> list[RowSource]:
+    return [find_source(name, split) for name in dict.fromkeys(names)]
 
 
 def _divide(
