@@ -117,7 +117,7 @@ def source_entry(
 ) -> Path:
     """An entry that is made from these sources, and found again by their content."""
     snapshot = Snapshot(sources, split)
-    content = key_of(snapshot.sources, cache_dir, split)
+    content = content_key(snapshot.sources, cache_dir, split)
 
     def build_unchanged(folder: Path) -> None:
         build(folder)
@@ -138,11 +138,7 @@ def _remembered(cache_dir: Path | None, key_parts: Any, compute: Callable[[], An
     return json.loads((entry / "value.json").read_bytes())
 
 
-def content_key(sources: Sequence[str], cache_dir: Path | None, split: str = "train") -> str:
-    return key_of(Snapshot(sources, split).sources, cache_dir, split)
-
-
-def key_of(
+def content_key(
     found: Sequence[Path | Dataset], cache_dir: Path | None, split: str, rules: int = RULES_VERSION
 ) -> str:
     """Follows what the sources hold, and not where they lie. A hub data set counts by its name."""
@@ -193,7 +189,7 @@ def tokenize_cached(
     if all(isinstance(source, Path) for source in snapshot.sources):
         token_limit = None
     settings = [tokenizer.identity, tokenizer.adds_bos, reading.json_keys, token_limit]
-    content = key_of(snapshot.sources, cache_dir, split)
+    content = content_key(snapshot.sources, cache_dir, split)
     work = digest(["text", content, settings, reading.document_separator])
     # It outlives a killed or failed build, and serves the next one with more lenient flags.
     parts_folder = cache_folder(cache_dir) / f".{work}.parts"

@@ -20,10 +20,6 @@ from megatron_lite.tokenizer.base import digest
 logger = logging.getLogger(__name__)
 
 
-def content_key(sources: Sequence[str], cache_dir: Path | None, split: str = "train") -> str:
-    return cache.key_of(_find(sources, split), cache_dir, split, rules=1)
-
-
 def trained_entry(
     data: DataConfig, tokenizer: Tokenizer, trained: Sequence[Part], limits: Sequence[int | None]
 ) -> Part | None:
@@ -78,7 +74,7 @@ def _entry_names(
     found = [each for each in found if not isinstance(each, Path) or each.resolve() not in left_out]
     if all(isinstance(source, Path) for source in found):
         limits = [None]
-    content = cache.key_of(found, _cache_dir(data), split, rules=1)
+    content = cache.content_key(found, _cache_dir(data), split, rules=1)
     settings = [tokenizer.identity, tokenizer.adds_bos, data.json_keys]
     works = (digest(["text", content, [*settings, limit]]) for limit in limits)
     return [digest([work, data.on_bad_line, float(data.max_record_mb)]) for work in works]

@@ -250,6 +250,15 @@ def test_the_separator_is_the_end_token_of_the_tokenizer_in_use(tmp_path, model)
     assert sequences(tmp_path / "o") == expected
 
 
+def test_train_tokenizer_learns_no_separator(tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"{text}\n@@@@\n" for text in PARAGRAPHS[:100]))
+    words = ["train-tokenizer", "--input", str(tmp_path / "a.txt"), "--vocab-size", "400"]
+    for name, flags in {"a.model": [], "b.model": ["--document-separator", "@@@@"]}.items():
+        assert main([*words, "--output", str(tmp_path / name), *flags]) == 0
+        pieces = load_model(tmp_path, (tmp_path / name).read_bytes()).pieces()
+        assert ("@@" in pieces) == (not flags)
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "new.jsonl"])
 def test_rows_that_are_added_meanwhile_are_not_missed(
     name, tmp_path, as_if_large, monkeypatch, capsys

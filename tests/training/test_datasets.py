@@ -94,6 +94,20 @@ def test_reading_flags_reach_the_tokenizing():
         open_raw(data_path=["a"], json_keys=["body"])
 
 
+def test_a_text_file_is_split_at_the_separator():
+    Path("rows.txt").write_text("".join(f"{row}==\n" for row in ROWS))
+    sets = open_raw("rows.txt", document_separator="==", split="1")
+    assert rows_of(sets.train) == ROWS[:100]
+
+
+def test_a_glob_validates_on_its_validation_files_and_never_trains_on_them():
+    write_rows("set/a.jsonl", ROWS[:30])
+    write_rows("set/test.jsonl", ROWS[30:50])
+    write_rows("set/valid.jsonl", ROWS[50:])
+    for sets in (open_raw("set/*.jsonl"), open_raw("set", valid_data=["set"])):
+        assert (rows_of(sets.train), rows_of(sets.valid)) == (ROWS[:29], ROWS[50:100])
+
+
 def test_examples_go_to_fine_tuning_and_text_is_refused_to_an_encoder_decoder():
     pairs = [{"prompt": text[1], "response": text[2]} for text in ROWS]
     Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
