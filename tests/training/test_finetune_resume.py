@@ -97,7 +97,8 @@ def test_a_run_counts_no_padding_and_refuses_another_split(tmp_path, capsys):
     assert series(run, "consumed_tokens")[-1] == 2 * sum(lengths)
     # Two layers of width 64 with two key heads of 16, and an output layer on the trained tokens.
     layers = 2 * sum(64 * (128 + 64 + 3 * 64) * n + 64 * n * n for n in lengths)
-    output = 257 * 64 * sum(len(row["response"]) + 1 for row in ROWS)
+    # Its 257 rows are padded to a multiple of 128.
+    output = 384 * 64 * sum(len(row["response"]) + 1 for row in ROWS)
     step = records(run)[-1]
     assert step["mfu"] * 1e12 * step["seconds_per_step"] == pytest.approx(
         6 * (layers + output), rel=1e-3
