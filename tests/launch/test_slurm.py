@@ -1,6 +1,8 @@
 """A real one-node Slurm (Debian's slurm-wlm and munge), on loopback and in a scratch folder."""
 
 import os
+import pty
+import re
 import shutil
 import socket
 import subprocess
@@ -37,6 +39,7 @@ SlurmdPidFile={folder}/slurmd.pid
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=2
 SlurmdParameters=config_overrides
 NodeName={host} NodeAddr={address} CPUs=2
@@ -154,3 +157,47 @@ def test_sigusr1_requeues_and_scancel_does_not_and_both_save(submit, corpus, tmp
     steps = [record["iteration"] for record in records(run)]
     assert steps == list(range(1, len(steps) + 1))
     assert sorted(int(path.name[5:]) for path in run.glob("iter_*")) == [before, steps[-1]], log
+
+
+def test_a_task_of_an_array_requeues_alone(submit, tmp_path):
+    rank = tmp_path / "rank.sh"
+    rank.write_text(
+        "#!/bin/sh\ntrap 'exit 0' USR1\n"
+        'touch "started-$SLURM_ARRAY_TASK_ID"\n'
+        "while :; do sleep 0.2 || true; done\n"
+    )
+    rank.chmod(0o755)
+    options = ("--array=0-1", "--ntasks-per-node=1", "--time=20")
+    job_id = submit(["--save", "run"], *options, PYTHON=str(rank))
+    wait_until(lambda: len(list(tmp_path.glob("started-*"))) == 2, 60)
+    assert field(f"{job_id}_1", "JobId") == job_id  # The last task has the array's id.
+    ask("scancel", "--batch", "--signal=USR1", f"{job_id}_1")
+    wait_until(lambda: field(f"{job_id}_1", "Restarts") == "1", 60)
+    assert (field(f"{job_id}_0", "JobState"), field(f"{job_id}_0", "Restarts")) == ("RUNNING", "0")
+
+
+def test_a_rank_gets_the_cores_that_the_job_holds(submit, tmp_path):
+    rank = tmp_path / "rank.sh"
+    rank.write_text('#!/bin/sh\necho "cores $SLURM_CPUS_PER_TASK"\n')
+    rank.chmod(0o755)
+    job_id = submit(["--save", "run"], "--time=20", PYTHON=str(rank), RANKS_PER_HOST="1")
+    wait_until(lambda: has_ended(job_id), 60)
+    assert "cores 2" in (tmp_path / "log").read_text()
+
+
+def test_srun_in_the_shell_of_srun_pty_is_one_job(slurm, tmp_path):
+    (tmp_path / "show.py").write_text(
+        "from megatron_lite.runtime.launch import detect_launch\n"
+        "print(f'rank {detect_launch().rank} of {detect_launch().world_size}.', flush=True)\n"
+    )
+    show = f"{sys.executable} {tmp_path}/show.py >> {tmp_path}/log"
+    keyboard, terminal = pty.openpty()
+    try:
+        typed = f"[ $SLURM_PROCID = 0 ] || exit 0; {show}; srun --overlap --ntasks=2 {show}"
+        command = ["srun", "--ntasks=2", "--pty", "bash", "-c", typed]
+        subprocess.run(command, stdin=terminal, stdout=terminal, timeout=120, check=True)
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
+    alone, *together = re.findall(r"rank (\d) of (\d)", (tmp_path / "log").read_text())
+    assert (alone, sorted(together)) == (("0", "1"), [("0", "2"), ("1", "2")])
