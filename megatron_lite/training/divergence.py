@@ -51,10 +51,12 @@ def loss_of(engine: Engine, batch: Batch) -> float:
 
 def failure(cause: str, good: Path | str | None) -> RunFailure:
     """`good` is the last checkpoint from which training went on to apply a step."""
-    skip = "or pass over bad data with --train-range-to-skip"
+    skip = "If bad data is the cause, run the same command with --train-range-to-skip FIRST LAST."
     if good is None:
-        return RunFailure(f"{cause} Start again in a new --save folder. Lower --lr, {skip}.")
+        return RunFailure(
+            f"{cause} {skip} Otherwise start again, in a new --save with a lower --lr."
+        )
     return RunFailure(
-        f"{cause} The last good checkpoint is {good}. To go on from it, pass --load {good} and a "
-        f"new --save. Lower --lr (with --override-opt_param-scheduler), {skip}."
+        f"{cause} The last good checkpoint is {good}. {skip} Otherwise go back to that checkpoint "
+        "with --load, a new --save, a lower --lr and --override-opt_param-scheduler."
     )

@@ -140,7 +140,7 @@ def test_one_bad_batch_at_the_very_end_loses_no_work(flags, tmp_path, monkeypatc
         faults.inject(patch.setattr, {10: (0, math.nan)})
         assert "of step 10 is not finite" in failure(flags(), capsys)
     assert saved(tmp_path / "run") == [9]
-    train(flags(train_range_to_skip=[10, 10], load=tmp_path / "run"))
+    train(flags(train_range_to_skip=[10, 10]))
     assert saved(tmp_path / "run") == [10]
 
 
