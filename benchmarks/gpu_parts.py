@@ -272,6 +272,7 @@ def loss_curve(check: Check) -> Result:
 
 def tests(check: Check) -> Result:
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
+    command += ["--show-capture=no"]
     command += ["-m", "gpu", ROOT / "tests/gpu", *["--on-gpu"] * (not check.machine.is_cpu)]
     with check.started(Job(["env", "-u", "RANK", *command], check.folder / "none")) as wait:
         return {"summary": wait(None)[0]["output"].strip().splitlines()[-1]}

@@ -22,7 +22,7 @@ trap 'rm -rf "$collected"' EXIT
 DS_BUILD_OPS=0 "${pip[@]}" wheel --no-deps --constraint "$root/constraints.txt" \
     --wheel-dir "$collected" deepspeed
 "${pip[@]}" download "${node[@]}" --constraint "$root/constraints.txt" --dest "$collected" \
-    einops hjson msgpack ninja py-cpuinfo pydantic orjson xopen zstandard "$@"
+    einops hjson msgpack py-cpuinfo pydantic xopen "$@"
 mkdir -p "$wheels"
 mv "$collected"/*.whl "$wheels"
 echo "$(du -shc "$wheels"/*.whl | tail -1 | cut -f1) of wheels are in $wheels. Copy them to the node."

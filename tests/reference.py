@@ -111,7 +111,14 @@ def train_plainly(arguments):
 
     def logits_of(batch):
         model.zero_grad()
-        return model.head.logits(model.transform(torch.tensor(batch.tokens)))
+        if batch.documents is None:
+            return model.head.logits(model.transform(torch.tensor(batch.tokens)))
+        alone = [  # Each document runs by itself, so no mask is involved.
+            model.transform(torch.tensor(tokens[None, documents == number]))
+            for tokens, documents in zip(batch.tokens, batch.documents, strict=True)
+            for number in np.unique(documents)
+        ]
+        return model.head.logits(torch.cat(alone, dim=1).view(*batch.tokens.shape, -1))
 
     consumed = 0
     for step in range(plan.batches.total_iterations):

@@ -25,8 +25,9 @@ from megatron_lite.training.models import start_engine
 from megatron_lite.training.monitoring.metrics import TrainingMetrics
 from megatron_lite.training.monitoring.profiler import TorchProfiler
 from megatron_lite.training.monitoring.reporter import Reporter
-from megatron_lite.training.prepare import RunPlan, prepare_run
+from megatron_lite.training.prepare import RunPlan
 from megatron_lite.training.saving import Saver
+from megatron_lite.training.startup import plan_on_every_rank
 from megatron_lite.training.stopping import StopConditions
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def run_job(
         return
     if plan is None:
         with tracer.span("dataset"):
-            plan = on_every_rank(ranks, lambda: prepare_run(request, launch.world_size))
+            plan = plan_on_every_rank(request, ranks, {})
 
     with ExitStack() as stack:
         stack.enter_context(stop)
@@ -71,9 +72,8 @@ def run_job(
 def _with_whole_start(plan: RunPlan, request: TrainRequest, ranks: Mesh) -> RunPlan:
     """The plan, made again until it starts from the newest checkpoint that passes its checksums."""
     damaged = dict(plan.start.damaged)
-    plan_again = functools.partial(prepare_run, request, plan.world_size, damaged)
     while _is_outdated(plan, damaged, ranks.world) or _finds_damage(plan, damaged, ranks):
-        plan = on_every_rank(ranks, plan_again)
+        plan = plan_on_every_rank(request, ranks, damaged)
         damaged |= plan.start.damaged
     for path, reason in damaged.items():
         logger.warning("%s is damaged (%s), so the one before it is used.", path, reason)

@@ -28,7 +28,7 @@ JOBS = {
     "eager": DROPOUT,
 }
 # As mpiexec leaves it when each task sees one GPU, whose index is 0.
-OPEN_MPI = {"OMPI_COMM_WORLD_LOCAL_RANK": "5"}
+OPEN_MPI = {"OMPI_COMM_WORLD_LOCAL_RANK": "5", "HF_HUB_OFFLINE": "0"}
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +56,11 @@ def test_one_hosts_ranks_listen_on_loopback_alone(folder):
 
 def test_no_rank_probes_deepspeeds_operators(folder):
     assert not seen(folder, 1, "zero2", "probe")
+
+
+def test_only_the_first_rank_opens_every_data_file_and_asks_the_hub(folder):
+    for what in ("opens_every_file", "may_ask_hub"):
+        assert [seen(folder, rank, "zero2", what) for rank in (0, 1)] == [["True"], ["False"]]
 
 
 def test_zero_2_sends_each_gradient_to_its_owner_only(folder):

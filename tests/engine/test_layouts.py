@@ -69,9 +69,10 @@ def two_ranks(folder, arguments, one_rank):
     train_on_ranks(2, jobs, folder / "logs")
 
 
-@pytest.mark.parametrize("name", ["tied", "ramped"])
+@pytest.mark.parametrize("name", ["tied", "untied", "ramped"])
 def test_one_rank_equals_plain_pytorch(folder, arguments, one_rank, name):
-    expected = train_plainly(arguments("unused", "tied", **(RAMP_UP if name == "ramped" else {})))
+    model, options = ("tied", RAMP_UP) if name == "ramped" else (name, {})
+    expected = train_plainly(arguments("unused", model, **options))
     assert min(expected["grad_norm"]) > 0.3, "clipping has to be active"
     assert expected["loss"][-1] < expected["loss"][0] - 0.1
     for key in ("loss", "grad_norm"):

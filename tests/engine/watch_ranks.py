@@ -2,6 +2,7 @@
 
 import functools
 
+import huggingface_hub
 import psutil
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from megatron_lite.engine.passes import PlainPasses
 from megatron_lite.engine.pipeline import PipelinePasses
-from megatron_lite.training import models
+from megatron_lite.training import models, startup
 from tests.run_jobs import run_jobs
 
 compiler = CompileCounterWithBackend("aot_eager")
@@ -51,9 +52,15 @@ def counting_graphs(run):
     return counted
 
 
+def watch_planning(request, world_size, damaged, listing=None):
+    report("opens_every_file", listing is None)
+    report("may_ask_hub", not huggingface_hub.is_offline_mode())
+
+
 if __name__ == "__main__":
     models.COMPILE_BACKEND = compiler
     before(builder, "probe_is_compatible", lambda _: report("probe", 1))
+    before(startup, "prepare_run", watch_planning)
     for kind in (PlainPasses, PipelinePasses):
         before(kind, "train", watch_step)
     for collective in ("all_reduce", "reduce"):
