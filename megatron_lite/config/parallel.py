@@ -41,7 +41,7 @@ class PrecisionConfig:
     bf16: bool = option(False, "Compute in bfloat16.")
     fp16: bool = option(False, "Compute in float16, with loss scaling.")
     auto_precision: bool = option(False, "bf16 or fp16, whichever the device does well, else fp32.")
-    tf32: bool = option(False, "In an fp32 run, let matmuls round their inputs to TF32.")
+    tf32: bool = option(False, "On a GPU, let fp32 matmuls round their inputs to TF32.")
     loss_scale: float | None = option(None, "Fixed fp16 loss scale. Default: dynamic.", minimum=0)
     initial_loss_scale: float = option(2.0**32, "First dynamic loss scale.", minimum=1)
     min_loss_scale: float = option(1.0, "Lowest dynamic loss scale.", minimum=0)

@@ -92,7 +92,8 @@ def _stage_memory(config: TrainConfig, world_size: int, card: Card | None, stage
         # holes come to about one fp32 copy of the weights. Under ZeRO-3 it keeps nothing.
         holes = 4 * size if layout.zero_stage < 3 else 0
         parts |= {"buffers": buffers + update + staging, "process": PROCESS_GB * GB + holes}
-        if config.checkpoint.save and config.checkpoint.save_interval:
+        saving = config.checkpoint
+        if saving.save and (saving.save_interval or saving.rolling_save_minutes):
             parts["saving"] = checkpoint_gb(config) * GB / world_size
     else:
         parts["buffers"] = max(buffers, update - activations)  # The passes are over by the update.
