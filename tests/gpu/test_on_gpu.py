@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from megatron_lite.config.model import ModelConfig
+from megatron_lite.model.matmul import add_product
 from megatron_lite.model.micro_batch import micro_batch
 from tests.engine.layouts import allow_fp16
 from tests.model.test_attention import check_attention
@@ -54,6 +55,14 @@ def test_a_resumed_run_equals_plain_pytorch_on_the_cpu(corpus, tmp_path, options
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 3e-2)])
 def test_the_attention_kernels_follow_the_formula(packed, window, dtype, tolerance):
     check_attention(DEVICE, dtype, packed, window, tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_device_adds_16_bit_products_to_an_fp32_sum(dtype):
+    left, right = torch.randint(-2, 3, (2, 16, 16)).float()  # Their products are exact.
+    total = torch.full((16, 16), 2.0**20, device=DEVICE)
+    add_product(total, left.to(DEVICE, dtype).T, right.to(DEVICE, dtype))
+    assert torch.equal(total.cpu(), 2.0**20 + left.T @ right)
 
 
 def test_8_bit_adamw_follows_adamw_across_a_resume(corpus, tmp_path):

@@ -44,16 +44,6 @@ def test_losses_and_gradients_equal_plain_cross_entropy(
     assert not ours[1][VOCABULARY:].any()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_the_accelerator_adds_16_bit_products_to_an_fp32_sum(dtype):
-    device = torch.accelerator.current_accelerator()
-    left, right = torch.randint(-2, 3, (2, 16, 16)).float()  # Their products are exact.
-    total = torch.full((16, 16), 2.0**20, device=device)
-    matmul.add_product(total, left.to(device, dtype).T, right.to(device, dtype))
-    assert torch.equal(total.cpu(), 2.0**20 + left.T @ right)
-
-
 def test_no_counted_token_gives_zero_and_no_nan():
     hidden, weight, labels = inputs(0)
     total, _ = ChunkedCrossEntropy(VOCABULARY)(hidden, weight, labels)
