@@ -47,6 +47,7 @@ class InspectConfig:
     first_document: int = option(0, "The number of the first one, from 0.", minimum=0)
     max_tokens: int = option(200, "Tokens to show of each; 0 is all, as --step shows.", minimum=0)
     verify: bool = option(False, "Compare a checkpoint's files with their checksums.")
+    vocab_size: int = option(0, "For NullTokenizer.", minimum=0)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
 
 
@@ -72,7 +73,8 @@ def run(argv: list[str]) -> None:
     if kind != "indexed" and targets[1:]:
         raise UserError(f"{target} is a {kind}, which is inspected alone. Drop {targets[1]}.")
     _refuse_idle_flags(config, kind)
-    tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer.names_a_tokenizer else None
+    is_named = config.tokenizer.names_a_tokenizer
+    tokenizer = load_tokenizer(config.tokenizer, config.vocab_size) if is_named else None
     if kind == "model":
         from megatron_lite.cli.inspect_model import describe_model, format_model
 
@@ -133,6 +135,8 @@ def _identify(target: str) -> tuple[Kind, str]:
 
 
 def _refuse_idle_flags(config: InspectConfig, kind: Kind) -> None:
+    if config.vocab_size and config.tokenizer.tokenizer_type != "NullTokenizer":
+        raise UserError("--vocab-size goes with --tokenizer-type NullTokenizer. Drop the flag.")
     options = options_of(InspectConfig)
     for name in ("documents", "first_document", "max_tokens") if kind == "model" else ("verify",):
         if getattr(config, name) != options[name].default:

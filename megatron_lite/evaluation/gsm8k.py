@@ -25,7 +25,12 @@ _ANSWER_LINE = re.compile(
     re.VERBOSE | re.MULTILINE,
 )
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>([^<]*)</answer>")
-_STATED = re.compile(rf"(?:answer[ ]is|final[ ]answer)[\s:*\\$€£(]*{_NUMBER}", re.VERBOSE | re.I)
+_STATED = re.compile(
+    rf"""(?:answer[ ]is|final[ ]answer
+    |\n[ *\#]{{0,8}}answer\**:(?=.*\s*\Z)  # on the last line, since it may also open a solution
+    )[\s:*\\$€£(]*{_NUMBER}""",
+    re.VERBOSE | re.I,
+)
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _MOST_DIGITS = 1000  # A model can repeat a digit until Python refuses to read the number.
 

@@ -21,7 +21,7 @@ _SPLIT_OF_WORD = {
     for split, words in SPLIT_WORDS.items()
     for word in words
     for ending in ("", "set", "data")
-}
+} | dict.fromkeys(("devtest", "heldout", "holdout"), "test")
 
 
 def is_compressed(path: PurePath) -> bool:
@@ -53,7 +53,8 @@ def words_of(path: PurePath | str) -> list[str]:
 
 
 def splits_named(path: PurePath | str) -> list[str]:
-    return [_SPLIT_OF_WORD[word] for word in words_of(path) if word in _SPLIT_OF_WORD]
+    words = words_of(re.sub(r"(?i)(h[eo]ld)[-_ ](out)", r"\1\2", str(path)))
+    return [_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD]
 
 
 def split_of(path: PurePath | str) -> str:

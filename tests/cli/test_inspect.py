@@ -249,3 +249,11 @@ def test_output_that_can_hold_only_ascii(monkeypatch):
     Path("mix.txt").write_bytes(output_of("data-list café"))
     for words in ("café/a", "mix.txt", "mix.txt --step 1 --seq-length 32 --global-batch-size 1"):
         assert rb"na\xefve" in output_of(f"inspect {words}")
+
+
+def test_the_null_tokenizer_takes_the_flags_of_preprocess(inspect):
+    with IndexedWriter("ids", "<u2") as writer:
+        writer.add_document([7, 8])
+    [report] = inspect("ids --tokenizer-type NullTokenizer --vocab-size 9 --json")
+    assert report["excerpts"][0]["text"] == "7 8"
+    assert "NullTokenizer" in inspect("ids --vocab-size 9", status=2)

@@ -37,6 +37,8 @@ from tests.evaluation.files import read_rows, run, scores_of, write_rows
         ("The answer is **18** for the 9 eggs.", 18),
         ("The answer is -$5 a day for 2 days", -5),
         ("The answer is 9 * 2 = 18", 18),
+        ("She sells 9.\n\n**Answer:** $18 for the 9 eggs\n", 18),
+        ("Well.\nAnswer: 9 eggs are left.\nThey bring 18", 18),
         ("It is 18.\nQ: And 2 + 2?\n#### 4", 18),
         ("\nQuestion: What is 9 * 2?\nAnswer: 18", 18),
         ("Maybe\n#### 7\n</think>It is 8", 8),

@@ -237,12 +237,13 @@ def test_a_folders_own_splits(tmp_path, caplog):
     assert texts_of(tmp_path / "test.jsonl") == texts_of(tmp_path, split=FOR_VALIDATION) == ["test"]
     train = ["contest", "dev-corpus/train-0", "training_data/a"]
     valid = ["training_data/validation-0", "val/0"]
-    for name in [*train, *valid, "pretrain_testset", "training_data_test"]:
+    held_out = ["Held-Out", "holdout_0", "news.heldout", "flores.devtest"]
+    for name in [*train, *valid, "pretrain_testset", "training_data_test", *held_out]:
         write_jsonl(tmp_path / f"{name}.jsonl", [name])
     for source in (tmp_path, tmp_path / "**/*.jsonl", tmp_path / "*"):
         caplog.clear()
         assert texts_of(source) == train
-        assert "leaving out 5 files of a validation or test split" in caplog.text
+        assert "leaving out 9 files of a validation or test split" in caplog.text
         assert texts_of(source, split="validation") == valid
     assert texts_of(tmp_path, split=FOR_VALIDATION) == valid
     # What the user spells out is read.

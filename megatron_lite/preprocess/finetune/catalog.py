@@ -1,6 +1,7 @@
 """Where fine-tuning rows come from: files and data sets, or YAML files that describe them."""
 
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -94,9 +95,7 @@ class RowSource:
         taken = set(self.fields.values())
         for name in ("prompt", "response", "system"):
             if template := getattr(self.description, f"{name}_template"):
-                shaped[name] = _PLACEHOLDER.sub(
-                    lambda m: as_text(_field(row, m[1]), m[1]), template
-                )
+                shaped[name] = _PLACEHOLDER.sub(lambda m: _filled_in(row, m[1]), template)
                 taken.update(_PLACEHOLDER.findall(template))
         rivals = {key for name in shaped for key in _RIVALS.get(name, ())}
         if {"prompt", "response"} <= shaped.keys() or "messages" in shaped:
@@ -168,6 +167,16 @@ def _field(row: Row, name: str) -> Any:
             "Mend the YAML file."
         )
     return row[name]
+
+
+def _filled_in(row: Row, name: str) -> str:
+    """A list of values, such as a question's choices, takes a line for each."""
+    value = _field(row, name)
+    if isinstance(value, list) and all(isinstance(item, str | int | float) for item in value):
+        return "\n".join(as_text(item, name) for item in value)
+    if isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
+    return as_text(value, name)
 
 
 def _without_nulls(value: Any) -> Any:

@@ -26,11 +26,19 @@ _METADATA = re.compile(
 _CONTENT = re.compile(
     r"(text|content|value|prompt|instruction|question|query|input|context|passage|document|system"
     r"|history|choice|option|hint|response|completion|output|answer|solution|reasoning|thinking"
-    r"|thought|rationale|explanation|code|schema|table|refusal|image|audio|video)s?"
+    r"|thought|rationale|explanation|code|schema|table|refusal|image|audio|video"
+    r"|problem|expression|equation|formula|smiles|sentence|ending|distractor"
+    r"|(op)?[a-e])s?"  # the options of a multiple-choice question
 )
 _LAST_WORD = re.compile(r"([A-Z]?[a-z]+|[A-Z]+)[^A-Za-z]*$")
-# Two words, or a clause of a script that puts no spaces between them.
-_PROSE = re.compile(r"[^\W\d]\W?\s+\W?[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{6}")
+# Two words, a clause of a script that puts no spaces between them, or a calculation.
+_PROSE = re.compile(
+    r"[^\W\d]\W?\s+\W?[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{6}|[\w)]( ?[*^] ?| [+=] )[\w(]"
+)
+# These say where a row is from or of what kind, or else hold the text to translate or work on.
+_NAME_OR_TEXT = {"source", "src", "task"}
+_NAME_WORDS = 12  # More are a text.
+_SENTENCE_END = re.compile(r"(\s\S*[^\W\d][.?!]|[\u3002\uff01\uff1f])\W?$")
 
 
 def _verdict(name: str, value: Any) -> bool | None:
@@ -64,7 +72,8 @@ def unused_content(fields: Mapping[str, Any], texts: list[str]) -> list[str]:
     for name, value in fields.items():
         last = _LAST_WORD.search(name[-40:])
         word = last[1].lower() if last else ""
-        if name in MARKS or _METADATA.fullmatch(word):
+        is_text = name.lower() in _NAME_OR_TEXT and _is_text(value)
+        if name in MARKS or (_METADATA.fullmatch(word) and not is_text):
             continue
         is_content = bool(_CONTENT.fullmatch(word)) and not re.match(r"(num|n|has|is)_", name)
         parts = (part.strip() for part in _strings(value, numbers=is_content))
@@ -72,6 +81,12 @@ def unused_content(fields: Mapping[str, Any], texts: list[str]) -> list[str]:
         if not all(part in whole or _repeats(part, texts) for part in wanted):
             found.append(name)
     return found
+
+
+def _is_text(value: Any) -> bool:
+    if not isinstance(value, str):
+        return False
+    return len(value.split()) > _NAME_WORDS or bool(_SENTENCE_END.search(value.strip()[-80:]))
 
 
 def _repeats(part: str, texts: list[str]) -> bool:

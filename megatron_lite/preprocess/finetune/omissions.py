@@ -21,8 +21,8 @@ def refuse_omissions(notes: Iterable[str], template_may_drop: Collection[str], w
     if names := _named(notes, UNUSED_FIELD):
         faults.append(
             f"The content of {listed(names)} would not reach the model. To use it, describe the "
-            "data set in a YAML file with a prompt_template or response_template. To leave it "
-            f"out, pass {_drop_flag(names)}."
+            "data set in a YAML file with a prompt_template or response_template (for chats, a "
+            f"system_template). To leave it out, pass {_drop_flag(names)}."
         )
         if "text" in names:
             faults.append("To train on plain text, pass --json-keys text.")

@@ -17,6 +17,11 @@ PROMPT_KEYS = ("instruction", "prompt", "question", "input")
 RESPONSE_KEYS = ("response", "completion", "output", "answer")
 SYSTEM_KEYS = ("system", "system_prompt")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# Not read, since they could mean other things, but a YAML file is suggested for them.
+_LIKELY_KEYS = (
+    (*PROMPT_KEYS, "query", "problem", "inputs"),
+    (*RESPONSE_KEYS, "solution", "target", "targets"),
+)
 _COPY_LENGTH = 20  # A shorter text may be part of another by chance.
 ROLES = {
     "system": ("system", "developer"),
@@ -44,8 +49,8 @@ class FieldMismatch(UserError):
 
 
 def is_conversation(row: Row) -> bool:
-    """Preference pairs count, so that they are refused as such and not taken for plain text."""
-    return bool(_chat_key(row)) or _has_pair(row) or _is_preference(row)
+    """Pairs that we cannot read count, so that they are refused as such and not as plain text."""
+    return bool(_chat_key(row) or _has_pair(row) or _is_preference(row) or _likely_pair(row))
 
 
 def read_conversation(row: Row, drop: Collection[str] = ()) -> Conversation:
@@ -72,7 +77,8 @@ def read_conversation(row: Row, drop: Collection[str] = ()) -> Conversation:
         trained = [at + 1 for at in trained]
     tools_key = "tools" if row.get("tools") else "functions"
     tools = [_wrapped(tool, "tool") for tool in _objects(row.get(tools_key), "tools")]
-    read = [chat_key] if chat_key else [*_prompt_keys(row), _first_key(row, RESPONSE_KEYS)]
+    # A whole chat's title only labels it, while a question's may be part of the question.
+    read = [chat_key, "title"] if chat_key else [*_prompt_keys(row), _first_key(row, RESPONSE_KEYS)]
     if not chat_key and isinstance(row.get("history"), list):
         read.append("history")
     unused += fields.unused_content(without(row, [*read, tools_key]), _texts(messages))
@@ -132,7 +138,20 @@ def _is_preference(row: Row) -> bool:
     return "chosen" in row and "rejected" in row and "text" not in row
 
 
+def _likely_pair(row: Row) -> tuple[str, ...] | None:
+    """The keys of a prompt and a response under other names, such as MATH's."""
+    keys = {key.lower(): key for key, value in row.items() if value is not None}
+    pair = tuple(keys[name] for names in _LIKELY_KEYS for name in [_first_key(keys, names)] if name)
+    return pair if len(pair) == 2 and "text" not in row else None
+
+
 def _explain_keys(row: Row) -> str:
+    if (pair := _likely_pair(row)) and not _is_preference(row):
+        return (
+            f"the row has the keys {listed(row, 10)}. To fine-tune on it, give --train-data a "
+            f"YAML file with the lines `path: FILE` and `fields: {{prompt: {pair[0]}, response: "
+            f"{pair[1]}}}`. To train on it as plain text, name the fields with --json-keys."
+        )
     if _is_preference(row):
         return (
             "the row is a preference pair (chosen and rejected), and there is no preference "
@@ -267,7 +286,13 @@ def _wrapped(raw: dict[str, Any], name: str) -> dict[str, Any]:
 
 def _objects(value: Any, name: str) -> list[dict[str, Any]]:
     value = _decoded(value or [], name)
-    items = [_decoded(item, name) for item in (value if isinstance(value, list) else [value])]
+    items = value if isinstance(value, list) else [value]
+    if name in CHAT_KEYS and any(isinstance(m, str) and "{" not in m[:20] for m in items):
+        raise UserError(
+            f"{name} holds texts without roles. Write each as "
+            '{"role": "user", "content": "..."}, or with the role assistant.'
+        )
+    items = [_decoded(item, name) for item in items]
     if not all(isinstance(item, dict) for item in items):
         raise UserError(f"{name} must be a list of objects, not {_shown(value)}.")
     return items

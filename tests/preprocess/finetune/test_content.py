@@ -87,6 +87,15 @@ def test_a_mark_is_followed_on_a_message_a_row_and_plain_text(tmp_path, name, no
         (PAIR | {"choices": ["Lima", "Quito"]}, "choices"),
         (PAIR | {"background": "Peru is in the Andes."}, "background"),
         (PAIR | {"notiz": "\u79d8\u9c81\u7684\u9996\u90fd\u662f\u5229\u9a6c"}, "notiz"),
+        (PAIR | {"B": "Quito"}, "B"),
+        (PAIR | {"option_a": "Quito"}, "option_a"),
+        (PAIR | {"opc": "Quito"}, "opc"),
+        (PAIR | {"smiles": "CCO"}, "smiles"),
+        (PAIR | {"given": "(x+1)*(x-1)"}, "given"),
+        (PAIR | {"source": "The grass is green."}, "source"),
+        (PAIR | {"src": "\u79d8\u9c81\u7684\u9996\u90fd\u662f\u5229\u9a6c\u3002"}, "src"),
+        (PAIR | {"task": "say it in one word " * 3}, "task"),
+        (PAIR | {"title": "Cities of the Andes"}, "title"),
         (PAIR | {"reasoning": "Recall."}, "reasoning"),
         (PAIR | {"answer": "Cusco"}, "answer"),
         (chat("Peru?", "Lima.", images=["map.png"]), "images"),
@@ -105,6 +114,9 @@ def test_metadata_and_copies_are_passed_over(tmp_path, caplog):
         "id": "a b",
         "question_id": 7,
         "dataSource": "An atlas, second edition",
+        "source": "Airoboros 2.2",
+        "task": "closed-book question answering",
+        "seen": "2024-05-03T10:00:00+02:00",
         "category": "open qa",
         "meta": {"note": "Seen twice."},
         "created_at": "3 May 2024",
@@ -116,8 +128,33 @@ def test_metadata_and_copies_are_passed_over(tmp_path, caplog):
         "text": "### Question\nCapital of Peru?\n### Answer\nLima.",
     }
     rows = [PAIR | metadata, chat(*PAIR.values(), **metadata, prompt=PAIR["prompt"])]
+    rows[1]["title"] = "Cities of the Andes"
     assert shown(tmp_path, rows) == shown(tmp_path, [PAIR, PAIR])
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "keys", [("query", "response"), ("problem", "solution"), ("Instruction", "Output")]
+)
+def test_a_pair_under_other_names_is_refused_with_a_description_that_works(tmp_path, capsys, keys):
+    source = write_rows(tmp_path / "a.jsonl", [dict(zip(keys, PAIR.values(), strict=True))])
+    flags = ["inspect", "--examples=1", "--tokenizer-type=ByteTokenizer"]
+    flags += [f"--data-cache-path={tmp_path / 'c'}"]
+    assert main([*flags, f"--train-data={source}"]) == 2
+    lines = capsys.readouterr().err.split("`")[1::2]
+    (tmp_path / "a.yaml").write_text("\n".join(lines).replace("FILE", "a.jsonl"))
+    assert shown(tmp_path, tmp_path / "a.yaml") == shown(tmp_path, [PAIR])
+
+
+@pytest.mark.parametrize(
+    ("choices", "text"),
+    [(["Lima", 7], "Lima\n7"), ({"A": "Z\u00fcrich"}, '{"A": "Z\u00fcrich"}')],
+)
+def test_a_prompt_template_keeps_the_choices(tmp_path, choices, text):
+    write_rows(tmp_path / "a.jsonl", [PAIR | {"choices": choices}])
+    (tmp_path / "a.yaml").write_text('path: a.jsonl\nprompt_template: "{prompt} {choices}"')
+    [example] = shown(tmp_path, tmp_path / "a.yaml")
+    assert f"user\nCapital of Peru? {text}<|im_end|>" in example["text"]
 
 
 THOUGHT = with_last(chat("Why?", "So."), reasoning="Let me see.")
@@ -187,7 +224,7 @@ def test_a_long_prompt_is_dropped_and_most_examples_must_fit(tmp_path, caplog):
         tokenize([*long, *sums(1)], 32)
     caplog.clear()
     assert tokenize(long, 75).samples_per_epoch == 2
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
 
 
 def test_json_keys_text_reads_rows_as_plain_text(tmp_path, capsys):

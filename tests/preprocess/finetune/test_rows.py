@@ -74,7 +74,8 @@ def test_context_turns_empty_turns_and_turns_of_weight_zero_are_not_trained():
     ("row", "message"),
     [
         ({"body": "x"}, "keys body"),
-        ({"messages": ["hello"]}, "not valid JSON"),
+        ({"messages": ["hello"]}, "texts without roles"),
+        ({"messages": ['{"role": ']}, "not valid JSON"),
         ({"messages": "[" * 600 + "]" * 600}, "nested"),
         ({"messages": [3]}, "list of objects"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, "needs a role"),
