@@ -76,7 +76,10 @@ def _with_whole_start(plan: RunPlan, request: TrainRequest, ranks: Mesh) -> RunP
         plan = plan_on_every_rank(request, ranks, damaged)
         damaged |= plan.start.damaged
     for path, reason in damaged.items():
-        logger.warning("%s is damaged (%s), so the one before it is used.", path, reason)
+        if path.exists():
+            logger.warning("%s is damaged (%s), so the one before it is used.", path, reason)
+        else:
+            logger.warning("%s is gone, as when its run prunes it, so another is used.", path)
     return plan
 
 

@@ -26,6 +26,9 @@ def test_any_name_is_shown_as_text_on_an_ascii_terminal(monkeypatch):
     monkeypatch.setattr(sys, "stdout", out)
     monkeypatch.setattr(sys, "stderr", err)
     monkeypatch.setattr("megatron_lite.cli.merge.run", command)
+    # pytest would capture the raw name too, and its workers cannot send that to their controller.
+    monkeypatch.setattr(logging.getLogger("megatron_lite"), "propagate", False)
+    monkeypatch.setattr(logging.getLogger("megatron_lite"), "handlers", [])
     assert main(["merge"]) == 2
     shown = rb"caf\xe9 \x1b[2J\r\xff"
     assert out.buffer.getvalue() == rb"caf\xe9 \udcff" + b"\n"
