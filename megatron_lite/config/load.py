@@ -43,7 +43,7 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
     if file.is_stored and (dropped := drop_destinations(file, flags.values)):
         notices.append(
             f"Not taken over from the run that stored {flags.values['config']}: "
-            f"{', '.join(dropped)}. Pass them as flags to give this run its own."
+            f"{', '.join(dropped)}. To give this run its own, use the command line."
         )
     with problems.collect():
         check_literal_home(flags.literal_save or file.literal_save)

@@ -99,8 +99,9 @@ class Changes:
         for part in held_out:
             for source in self._versions(part.content, part.opening):
                 if part.tokens and part.tokens.start < source.tokens.stop:
+                    alias = f", as {source.prefix}" * (str(source.prefix) != str(part.prefix))
                     problems.add(
-                        f"The held-out part of {part.prefix} was trained on, as {source.prefix}. "
+                        f"The run has trained on text that it would score in {part.prefix}{alias}. "
                         + OTHER_VALIDATION
                     )
         problems.raise_if_any()

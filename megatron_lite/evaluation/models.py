@@ -45,10 +45,13 @@ class LanguageModel(ABC):
             )
 
     def not_finite(self) -> UserError:
-        return UserError(
-            f"{self.name} gives logits that are not finite. Its weights are damaged, or they "
-            "need --dtype fp32."
+        in_fp16 = any(weight.dtype == torch.float16 for weight in self.network.parameters())
+        advice = (
+            "They may overflow in fp16: pass --dtype fp32."
+            if in_fp16
+            else "Its weights have diverged or are damaged: use an earlier checkpoint."
         )
+        return UserError(f"{self.name} gives logits that are not finite. {advice}")
 
     def fingerprint(self) -> str:
         """Of some values from all over each weight, which any training changes."""

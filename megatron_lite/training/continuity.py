@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.checkpoint.format import MANIFEST
 from megatron_lite.checkpoint.store import Checkpoint, is_ours, iteration_folders
 from megatron_lite.config.checkpoint import ExitConfig
 from megatron_lite.config.data import DataConfig
@@ -17,6 +18,7 @@ from megatron_lite.config.paths import expand_home
 from megatron_lite.config.stored import is_same_path
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.convert.megatron_source import MegatronSource
+from megatron_lite.convert.output_record import WEIGHT_FILES
 from megatron_lite.convert.sources import find_megatron
 from megatron_lite.data.dataset_config import without_suffix
 from megatron_lite.data.split import Split
@@ -64,6 +66,7 @@ def check_continuity(start: Start, config: TrainConfig) -> None:
         assert isinstance(source, Checkpoint)
         _check_same_run(source, config, changes, problems)
     elif config.checkpoint.save:
+        _check_new_folder(Path(config.checkpoint.save), problems)
         _check_foreign_checkpoints(Path(config.checkpoint.save), start, problems)
     if isinstance(source, Checkpoint):
         for name in sorted(changes.keys() & _ADAPTER_SHAPE):
@@ -82,7 +85,8 @@ def check_continuity(start: Start, config: TrainConfig) -> None:
             "The data order is not carried over: ours differs from Megatron's, so reading starts "
             "afresh and samples that the run has seen may come again."
         )
-    changes = {name: change for name, change in changes.items() if name not in (*_ORIGIN, "save")}
+    unsaid = (*_ORIGIN, "save", "export_hf")  # The last is worked out where it is not given.
+    changes = {name: change for name, change in changes.items() if name not in unsaid}
     if start.continues and changes:
         level = logging.WARNING if changes.keys() & _DEFINING else logging.INFO
         logger.log(level, "Changed since the checkpoint: %s", listed([*changes.values()], limit=20))
@@ -109,6 +113,22 @@ def _check_same_run(
         problems.add(
             f"--save {flags.save} holds another run, at step {own.progress.iteration}: "
             f"{listed(differences)}. {advice}"
+        )
+
+
+def _check_new_folder(save: Path, problems: Problems) -> None:
+    """Checkpoints in a model's folder would be read in its place by every later command."""
+    if save.is_file():
+        problems.add(f"--save {save} is a file. Name a folder for the run.")
+    elif (save / MANIFEST).exists():
+        problems.add(
+            f"--save {save} is a checkpoint, and a run needs a folder of its own. Pass the "
+            "checkpoint as --load, and choose another --save."
+        )
+    elif any(WEIGHT_FILES.fullmatch(path.name) for path in save.glob("*")):
+        problems.add(
+            f"--save {save} holds a Hugging Face model, which the run's checkpoints would hide "
+            "from every later command. Choose another --save."
         )
 
 

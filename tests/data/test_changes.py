@@ -109,7 +109,7 @@ def test_a_header_that_all_files_have_is_no_sign_of_shared_text():
 
 def test_a_file_that_was_trained_on_cannot_become_validation_data():
     run = Run(train_data_path=["a", "b"])
-    with pytest.raises(UserError, match=r"held-out part of .*b was trained on"):
+    with pytest.raises(UserError, match=r"trained on text that it would score in \S*b\. "):
         run.launch(train_data_path=["a"], valid_data_path=["b"], **ACCEPT)
 
 

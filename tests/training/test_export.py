@@ -32,6 +32,33 @@ def is_of_newest_step(run):
     return gap(load_hf(run / "hf"), find_checkpoint(run), torch.arange(12)[None]) < 1e-5
 
 
+@pytest.mark.parametrize("place", ["its base", "a checkpoint", "a file"])
+def test_a_new_run_does_not_move_into_a_model(place, tmp_path, capsys):
+    save = base = save_tiny(tmp_path / "base", "llama")
+    if place == "a checkpoint":
+        assert convert(base, tmp_path / "native", "native", "--no-verify") == 0
+        save = find_checkpoint(tmp_path / "native").path
+    elif place == "a file":
+        save = base / "config.json"
+    before = contents(save if save.is_dir() else base)
+    assert main(["train", *tuning(base, save)]) == 2
+    said = "holds a Hugging Face model" if place == "its base" else f"is {place}"
+    assert f"--save {save} {said}" in capsys.readouterr().err
+    assert contents(save if save.is_dir() else base) == before
+
+
+def test_a_run_that_shares_a_folder_with_a_model_goes_on(tmp_path, capsys):
+    """Release 0.1.0 let runs begin there, and left unstored that --hf-model implies the export."""
+    base, run = save_tiny(tmp_path / "base", "llama"), tmp_path / "run"
+    options = {"lr_decay_style": "constant"}
+    train(tuning(base, run, no_export_hf=True, **options))
+    shutil.copytree(base, run, dirs_exist_ok=True)
+    train(tuning(base, run, train_iters=2, **options))
+    assert find_checkpoint(run).progress.iteration == 2
+    log = "".join(capsys.readouterr())
+    assert "Changed since the checkpoint" in log and "--export-hf" not in log
+
+
 @pytest.mark.parametrize("place", ["the base", "a link to the base", "a link to notes", "a model"])
 def test_what_else_lies_at_hf_is_refused_before_training(place, tmp_path, capsys):
     run = tmp_path / "project"
