@@ -28,12 +28,12 @@ def text_of(value: Any) -> str | None:
     """None if the value cannot stand for text."""
     if isinstance(value, str):
         return value
-    if _is_null(value):
+    if is_null(value):
         return ""
     if _is_number(value):
         return str(value)
     if isinstance(value, list):
-        parts = [text_of(item) for item in value if not _is_null(item)]
+        parts = [text_of(item) for item in value if not is_null(item)]
         return None if None in parts else " ".join(map(str, parts))
     if isinstance(value, bytes):  # Some Parquet writers store text as binary.
         try:
@@ -53,11 +53,11 @@ def _holds_ids(key: str, value: Any) -> bool:
         return key in _ID_KEYS and _WRITTEN_IDS.fullmatch(value) is not None
     if not isinstance(value, list):
         return False
-    items = [item for item in value if not _is_null(item) and item != []]
+    items = [item for item in value if not is_null(item) and item != []]
     return bool(items) and all(_is_number(item) or _holds_ids(key, item) for item in items)
 
 
-def _is_null(value: Any) -> bool:
+def is_null(value: Any) -> bool:
     return value is None or value != value  # pandas writes NaN for a missing value.
 
 

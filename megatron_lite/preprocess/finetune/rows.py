@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_lite.preprocess import json_stream
 from megatron_lite.preprocess.finetune import fields
+from megatron_lite.preprocess.texts import is_null
 from megatron_lite.runtime.errors import UserError, listed
 
 Row = Mapping[str, Any]
@@ -93,13 +94,17 @@ def read_conversation(row: Row, drop: Collection[str] = ()) -> Conversation:
 
 
 def without(row: Row, names: Collection[str | None]) -> dict[str, Any]:
-    return {name: value for name, value in row.items() if name not in names}
+    """Also with None for NaN."""
+    kept = ((name, value) for name, value in row.items() if name not in names)
+    return {name: None if is_null(value) else value for name, value in kept}
 
 
 def as_text(value: Any, name: str) -> str:
     """A field's text. Content parts are joined, and numbers (often answers) are spelled out."""
-    if value is None or isinstance(value, str):
-        return value or ""
+    if is_null(value):
+        return ""
+    if isinstance(value, str):
+        return value
     if isinstance(value, int | float):
         return json.dumps(value)
     if isinstance(value, list):

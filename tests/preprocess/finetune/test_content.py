@@ -157,6 +157,15 @@ def test_a_prompt_template_keeps_the_choices(tmp_path, choices, text):
     assert f"user\nCapital of Peru? {text}<|im_end|>" in example["text"]
 
 
+def test_the_nan_that_pandas_writes_for_a_missing_value_is_null(tmp_path):
+    missing = dict.fromkeys(("input", "context", "system", "tools", "hint"), float("nan"))
+    rows = [PAIR | missing, PAIR | {"response": float("nan")}, chat("Peru?", float("nan"))]
+    assert shown(tmp_path, rows) == shown(tmp_path, [PAIR])
+    write_rows(tmp_path / "a.jsonl", rows[:1])
+    (tmp_path / "a.yaml").write_text('path: a.jsonl\nprompt_template: "{prompt}{input}"')
+    assert shown(tmp_path, tmp_path / "a.yaml") == shown(tmp_path, [PAIR])
+
+
 THOUGHT = with_last(chat("Why?", "So."), reasoning="Let me see.")
 EARLIER = chat("Why?", "<think>\nLet me see.\n</think>\n\nSo.", "Sure?", "Yes.")
 BESIDE = [*chat("Oslo?")["messages"], call(city="Oslo") | {"content": "Let me see."}]
