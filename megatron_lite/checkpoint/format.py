@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -23,9 +24,13 @@ WEIGHTS_FOLDER = "weights"
 
 class DamagedCheckpoint(UserError):
     def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(
-            f"The checkpoint {path} is damaged: {reason}. Restore it, or use an earlier one."
-        )
+        message = f"is damaged: {reason}. Restore it, or use an earlier one."
+        if not os.path.lexists(path):
+            message = (
+                "was removed while it was read, as when a run that is still training prunes it. "
+                "Run the command again on a newer one, or on a copy."
+            )
+        super().__init__(f"The checkpoint {path} {message}")
         self.path, self.reason = path, reason
 
 

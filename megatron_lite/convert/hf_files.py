@@ -1,7 +1,6 @@
 """The files of a Hugging Face model, in a folder or on the hub. Each is fetched when asked for."""
 
 import json
-import logging
 import os
 import re
 from pathlib import Path
@@ -11,9 +10,7 @@ from megatron_lite.convert.safetensors_files import index_safetensors
 from megatron_lite.convert.stored import StoredTensor, damaged
 from megatron_lite.convert.torch_files import load_torch_file
 from megatron_lite.runtime.errors import UserError, counted, listed
-from megatron_lite.runtime.hub import refuse_if_gated
-
-logger = logging.getLogger(__name__)
+from megatron_lite.runtime.hub import optional_file, refuse_if_gated
 
 
 def is_hub_id(location: str) -> bool:
@@ -33,25 +30,17 @@ class ModelFiles:
         return path if path.is_file() else None
 
     def _fetch(self, name: str) -> Path | None:
-        import huggingface_hub
-        from huggingface_hub import errors
+        from huggingface_hub import is_offline_mode
 
         try:
-            path = Path(
-                huggingface_hub.hf_hub_download(self.location, name, revision=self._revision)
-            )
+            path = optional_file(self.location, name, self._revision)
+            if path is None and not self._revision and is_offline_mode():
+                raise UserError("offline mode is on")
         except Exception as error:  # The client passes on the errors of its HTTP library.
             if isinstance(error, OSError) and error.errno:  # such as a full disk
                 raise
             refuse_if_gated(self.location, error)
             reason = (str(error).strip() or repr(error)).splitlines()[0]
-            uncached = isinstance(error, errors.LocalEntryNotFoundError)
-            if isinstance(error, errors.EntryNotFoundError) and not uncached:
-                return None
-            if uncached and self._revision:
-                if not huggingface_hub.is_offline_mode():
-                    logger.warning("The hub is out of reach, and %s is not in the cache.", name)
-                return None
             raise UserError(
                 f"{self.location} is no folder here, and its {name} cannot be had from the "
                 f"Hugging Face hub or its local cache ({reason}). Check the name; for a private "
@@ -59,7 +48,7 @@ class ModelFiles:
                 f"`hf download {self.location}`."
             ) from None
         # All files come from the commit that the first came from, even if the branch moves.
-        self._revision = self._revision or path.parent.name
+        self._revision = self._revision or (path.parent.name if path else None)
         return path
 
     def json(self, name: str) -> dict[str, Any] | None:

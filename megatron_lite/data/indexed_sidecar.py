@@ -9,7 +9,7 @@ from typing import Self
 
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import Tokenizer
-from megatron_lite.tokenizer.stored import was_read_by_auto_tokenizer
+from megatron_lite.tokenizer.stored import differing_former, was_read_by_auto_tokenizer
 
 SUFFIX = ".meta.json"
 VERSION = 2
@@ -24,12 +24,14 @@ class Sidecar:
     eod_id: int | None  # the id that closes each document, if one does
     recipe: str | None = None  # a digest of the inputs and settings, so a rerun knows its own work
     by_auto_tokenizer: bool = False  # Version 1 took a folder's ids from it, not from the file.
+    rules_fingerprint: str | None = None  # Version 1 has none.
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, *, add_bos: bool, append_eod: bool) -> Self:
         bos_id = tokenizer.bos_id if add_bos else None
         eod_id = tokenizer.eod_id if append_eod else None
-        return cls(tokenizer.fingerprint, tokenizer.name, tokenizer.vocab_size, bos_id, eod_id)
+        made = cls(tokenizer.fingerprint, tokenizer.name, tokenizer.vocab_size, bos_id, eod_id)
+        return dataclasses.replace(made, rules_fingerprint=tokenizer.rules_fingerprint)
 
     def as_json(self, token_count: int) -> str:
         values = {"version": VERSION, **dataclasses.asdict(self), "tokens": token_count}
@@ -48,6 +50,7 @@ class Sidecar:
                 )
             if values["version"] == 1:
                 values["by_auto_tokenizer"] = was_read_by_auto_tokenizer(values["tokenizer_name"])
+                values["rules_fingerprint"] = None
             return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls)})
         except FileNotFoundError:
             return None
@@ -79,6 +82,25 @@ def check_tokenizer(sidecars: Mapping[Path, Sidecar | None], tokenizer: Tokenize
             "Name that one with --tokenizer-type and --tokenizer-model, or preprocess again."
         )
     problems.raise_if_any()
+
+
+def check_rules(sidecars: Mapping[Path, Sidecar | None], tokenizer: Tokenizer) -> None:
+    """For files that pass `check_tokenizer`: refuse those of another reading of its folder."""
+    known = {prefix: made for prefix, made in sidecars.items() if made}
+    has_old = any(made.by_auto_tokenizer for made in known.values())
+    old_differ = has_old and differing_former(tokenizer, tokenizer.fingerprint)
+    if odd := [
+        prefix
+        for prefix, made in known.items()
+        if made.rules_fingerprint not in (None, tokenizer.rules_fingerprint)
+        or (made.by_auto_tokenizer and old_differ)
+    ]:
+        raise UserError(
+            f"{_subject(odd)} made with other rules for {tokenizer.name} than the rest of the run: "
+            "AutoTokenizer's, which version 0.1 used, give other ids than the tokenizer's own "
+            "file. Preprocess the older text again, or make all files for a stored run with "
+            "--tokenizer-model ITS_CHECKPOINT/tokenizer."
+        )
 
 
 def _subject(prefixes: Sequence[Path]) -> str:

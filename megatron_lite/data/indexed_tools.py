@@ -122,7 +122,19 @@ def _common_sidecar(sidecars: dict[Path, Sidecar]) -> Sidecar | None:
                 "again with the other's --add-bos and --append-eod."
             )
     by_auto_tokenizer = any(made.by_auto_tokenizer for made in sidecars.values())
-    return dataclasses.replace(first, recipe=None, by_auto_tokenizer=by_auto_tokenizer)
+    # With both recorded, a run can tell whether the merged file mixes two readings of a folder.
+    rules = {made.rules_fingerprint: at for at, made in sidecars.items() if made.rules_fingerprint}
+    if len(rules) > 1:
+        raise UserError(
+            f"{listed(rules.values())} were made with different rules for {first.tokenizer_name}. "
+            "Preprocess them again with one --tokenizer-model."
+        )
+    return dataclasses.replace(
+        first,
+        recipe=None,
+        by_auto_tokenizer=by_auto_tokenizer,
+        rules_fingerprint=next(iter(rules), None),
+    )
 
 
 def repair(prefix: Path, output: Path) -> None:

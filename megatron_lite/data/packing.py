@@ -41,14 +41,14 @@ class ResumeRules:
 
     held_out: str = ""  # the fingerprint of the examples that are scored, if there are any
     accept_changes: bool = False
-    from_version_1: bool = False  # see began_at_version_1
+    version_1_tokenizer: str = ""  # for a run that began then, the identity in its cache keys
 
 
 def began_at_version_1(state: Mapping[str, Any] | None) -> bool:
     """Such a run recorded no validation set, and chose its flags under laxer rules for rows."""
     if not state or state.get("kind") != "examples":
         return False
-    return state["version"] == 1 or bool(state.get("from_version_1"))
+    return state["version"] == 1 or bool(state.get("version_1_tokenizer"))
 
 
 def pack(sizes: Integers, capacity: int) -> Integers:
@@ -177,12 +177,15 @@ class PackedExamples:
             "fingerprint": self._fingerprint,
             "first_sample": self._first_sample,
             "held_out": self.rules.held_out,
-            "from_version_1": self.rules.from_version_1,
+            "version_1_tokenizer": self.rules.version_1_tokenizer,
         }
+
+    def is_stream_of(self, state: Mapping[str, Any]) -> bool:
+        return bool(state["fingerprint"] == self._fingerprint)
 
     def never_trained_on(self, held_out: str, state: Mapping[str, Any]) -> bool:
         """Validation is disjoint from today's examples, but not from those of before a change."""
-        is_same = state["fingerprint"] == self._fingerprint and not state["first_sample"]
+        is_same = self.is_stream_of(state) and not state["first_sample"]
         return is_same or held_out == state.get("held_out")
 
     def resume(self, state: dict[str, Any] | None, consumed: int) -> "PackedExamples":
@@ -204,16 +207,19 @@ class PackedExamples:
                 "--eval-iters 0. To start a new run from these weights, pass --finetune and "
                 "another --save."
             )
-        if state["fingerprint"] == self._fingerprint:
+        if self.is_stream_of(state):
             resumed._first_sample = state["first_sample"]
             resumed.rules = replace(rules, held_out=rules.held_out or state.get("held_out", ""))
             return resumed
-        # Version 1 read some rows otherwise, so its examples can differ with no file changed.
-        if not rules.accept_changes and state["version"] > 1:
+        if not rules.accept_changes:
+            cache = (
+                " An earlier release began the run, and may have read the same rows otherwise: "
+                "its entries in the cache (--data-cache-path) give the same examples."
+            )
             raise UserError(
                 "The examples, their packing or the seed have changed since the checkpoint, so the "
                 "epoch would restart and repeat examples. Restore them, or pass "
-                "--accept-changed-data."
+                f"--accept-changed-data.{cache * began_at_version_1(state)}"
             )
         logger.warning("The examples are not those of the checkpoint, so a new epoch starts.")
         resumed._first_sample = consumed

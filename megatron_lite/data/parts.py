@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron_lite.data.dataset_config import DatasetConfig
 from megatron_lite.data.indexed import IndexedFile
-from megatron_lite.data.indexed_sidecar import Sidecar, check_tokenizer
+from megatron_lite.data.indexed_sidecar import Sidecar, check_rules, check_tokenizer
 from megatron_lite.data.prefixes import absent_halves
 from megatron_lite.data.split import Split
 from megatron_lite.data.token_files import BeyondVocabulary, TokenFiles
@@ -79,6 +79,7 @@ def cut_files(
     if tokenizer:
         with problems.collect():
             check_tokenizer(sidecars, tokenizer)
+            check_rules(sidecars, tokenizer)
     if beyond:
         more = f" In all, {len(beyond):,} files have such ids." if beyond[1:] else ""
         problems.add(f"{beyond[0]}{more}")

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from megatron_lite.config.data import DataConfig
 from megatron_lite.data.parts import Part
@@ -54,6 +55,13 @@ def validation_entry(
     (name,) = _entry_names(data, tokenizer, *sources, [limit])
     folder = train.parent.with_name(name)
     return folder / "data" if folder.is_dir() else None
+
+
+def examples_entry(data: DataConfig, name: str, split: str, key: list[Any]) -> Path | None:
+    """The folder of one source's fine-tuning examples."""
+    content = cache.content_key(_find([name], split), _cache_dir(data), split, rules=1)
+    folder = cache.cache_folder(_cache_dir(data)) / digest(["examples", 1, content, *key])
+    return folder if folder.is_dir() else None
 
 
 def _cache_dir(data: DataConfig) -> Path | None:

@@ -46,12 +46,12 @@ def find_sources(
 ) -> list[Path | Dataset]:
     """In the order given, with each glob and folder sorted by name. Opens no data set.
 
-    Files named directly are training data; only globs, folders and data sets have other splits.
+    Only globs, folders and data sets have other splits than "train".
     """
     problems = Problems()
     found: dict[object, Path | Dataset] = {}
     repeated: list[Path | Dataset] = []
-    for name in names:
+    for name in without_held_out(names, quiet=quiet) if split == "train" else names:
 
         def report(files: Sequence[Path], reason: str, name: str = name) -> None:
             if files and not quiet and split in ("train", FOR_VALIDATION):
@@ -68,8 +68,6 @@ def find_sources(
     if repeated and not quiet:
         some = listed((each if isinstance(each, Path) else each.location for each in repeated), 3)
         logger.warning(f"What is named more than once is read once: {some}")
-    if split == "train" and not quiet:
-        _point_out_held_out(names)
     return list(found.values())
 
 
@@ -150,7 +148,7 @@ def _expand(name: str, split: str, report: Report) -> list[Path | Dataset]:
     if split == "train" and not chosen:
         raise UserError(
             f"{name} has only files {file_names.HELD_OUT}: {listed(others, 3)}. To read them all "
-            "the same, name the files, or put the split's word into a glob, as in '*test*'."
+            "the same, name them alone, or put the split's word into a glob, as in '*test*'."
         )
     report(others, file_names.HELD_OUT if split == "train" else "of other splits")
     return chosen
@@ -188,12 +186,26 @@ def visible_files(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: file.parts)
 
 
-def _point_out_held_out(names: Sequence[str]) -> None:
+def without_held_out(names: Sequence[str], *, quiet: bool = False) -> list[str]:
     """The shell expands a glob without quotes, and then its matches look as if named one by one."""
-    files = [path for path in map(Path, names) if file_names.is_data(path) and path.is_file()]
-    held_out = [file for file in files if split_of(file.name) != "train"]
-    if 0 < len(held_out) < len(files):
-        logger.warning(
-            f"Reading {counted(len(held_out), 'file')} {file_names.HELD_OUT}, as named: "
-            f"{listed(held_out, 3)}. A folder, or a glob in quotes, leaves such files out."
+    paths = {name: Path(os.path.abspath(os.path.expanduser(name))) for name in names}
+    paths = {name: path for name, path in paths.items() if path.exists()}
+    # A glob's matches are equally deep, and all that follows their common folder was matched.
+    fixed = -1
+    if len({len(path.parts) for path in paths.values()}) == 1:
+        fixed = len(Path(os.path.commonpath(list(paths.values()))).parts)
+    held_out = {
+        name: path
+        for name, path in paths.items()
+        if split_of(Path(*path.parts[fixed:])) != "train"
+        and (file_names.is_data(path) or file_names.is_archive(path) or path.is_dir())
+    }
+    if len(held_out) == len(paths):
+        return list(names)
+    if held_out and not quiet:
+        logger.info(
+            f"Leaving out {counted(len(held_out), 'input')} {file_names.HELD_OUT}: "
+            f"{listed(held_out, 3)}. A quoted glob with the split's word, as in '*test*', "
+            "reads such files."
         )
+    return [name for name in names if name not in held_out]

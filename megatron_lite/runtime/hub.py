@@ -1,6 +1,27 @@
-"""What to tell a user whom the Hugging Face hub turned away."""
+"""Files from the Hugging Face hub, and what to tell a user whom it turned away."""
+
+from pathlib import Path
 
 from megatron_lite.runtime.errors import UserError
+
+
+def optional_file(location: str, name: str, revision: str | None = None) -> Path | None:
+    """None if the repository has no such file. In offline mode the cache stands for it."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    try:
+        return Path(hub.hf_hub_download(location, name, revision=revision))
+    except errors.LocalEntryNotFoundError:
+        # The cache also remembers what the hub said to be absent.
+        if hub.is_offline_mode() or hub.try_to_load_from_cache(location, name, revision=revision):
+            return None
+        raise UserError(
+            f"the hub is out of reach, and the cache lacks {name}; try again, or set "
+            "HF_HUB_OFFLINE=1 if the cache holds the whole repository"
+        ) from None
+    except errors.EntryNotFoundError:
+        return None
 
 
 def refuse_if_gated(location: str, error: BaseException) -> None:

@@ -90,6 +90,11 @@ class Tokenizer(ABC):
         return digest([self.pieces(), self.encode(self.probe)])
 
     @cached_property
+    def rules_fingerprint(self) -> str:
+        """Tells apart two readings of one folder that share the fingerprint."""
+        return digest(self.encode_batch(AWKWARD_TEXTS if self.probe == PROBE else [self.probe]))
+
+    @cached_property
     def identity(self) -> str:
         """Stricter than the fingerprint, for caches: any change of definition changes it."""
         return digest([self.kind, self.fingerprint, self.eod_id, self.bos_id, self._definition()])
@@ -107,7 +112,7 @@ class Tokenizer(ABC):
         return self
 
     def as_json(self) -> "Tokenizer":
-        """For those who encode with `hf_form`: the tokenizer whose ids they then get."""
+        """Itself, or the nearest tokenizer.json where none gives exactly its ids."""
         return self
 
     def _definition(self) -> str:

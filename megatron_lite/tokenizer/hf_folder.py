@@ -13,7 +13,7 @@ from typing import Any
 
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.added_tokens import add_tokens
-from megatron_lite.tokenizer.base import JSON_FILE, Tokenizer
+from megatron_lite.tokenizer.base import JSON_FILE, SETTINGS_FILE, Tokenizer
 from megatron_lite.tokenizer.from_transformers import definition_of, from_hf, roles_of, settings_of
 from megatron_lite.tokenizer.hf_export import CLASS_MODULE
 from megatron_lite.tokenizer.huggingface import JsonTokenizer, usual_end
@@ -28,6 +28,8 @@ from megatron_lite.tokenizer.transformers_classes import (
     load_generic,
 )
 from megatron_lite.tokenizer.without_torch import call_in_child, is_torch_unloaded
+
+_OPTIONAL = (SETTINGS_FILE, "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
 
 
 def load_folder(location: str, *, trust_remote_code: bool) -> Tokenizer:
@@ -61,6 +63,8 @@ def _as_rebuilt(location: str) -> Tokenizer:
 
 
 def _from_files(location: str) -> Tokenizer:
+    for name in _OPTIONAL:  # transformers would go without one that it cannot reach.
+        find_file(location, name)
     try:
         if path := find_file(location, JSON_FILE):
             return _from_json(location, path)

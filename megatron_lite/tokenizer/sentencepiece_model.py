@@ -116,6 +116,11 @@ class SentencePieceModel(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return self._processor.encode(text)
 
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Each id's characters. SentencePiece gives none to a character's first bytes."""
+        found = self._processor.encode(text, return_type="offset_mapping")
+        return found["ids"], [(start, max(stop, start + 1)) for start, stop in found["offsets"]]
+
     def _new_word_cache(self) -> WordCache | None:
         from megatron_lite.tokenizer.sentencepiece_words import word_cache
 
@@ -157,7 +162,9 @@ class SentencePieceModel(Tokenizer):
         return self._json, self._hf_settings()
 
     def as_json(self) -> Tokenizer:
-        return JsonTokenizer(*self.hf_form(), self.name) if self.why_no_json else self
+        return (
+            JsonTokenizer(self._json, self._hf_settings(), self.name) if self.why_no_json else self
+        )
 
     def _hf_settings(self) -> dict[str, Any]:
         ids = {

@@ -40,6 +40,7 @@ def tokenizer_for_weights(
     if all(resumed.get(name) == value for name, value in options.items()) and all(
         ours == theirs for ours, theirs in zip(stored.pieces(), given.pieces(), strict=False)
     ):
+        stored.load_former = given.load_former  # to judge files that join the run's data
         return stored
     samples = AWKWARD_TEXTS if stored.probe == given.probe == PROBE else [stored.probe]
     if given.encode_batch(samples) != (ids := stored.encode_batch(samples)):
@@ -62,18 +63,20 @@ def was_read_by_auto_tokenizer(name: str) -> bool:
     )
 
 
+def differing_former(tokenizer: Tokenizer, fingerprint: str | None) -> Tokenizer | None:
+    """AutoTokenizer's reading of the folder, if it has this fingerprint and gives other ids."""
+    former = tokenizer.former if fingerprint else None
+    if former is None or former.fingerprint != fingerprint or former.pieces() != tokenizer.pieces():
+        return None
+    return None if former.rules_fingerprint == tokenizer.rules_fingerprint else former
+
+
 def tokenizer_for_data(tokenizer: Tokenizer, fingerprint: str | None) -> Tokenizer:
     """The reading of the tokenizer's folder that made some data, so that an export matches it.
 
     `fingerprint` is the data's if AutoTokenizer made it, else None. The two readings can share it.
     """
-    former = tokenizer.former if fingerprint else None
-    if (
-        former is None
-        or former.fingerprint != fingerprint
-        or former.pieces() != tokenizer.pieces()
-        or former.encode_batch(AWKWARD_TEXTS) == tokenizer.encode_batch(AWKWARD_TEXTS)
-    ):
+    if not (former := differing_former(tokenizer, fingerprint)):
         return tokenizer
     logger.warning(
         "The data was made by AutoTokenizer's rules for %s, which differ from its own file's. "

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.runtime.errors import UserError, suggest_path
-from megatron_lite.runtime.hub import refuse_if_gated
+from megatron_lite.runtime.hub import optional_file, refuse_if_gated
 from megatron_lite.tokenizer.base import refuse_lfs_pointer
 
 
@@ -39,19 +39,13 @@ def _explained(location: str) -> Iterator[None]:
 
 
 def find_file(location: str, name: str) -> Path | None:
-    from transformers.utils import cached_file
-
     with _explained(location):
-        found = cached_file(
-            location,
-            name,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-    if found:
-        with open(found, "rb") as file:
-            refuse_lfs_pointer(file.read(64), found)
-    return Path(found) if found else None
+        found = Path(location, name) if Path(location).exists() else optional_file(location, name)
+    if not found or not found.is_file():
+        return None
+    with found.open("rb") as file:
+        refuse_lfs_pointer(file.read(64), found)
+    return found
 
 
 def load_auto(location: str, *, trust_remote_code: bool = False) -> Any:

@@ -52,6 +52,7 @@ def open_base(config: TrainConfig, origin: str | Checkpoint) -> "TransformersBas
     if stated is None:
         raise UserError(f"{origin} has no config.json, so it is no Hugging Face model.")
     if files.on_hub:
+        files.find("generation_config.json")  # transformers would go without one that it misses.
         recipe = Recipe(origin, revision=stated.parent.name)
     else:
         recipe = Recipe(str(Path(origin).resolve()), stamp=stamp_of(Path(origin)))
@@ -253,7 +254,7 @@ def _with_untrained_rows(
 def _new_tokens(original: Tokenizer | None, tokenizer: Tokenizer, rows: int) -> list[int]:
     """Those that were added, and ChatML's two if the model was not taught them by its template."""
     new = set(range(original.vocab_size if original else rows, tokenizer.vocab_size))
-    old_template = str(original.hf_form()[1].get("chat_template")) if original else ""
-    template = str(tokenizer.hf_form()[1].get("chat_template"))
+    old_template = str(original.as_json().hf_form()[1].get("chat_template")) if original else ""
+    template = str(tokenizer.as_json().hf_form()[1].get("chat_template"))
     taught = {t for t in ("<|im_start|>", "<|im_end|>") if t in template and t not in old_template}
     return sorted(new | {index for index, t in enumerate(tokenizer.pieces()) if t in taught})

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import time
 
 import pytest
 import sentencepiece
@@ -10,10 +11,13 @@ from huggingface_hub import constants
 
 from megatron_lite import main
 from megatron_lite.config.export import ExportConfig
+from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.convert.hf_files import ModelFiles
 from megatron_lite.convert.local_paths import without_local_paths
 from megatron_lite.convert.publish import check_publishable, publish
 from megatron_lite.convert.sources import open_source
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import load_tokenizer
 from tests.convert.models import convert, edit_json, gap, load_hf, refusal
 
 
@@ -39,6 +43,21 @@ def test_only_what_is_read_is_fetched_and_the_cache_then_serves_offline(hub, lla
     assert offline.tokenizer().eod_id == 256
     with pytest.raises(UserError, match="hf download them/other"):
         open_source("them/other")
+
+
+def test_an_optional_file_that_is_out_of_reach_stops_the_work(hub, llama, monkeypatch):
+    template = {"chat_template.jinja": b"{{ messages }}"}
+    hub.repos["them/tiny"] = {"private": False, "files": files_in(llama) | template}
+    files = ModelFiles("them/tiny")
+    assert files.find("config.json") and files.find("absent.json") is None
+    assert files.find("tokenizer.json") and files.find("tokenizer_config.json")
+    hub.is_down = True
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # The client waits between its tries.
+    assert files.find("config.json") and files.find("absent.json") is None
+    with pytest.raises(UserError, match=r"lacks generation_config\.json.*HF_HUB_OFFLINE"):
+        files.find("generation_config.json")
+    with pytest.raises(UserError, match=r"lacks chat_template\.jinja"):
+        load_tokenizer(TokenizerConfig(tokenizer_model="them/tiny"))
 
 
 def test_a_name_that_is_neither_here_nor_there(hub, tmp_path, capsys):

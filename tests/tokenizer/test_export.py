@@ -2,16 +2,20 @@
 
 import json
 import sys
+from collections import Counter
 
 import pytest
 import sentencepiece
 from transformers import AutoTokenizer, ByT5Tokenizer, Qwen2Tokenizer, dynamic_module_utils
 
-from megatron_lite import UserError, main
+from megatron_lite import main
+from megatron_lite.config.finetune import FinetuneConfig
 from megatron_lite.config.tokenizer import TokenizerConfig
 from megatron_lite.convert.hf_families import FAMILIES
+from megatron_lite.preprocess.finetune.examples import ExampleMaker
 from megatron_lite.tokenizer import from_hf, hf_export, load_tokenizer, open_saved_tokenizer
 from megatron_lite.tokenizer.hf_export import PLAIN_MODEL_TYPES, export_tokenizer
+from tests.preprocess.finetune.chats import chat
 from tests.support import job, train
 from tests.tokenizer.samples import (
     PARAGRAPHS,
@@ -110,12 +114,36 @@ def test_tied_scores_with_added_tokens_and_with_scores_of_their_own(tmp_path, mo
     assert exported.decode(ids) == "a<gene>\nb"
     trusted = TokenizerConfig(tokenizer_model=str(folder), trust_remote_code=True)
     assert load_tokenizer(trusted).identity == grown.identity
-    with pytest.raises(UserError, match="have one score"):
-        grown.as_json()  # what fine-tuning asks for
 
     mended = extended(our_model(), foreign_model(vocab_size=900), lambda number: -1000 - number)
     folder = export(load_model(tmp_path, mended), tmp_path / "mended", "llama")
     assert assert_gives(reference(mended), folder).is_fast
+
+
+@pytest.mark.parametrize(
+    "model", [tied_model, foreign_model, lambda: foreign_model(model_type="unigram")]
+)
+def test_fine_tuning_has_the_ids_of_the_model_file_and_of_its_export(model, tmp_path, module_cache):
+    own = sentencepiece.SentencePieceProcessor(model_proto=model())
+    maker = ExampleMaker(load_model(tmp_path, model()), FinetuneConfig(), add_end_token=True)
+    folder = export(maker.tokenizer, tmp_path / "hf", "llama")
+    exported = AutoTokenizer.from_pretrained(folder)
+    start, end = own.vocab_size(), own.vocab_size() + 1
+    assert maker.end_of_turn_ids == {end} and exported.eos_token_id == end
+    for text in (f"A{text}." for text in TEXTS):
+        row = chat("Hi", text)
+        example = maker.make(row, Counter())
+        asked = [1, start, *own.encode("user\nHi"), end, *own.encode("\n"), start]
+        expected = [*asked, *own.encode(f"assistant\n{text}"), end]
+        assert example.tokens[: len(expected)].tolist() == expected
+        assert example.tokens.tolist() == exported.apply_chat_template(row["messages"])["input_ids"]
+        trained = example.tokens[example.mask].tolist()
+        assert trained[-1] == end and own.decode(trained[:-1]).strip() == own.decode(
+            own.encode(text)
+        )
+    maker.tokenizer.save(tmp_path / "hf")  # A resumed run begins from this one.
+    again = ExampleMaker(open_saved_tokenizer(tmp_path / "hf"), FinetuneConfig())
+    assert again.settings == maker.settings
 
 
 def text_job(tmp_path, model, **options):

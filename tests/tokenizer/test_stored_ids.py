@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from megatron_lite import main
 from megatron_lite.checkpoint.store import find_checkpoint
 from megatron_lite.data.indexed import IndexedFile
+from megatron_lite.data.indexed_tools import merge
 from tests.support import series, train
 
 JOB = """--num-layers 1 --hidden-size 4 --num-attention-heads 1 --seq-length 8 --micro-batch-size 2
@@ -64,3 +65,26 @@ def test_a_new_run_exports_the_rules_that_made_its_data(capsys):
     train([*JOB, *FLAGS, "--save", "new", "--export-hf"])
     assert first_ids()[: len(of_the_file) + 1] == [*of_the_file, 1]
     assert AutoTokenizer.from_pretrained("new/hf").encode(first_text()) == first_ids()
+
+
+@pytest.mark.parametrize("names", ["lists new", "new lists", "merged", "resumed"])
+def test_files_of_both_readings_are_not_mixed(names, capsys):
+    Path("more.jsonl").write_text(Path("lists.jsonl").read_text() * 2)
+    again = ["--input", "more.jsonl", "--output-prefix", "new", "--append-eod"]
+    assert main(["preprocess", *again, *FLAGS]) == 0
+    save = "run" if names == "resumed" else "mixed"
+    if names == "merged":
+        both = ["lists_text_document", "new_text_document"]
+        merge(list(map(Path, both)), Path("merged_text_document"), overwrite=False)
+    listed = ("lists new" if names == "resumed" else names).split()
+    paths = [f"{name}_text_document" for name in listed]
+    assert main(["train", *JOB[:-1], *paths, *FLAGS, "--save", save]) == 2
+    assert "made with other rules for digits" in capsys.readouterr().err
+
+
+def test_more_data_from_the_runs_own_tokenizer_joins_the_old():
+    Path("more.jsonl").write_text(Path("lists.jsonl").read_text() * 2)
+    again = ["--input", "more.jsonl", "--output-prefix", "new", "--append-eod"]
+    assert main(["preprocess", *again, "--tokenizer-model", "run/iter_0000002/tokenizer"]) == 0
+    train([*JOB, "new_text_document", *FLAGS, "--save", "run", "--load", "run"])
+    assert len(series("run")) == 4

@@ -272,7 +272,7 @@ def test_train_tokenizer_replaces_only_a_model_and_writes_none_under_a_texts_nam
     assert not (tmp_path / "tokenizer.json").exists()
 
 
-def test_for_fine_tuning_a_foreign_unigram_model_differs_only_where_two_spellings_tie(tmp_path):
+def test_the_nearest_json_of_a_foreign_unigram_model_differs_only_where_two_spellings_tie(tmp_path):
     model = foreign_model(model_type="unigram")
     ours = load_model(tmp_path, model, "GPTSentencePieceTokenizer")
     score = sentencepiece.SentencePieceProcessor(model_proto=model).get_score

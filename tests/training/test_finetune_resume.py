@@ -1,17 +1,27 @@
 """A fine-tuning run goes on where it stopped, and never validates on what it trained."""
 
+import hashlib
+import json
+import shutil
+
 import pytest
 
 from megatron_lite import main
+from megatron_lite.config.options import build
+from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import ByteTokenizer
 from megatron_lite.training.datasets.finetuning import open_finetuning_data
 from tests.model.tiny_transformers import ROWS, job, save_tiny
 from tests.preprocess.finetune.chats import config_for, sums, write_rows
-from tests.support import records, series, train
+from tests.support import ROOT, records, series, train
+from tests.tokenizer.samples import PARAGRAPHS, extended, foreign_model, load_model, our_model
 
 # What version 1 saved for sums(30) under --split 80,20. It read no second prompt field or hint.
 VERSION_1 = {"kind": "examples", "version": 1, "fingerprint": "7ce5eee6e378c45a", "first_sample": 0}
+# What the first release made of some rows: its cache, and for each run a position and batches.
+STORED = ROOT / "tests/formats/examples_v1"
+STORED_RUNS = json.loads((STORED / "runs.json").read_text())
 SCORED = "not those that the run has held out"
 
 
@@ -72,21 +82,62 @@ def test_a_version_1_run_goes_on_exactly_and_is_not_refused_for_its_rows(tmp_pat
         launch(tmp_path, rows, state, split="50,50")
 
 
-def test_a_version_1_run_keeps_its_validation_when_a_long_prompt_is_dropped(tmp_path):
+@pytest.mark.parametrize("run", STORED_RUNS)
+def test_a_version_1_run_goes_on_with_its_cache_or_is_refused(run, tmp_path, monkeypatch):
+    """Its rows have a second prompt field and a long prompt, which version 1 read otherwise."""
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+    then = STORED_RUNS[run]
+
+    def resume(state, **options):
+        flags = {"seq_length": 64, "data_cache_path": "cache"} | then["flags"] | options
+        config = build(TrainConfig, flags)
+        training, valid, _ = open_finetuning_data(config, ByteTokenizer(), position=state)
+        return training.resume(state, 3), valid
+
+    def hashed(batch):
+        content = repr(batch.labels.tolist() + batch.tokens.tolist())
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+    state = then["state"]
+    for _ in range(2):  # from the release's checkpoint, and from the next one
+        training, valid = resume(state)
+        assert hashed(training.batch(range(3, 12))) == then["next"]
+        assert hashed(valid.batch(range(1))) == then["valid"]
+        state = training.state(3)
+
+    shutil.rmtree("cache")
+    with pytest.raises(UserError, match=r"--accept-changed-data.*entries in the cache"):
+        resume(then["state"])
+    training, valid = resume(then["state"], accept_changed_data=True)
+    assert training.state(3)["first_sample"] == 3 and valid is None
+    assert resume(training.state(3))[0].state(3) == training.state(3)
+
+
+def test_a_version_1_run_is_not_packed_anew_for_a_dropped_prompt(tmp_path):
     rows = [*sums(30), {"prompt": "p" * 300, "response": "a"}]
-    training, valid = launch(tmp_path, rows, VERSION_1 | {"fingerprint": "99e5e4d4f3375e6f"})
-    assert training.state(3)["first_sample"] == 0
-    assert not any(b"ppp" in bytes(n % 256 for n in row) for row in tokens(training))
-    assert tokens(valid)
+    with pytest.raises(UserError, match="--accept-changed-data"):
+        launch(tmp_path, rows, VERSION_1 | {"fingerprint": "99e5e4d4f3375e6f"})
 
 
-def test_a_version_1_run_whose_rows_read_otherwise_goes_on_unscored(tmp_path):
-    rows, state = [row | {"instruction": "Add."} for row in sums(30)], VERSION_1
-    for _ in range(2):
-        training, valid = launch(tmp_path, rows, state)
-        assert tokens(training, range(3, 5)) == tokens(launch(tmp_path, rows)[0])[:2]
-        assert valid is None
-        state = training.state(5)
+def test_a_version_1_run_keeps_the_ids_that_it_derived_from_a_tied_model(tmp_path):
+    model = load_model(tmp_path, extended(our_model(), foreign_model(vocab_size=900)))
+    rows = [{"prompt": text[:80], "response": text[80:160] + "."} for text in PARAGRAPHS[:60]]
+    config = config_for(tmp_path, write_rows(tmp_path / "a.jsonl", rows), chat_template="none")
+    derived = open_finetuning_data(config, model.as_json())[0]
+    assert tokens(open_finetuning_data(config, model)[0]) != tokens(derived)
+    state = VERSION_1 | {"fingerprint": derived.state(3)["fingerprint"]}
+    resumed = open_finetuning_data(config, model, position=state)[0].resume(state, 3)
+    assert tokens(resumed) == tokens(derived)
+
+
+def test_held_out_files_that_the_shell_named_are_not_trained(tmp_path):
+    train_file = write_rows(tmp_path / "a.jsonl", sums(20))
+    names = [train_file, write_rows(tmp_path / "test.jsonl", sums(20, 100))]
+    both, alone = (
+        open_finetuning_data(config_for(tmp_path, *each), ByteTokenizer())[0]
+        for each in (names, names[:1])
+    )
+    assert tokens(both) == tokens(alone)
 
 
 def test_a_run_counts_no_padding_and_refuses_another_split(tmp_path, capsys):

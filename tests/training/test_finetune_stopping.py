@@ -82,9 +82,11 @@ def test_lora_trains_the_special_rows_that_the_base_never_did(tmp_path, architec
     changed = (merged.lm_head.weight != base.lm_head.weight).any(dim=1)
     assert changed.tolist() == [False] * (len(changed) - 2) + [True] * 2  # not the unused spare
 
-    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
-    adapted.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
-    assert reply(adapted, adapter) == "Yo<|stop|>"
+    # Both loaders take the base's settings, whatever the adapter's folder holds.
+    settings = transformers.GenerationConfig.from_pretrained(adapter)
+    for loader in (peft.AutoPeftModelForCausalLM, transformers.AutoModelForCausalLM):
+        adapted = loader.from_pretrained(adapter, generation_config=settings)
+        assert reply(adapted, adapter) == "Yo<|stop|>"
 
 
 def test_lora_leaves_special_rows_that_were_trained(tmp_path):

@@ -277,3 +277,18 @@ def test_a_real_terminal_saves_the_last_step(flags, tmp_path, at_a_terminal, eve
         statuses = finish([process], timeout=120)
     assert saved(run) == [len(series(run))]
     assert statuses == [0]
+
+
+def test_a_loaded_checkpoint_that_its_run_prunes_is_not_called_damaged(
+    flags, tmp_path, stopped, monkeypatch, capsys
+):
+    live = shutil.copytree(stopped, tmp_path / "live")
+    newest, start = find_checkpoint(live).path, Engine.__init__
+
+    def pruning(*arguments):
+        shutil.rmtree(newest)
+        start(*arguments)
+
+    monkeypatch.setattr(Engine, "__init__", pruning)
+    assert main(["train", *flags(load=live)]) == 2
+    assert f"{newest} was removed while it was read" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """Tokenizing text in which the template's control tokens count, and typed ones are only text."""
 
+import itertools
 import re
 import uuid
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,7 @@ from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
 from megatron_lite.tokenizer.huggingface import text_encoder
+from megatron_lite.tokenizer.sentencepiece_model import SentencePieceModel
 
 # Starts each stand-in that we put into text. Being random, it cannot be typed into the data; being
 # letters and digits, it passes through JSON and normalizers. No result depends on its value.
@@ -67,14 +69,18 @@ class ControlledEncoder:
     def encode(self, pieces: Sequence[Piece]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """The ids of the pieces as one text, and which of them overlap a trained piece."""
         texts = [self._with_aliases(piece.text) for piece in pieces]
-        encoding = self._backend.encode("".join(texts), add_special_tokens=False)
-        starts, stops = np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2).T
+        ids, offsets = self._tokenize("".join(texts))
+        starts, stops = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
         mask = np.zeros(len(starts), dtype=bool)
         bounds = np.cumsum([0, *map(len, texts)])
         for piece, start, stop in zip(pieces, bounds, bounds[1:], strict=False):
             if piece.trained:
                 mask |= (stops > start) & (starts < stop)
-        return np.array([self._real_ids.get(i, i) for i in encoding.ids], np.int64), mask
+        return np.array(ids, np.int64), mask
+
+    def _tokenize(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        return [self._real_ids.get(i, i) for i in encoding.ids], encoding.offsets
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._original.decode(list(ids), skip_special_tokens=False))
@@ -83,6 +89,34 @@ class ControlledEncoder:
         text = self._control.sub(lambda m: f"{NONCE}c{self.control_ids[m[0]]}x", text)
         text = self._escaped.sub(lambda m: self._spellings[int(m[1])], text)
         return _LONE_SURROGATE.sub("\ufffd", text)
+
+
+class SentencePieceEncoder(ControlledEncoder):
+    """For a model that no tokenizer.json matches: it encodes each text between control tokens."""
+
+    def __init__(self, model: SentencePieceModel, definition: str, settings: dict[str, Any]):
+        """`definition` is the nearest tokenizer.json, with the control tokens that it gained."""
+        super().__init__(definition)
+        self.model = model.with_controls(self._spellings, settings)
+
+    def _tokenize(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        ids, offsets, at = [], [], 0
+        for part in filter(None, re.split(rf"({NONCE}c\d+x)", text)):
+            if control := re.fullmatch(rf"{NONCE}c(\d+)x", part):
+                own, spans = [int(control[1])], [(0, len(part))]
+            else:
+                own, spans = self.model.encode_with_offsets(part)
+            ids += own
+            offsets += [(at + start, at + stop) for start, stop in spans]
+            at += len(part)
+        return ids, offsets
+
+    def decode(self, ids: Sequence[int]) -> str:
+        runs = itertools.groupby(ids, self._spellings.__contains__)
+        return "".join(
+            "".join(map(self.spelling, run)) if is_control else self.model.decode(list(run))
+            for is_control, run in runs
+        )
 
 
 def _alias(index: int, token: AddedToken) -> AddedToken:

@@ -9,7 +9,11 @@ from numpy.typing import NDArray
 
 from megatron_lite.config.finetune import FinetuneConfig
 from megatron_lite.preprocess.finetune import fields
-from megatron_lite.preprocess.finetune.encoding import ControlledEncoder, Piece
+from megatron_lite.preprocess.finetune.encoding import (
+    ControlledEncoder,
+    Piece,
+    SentencePieceEncoder,
+)
 from megatron_lite.preprocess.finetune.omissions import TEMPLATE_DROPS, UNCLEAR_MARK, UNUSED_FIELD
 from megatron_lite.preprocess.finetune.rows import (
     Conversation,
@@ -25,6 +29,7 @@ from megatron_lite.preprocess.finetune.template_choice import choose_templates, 
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import digest
+from megatron_lite.tokenizer.sentencepiece_model import SentencePieceModel
 
 NOTHING_TO_LEARN = "dropped, with nothing to learn"
 EXCLUDED = "dropped, marked as not to be learned"
@@ -55,7 +60,7 @@ class ExampleMaker:
         encoder_decoder: bool = False,
         add_end_token: bool = False,
     ) -> None:
-        tokenizer = tokenizer.as_json()
+        own, tokenizer = tokenizer, tokenizer.as_json()
         self._marker, self._drop = config.response_template, config.drop_fields
         self._encoder_decoder = encoder_decoder
         if self._marker is not None and not self._marker.strip():
@@ -69,10 +74,15 @@ class ExampleMaker:
             tokenizer, self._templates = choose_templates(
                 tokenizer, config.chat_template, add_end_token=add_end_token
             )
-        self.tokenizer = tokenizer
 
         framing = [token for template in self._templates.values() for token in template.framing]
-        self.encoder = ControlledEncoder(tokenizer.hf_form()[0], framing)
+        self.encoder: ControlledEncoder
+        if isinstance(own, SentencePieceModel) and own.why_no_json:
+            self.encoder = SentencePieceEncoder(own, *tokenizer.hf_form())
+            tokenizer = self.encoder.model
+        else:
+            self.encoder = ControlledEncoder(tokenizer.hf_form()[0], framing)
+        self.tokenizer: Tokenizer = tokenizer
         self._bos = self.encoder.spelling(tokenizer.bos_id) if tokenizer.adds_bos else ""
         self._eos = self.encoder.spelling(tokenizer.eod_id)
         self.end_of_turn_ids = set(stop_ids(tokenizer, self._templates))

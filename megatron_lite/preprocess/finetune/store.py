@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from megatron_lite.preprocess.finetune.omissions import refuse_omissions
 from megatron_lite.preprocess.finetune.rows import FieldMismatch
 from megatron_lite.preprocess.job import with_separator
 from megatron_lite.preprocess.records import RecordReader
+from megatron_lite.preprocess.release_cache import examples_entry
 from megatron_lite.runtime.atomic import write_json
 from megatron_lite.runtime.errors import UserError, counted
 
@@ -48,17 +50,19 @@ class StoredExamples:
         return self.trained > 0
 
     def select(self, keep: np.ndarray) -> ExampleSet:
+        keep = keep & self.fits
         content = self.digests[keep].tobytes() + self.sizes[keep].tobytes()
+        special = self.folder / "special.npy"  # Version 1 has none, and only a new run needs it.
         return ExampleSet(
             name=self.source.name,
             tokens=IndexedFile(self.folder / "tokens"),
             mask=IndexedFile(self.folder / "mask"),
             chosen=np.flatnonzero(keep[self.fits]),
-            sizes=self.sizes[keep & self.fits],
+            sizes=self.sizes[keep],
             trained_tokens=int(self.trained[keep].sum()),
             fingerprint=hashlib.sha256(content).hexdigest(),
             tags=self.source.tags,
-            special_ids=frozenset(np.load(self.folder / "special.npy").tolist()),
+            special_ids=frozenset(np.load(special).tolist() if special.exists() else ()),
         )
 
 
@@ -146,6 +150,20 @@ def store_examples(
     level = logging.WARNING if notes else logging.INFO
     logger.log(level, "%s: %s%s.", source.name, counted(int(stored.fits.sum()), "example"), notes)
     return stored
+
+
+def version_1_examples(
+    sources: list[RowSource], settings: list[Any], config: TrainConfig
+) -> list[StoredExamples]:
+    """Those of the sources that the cache holds as version 1 read them."""
+    data, found = config.data, []
+    for source in sources:
+        reading = [data.on_bad_line, data.max_record_mb]
+        shaping = [dataclasses.asdict(source.description), source.fields, reading]
+        key = [shaping, settings, config.batch.seq_length]
+        if folder := examples_entry(data, source.location, source.split, key):
+            found.append(StoredExamples(source, folder, *np.load(folder / "examples.npy")))
+    return found
 
 
 def _refuse_if_most_are_cut(name: str, lengths: Integers, seq_length: int) -> None:

@@ -67,7 +67,7 @@ def stop_ids(tokenizer: Tokenizer, templates: dict[str, ChatTemplate] | None = N
     added: dict[str, int] = {}
     # Fine-tuning refuses a tokenizer or template that fails here, so it has taught no such end.
     with contextlib.suppress(UserError):
-        definition, settings = tokenizer.hf_form()
+        definition, settings = tokenizer.as_json().hf_form()
         added = _added_tokens(definition)
         if templates is None and settings.get("chat_template"):
             templates = _templates_of(definition, settings, _OWN)

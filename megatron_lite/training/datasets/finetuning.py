@@ -5,6 +5,7 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,10 @@ from megatron_lite.preprocess.finetune.store import (
     describe_notes,
     read_examples,
     store_examples,
+    version_1_examples,
 )
 from megatron_lite.preprocess.records import RecordReader
-from megatron_lite.preprocess.sources import FOR_VALIDATION
+from megatron_lite.preprocess.sources import FOR_VALIDATION, without_held_out
 from megatron_lite.runtime.errors import Problems, UserError, counted
 from megatron_lite.tokenizer import Tokenizer
 
@@ -36,6 +38,7 @@ logger = logging.getLogger(__name__)
 _TEXT_ONLY_FLAGS = ("valid_data_path", "test_data_path", "eod_mask_loss")
 _EXAMPLE_FLAGS = ("chat_template", "no_packing", "drop_fields", "template_may_drop")
 _ROWS_TO_JUDGE_BY = 10
+Division = tuple[list[ExampleSet], list[ExampleSet], str]  # training, validation, its fingerprint
 
 
 def is_finetuning_data(config: TrainConfig) -> bool:
@@ -94,29 +97,34 @@ def open_finetuning_data(
         raise UserError(f"Leave out {', '.join(refused)}: --train-data holds fine-tuning examples.")
     if data.document_separator and config.finetuning.response_template is None:
         raise UserError("Leave out --document-separator: it is for text files, not for chats.")
-    # A run that is under way keeps its vocabulary, and is not refused for the rows it began with.
+    # A run that version 1 began keeps its vocabulary and ids, and is not refused for its rows.
     is_old = began_at_version_1(position)
     maker = ExampleMaker(
-        tokenizer, config.finetuning, encoder_decoder=encoder_decoder, add_end_token=not is_old
+        tokenizer.as_json() if is_old else tokenizer,
+        config.finetuning,
+        encoder_decoder=encoder_decoder,
+        add_end_token=not is_old,
     )
-    sources = _sources(data.train_data)
-    own = [None if data.valid_data else source.own_validation(cache_of(data)) for source in sources]
-    valid_sources = _sources(data.valid_data, FOR_VALIDATION) + [source for source in own if source]
-
-    problems, stored = Problems(), []
-    for source in [*sources, *valid_sources]:
-        with problems.collect():
-            stored.append(store_examples(source, maker, config, strict=not is_old))
-    problems.raise_if_any()
-    train, valid, held_out = _divide(stored[: len(sources)], stored[len(sources) :], data.split)
-    if batch.eval_iters and not valid and Split.parse(data.split).train < 1:
-        logger.warning("There are too few examples to hold any out, so there is no validation.")
 
     def stream(sets: list[ExampleSet], seed: int) -> PackedExamples:
         packing = not config.finetuning.no_packing
         return PackedExamples(
             sets, batch.seq_length, seed, packing=packing, encoder_decoder=encoder_decoder
         )
+
+    division, identity = None, ""
+    if is_old and position:
+        _, marker, _, templates, _ = maker.settings
+        identity = (maker.tokenizer if templates else tokenizer).identity
+        identity = position.get("version_1_tokenizer") or identity
+        division = _version_1_division(config, [identity, marker, encoder_decoder, templates])
+        if division and stream(division[0], batch.seed).is_stream_of(position):
+            logger.info("The run goes on with the examples that an earlier release cached.")
+        else:
+            division = None
+    train, valid, held_out = division or _division(config, maker, strict=not is_old)
+    if batch.eval_iters and not valid and Split.parse(data.split).train < 1:
+        logger.warning("There are too few examples to hold any out, so there is no validation.")
 
     training = stream(train, batch.seed)
     is_unrecorded = is_old and position and not position.get("held_out")
@@ -127,19 +135,44 @@ def open_finetuning_data(
         )
         valid = []
     held_out = held_out if valid and batch.eval_iters else ""
-    training.rules = ResumeRules(held_out, data.accept_changed_data, from_version_1=is_old)
+    training.rules = ResumeRules(held_out, data.accept_changed_data, identity)
     # Validation has a seed of its own, so that runs with different seeds score the same examples.
     return training, stream(valid, 0) if valid else None, maker.tokenizer
+
+
+def _division(config: TrainConfig, maker: ExampleMaker, *, strict: bool) -> Division:
+    data = config.data
+    sources = _sources(without_held_out(data.train_data))
+    own = [None if data.valid_data else source.own_validation(cache_of(data)) for source in sources]
+    valid_sources = _sources(data.valid_data, FOR_VALIDATION) + [source for source in own if source]
+    problems, stored = Problems(), []
+    for source in [*sources, *valid_sources]:
+        with problems.collect():
+            stored.append(store_examples(source, maker, config, strict=strict))
+    problems.raise_if_any()
+    return _divide(stored[: len(sources)], stored[len(sources) :], data.split)
+
+
+def _version_1_division(config: TrainConfig, settings: list[Any]) -> Division | None:
+    data = config.data
+    sources, named = _sources(data.train_data), _sources(data.valid_data)
+    # A source's own validation has an entry only if version 1 found that split.
+    own = [
+        each.own_validation() if each.description.id else replace(each, split="validation")
+        for each in sources
+    ]
+    train = version_1_examples(sources, settings, config)
+    valid = version_1_examples(named or [each for each in own if each], settings, config)
+    is_whole = len(train) == len(sources) and len(valid) >= len(named)
+    return _divide(train, valid, data.split) if is_whole else None
 
 
 def _sources(names: Sequence[str], split: str = "train") -> list[RowSource]:
     return [find_source(name, split) for name in dict.fromkeys(names)]
 
 
-def _divide(
-    train: list[StoredExamples], valid: list[StoredExamples], split: str
-) -> tuple[list[ExampleSet], list[ExampleSet], str]:
-    """Training, validation and its fingerprint. No example is in both, even where rows repeat."""
+def _divide(train: list[StoredExamples], valid: list[StoredExamples], split: str) -> Division:
+    """No example is on both sides, even where rows repeat."""
     share = float(1 - Split.parse(split).train)
     if valid and share and split != DEFAULT_SPLIT:
         logger.warning("With validation data of its own, --split holds nothing out.")
@@ -176,8 +209,9 @@ def list_examples(
         tokenizer, config.finetuning, encoder_decoder=encoder_decoder, add_end_token=True
     )
     notes: Counter[str] = Counter()
+    sources = _sources(without_held_out(config.data.train_data))
     examples = itertools.chain.from_iterable(
-        read_examples(source, maker, config, notes) for source in _sources(config.data.train_data)
+        read_examples(source, maker, config, notes) for source in sources
     )
     seq_length = config.batch.seq_length
     fitted = (maker.fit(each, seq_length, notes) if seq_length else each for each in examples)

@@ -24,7 +24,12 @@ from megatron_lite.data.prefixes import find_prefixes
 from megatron_lite.data.split import Split
 from megatron_lite.preprocess import release_cache
 from megatron_lite.preprocess.cache import ask_once, cache_entry, tokenize_cached
-from megatron_lite.preprocess.sources import FOR_VALIDATION, find_sources, has_split
+from megatron_lite.preprocess.sources import (
+    FOR_VALIDATION,
+    find_sources,
+    has_split,
+    without_held_out,
+)
 from megatron_lite.runtime.errors import UserError, counted
 from megatron_lite.tokenizer import Tokenizer
 
@@ -108,7 +113,7 @@ def _without(names: Sequence[str], valid_names: Sequence[str]) -> list[str]:
     valid = find_sources(valid_names, FOR_VALIDATION, quiet=True)
     held_out = {found.resolve() for found in valid if isinstance(found, Path)}
     kept: list[str] = []
-    for name in names:
+    for name in without_held_out(names):
         sources = find_sources([name])
         others = [
             str(found) if isinstance(found, Path) else found.location
