@@ -12,7 +12,10 @@ def optional_file(location: str, name: str, revision: str | None = None) -> Path
 
     try:
         return Path(hub.hf_hub_download(location, name, revision=revision))
-    except errors.LocalEntryNotFoundError:
+    except errors.LocalEntryNotFoundError as error:
+        cause = error.__cause__
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            return None  # A mirror's answer, which lacks the header that the client looks for.
         # The cache also remembers what the hub said to be absent.
         if hub.is_offline_mode() or hub.try_to_load_from_cache(location, name, revision=revision):
             return None

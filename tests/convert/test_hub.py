@@ -18,6 +18,7 @@ from megatron_lite.convert.publish import check_publishable, publish
 from megatron_lite.convert.sources import open_source
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import load_tokenizer
+from tests.convert.stand_in_hub import Handler
 from tests.convert.models import convert, edit_json, gap, load_hf, refusal
 
 
@@ -51,6 +52,9 @@ def test_an_optional_file_that_is_out_of_reach_stops_the_work(hub, llama, monkey
     files = ModelFiles("them/tiny")
     assert files.find("config.json") and files.find("absent.json") is None
     assert files.find("tokenizer.json") and files.find("tokenizer_config.json")
+    with monkeypatch.context() as mirror:
+        mirror.setattr(Handler, "download", lambda *_: (404, b"", {}))
+        assert files.find("absent_from_a_mirror.json") is None
     hub.is_down = True
     monkeypatch.setattr(time, "sleep", lambda seconds: None)  # The client waits between its tries.
     assert files.find("config.json") and files.find("absent.json") is None
