@@ -18,8 +18,8 @@ from megatron_lite.convert.publish import check_publishable, publish
 from megatron_lite.convert.sources import open_source
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import load_tokenizer
-from tests.convert.stand_in_hub import Handler
 from tests.convert.models import convert, edit_json, gap, load_hf, refusal
+from tests.convert.stand_in_hub import Handler
 
 
 def files_in(folder):
