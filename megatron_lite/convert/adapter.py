@@ -44,7 +44,9 @@ def recipe_of(checkpoint: Checkpoint) -> Recipe:
     if recipe.stamp and not recipe.configs and stamp_of(Path(recipe.location)) != recipe.stamp:
         raise UserError(
             f"{checkpoint.description} was trained over the model in {recipe.location}, which "
-            "is gone or has changed. Put that model back there."
+            "is gone or has changed. Put that model back there. If it was a run's export, "
+            f"`convert --input RUN --iteration N --to hf --output {recipe.location} --overwrite` "
+            "does so."
         )
     if recipe.lora:
         require("peft", extra="finetune", needed_for=f"The adapters in {checkpoint.description}")

@@ -6,7 +6,13 @@ from pathlib import Path
 
 from megatron_lite.config.export import ExportConfig
 from megatron_lite.convert.local_paths import without_local_paths
-from megatron_lite.convert.output_record import SETTINGS_FILES, WEIGHT_FILES, files_in, read_record
+from megatron_lite.convert.output_record import (
+    EXPORT_FOLDER,
+    SETTINGS_FILES,
+    WEIGHT_FILES,
+    files_in,
+    read_record,
+)
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.runtime.launch import detect_launch
 
@@ -106,6 +112,10 @@ def publish(folder: Path, export: ExportConfig) -> None:
 def _exported_files(folder: Path) -> dict[str, bytes | Path]:
     """Notes and whatever else has been put in the folder stay at home."""
     record = read_record(folder)
+    if record is None and read_record(export := folder / EXPORT_FOLDER):
+        raise UserError(
+            f"{folder} is a run's folder. To publish its export, pass --input {export}."
+        )
     if record is None or record.format != "hf":
         raise UserError(
             f"{folder} is no Hugging Face folder that megatron_lite wrote. Make one with "

@@ -20,6 +20,7 @@ from megatron_lite.runtime.launch import Launch
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training import run_folder
 from megatron_lite.training.export import export_run, wants_export
+from megatron_lite.training.live_start import with_pinned_start
 from megatron_lite.training.loop import Loop
 from megatron_lite.training.models import start_engine
 from megatron_lite.training.monitoring.metrics import TrainingMetrics
@@ -143,7 +144,8 @@ def _train(plan: RunPlan, mesh: Mesh, stop: StopConditions, tracer: PerformanceT
     config = plan.config
     devices.share_cores(mesh)
     with ExitStack() as stack:
-        engine = stack.enter_context(closing(start_engine(plan, mesh, tracer)))
+        with with_pinned_start(plan, mesh.world) as held:
+            engine = stack.enter_context(closing(start_engine(held, mesh, tracer)))
         _introduce(plan, engine)
         if config.checkpoint.save and mesh.world.rank == 0:
             run_folder.begin_run(Path(config.checkpoint.save), config, plan.start)

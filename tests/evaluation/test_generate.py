@@ -234,7 +234,9 @@ def test_bad_input_is_named(tiny, capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("damage", "message"), [("nan", "not finite"), ("cut", "lacks lm_head")])
+@pytest.mark.parametrize(
+    ("damage", "message"), [("nan", "have diverged"), ("cut", "lacks lm_head")]
+)
 def test_a_damaged_model_gives_no_text(tiny, tmp_path, capsys, damage, message):
     from safetensors.torch import load_file, save_file
 

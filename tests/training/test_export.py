@@ -47,6 +47,13 @@ def test_a_new_run_does_not_move_into_a_model(place, tmp_path, capsys):
     assert contents(save if save.is_dir() else base) == before
 
 
+def test_publishing_a_run_folder_names_its_export(hub, tmp_path, capsys):
+    run = tmp_path / "run"
+    train(tuning(save_tiny(tmp_path / "base", "llama"), run))
+    assert main(["publish", "--input", str(run), "--push-to-hub", "me/run"]) == 2
+    assert f"pass --input {run / 'hf'}." in capsys.readouterr().err and not hub.repos
+
+
 def test_a_run_that_shares_a_folder_with_a_model_goes_on(tmp_path, capsys):
     """Release 0.1.0 let runs begin there, and left unstored that --hf-model implies the export."""
     base, run = save_tiny(tmp_path / "base", "llama"), tmp_path / "run"
