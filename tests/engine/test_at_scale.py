@@ -105,7 +105,16 @@ def test_deepspeed_reads_no_value_until_the_last_pass_is_over(
     monkeypatch.setattr(
         type(device.get_accelerator()), "synchronize", lambda *_: events.append("wait")
     )
-    train(job(corpus, tmp_path, train_iters=1, eval_iters=0, **{precision: True}))
+    train(
+        job(
+            corpus,
+            tmp_path,
+            train_iters=1,
+            eval_iters=0,
+            loss_scale=8 if precision == "fp16" else None,
+            **{precision: True},
+        )
+    )
     passes = [place for place, event in enumerate(events) if event == "backward"]
     assert len(passes) >= 4 and "read" in events
     assert set(events[passes[0] : passes[-1]]) == {"backward"}
