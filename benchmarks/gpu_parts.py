@@ -23,7 +23,7 @@ from megatron_lite.config.load import read_train_request
 from megatron_lite.config.options import override
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.training.flops import card_named, card_of_device, flops_per_token
+from megatron_lite.training.flops import flops_per_token, gpu_named, gpu_of_device
 from megatron_lite.training.planner.layouts import USABLE_SHARE
 from megatron_lite.training.planner.memory import GB, rank_memory
 from megatron_lite.training.prepare import prepare_run
@@ -153,11 +153,11 @@ def speed_of(
 ) -> Result:
     seconds = [line["seconds_per_step"] for line in lines[WARM_UP_STEPS:]]
     rate = config.batch.global_batch_size * config.batch.seq_length / statistics.median(seconds)
-    card, flops = card_of_device(check.machine.name), flops_per_token(config) or 0
+    gpu, flops = gpu_of_device(check.machine.name), flops_per_token(config) or 0
     return {
         "layers": config.model.num_layers,
         "tokens_per_second": rate,
-        "mfu": card and rate * flops / (ranks * card.tflops_16 * 1e12),
+        "mfu": gpu and rate * flops / (ranks * gpu.tflops_16 * 1e12),
         "peak_memory_gb": lines[-1]["peak_memory_gb"],
         "seconds_by_step": seconds,
     }
@@ -168,9 +168,9 @@ def layers_that_fit(check: Check, name: str) -> int:
     if layers := check.results.get(name, {}).get("layers"):
         return layers
     config = planned(check.arguments(name))
-    card = card_of_device(check.machine.name) or card_named("h100")
+    gpu = gpu_of_device(check.machine.name) or gpu_named("h100")
     for layers in range(config.model.num_layers, 1, -1):
-        memory = rank_memory(override(config, num_layers=layers), 1, card)
+        memory = rank_memory(override(config, num_layers=layers), 1, gpu)
         if memory.total_gb <= USABLE_SHARE * check.machine.memory_gb:
             return layers
     return 1

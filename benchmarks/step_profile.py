@@ -16,7 +16,7 @@ JOB = {"seq_length": 512, "micro_batch_size": 4, "global_batch_size": 16, "bf16"
 KINDS = {
     "attention": ("attention",),
     "matrix products": ("aten::mm", "aten::addmm"),
-    "casts and copies": ("copy", "widened_mm"),
+    "casts and copies": ("copy",),
     "compiled element-wise kernels": ("CompiledFxGraph",),
     "sums of gradients": ("aten::add_", "aten::fill_", "aten::mul_"),
     "optimizer and norm": ("adamw", "norm"),

@@ -20,7 +20,7 @@ import runs
 from turns import Job, take_turns, training_job
 
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.model.tensors import count_parameters
+from megatron_lite.model.decoder_spec import count_parameters
 
 HERE = Path(__file__).parent
 PRECISIONS, MODES, DOCUMENTS = ("bf16", "fp32"), ("eager", "compiled"), ("joined", "apart")

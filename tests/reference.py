@@ -25,7 +25,7 @@ NEWTON_SCHULZ = {
 def random_decoder(config, seed=0, scale=1.0):
     model = Decoder(config)
     for name, parameter in model.trained_tensors().items():
-        weight = initial_weight(config, seed, name, model.specs[name].shape) * scale
+        weight = initial_weight(model.specs[name], seed, name) * scale
         torch.utils.swap_tensors(parameter, torch.nn.Parameter(weight))
     return model
 

@@ -14,7 +14,7 @@ from megatron_lite.checkpoint.source import ModelSource, Progress
 from megatron_lite.checkpoint.writer import CheckpointDraft
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.options import build, flatten, options_of
-from megatron_lite.model.tensors import tensor_specs
+from megatron_lite.model.decoder_spec import tensor_specs
 
 if TYPE_CHECKING:
     from torch import Tensor

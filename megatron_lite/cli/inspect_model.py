@@ -9,7 +9,7 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.convert.hf_source import HfSource
 from megatron_lite.convert.sources import open_source
 from megatron_lite.data.resume import read_state
-from megatron_lite.model.tensors import count_parameters
+from megatron_lite.model.decoder_spec import count_parameters
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 

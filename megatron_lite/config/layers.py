@@ -43,7 +43,7 @@ class CommandOptions:
     dry_run: bool = option(False, "Check everything, print the plan, and train nothing.")
     json: bool = option(False, "Print the plan as one line of JSON.")
     world_size: int | None = option(None, "Ranks to plan for.", minimum=1, maximum=10**7)
-    gpu_type: str | None = option(None, "Card to plan for, such as h100; lists layouts that fit.")
+    gpu_type: str | None = option(None, "GPU to plan for, such as h100; lists layouts that fit.")
 
 
 @dataclass(frozen=True)

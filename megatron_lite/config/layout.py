@@ -20,10 +20,8 @@ LAYOUT_OPTIONS = (
 
 def layout_faults(config: TrainConfig, world_size: int, *, native: bool = True) -> Iterator[str]:
     """Each reason why this layout would fail, or would train wrongly without a word."""
-    model, layout, precision = config.model, config.parallel, config.precision
+    model, layout = config.model, config.parallel
     tensor, stages = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
-    offload = "--offload-optimizer" if layout.offload_optimizer else "--offload-param"
-    offloads = layout.offload_optimizer or layout.offload_param
     if world_size % (tensor * stages):
         yield (
             f"{TENSOR} {tensor} x {PIPELINE} {stages} needs a multiple of {tensor * stages} "
@@ -40,12 +38,6 @@ def layout_faults(config: TrainConfig, world_size: int, *, native: bool = True) 
                 f"parallelism only, not with {TENSOR} {tensor} and {PIPELINE} {stages}."
             )
         return
-    sixteen_bit = precision.bf16 or precision.fp16 or precision.auto_precision
-    if stages > 1 and model.tied and offloads and sixteen_bit:
-        yield (
-            f"{PIPELINE} {stages} with {offload}, 16-bit precision and tied embeddings is "
-            "refused: DeepSpeed would let the two tied copies drift apart."
-        )
     if stages > model.num_layers > 0:
         yield f"{PIPELINE} {stages} is more stages than --num-layers {model.num_layers}."
     split = {

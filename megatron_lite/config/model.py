@@ -1,5 +1,6 @@
 """The decoder's architecture."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -140,6 +141,11 @@ class ModelConfig:
     @property
     def norm_bias(self) -> bool:
         return self.normalization == "layernorm" and not self.disable_bias_norm
+
+    @property
+    def residual_init_std(self) -> float:
+        """Of the matrices whose results are added to the residual stream."""
+        return self.init_method_std / math.sqrt(2 * self.num_layers)
 
     def window_of(self, layer: int) -> int | None:
         return None if layer in self.full_attention_layers else self.sliding_window

@@ -11,7 +11,7 @@ from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.config.model import OWN_ROPE_OPTIONS, ModelConfig
 from megatron_lite.config.options import flag, flatten
 from megatron_lite.convert.stored import dtype_name
-from megatron_lite.model.tensors import tensor_specs
+from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.runtime.errors import UserError
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.options import flag, options_of, override
 from megatron_lite.convert.fitting import ROPE_OPTIONS
-from megatron_lite.model.tensors import tensor_specs
+from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.runtime.errors import Problems, UserError
 
 _ORIGINAL = "rope_original_max_position_embeddings"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.model.tensors import tensor_specs
+from megatron_lite.model.decoder_spec import tensor_specs
 
 
 @dataclass(frozen=True)

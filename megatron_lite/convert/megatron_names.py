@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.convert.hf_names import translate
-from megatron_lite.model.tensors import VOCABULARY_TENSORS, tensor_specs
+from megatron_lite.model.decoder_spec import VOCABULARY_TENSORS, tensor_specs
+from megatron_lite.parallel.axes import TENSOR
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -106,7 +107,7 @@ def megatron_tensors(config: ModelConfig, padded_vocab_size: int) -> dict[str, M
         tensors[theirs] = MegatronTensor(
             rows,
             (height, *specs[first].shape[1:]),
-            specs[first].split_axis,
+            specs[first].split.get(TENSOR),
             config.kv_heads if "query_key_value" in theirs else None,
         )
     return tensors

@@ -11,7 +11,7 @@ import yaml
 from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.checkpoint.store import Checkpoint
 from megatron_lite.convert.output_record import CARD_MARK
-from megatron_lite.model.tensors import count_parameters
+from megatron_lite.model.decoder_spec import count_parameters
 from megatron_lite.runtime.errors import printable
 
 # Chosen by name: the other options hold paths, which are nobody else's business.

@@ -11,9 +11,9 @@ from torch import Tensor
 from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.convert.fitting import Fitted, cast, obstacles
 from megatron_lite.convert.hf_source import HfSource
+from megatron_lite.convert.layerwise_logits import layerwise_logits
 from megatron_lite.convert.stored import raw_bytes, some
-from megatron_lite.model.streaming import streamed_logits
-from megatron_lite.model.tensors import tensor_specs
+from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.runtime.errors import UserError
 
 # As a share of the largest logit. fp32 rounding stays far below, and a misplaced tensor far above.
@@ -51,7 +51,7 @@ def compare_logits(source: ModelSource, written: ModelSource, dtype: str | None)
 
     def our_logits(side: ModelSource) -> Tensor:
         cut = Fitted(side, replace(side.model_config, vocab_size=rows), dtype)
-        return streamed_logits(cut, tokens)
+        return layerwise_logits(cut, tokens)
 
     if isinstance(written, HfSource):
         ours, theirs = our_logits(source), _transformers_logits(written, tokens, rows, dtype)

@@ -16,7 +16,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from megatron_lite.config.parallel import PrecisionConfig
-from megatron_lite.model.matmul import cpu_multiplies
+from megatron_lite.model.kernels.linear import cpu_multiplies
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.errors import UserError
 
@@ -27,7 +27,7 @@ def choose_dtype(precision: PrecisionConfig, device: torch.device) -> torch.dtyp
     accelerator = get_accelerator()
     has_bf16, has_fp16 = accelerator.is_bf16_supported(), accelerator.is_fp16_supported()
     module = torch.get_device_module(device)
-    if hasattr(module, "is_bf16_supported"):  # Older cards emulate it, slowly.
+    if hasattr(module, "is_bf16_supported"):  # Older GPUs emulate it, slowly.
         has_bf16 = module.is_bf16_supported(including_emulation=False)
     if precision.bf16 or precision.fp16:
         if not (has_bf16 if precision.bf16 else has_fp16):
@@ -67,7 +67,7 @@ def choose_kernels(device: torch.device, *, tf32: bool, fixed_shapes: bool) -> N
         raise UserError("--tf32 is for GPUs. Leave it out on a CPU.")
     # TF32 would also round what a 16-bit model computes in fp32 on purpose, such as RoPE's angles.
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
-    torch.backends.cuda.enable_cudnn_sdp(fixed_shapes)  # model/nvidia.py says why.
+    torch.backends.cuda.enable_cudnn_sdp(fixed_shapes)  # model/kernels/nvidia.py says why.
 
 
 def missing_compiler(device: torch.device) -> str | None:

@@ -19,7 +19,7 @@ from torch.distributed import distributed_c10d
 
 from megatron_lite.engine.gloo import wait_for_idle_workers
 from megatron_lite.engine.patching import patch
-from megatron_lite.parallel.mesh import Axis, Mesh
+from megatron_lite.parallel.mesh import Group, Mesh
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.launch import LOOPBACK, Launch, export_rendezvous
 
@@ -59,7 +59,7 @@ def join(launch: Launch, timeout: timedelta) -> Mesh:
         # and then spend most of a minute building one.
         patch(deepspeed.ops, _probe_compatible_ops=dict)
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout)
-    return Mesh(device, Axis(launch.rank, launch.world_size, dist.group.WORLD))
+    return Mesh(device, Group(launch.rank, launch.world_size, dist.group.WORLD))
 
 
 def _store(launch: Launch, timeout: timedelta) -> dist.Store | None:

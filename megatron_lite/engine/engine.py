@@ -2,7 +2,8 @@
 
 import gc
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import IGNORED, Batch
 from megatron_lite.engine.build import start_deepspeed
 from megatron_lite.engine.device import seed_dropout
+from megatron_lite.engine.forward_backward import ForwardBackward
 from megatron_lite.engine.loss_scaling import LossScaler
 from megatron_lite.engine.patching import patch
+from megatron_lite.engine.pipeline import PipelineForwardBackward
 from megatron_lite.engine.shards import Shards
 from megatron_lite.engine.state import TrainingState
 from megatron_lite.model.micro_batch import MicroBatch, micro_batch
+from megatron_lite.model.objective import NEXT_TOKEN, LossTerm, Output
 from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.optim.muon import Muon
 from megatron_lite.optim.sophia import Sophia
@@ -28,9 +32,10 @@ from megatron_lite.runtime.tracer import PerformanceTracer
 
 @dataclass(frozen=True)
 class StepResult:
-    loss: float  # the mean over all counted tokens of the global batch
+    loss: float  # of the next token: the mean over all counted tokens of the global batch
     grad_norm: float  # before clipping; infinite if any gradient was not finite
     applied: bool
+    other_terms: dict[str, float] = field(default_factory=dict)  # of the loss, before their weights
 
 
 class Engine:
@@ -43,8 +48,13 @@ class Engine:
         tracer: PerformanceTracer,
     ) -> None:
         self.config, self.dtype, self.mesh = config, dtype, mesh
-        self._passes, self.optimizer = start_deepspeed(model, config, dtype, mesh, tracer)
-        self._zero = self._passes.engine.optimizer
+        self._deepspeed, self.optimizer = start_deepspeed(model, config, dtype, mesh)
+        self._zero, self._loss_terms = self._deepspeed.optimizer, model.loss_terms
+        self._forward_backward = (
+            ForwardBackward(self._deepspeed, tracer)
+            if mesh.pipeline.size == 1
+            else PipelineForwardBackward(self._deepspeed, tracer, mesh, config.model.hidden_size)
+        )
         shards = Shards(model, self._zero, self.optimizer, mesh)
         self.state = TrainingState(shards, self.optimizer, config.optimizer.optimizer)
         if isinstance(self.optimizer, Muon):
@@ -64,30 +74,34 @@ class Engine:
     ) -> StepResult:
         """`batch` is this rank's `samples`. A gradient norm above the limit cancels the update."""
         mesh = self.mesh
-        tokens = max(1, int(mesh.total([np.sum(batch.labels != IGNORED)], mesh.data)[0]))
         # Tensor ranks share a seed, which keeps what they replicate identical.
-        seed = derive_seed(self.config.batch.seed, iteration, mesh.data.rank, mesh.pipeline.rank)
+        seed = derive_seed(self.config.batch.seed, iteration, mesh.batch.rank, mesh.pipeline.rank)
         seed_dropout(seed, mesh.device)
+        own_counts = [term.count(batch) for term in self._loss_terms]
+        totals = zip(self._loss_terms, mesh.total(own_counts, mesh.batch), strict=True)
+        counts = {term: max(1, int(count)) for term, count in totals}
         if isinstance(self.optimizer, Sophia) and self.optimizer.wants_hessian_before(iteration):
-            self._estimate_hessian(self.optimizer, batch, samples, tokens)
+            self._estimate_hessian(self.optimizer, batch, samples, counts[NEXT_TOKEN])
 
         for group, ratio in zip(self.optimizer.param_groups, self._lr_ratios, strict=True):
             group["lr"] = lr * ratio
         self._norm_limit = norm_limit
-        losses = self._train(self._micro_batches(batch), tokens)
+        outputs = self._train(self._micro_batches(batch), counts)
         self._norm_limit = math.inf
 
-        engine = self._passes.engine
+        engine = self._deepspeed
         if engine.global_steps <= 2:  # Refuse a user's optimizer now, not at the first save.
             self.state.describe_optimizer()
         norm = float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.inf
-        here = float(self._counted_here(losses).sum())
-        loss = mesh.total([here], mesh.world)[0] / tokens
-        return StepResult(loss, norm, applied=math.isfinite(norm) and norm <= norm_limit)
+        sums = mesh.total([self._sum_here(outputs, term) for term in counts], mesh.world)
+        means = {term.name: total / counts[term] for term, total in zip(counts, sums, strict=True)}
+        applied = math.isfinite(norm) and norm <= norm_limit
+        return StepResult(means.pop(NEXT_TOKEN.name), norm, applied, means)
 
     def evaluate(self, batch: Batch) -> NDArray[np.float64]:
         """Each row's summed loss on one rank of its model replica, and zeros on the others."""
-        losses = self._counted_here(self._passes.evaluate(self._micro_batches(batch)))
+        outputs = self._forward_backward.evaluate(self._micro_batches(batch))
+        losses = self._on_host([output.token_losses for output in outputs])
         rows = np.nonzero(batch.labels != IGNORED)[0][: len(losses)]
         return np.bincount(rows, weights=losses, minlength=len(batch.labels)).astype(np.float64)
 
@@ -103,20 +117,28 @@ class Engine:
             self._scaler.restore(state)
 
     def close(self) -> None:
-        self._passes.engine.destroy()
+        self._deepspeed.destroy()
         gc.unfreeze()  # `start_deepspeed` hid the model from the collector.
 
-    def _train(self, batches: list[MicroBatch], tokens: int) -> list[torch.Tensor]:
-        losses = self._passes.train(batches, 1 / tokens)
+    def _train(self, batches: list[MicroBatch], counts: dict[LossTerm, int]) -> list[Output]:
+        """One step of the optimizer on these terms, each divided by its count."""
+        factors = {term.name: term.weight / count for term, count in counts.items()}
+        outputs = self._forward_backward.train(batches, factors)
         if self._scaler is not None:
             self._scaler.after_step()
-        return losses
+        return outputs
 
-    def _counted_here(self, losses: list[torch.Tensor]) -> NDArray[np.float64]:
-        """Token losses on the host. Tensor ranks all have them, so only the first keeps them."""
-        if not losses or self.mesh.tensor.rank > 0:
+    def _sum_here(self, outputs: list[Output], term: LossTerm) -> float:
+        if term is NEXT_TOKEN:  # In fp64, so that the micro-batch size does not round it.
+            return float(self._on_host([output.token_losses for output in outputs]).sum())
+        return float(self._on_host([output.sums.get(term.name) for output in outputs]).sum())
+
+    def _on_host(self, values: Sequence[torch.Tensor | None]) -> NDArray[np.float64]:
+        """Tensor ranks all have these values, so only the first keeps them."""
+        found = [value.reshape(-1) for value in values if value is not None]
+        if not found or self.mesh.tensor.rank > 0:
             return np.zeros(0)
-        return torch.cat(losses).cpu().double().numpy()
+        return torch.cat(found).cpu().double().numpy()
 
     def _micro_batches(
         self, batch: Batch, draws: NDArray[np.float32] | None = None
@@ -133,11 +155,11 @@ class Engine:
             self._ungated_step()
 
     def _estimate_hessian(self, sophia: Sophia, batch: Batch, samples: range, tokens: int) -> None:
-        """A pass on labels drawn from the model. The draws follow the sample, not the rank."""
+        """The next-token term alone, on labels drawn from the model, by sample and not by rank."""
         seed, length = self.config.batch.seed, batch.labels.shape[1]
         draws = [np.random.default_rng([seed, n]).random(length, np.float32) for n in samples]
         patch(self._zero, clip_grad=0.0)
         sophia.hessian_tokens = tokens
-        self._train(self._micro_batches(batch, np.stack(draws)), tokens)
+        self._train(self._micro_batches(batch, np.stack(draws)), {NEXT_TOKEN: tokens})
         sophia.hessian_tokens = None
         patch(self._zero, clip_grad=self.config.optimizer.clip_grad)

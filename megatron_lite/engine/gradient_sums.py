@@ -12,14 +12,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.pipe.engine import PipelineEngine
 from torch import Tensor, nn
 
 from megatron_lite.engine.patching import patch
-from megatron_lite.parallel.mesh import Axis
-
-# A CPU widens the whole addend first. In pieces of this size the copy stays in the cache.
-ADDEND_ELEMENTS_ON_CPU = 2**19
+from megatron_lite.parallel.mesh import Group
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class _Bucket:
 
 class GradientSums:
     def __init__(
-        self, engine: Any, by_use: Sequence[nn.Parameter], replicas: Axis, bucket_elements: int
+        self, engine: Any, by_use: Sequence[nn.Parameter], replicas: Group, bucket_elements: int
     ) -> None:
         """`by_use` is in the forward pass's order. Sums of parameters that it leaves out stay
         untouched until DeepSpeed asks for the reduction."""
@@ -63,12 +59,9 @@ class GradientSums:
             return
         if self._buckets and self._is_final(parameter):
             raise RuntimeError("a gradient arrived twice in one backward pass, after its reduction")
-        total, addend = self._zero.fp32_groups_gradients[group][index], parameter.grad.reshape(-1)
-        length = ADDEND_ELEMENTS_ON_CPU if total.is_cpu else len(total)
-        for into, piece in zip(total.split(length), addend.split(length), strict=True):
-            into.add_(piece, alpha=1 / self._replicas.size)
+        total = self._zero.fp32_groups_gradients[group][index]
+        total.add_(parameter.grad.reshape(-1), alpha=1 / self._replicas.size)
         parameter.grad = None
-        patch(parameter, _hp_grad=total, read_by=PipelineEngine._exec_reduce_tied_grads)
         self._zero.fp32_groups_has_gradients[group][index] = True
 
         self._additions[parameter] += 1
@@ -82,7 +75,9 @@ class GradientSums:
         return parameter in self._place and self._additions[parameter] == micro_batches
 
     def _send(self, bucket: _Bucket) -> None:
-        self._sent.append(dist.all_reduce(bucket.sums, group=self._replicas.group, async_op=True))
+        self._sent.append(
+            dist.all_reduce(bucket.sums, group=self._replicas.process_group, async_op=True)
+        )
 
     def _finish(self, **_: object) -> None:
         for bucket in self._buckets[len(self._sent) :]:

@@ -3,6 +3,7 @@
 A plain assignment would go on working, and do nothing, if DeepSpeed renamed the attribute.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,9 @@ from megatron_lite.runtime.errors import RunFailure
 
 def patch(owner: Any, *, read_by: Callable[..., Any] | None = None, **values: Any) -> None:
     """Set attributes that `owner` has. For one that we add, name the function that reads it."""
+    read = inspect.unwrap(read_by).__code__.co_names if read_by else ()
     for name, value in values.items():
-        if not (hasattr(owner, name) if read_by is None else name in read_by.__code__.co_names):
+        if not (name in read if read_by else hasattr(owner, name)):
             place = type(owner).__name__ if read_by is None else read_by.__qualname__
             raise RunFailure(
                 f"DeepSpeed {deepspeed.__version__} has no {name} in {place}, and training would "

@@ -22,7 +22,6 @@ def deepspeed_settings(
         # Without either of these two, small gradients are rounded away in the sum.
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
-        "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
         "timers": {"throughput": {"enabled": False}},  # It waits for the device at every pass.
     }
     if dtype == torch.bfloat16:
@@ -59,6 +58,8 @@ def _zero_settings(config: TrainConfig, device: torch.device) -> dict[str, Any]:
         }
     host = {"device": "cpu", "pin_memory": on_accelerator}
     required: dict[str, Any] = {"stage": layout.zero_stage}
+    if layout.pipeline_model_parallel_size > 1:  # Tied gradients are summed before any reduction.
+        required["overlap_comm"] = False
     if layout.offload_optimizer:
         required["offload_optimizer"] = host
     if layout.offload_param:

@@ -1,4 +1,4 @@
-"""Where ZeRO keeps each tensor's fp32 values, and moving whole tensors in and out of there.
+"""Where ZeRO keeps each tensor's fp32 values, and moving unsharded tensors in and out of there.
 
 The optimizer sees flat partitions. Master weights, gradients and element-wise state all have a
 partition's layout, so one map from tensor to partition serves for all three.
@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.model.tensors import TensorSpec
+from megatron_lite.model.spec import TensorSpec
 from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.parallel.tensor import join_pieces, own_piece
 
-# Whole matrices that wait for their rule. Gathering several first lets ranks work side by side.
+# Unsharded matrices that wait for their rule. Gathering several first lets ranks work side by side.
 PENDING_ELEMENTS = 2**28
 
 
@@ -30,7 +30,6 @@ class Shard:
     partition: Tensor
     in_partition: slice
     is_tied_copy: bool  # The first stage has the original.
-    matrices: int  # that lie end to end in it: one, or one for each of fused experts
 
     @property
     def is_empty(self) -> bool:
@@ -57,7 +56,7 @@ class Shards:
             for parameter in members
         }
         self.by_name = {
-            name: self._locate(parameter, model.tensor_spec(name, parameter))
+            name: self._locate(parameter, model.specs[name])
             for name, parameter in model.trained_tensors().items()
         }
 
@@ -71,7 +70,7 @@ class Shards:
         if self._is_stage_3:
             _, offset, padded_count = self.zero.grad_position[self.zero.get_param_id(parameter)]
             shape = parameter.ds_shape
-            start = min(self.mesh.data.rank * padded_count, shape.numel())
+            start = min(self.mesh.shards.rank * padded_count, shape.numel())
             count = min(padded_count, shape.numel() - start)
         elif mapping := parameter._hp_mapping:
             start, count = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
@@ -83,36 +82,41 @@ class Shards:
             self._partition_of[parameter],
             slice(offset, offset + count),
             getattr(parameter, "ds_pipe_replicated", False),
-            getattr(parameter, "fused_experts", 1),
         )
 
     def gather(self, shard: Shard, flat: Tensor) -> Tensor:
-        """The whole tensor, on the device. Every rank of the stage must ask, in the same order."""
+        """The unsharded tensor, on the device. All ranks of the stage must ask, in one order."""
         piece = torch.zeros(shard.piece_shape, dtype=torch.float32, device=self.mesh.device)
         piece.view(-1)[shard.in_piece] = flat.detach()[shard.in_partition]
-        self.mesh.data.sum_(piece.view(torch.int32))  # As integers, every bit comes through.
-        return join_pieces(piece, shard.spec.split_axis, shard.spec.shape, self.mesh.tensor)
+        self.mesh.shards.sum_(piece.view(torch.int32))  # As integers, every bit comes through.
+        for axis, dimension in shard.spec.split.items():
+            length = shard.spec.shape[dimension]
+            piece = join_pieces(piece, dimension, length, self.mesh.along(axis))
+        return piece
 
-    def scatter(self, shard: Shard, whole: Tensor, flat: Tensor) -> None:
-        """Keep this rank's part of a whole tensor. Needs no other rank."""
-        piece = own_piece(whole, shard.spec.split_axis, shard.piece_shape, self.mesh.tensor.rank)
+    def scatter(self, shard: Shard, unsharded: Tensor, flat: Tensor) -> None:
+        """Keep this rank's part of an unsharded tensor. Needs no other rank."""
+        piece = unsharded
+        for axis, dimension in shard.spec.split.items():
+            length = shard.piece_shape[dimension]
+            piece = own_piece(piece, dimension, length, self.mesh.along(axis).rank)
         if piece.shape != shard.piece_shape:
-            raise ValueError(f"got {tuple(whole.shape)} for a tensor of {shard.spec.shape}")
+            raise ValueError(f"got {tuple(unsharded.shape)} for a tensor of {shard.spec.shape}")
         flat.detach()[shard.in_partition] = piece.reshape(-1)[shard.in_piece]
 
     def map_matrices(
         self, partition: Tensor, flat: Tensor, rule: Callable[[Tensor], Tensor]
     ) -> None:
-        """Replace each matrix that has a part in `flat` by what `rule` makes of the whole of it."""
+        """Replace each matrix that has a part in `flat` by what `rule` makes of all of it."""
         shards = [shard for shard in self.by_name.values() if shard.partition is partition]
         pending: list[tuple[Shard, Tensor]] = []
         for shard in shards:
-            whole = self.gather(shard, flat)
+            unsharded = self.gather(shard, flat)
             if not shard.is_empty:
-                pending.append((shard, whole))
+                pending.append((shard, unsharded))
             if shard is shards[-1] or sum(m.numel() for _, m in pending) > PENDING_ELEMENTS:
                 for waiting, tensor in pending:
-                    self.scatter(waiting, _map_tensor(tensor, waiting.matrices, rule), flat)
+                    self.scatter(waiting, _map_tensor(tensor, waiting.spec.matrices, rule), flat)
                 pending.clear()
 
     def counted_once(self) -> list[Shard]:
@@ -121,7 +125,7 @@ class Shards:
             shard
             for shard in self.by_name.values()
             if not (shard.is_empty or shard.is_tied_copy)
-            and (shard.spec.split_axis is not None or self.mesh.tensor.rank == 0)
+            and not any(self.mesh.along(axis).rank for axis in shard.spec.replicated_over)
         ]
 
     def refresh_model(self) -> None:

@@ -49,7 +49,7 @@ class TrainingState:
         by_name = {name: keys[self.shards.by_name[name].partition] for name in self.shapes()}
         return SavedOptimizer(self.optimizer_name, by_name, scalars)
 
-    def whole(self, name: str, key: str | None) -> Tensor:
+    def unsharded(self, name: str, key: str | None) -> Tensor:
         """A weight, or that key of its optimizer state. Collective within the stage."""
         shard = self.shards.by_name[name]
         flat = shard.partition if key is None else self._state_of(shard.partition)[key]

@@ -81,7 +81,7 @@ def _native(
     generation = details.get("generation_config") or details.get("config", {})  # as transformers
     return NativeModel(
         source.description,
-        Decoder.from_source(source, dtype, device),
+        Decoder(source.model_config).load(source.weight, dtype, device),
         tokenizer,
         device,
         source.model_config.vocab_size,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.model.decoder import KeyValueCache
+from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 

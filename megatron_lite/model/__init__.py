@@ -1,1 +1,1 @@
-"""The decoder, its table of tensors and its loss."""
+"""The decoder: its blocks, their specs, its loss terms, and what is applied to it from outside."""

@@ -1,22 +1,20 @@
 """One decoder for GPT-2 and the Llama family."""
 
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.model.cache import KeyValueCache
-from megatron_lite.model.layers import Embedding, Head, Layer
+from megatron_lite.model.blocks.layer import TransformerLayer
+from megatron_lite.model.blocks.vocabulary import Head, InputEmbedding
+from megatron_lite.model.decoder_spec import OUTPUT_MATRIX, WORD_EMBEDDING, tensor_specs
+from megatron_lite.model.kernels.rope import rotation_at
+from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.micro_batch import Documents, MicroBatch
-from megatron_lite.model.rope import rotation_at
-from megatron_lite.model.tensors import OUTPUT_MATRIX, WORD_EMBEDDING, TensorSpec, tensor_specs
+from megatron_lite.model.objective import NEXT_TOKEN, Output
 from megatron_lite.model.trainable import TrainableModel
-
-if TYPE_CHECKING:
-    from megatron_lite.checkpoint.source import ModelSource
-
-__all__ = ["Decoder", "KeyValueCache"]
 
 
 class Decoder(TrainableModel):
@@ -35,34 +33,39 @@ class Decoder(TrainableModel):
         self.specs = tensor_specs(config)
         indices = range(config.num_layers) if layers is None else layers
         with torch.device("meta"):
-            self.embedding = Embedding(config) if with_embedding else None
-            self.layers = nn.ModuleDict({str(index): Layer(config, index) for index in indices})
+            self.embedding = InputEmbedding(config) if with_embedding else None
+            self.layers = nn.ModuleDict(
+                {str(index): TransformerLayer(config, index) for index in indices}
+            )
             self.head = Head(config) if with_head else None
         if config.tied and self.embedding is not None and self.head is not None:
             self.head.output.weight = self.embedding.words.weight
+        if config.tied and with_embedding != with_head:
+            self.tied_across_stages = WORD_EMBEDDING
 
-    @classmethod
-    def from_source(
-        cls,
-        source: "ModelSource",
+    def load(
+        self,
+        read: Callable[[str], Tensor],
         dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
     ) -> Self:
-        return cls(source.model_config).filled_from(source, dtype, device)
-
-    def filled_from(
-        self, source: "ModelSource", dtype: torch.dtype, device: torch.device | str
-    ) -> Self:
-        """This model with the source's weights, ready for inference."""
+        """This model with the weights that `read` gives by name, ready for inference."""
         for name, parameter in self.trained_tensors().items():
-            weight = source.weight(name).to(device, dtype)
+            weight = read(name).to(device, dtype)
             if weight.shape != parameter.shape:
                 raise ValueError(f"{name} is {tuple(weight.shape)}, not {tuple(parameter.shape)}")
             torch.utils.swap_tensors(parameter, nn.Parameter(weight))
         return self.eval()
 
-    def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-        return self.loss(self.transform(batch.tokens, batch.positions, batch.documents), batch)
+    def forward(self, batch: MicroBatch, hidden: Tensor | None = None) -> Output:
+        inputs = batch.tokens if hidden is None else hidden
+        sums: dict[str, Tensor] = {}
+        hidden = self.transform(inputs, batch.positions, batch.documents, sums=sums)
+        if self.head is None:
+            return Output(sums, hidden=hidden)
+        counted = self.head.norm(batch.counted_rows(hidden))
+        sums[NEXT_TOKEN.name], token_losses = self.head.output(counted, batch.labels, batch.draws)
+        return Output(sums, token_losses)
 
     def transform(
         self,
@@ -70,6 +73,7 @@ class Decoder(TrainableModel):
         positions: Tensor | None = None,
         documents: Documents | None = None,
         cache: KeyValueCache | None = None,
+        sums: dict[str, Tensor] | None = None,  # to which layers add their loss terms
     ) -> Tensor:
         if positions is None:
             positions = torch.arange(inputs.shape[1], device=inputs.device)[None]
@@ -80,13 +84,10 @@ class Decoder(TrainableModel):
         drops_attention = self.training and self.config.attention_dropout > 0
         for layer in self.layers.values():
             seed = torch.randint(2**62, (1,), device="cpu") if drops_attention else None
-            hidden = layer(hidden, rotation, documents, cache, seed)
+            hidden, added = layer(hidden, rotation, documents, cache, seed)
+            if sums is not None:
+                sums |= {name: sums.get(name, 0.0) + total for name, total in added.items()}
         return hidden
-
-    def loss(self, hidden: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-        assert self.head is not None
-        counted = self.head.norm(batch.counted_rows(hidden))
-        return self.head.output(counted, batch.labels, batch.draws)
 
     @torch.no_grad()
     def logits(
@@ -109,9 +110,6 @@ class Decoder(TrainableModel):
         if self.config.tied and OUTPUT_MATRIX in tensors:  # A last stage has a copy of its own.
             tensors[WORD_EMBEDDING] = tensors.pop(OUTPUT_MATRIX)
         return tensors
-
-    def tensor_spec(self, name: str, parameter: nn.Parameter) -> TensorSpec:
-        return self.specs[name]
 
     def compile_parts(self, backend: str) -> None:
         super().compile_parts(backend)

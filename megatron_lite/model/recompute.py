@@ -1,4 +1,4 @@
-"""Recomputation and compilation, both applied a layer at a time."""
+"""Recomputation (activation checkpointing) and compilation, both applied a layer at a time."""
 
 import functools
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-import megatron_lite.model.matmul  # noqa: F401  (registers the widened product)
 from megatron_lite.model.trainable import TrainableModel
 
 
@@ -14,11 +13,11 @@ def wrap_blocks(model: TrainableModel, recompute: str | None, compile_backend: A
     """`full` recomputation keeps only a layer's input; `selective` also its linear outputs."""
     if recompute == "selective":  # Inside the compiled code, whose operators it has to see.
         aten = torch.ops.aten
-        kept = [aten.mm.default, aten.addmm.default, torch.ops.megatron_lite.widened_mm.default]
+        kept = [aten.mm.default, aten.addmm.default]
         _recompute(model, context_fn=functools.partial(create_selective_checkpoint_contexts, kept))
     if compile_backend:
         model.compile_parts(compile_backend)
-    if recompute == "full":  # Outside, where a graph break does not undo the compilation.
+    if recompute == "full":  # Outside, where a transformers model's graph breaks do no harm.
         _recompute(model)
 
 

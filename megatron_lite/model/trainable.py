@@ -1,22 +1,27 @@
 """What the engine asks of a model, be it our decoder or one from transformers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from megatron_lite.model.micro_batch import MicroBatch
-from megatron_lite.model.tensors import TensorSpec
+from megatron_lite.model.objective import NEXT_TOKEN, LossTerm, Output
+from megatron_lite.model.spec import TensorSpec
 
 
 class TrainableModel(nn.Module, ABC):
     """Parameters may be on the meta device: the engine gives them memory, a layer at a time."""
 
+    specs: dict[str, TensorSpec]  # of at least the trained tensors
+    loss_terms: Sequence[LossTerm] = (NEXT_TOKEN,)  # of the model, not only of this stage
+    tied_across_stages: str | None = None  # the tensor that the first and the last stage both hold
     is_compiled = False
 
     @abstractmethod
-    def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-        """The sum of the counted tokens' losses, and those losses [counted], detached."""
+    def forward(self, batch: MicroBatch, hidden: Tensor | None = None) -> Output:
+        """`hidden` comes from the pipeline stage before this one."""
 
     @abstractmethod
     def blocks(self) -> list[nn.Module]:
@@ -24,14 +29,11 @@ class TrainableModel(nn.Module, ABC):
 
     @abstractmethod
     def is_embedding(self, name: str) -> bool:
-        """Whether that matrix is a table or the output layer, which Muon leaves to AdamW."""
+        """Whether that matrix is an embedding or the output layer, which Muon leaves to AdamW."""
 
     def trained_tensors(self) -> dict[str, nn.Parameter]:
         """This rank's trained parameters, by the names that they have in checkpoints."""
         return {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad}
-
-    def tensor_spec(self, name: str, parameter: nn.Parameter) -> TensorSpec:
-        return TensorSpec(tuple(getattr(parameter, "ds_shape", parameter.shape)))
 
     def compile_parts(self, backend: str) -> None:
         self.is_compiled = True

@@ -8,14 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite.data.batch import IGNORED
-from megatron_lite.model.loss import ChunkedCrossEntropy
-from megatron_lite.model.matmul import Linear
+from megatron_lite.model.kernels.cross_entropy import ChunkedCrossEntropy
+from megatron_lite.model.kernels.linear import Linear
 from megatron_lite.model.micro_batch import MicroBatch
+from megatron_lite.model.objective import NEXT_TOKEN, LossTerm, Output
+from megatron_lite.model.spec import TensorSpec
 from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.model.transformers_loading import decoder_start_token, without_peft
 from megatron_lite.model.transformers_model_experts import (
     balance_coefficient,
     balance_losses,
+    fused_experts,
     has_switch_losses,
     prepare_experts,
     switch_losses,
@@ -23,6 +26,8 @@ from megatron_lite.model.transformers_model_experts import (
 from megatron_lite.runtime.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+BALANCE, ROUTER_Z = "load_balancing", "router_z"
 
 
 class TransformersModel(TrainableModel):
@@ -54,6 +59,11 @@ class TransformersModel(TrainableModel):
             if type(module) is nn.Linear:
                 module.__class__ = Linear
         prepare_experts(network, dtype)
+        experts = fused_experts(network)
+        self.specs = {
+            name: TensorSpec(tuple(weight.shape), matrices=experts.get(weight, 1))
+            for name, weight in self.trained_tensors().items()
+        }
 
         self._batch: MicroBatch | None = None  # while the network runs, until its output layer has
         self._losses: tuple[Tensor, Tensor] | None = None
@@ -64,6 +74,15 @@ class TransformersModel(TrainableModel):
         self.packs = takes_positions and self._keeps_documents_apart(embedding, device)
         self._balance_weight = balance_coefficient(bare)
         self._top_k = self._plain_top_k(bare, device) if self._balance_weight else None
+        if self._balance_weight:
+            self.loss_terms = (NEXT_TOKEN, LossTerm(BALANCE, self._balance_weight))
+        elif has_switch_losses(self._config):
+            balance = LossTerm(BALANCE, self._config.router_aux_loss_coef)
+            self.loss_terms = (
+                NEXT_TOKEN,
+                balance,
+                LossTerm(ROUTER_Z, self._config.router_z_loss_coef),
+            )
         self._told_of_unpacking = False
         self.train()
         for block in self.blocks():
@@ -72,7 +91,7 @@ class TransformersModel(TrainableModel):
             head.register_forward_pre_hook(self._keep_counted)
             head.forward = lambda hidden, plain=head.forward: self._output(head, plain, hidden)
 
-    def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: MicroBatch, hidden: Tensor | None = None) -> Output:
         self.starting_weights.clear()
         if batch.source_tokens is not None:
             inputs = self._pair_inputs(batch)
@@ -95,7 +114,7 @@ class TransformersModel(TrainableModel):
             logits = output.logits[0] if was_selected else batch.counted_rows(output.logits)
             total, losses = _cross_entropy(logits, batch)
         self._batch = self._losses = None
-        return total + self._router_losses(output, batch), losses
+        return Output({NEXT_TOKEN.name: total, **self._router_sums(output, batch)}, losses)
 
     def train(self, mode: bool = True) -> Self:
         """On a CPU bitsandbytes would validate with other arithmetic than it trains with, and
@@ -148,11 +167,11 @@ class TransformersModel(TrainableModel):
             inputs["output_router_logits"] = True
         return inputs
 
-    def _router_losses(self, output: Any, batch: MicroBatch) -> Tensor | float:
-        """They are trained on but not reported, so that the loss stays the cross-entropy."""
+    def _router_sums(self, output: Any, batch: MicroBatch) -> dict[str, Tensor]:
+        """Each example's router losses, counted once for each of its counted tokens."""
         config = self._config
         if not self.training:
-            return 0.0
+            return {}
         if batch.source_tokens is not None and has_switch_losses(config):
             counted = torch.zeros(
                 batch.tokens.numel(), dtype=torch.bool, device=batch.tokens.device
@@ -160,14 +179,16 @@ class TransformersModel(TrainableModel):
             counted[slice(None) if batch.counted is None else batch.counted] = True
             counted = counted.view_as(batch.tokens)
             source = batch.source_tokens != IGNORED
-            by_row = switch_losses(config, output.encoder_router_logits, source)
-            by_row = by_row + switch_losses(config, output.decoder_router_logits, counted)
-            return (by_row * counted.sum(dim=1)).sum()
+            by_row = switch_losses(output.encoder_router_logits, source)
+            by_row = by_row + switch_losses(output.decoder_router_logits, counted)
+            return dict(
+                zip((BALANCE, ROUTER_Z), (by_row * counted.sum(dim=1)).sum(dim=1), strict=True)
+            )
         if not self._balance_weight or getattr(output, "aux_loss", None) is None:
-            return 0.0
+            return {}
         if self._top_k:
-            return self._balance_weight * balance_losses(output.router_logits, self._top_k, batch)
-        return self._balance_weight * output.aux_loss * len(batch.labels)
+            return {BALANCE: balance_losses(output.router_logits, self._top_k, batch)}
+        return {BALANCE: output.aux_loss * len(batch.labels)}
 
     def _unpacked(self, batch: MicroBatch) -> MicroBatch:
         """Each document in a row of its own, padded on the right, where no causal model looks."""
@@ -224,7 +245,9 @@ class TransformersModel(TrainableModel):
         embedded: list[Tensor] = []
 
         def capture(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-            embedded.append(output.detach().requires_grad_())
+            # Not the model's own rows, which are zero for tokens that it never trained.
+            waves = torch.arange(output.numel(), device=output.device).sin().view_as(output)
+            embedded.append(waves.to(output.dtype).requires_grad_())
             return embedded[-1].clone()
 
         tokens = torch.arange(3, 9, device=device)[None]

@@ -12,8 +12,6 @@ def prepare_experts(network: nn.Module, dtype: torch.dtype) -> None:
     for module in network.modules():
         if isinstance(getattr(module, "experts", None), nn.ModuleDict | nn.ModuleList):
             module.register_forward_pre_hook(_touch_experts)
-        if "Expert" in type(module).__name__:
-            _count_fused_experts(module)
         classifier = getattr(module, "classifier", None)
         if type(module).__name__.endswith("Router") and classifier and dtype != torch.float32:
             # Switch's router would convert its weights to fp32 in place, behind DeepSpeed's back.
@@ -22,13 +20,16 @@ def prepare_experts(network: nn.Module, dtype: torch.dtype) -> None:
             classifier.register_forward_hook(lambda _, inputs, logits: logits.float())
 
 
-def _count_fused_experts(module: nn.Module) -> None:
-    """Notes on each tensor that holds all experts' weights how many it holds, for Muon."""
-    for name, weight in module.named_parameters(recurse=False):
-        if weight.ndim == 3 or (weight.ndim == 2 and name.endswith("bias")):
-            weight.fused_experts = len(weight)  # type: ignore[attr-defined]
-        elif hasattr(module, "moe_num_experts"):  # DBRX's are [experts * out, in].
-            weight.fused_experts = module.moe_num_experts  # type: ignore[attr-defined]
+def fused_experts(network: nn.Module) -> dict[Tensor, int]:
+    """Each tensor that holds the weights of several experts, and how many."""
+    counts: dict[Tensor, Any] = {}
+    for module in (module for module in network.modules() if "Expert" in type(module).__name__):
+        for name, weight in module.named_parameters(recurse=False):
+            if weight.ndim == 3 or (weight.ndim == 2 and name.endswith("bias")):
+                counts[weight] = len(weight)
+            elif hasattr(module, "moe_num_experts"):  # DBRX's are [experts * out, in].
+                counts[weight] = module.moe_num_experts
+    return counts
 
 
 def _touch_experts(mixture: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -86,13 +87,13 @@ def has_switch_losses(config: Any) -> bool:
     return bool(config.is_encoder_decoder and hasattr(config, "router_z_loss_coef"))
 
 
-def switch_losses(config: Any, layers: tuple[Tensor, ...] | None, real: Tensor) -> Tensor:
-    """Each row's z-loss and load-balancing loss, as transformers gives them for that row alone.
+def switch_losses(layers: tuple[Tensor, ...] | None, real: Tensor) -> Tensor:
+    """[2, rows]: the load-balancing loss and z-loss that transformers gives each row alone.
 
     Its own values count padding and average over the micro-batch, so the layout would change them.
     """
     if not layers:
-        return torch.zeros(len(real), device=real.device)
+        return torch.zeros(2, len(real), device=real.device)
     logits = torch.cat(layers, dim=1).float()  # [rows, layers * seq, experts]
     experts = logits.shape[-1]
     weights = real.repeat(1, len(layers)).float()
@@ -101,4 +102,4 @@ def switch_losses(config: Any, layers: tuple[Tensor, ...] | None, real: Tensor) 
     sent = (nn.functional.one_hot(logits.argmax(dim=-1), experts) * weights).sum(dim=1)
     wanted = (logits.softmax(dim=-1) * weights).sum(dim=1)  # [rows, experts]
     balance = experts * (sent * wanted).sum(dim=1)
-    return config.router_z_loss_coef * z_loss + config.router_aux_loss_coef * balance
+    return torch.stack([balance, z_loss])

@@ -1,26 +1,28 @@
-"""This rank's place among the pipeline, data and tensor groups."""
+"""This rank's place on the axes of `axes.py`, and the groups that it belongs to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from megatron_lite.parallel.axes import AXES, GROUP_AXES
+
 Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
-class Axis:
-    """The ranks that differ from this one in a single coordinate."""
+class Group:
+    """Ranks that work together, and this one's place among them."""
 
     rank: int = 0
     size: int = 1
-    group: Any = None
+    process_group: Any = None
 
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
-            dist.all_reduce(tensor, group=self.group)
+            dist.all_reduce(tensor, group=self.process_group)
         return tensor
 
     def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -28,29 +30,38 @@ class Axis:
             return [tensor]
         tensor = tensor.contiguous()
         pieces = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(pieces, tensor, group=self.group)
+        dist.all_gather(pieces, tensor, group=self.process_group)
         return pieces
 
     def gather_objects(self, value: Value) -> list[Value]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.group)
+            dist.all_gather_object(values, value, group=self.process_group)
         return values
 
     def from_first(self, value: Value) -> Value:
         values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(values, group=self.group, group_src=0)
+            dist.broadcast_object_list(values, group=self.process_group, group_src=0)
         return values[0]
 
 
 @dataclass(frozen=True)
 class Mesh:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    world: Axis = field(default_factory=Axis)
-    pipeline: Axis = field(default_factory=Axis)
-    data: Axis = field(default_factory=Axis)
-    tensor: Axis = field(default_factory=Axis)
+    world: Group = field(default_factory=Group)
+    pipeline: Group = field(default_factory=Group)  # the stages of one replica
+    tensor: Group = field(default_factory=Group)  # who splits each layer
+    batch: Group = field(default_factory=Group)  # who splits the global batch
+    gradients: Group = field(default_factory=Group)  # who sums the gradients of the same weights
+    shards: Group = field(default_factory=Group)  # among whom ZeRO shards the state of those
+    stage: Group = field(default_factory=Group)  # all who hold the same layers
+    model: Group = field(default_factory=Group)  # who together hold each weight once
+    ends: Group = field(default_factory=Group)  # the first and last stage, for a tied embedding
+
+    def along(self, axis: str) -> Group:
+        """The ranks that differ from this one on that axis alone."""
+        return getattr(self, next(name for name, axes in GROUP_AXES.items() if axes == (axis,)))
 
     @property
     def is_first_stage(self) -> bool:
@@ -60,22 +71,31 @@ class Mesh:
     def is_last_stage(self) -> bool:
         return self.pipeline.rank == self.pipeline.size - 1
 
-    def total(self, numbers: Sequence[float], over: Axis) -> list[float]:
+    def total(self, numbers: Sequence[float], over: Group) -> list[float]:
         if over.size == 1:
             return list(numbers)
         return over.sum_(torch.tensor(numbers, dtype=torch.float64, device=self.device)).tolist()
 
 
-def build_mesh(device: torch.device, pipeline_size: int, tensor_size: int) -> Mesh:
-    """Tensor ranks are neighbours, as they talk most. DeepSpeed's pipeline uses the same order."""
+def build_mesh(device: torch.device, sizes: Mapping[str, int]) -> Mesh:
+    """`sizes` is by axis. The one axis that it leaves out takes the remaining ranks."""
     rank, size = dist.get_rank(), dist.get_world_size()
-    grid = torch.arange(size).view(pipeline_size, -1, tensor_size)
-    axes = []
-    for dimension, length in enumerate(grid.shape):
-        lines = grid.movedim(dimension, -1).reshape(-1, length).tolist()
-        group = dist.group.WORLD
-        if length < size:
-            group, _ = dist.new_subgroups_by_enumeration(lines)
-        own_line = next(line for line in lines if rank in line)
-        axes.append(Axis(own_line.index(rank), length, group))
-    return Mesh(device, Axis(rank, size, dist.group.WORLD), *axes)
+    grid = torch.arange(size).view([sizes.get(axis, -1) for axis in AXES])
+    world = Group(rank, size, dist.group.WORLD)
+    made: dict[tuple, Group] = {(tuple(range(size)),): world}
+
+    def lines_along(axes: Sequence[str]) -> list[list[int]]:
+        moved = grid.movedim([AXES.index(axis) for axis in axes], list(range(-len(axes), 0)))
+        return moved.flatten(-len(axes)).flatten(0, -2).tolist()
+
+    def group_of(lines: list[list[int]]) -> Group:
+        key = tuple(map(tuple, lines))
+        if key not in made:
+            process_group, _ = dist.new_subgroups_by_enumeration(lines)
+            own = next((line for line in lines if rank in line), None)
+            made[key] = Group(own.index(rank), len(own), process_group) if own else Group()
+        return made[key]
+
+    groups = {name: group_of(lines_along(axes)) for name, axes in GROUP_AXES.items()}
+    ends = [sorted({line[0], line[-1]}) for line in lines_along(GROUP_AXES["pipeline"])]
+    return Mesh(device, world, **groups, ends=group_of(ends))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 
-from megatron_lite.parallel.mesh import Axis
+from megatron_lite.parallel.mesh import Group
 
 
 def _summed(tensor: Tensor, group_name: str) -> Tensor:
@@ -35,35 +35,26 @@ class _SumValue(torch.autograd.Function):
         return gradient, None
 
 
-def fan_out(tensor: Tensor, group_name: str) -> Tensor:
+def copy_to_tensor_parallel(tensor: Tensor, group_name: str) -> Tensor:
     """Every rank has this tensor and uses it for its own part, so its gradient is their sum."""
     return _SumGradient.apply(tensor, group_name)
 
 
-def fan_in(partial: Tensor, group_name: str) -> Tensor:
+def reduce_from_tensor_parallel(partial: Tensor, group_name: str) -> Tensor:
     """The sum of the ranks' partial results."""
     return _SumValue.apply(partial, group_name)
 
 
-def own_piece(whole: Tensor, split_axis: int | None, piece_shape: torch.Size, rank: int) -> Tensor:
+def own_piece(unsharded: Tensor, dimension: int, length: int, rank: int) -> Tensor:
     """This rank's piece of a tensor. What lies past the tensor's end is vocabulary padding: 0."""
-    if split_axis is None:
-        return whole
-    length = piece_shape[split_axis]
-    start = min(rank * length, whole.shape[split_axis])
-    piece = whole.narrow(split_axis, start, min(length, whole.shape[split_axis] - start))
-    if piece.shape == piece_shape:
-        return piece
-    padded = piece.new_zeros(piece_shape)
-    padded.narrow(split_axis, 0, piece.shape[split_axis]).copy_(piece)
-    return padded
+    start = min(rank * length, unsharded.shape[dimension])
+    piece = unsharded.narrow(dimension, start, min(length, unsharded.shape[dimension] - start))
+    missing = list(piece.shape)
+    missing[dimension] = length - piece.shape[dimension]
+    return torch.cat([piece, piece.new_zeros(missing)], dimension) if missing[dimension] else piece
 
 
-def join_pieces(
-    piece: Tensor, split_axis: int | None, whole_shape: tuple[int, ...], ranks: Axis
-) -> Tensor:
-    """The inverse of `own_piece`, on every rank."""
-    if split_axis is None:
-        return piece
-    joined = torch.cat(ranks.gather(piece), split_axis) if ranks.size > 1 else piece
-    return joined.narrow(split_axis, 0, whole_shape[split_axis])
+def join_pieces(piece: Tensor, dimension: int, length: int, ranks: Group) -> Tensor:
+    """The inverse of `own_piece`, on every rank. `length` is the unsharded tensor's."""
+    joined = torch.cat(ranks.gather(piece), dimension) if ranks.size > 1 else piece
+    return joined.narrow(dimension, 0, length)

@@ -14,7 +14,8 @@ from megatron_lite.engine.distributed import join, temporary_groups
 from megatron_lite.engine.engine import Engine
 from megatron_lite.engine.gloo import calm_polling_threads
 from megatron_lite.parallel.agreement import on_every_rank, on_first_rank
-from megatron_lite.parallel.mesh import Axis, Mesh, build_mesh
+from megatron_lite.parallel.axes import PIPELINE, TENSOR
+from megatron_lite.parallel.mesh import Group, Mesh, build_mesh
 from megatron_lite.runtime.errors import counted
 from megatron_lite.runtime.launch import Launch
 from megatron_lite.runtime.tracer import PerformanceTracer
@@ -57,9 +58,11 @@ def run_job(
         if save:
             stack.enter_context(run_folder.claimed(Path(save), ranks))
         plan = _with_whole_start(plan, request, ranks)
-        mesh = build_mesh(
-            ranks.device, layout.pipeline_model_parallel_size, layout.tensor_model_parallel_size
-        )
+        sizes = {
+            PIPELINE: layout.pipeline_model_parallel_size,
+            TENSOR: layout.tensor_model_parallel_size,
+        }
+        mesh = build_mesh(ranks.device, sizes)
         at_end = plan.start.progress.iteration >= plan.batches.total_iterations
         finished = at_end and ranks.world.from_first(run_folder.is_finished(save))
         if finished:
@@ -84,7 +87,7 @@ def _with_whole_start(plan: RunPlan, request: TrainRequest, ranks: Mesh) -> RunP
     return plan
 
 
-def _is_outdated(plan: RunPlan, damaged: dict[Path, str], world: Axis) -> bool:
+def _is_outdated(plan: RunPlan, damaged: dict[Path, str], world: Group) -> bool:
     """Whether the job before this one saved once more between our planning and our lock."""
     save, start = plan.config.checkpoint.save, plan.start
     folders = checkpoint_folders(Path(save)) if save else {}
@@ -121,7 +124,7 @@ def _introduce(plan: RunPlan, engine: Engine) -> None:
         str(engine.dtype).removeprefix("torch."),
         mesh.world.size,
         devices.device_name(mesh.device),
-        *(mesh.data.size, mesh.pipeline.size, mesh.tensor.size),
+        *(mesh.batch.size, mesh.pipeline.size, mesh.tensor.size),
         plan.config.parallel.zero_stage,
         counted(batches.total_iterations, "step"),
     )

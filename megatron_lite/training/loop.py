@@ -67,7 +67,7 @@ class Loop:
 
     def _own_samples(self) -> Iterator[range]:
         """This rank's samples of each remaining step."""
-        batches, ranks = self.plan.batches, self.engine.mesh.data
+        batches, ranks = self.plan.batches, self.engine.mesh.batch
         consumed = self.plan.start.progress.consumed_samples
         for _ in range(self.plan.start.progress.iteration, batches.total_iterations):
             each = batches.size_at(consumed) // ranks.size
@@ -84,7 +84,7 @@ class Loop:
             lr = self.plan.schedule.lr(progress.schedule_samples)
             limit = norm_limit(progress, config)
             result = self.engine.train_step(batch, samples, iteration, lr, limit)
-        size = len(samples) * self.engine.mesh.data.size
+        size = len(samples) * self.engine.mesh.batch.size
         tokens = self._token_count(progress.consumed_samples, size)
         return after_step(progress, config, size, tokens, result, loss_scale), result
 

@@ -10,7 +10,7 @@ from megatron_lite.engine.device import device_name, memory_bytes
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.training.planner.memory import GB, least_memory_gb
-from megatron_lite.training.planner.stages import stages_of
+from megatron_lite.training.planner.stages import stage_costs
 from megatron_lite.training.prepare import RunPlan
 
 _FOR_STATE = (
@@ -23,11 +23,11 @@ _FOR_STATE = (
 def check_state_fits(plan: RunPlan, mesh: Mesh, dtype: torch.dtype, ranks_on_host: int) -> None:
     """Counts only what must be held, so a model that could run is never refused."""
     if plan.base is None:
-        size = trained = stages_of(plan.config)[mesh.pipeline.rank].size
+        size = trained = stage_costs(plan.config)[mesh.pipeline.rank].size
     else:
         size, trained = plan.base.parameter_count, plan.base.trained_parameter_count
     config = override(plan.config, bf16=dtype.itemsize == 2, auto_precision=False)
-    needed = least_memory_gb(config, mesh.data.size, None, size, trained)
+    needed = least_memory_gb(config, mesh.shards.size, None, size, trained)
     on_cpu = mesh.device.type == "cpu"
     available = memory_bytes(mesh.device) / GB / (ranks_on_host if on_cpu else 1)
     if needed > available:

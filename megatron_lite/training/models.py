@@ -10,14 +10,14 @@ from megatron_lite.data.packing import PackedExamples
 from megatron_lite.engine.device import choose_dtype, choose_kernels, missing_compiler
 from megatron_lite.engine.engine import Engine
 from megatron_lite.model.decoder import Decoder
+from megatron_lite.model.decoder_spec import VOCABULARY_TENSORS, count_parameters
 from megatron_lite.model.initial_weights import initial_weight, with_rows_for_new_tokens
 from megatron_lite.model.recompute import wrap_blocks
-from megatron_lite.model.split import split_across
-from megatron_lite.model.tensors import VOCABULARY_TENSORS, count_parameters
+from megatron_lite.model.stages import split_layers
+from megatron_lite.model.tensor_parallel import apply_tensor_parallelism
 from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.parallel.mesh import Mesh
-from megatron_lite.parallel.stages import split_layers
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training.memory_check import check_state_fits
 from megatron_lite.training.prepare import RunPlan
@@ -68,15 +68,14 @@ def _own_part_of_model(plan: RunPlan, mesh: Mesh, dtype: torch.dtype) -> Trainab
         with_embedding=mesh.is_first_stage,
         with_head=mesh.is_last_stage,
     )
-    split_across(model, mesh.tensor)
+    apply_tensor_parallelism(model, mesh.tensor)
     return model
 
 
 def _starting_weight(plan: RunPlan, model: TrainableModel, name: str) -> Tensor:
     source, config = plan.start.source, plan.config
     if source is None:
-        assert isinstance(model, Decoder)
-        return initial_weight(config.model, config.batch.seed, name, model.specs[name].shape)
+        return initial_weight(model.specs[name], config.batch.seed, name)
     weight = source.weight(name)
     if source.native and name in VOCABULARY_TENSORS:
         return with_rows_for_new_tokens(weight, config.model.vocab_size)

@@ -89,17 +89,16 @@ class Saver:
             if rolling:
                 self._pending.writes.append(self._disk.submit(draft.mark_rolling))
 
-        loads = [0] * (mesh.data.size * mesh.tensor.size)  # elements, by rank within the stage
-        own_place = mesh.data.rank * mesh.tensor.size + mesh.tensor.rank
+        loads = [0] * mesh.stage.size  # elements, by rank
         files = plan_files(manifest.shapes, optimizer.tensor_keys if optimizer else {})
         for (file, key), names in files.items():
             writer = loads.index(min(loads))
             loads[writer] += sum(math.prod(manifest.shapes[name]) for name in names)
             tensors = {}
             for name in names:
-                whole = self.state.whole(name, key)
-                if writer == own_place:
-                    tensors[name] = whole.cpu()
+                unsharded = self.state.unsharded(name, key)
+                if writer == mesh.stage.rank:
+                    tensors[name] = unsharded.cpu()
             if tensors:
                 self._pending.writes.append(self._disk.submit(self._write, draft, file, tensors))
         self.state.release()

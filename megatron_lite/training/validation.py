@@ -20,8 +20,8 @@ def evaluate(engine: Engine, stream: SampleStream) -> Evaluation:
     for start in range(0, count, sizes.global_batch_size):
         # Every rank runs whole micro-batches. The rows that fill up the last do not count.
         wanted = min(sizes.global_batch_size, count - start)
-        each = -(-wanted // (sizes.micro_batch_size * mesh.data.size)) * sizes.micro_batch_size
-        shares.append(range(start + mesh.data.rank * each, start + (mesh.data.rank + 1) * each))
+        each = -(-wanted // (sizes.micro_batch_size * mesh.batch.size)) * sizes.micro_batch_size
+        shares.append(range(start + mesh.batch.rank * each, start + (mesh.batch.rank + 1) * each))
 
     corpora = len(stream.corpora)
     losses, tokens = np.zeros(corpora), np.zeros(corpora)
@@ -33,7 +33,7 @@ def evaluate(engine: Engine, stream: SampleStream) -> Evaluation:
             tokens += np.bincount(batch.corpora, (labels != IGNORED).sum(axis=1), corpora)
 
     loss_sums = mesh.total(losses.tolist(), mesh.world)
-    counts = mesh.total(tokens.tolist(), mesh.data)
+    counts = mesh.total(tokens.tolist(), mesh.batch)
     by_corpus = zip(stream.corpora, loss_sums, counts, strict=True)
     return Evaluation(
         loss=sum(loss_sums) / max(1.0, sum(counts)),

@@ -70,7 +70,6 @@ def test_mistakes_are_named(line, message):
     [
         (f"{PIPELINE} 4 --zero-stage 2", 4, "needs --zero-stage 1", "--zero-stage 1"),
         ("--offload-param --zero-stage 2", 2, "needs --zero-stage 3", "--zero-stage 3"),
-        (f"{PIPELINE} 2 --offload-optimizer --bf16", 2, "tied", f"{PIPELINE} 1"),
         (f"{TENSOR} 4 --num-key-value-heads 2", 4, "--num-key-value-heads 2", f"{TENSOR} 2"),
         (f"{TENSOR} 4 --ffn-hidden-size 30", 4, "--ffn-hidden-size 30", f"{TENSOR} 2"),
         (f"{TENSOR} 8", 8, "--num-attention-heads 4", f"{TENSOR} 4"),
@@ -82,13 +81,6 @@ def test_mistakes_are_named(line, message):
 def test_a_refused_layout_names_the_nearest_that_works(line, ranks, cause, fix):
     with pytest.raises(UserError, match=f"{cause}.*{NEAREST}{fix}.$"):
         resolved(line, ranks)
-
-
-@pytest.mark.parametrize("change", ["--no-bf16", "--untie-embeddings-and-output-weights"])
-def test_a_pipeline_may_offload_in_fp32_or_untied(change):
-    assert resolved(
-        f"{PIPELINE} 2 --offload-optimizer --bf16 {change}", 2
-    ).parallel.offload_optimizer
 
 
 @given(

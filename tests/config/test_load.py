@@ -10,7 +10,7 @@ from megatron_lite.config.layers import CommandOptions, TrainCommand
 from megatron_lite.config.options import flag, flatten, options_of
 from megatron_lite.config.spellings import Spellings
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.model.tensors import count_parameters
+from megatron_lite.model.decoder_spec import count_parameters
 from megatron_lite.runtime.errors import UserError
 from tests.config.requests import request, resolved
 

@@ -10,7 +10,7 @@ import megatron_lite
 from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.model.decoder import Decoder
-from megatron_lite.model.tensors import tensor_specs
+from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.tokenizer import ByteTokenizer
 
 VOCABULARY = 300
@@ -78,7 +78,7 @@ class RandomModel(ModelSource):
 @torch.no_grad()
 def logits(model, tokens=TOKENS):
     if isinstance(model, ModelSource):
-        return Decoder.from_source(model).logits(tokens)
+        return Decoder(model.model_config).load(model.weight).logits(tokens)
     return model(tokens).logits
 
 

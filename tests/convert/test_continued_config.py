@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatron_lite.convert.hf_config import continued_model_config
-from megatron_lite.model.rope import rotation_at
+from megatron_lite.model.kernels.rope import rotation_at
 from megatron_lite.runtime.errors import UserError
 from tests.convert.models import LLAMA, RandomModel
 

@@ -17,7 +17,7 @@ from megatron_lite.convert.fitting import behaviour
 from megatron_lite.convert.megatron_args import read_args
 from megatron_lite.convert.megatron_names import megatron_tensors
 from megatron_lite.convert.sources import find_megatron, open_source
-from megatron_lite.model.tensors import tensor_specs
+from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.runtime.errors import UserError
 from tests.convert import megatron_files as files
 from tests.convert.models import (

@@ -8,7 +8,7 @@ import torch
 
 from megatron_lite.checkpoint.store import write_checkpoint
 from megatron_lite.convert.sources import open_source
-from megatron_lite.model.tensors import tensor_specs
+from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.runtime.errors import UserError
 from tests.convert import megatron_files as files
 from tests.convert.models import LLAMA, RandomModel, convert

@@ -147,7 +147,7 @@ def test_a_running_megatron_job_switches_to_us(reference_data, tmp_path, capsys)
     (step,) = records(run)
     assert (step["iteration"], step["consumed_samples"], step["consumed_tokens"]) == (3, 6, 192)
     # The update that Megatron would have made next: AdamW's third, at the schedule's 8e-4.
-    model = Decoder.from_source(old)
+    model = Decoder(old.model_config).load(old.weight)
     hidden = model.transform(torch.as_tensor(batch.tokens).long())
     logits = model.head.norm(hidden) @ model.head.output.weight.T
     loss_of(logits, torch.as_tensor(batch.labels).long()).backward()

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron_lite import main
 from megatron_lite.cli.train import describe_failure
 from megatron_lite.engine import device
-from megatron_lite.engine.passes import PlainPasses
+from megatron_lite.engine.forward_backward import ForwardBackward
 from megatron_lite.engine.patching import patch
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.optim import muon
@@ -26,6 +26,7 @@ JOBS = {
     "zero2": {"zero_stage": 2, "micro_batch_size": 4, "eval_iters": 0},
     "compiled": DROPOUT | {"compile": True},
     "eager": DROPOUT,
+    "many": PIPELINE | {"micro_batch_size": 1, "global_batch_size": 16},
 }
 # As mpiexec leaves it when each task sees one GPU, whose index is 0.
 OPEN_MPI = {"OMPI_COMM_WORLD_LOCAL_RANK": "5", "HF_HUB_OFFLINE": "0"}
@@ -77,6 +78,11 @@ def test_a_stage_compiles_before_it_waits_for_another_and_that_changes_nothing(f
         assert series(folder / "compiled", key) == pytest.approx(series(folder / "eager", key))
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_stage_has_receive_buffers_only_for_what_is_in_flight(folder, rank):
+    assert max(map(int, seen(folder, rank, "many", "buffers"))) == 1
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_deepspeed_reads_no_value_until_the_last_pass_is_over(
     corpus, tmp_path, monkeypatch, precision
@@ -90,17 +96,17 @@ def test_deepspeed_reads_no_value_until_the_last_pass_is_over(
                 events.append("read")
             return operator(*arguments, **options or {})
 
-    def watched(*arguments, train=PlainPasses.train):
+    def watched(*arguments, train=ForwardBackward.train):
         with Reads():
             return train(*arguments)
 
     def forward(model, batch, forward=Decoder.forward):
-        total, losses = forward(model, batch)
+        output = forward(model, batch)
         model.embedding.words.weight.register_hook(lambda _: events.append("backward"))
-        return total, losses
+        return output
 
     allow_fp16(monkeypatch)
-    monkeypatch.setattr(PlainPasses, "train", watched)
+    monkeypatch.setattr(ForwardBackward, "train", watched)
     monkeypatch.setattr(Decoder, "forward", forward)
     monkeypatch.setattr(
         type(device.get_accelerator()), "synchronize", lambda *_: events.append("wait")

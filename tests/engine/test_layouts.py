@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_lite.model import matmul
+from megatron_lite.model.kernels import linear as matmul
 from tests.engine.layouts import (
     MODELS,
     ON_TWO_RANKS,
@@ -102,6 +102,12 @@ def test_bf16_tracks_fp32_within_its_rounding(folder, two_ranks, name):
     assert (master != master.bfloat16().float()).float().mean() > 0.9
 
 
+def test_a_compiled_layer_equals_an_eager_one(folder, arguments, one_rank, tmp_path):
+    torch.compiler.reset()
+    train(arguments(tmp_path, "untied", compile=True, recompute_granularity="selective"))
+    assert_same_run(tmp_path, folder / "untied")
+
+
 @pytest.mark.parametrize("native", [False, True])
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_bf16_tracks_fp32_with_or_without_instructions_for_it(
@@ -143,15 +149,19 @@ def test_a_run_that_moves_between_layouts_equals_an_unbroken_one(
         assert_same_run(tmp_path / model, folder / model)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "layouts"),
     [
-        (8, [PIPELINE | TENSOR]),
-        (4, [TENSOR | ON_TWO_RANKS[n] for n in ("zero2", "zero3", "zero3-offload")] + [PIPELINE]),
-        (3, [{"pipeline_model_parallel_size": 3}]),
+        pytest.param(8, [PIPELINE | TENSOR], id="2x2x2", marks=pytest.mark.slow),
+        pytest.param(
+            4,
+            [TENSOR | ON_TWO_RANKS[n] for n in ("zero2", "zero3", "zero3-offload")] + [PIPELINE],
+            id="four",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(4, [PIPELINE | TENSOR], id="pipeline-and-tensor"),
+        pytest.param(3, [{"pipeline_model_parallel_size": 3}], id="three-stages"),
     ],
-    ids=["2x2x2", "four", "three-stages"],
 )
 def test_more_ranks_equal_one(folder, arguments, one_rank, tmp_path, ranks, layouts):
     runs = {tmp_path / f"{m}-{i}": (m, layout) for m in MODELS for i, layout in enumerate(layouts)}

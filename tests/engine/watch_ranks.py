@@ -8,9 +8,11 @@ import torch
 import torch.distributed as dist
 from deepspeed.ops.op_builder import builder
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.pipelining import Schedule1F1B
 
-from megatron_lite.engine.passes import PlainPasses
-from megatron_lite.engine.pipeline import PipelinePasses
+from megatron_lite.engine.forward_backward import ForwardBackward
+from megatron_lite.engine.pipeline import PipelineForwardBackward
+from megatron_lite.engine.pipeline_stage import LeanStage
 from megatron_lite.training import models, startup
 from tests.run_jobs import run_jobs
 
@@ -32,14 +34,16 @@ def before(owner, name, action):
     setattr(owner, name, watched)
 
 
-def watch_step(passes, *_):
+def watch_step(*_):
     for connection in psutil.Process().net_connections():
         if connection.status == psutil.CONN_LISTEN:
             report("listens", connection.laddr.ip)
-    if isinstance(passes, PipelinePasses) and not hasattr(passes, "watched"):
-        passes.watched = True
-        for name in ("train_batch", "eval_batch"):
-            setattr(passes.engine, name, counting_graphs(getattr(passes.engine, name)))
+
+
+def watch_buffers(stage, *_, **__):
+    receipts = [*stage.args_recv_info.values(), *stage.grad_recv_info.values()]
+    buffers = [getattr(info, "buffer", None) for infos in receipts for info in infos]
+    report("buffers", sum(b is not None and not b.is_meta and b.numel() > 0 for b in buffers))
 
 
 def counting_graphs(run):
@@ -60,8 +64,10 @@ def watch_planning(request, world_size, damaged, listing=None):
 if __name__ == "__main__":
     models.COMPILE_BACKEND = compiler
     before(builder, "probe_is_compatible", lambda _: report("probe", 1))
+    Schedule1F1B.step = counting_graphs(Schedule1F1B.step)
+    before(LeanStage, "backward_one_chunk", watch_buffers)
     before(startup, "prepare_run", watch_planning)
-    for kind in (PlainPasses, PipelinePasses):
+    for kind in (ForwardBackward, PipelineForwardBackward):
         before(kind, "train", watch_step)
     for collective in ("all_reduce", "reduce"):
         before(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatron_lite.config.model import ModelConfig
-from megatron_lite.model.matmul import add_product
+from megatron_lite.model.kernels.linear import add_product
 from megatron_lite.model.micro_batch import micro_batch
 from tests.engine.layouts import allow_fp16
 from tests.model.test_attention import check_attention
@@ -87,7 +87,7 @@ def test_forward_and_backward_never_wait_for_the_device(batch):
     model = random_decoder(config).to("cuda", torch.bfloat16)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        total, _ = model(micro_batch(batch, slice(None), torch.device("cuda")))
+        total = model(micro_batch(batch, slice(None), torch.device("cuda"))).sums["next_token"]
         total.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

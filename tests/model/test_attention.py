@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from megatron_lite.data.batch import Batch
-from megatron_lite.model import attention, matmul
-from megatron_lite.model.cache import KeyValueCache
+from megatron_lite.model.kernels import attention
+from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.micro_batch import micro_batch
 
 DOCUMENTS = np.array([[0] * 5 + [1] * 1 + [2] * 14, [2] * 11 + [3] * 9])
@@ -43,18 +43,6 @@ def check_attention(device, dtype, packed, window, tolerance):
 def test_attention_sees_only_its_own_document_and_window(packed, window, monkeypatch):
     monkeypatch.setattr(attention, "WINDOW_BLOCK", 8)
     check_attention(torch.device("cpu"), torch.float32, packed, window, 1e-5)
-
-
-@pytest.mark.parametrize("packed", [False, True])
-def test_a_cpu_without_16_bit_instructions_attends_in_fp32_and_keeps_16_bits(packed, monkeypatch):
-    monkeypatch.setattr(matmul, "cpu_multiplies", lambda _: False)
-    check_attention(torch.device("cpu"), torch.float16, packed, None, 1e-2)
-
-    kept = []
-    heads = torch.randn(2, 20, 4, 16).bfloat16().requires_grad_()
-    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
-        attention.causal_attention(heads, heads, heads, None, None)
-    assert [tensor.dtype for tensor in kept if tensor.ndim == 4] == [torch.bfloat16] * 4
 
 
 def dropped(seed, tensor_rank=None, packed=True):

@@ -8,13 +8,13 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data.batch import IGNORED, Batch
-from megatron_lite.model import matmul
-from megatron_lite.model.cache import KeyValueCache
 from megatron_lite.model.decoder import Decoder
+from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.model.initial_weights import initial_weight, with_rows_for_new_tokens
+from megatron_lite.model.kernels import linear as matmul
+from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.micro_batch import micro_batch
 from megatron_lite.model.recompute import wrap_blocks
-from megatron_lite.model.tensors import tensor_specs
 from tests.reference import random_decoder
 from tests.support import GPT, LLAMA
 
@@ -44,13 +44,7 @@ def on(device, batch):
 
 def gradients(model, batch):
     torch.manual_seed(0)
-    return torch.autograd.grad(model(on("cpu", batch))[0], list(model.parameters()))
-
-
-@each_model
-def test_the_table_of_tensors_describes_the_modules(config):
-    shapes = {name: tuple(p.shape) for name, p in Decoder(config).trained_tensors().items()}
-    assert shapes == {name: spec.shape for name, spec in tensor_specs(config).items()}
+    return torch.autograd.grad(model(on("cpu", batch)).sums["next_token"], list(model.parameters()))
 
 
 @each_model
@@ -85,7 +79,9 @@ def test_a_step_makes_no_tensor_on_the_wrong_device_and_never_reads_one(config, 
     """Meta tensors have no values to read, and do not mix with the host's."""
     model = Decoder(config).to(torch.bfloat16)
     draws = np.zeros(TOKENS.shape, np.float32) if drawn else None
-    model(micro_batch(batch, slice(None), torch.device("meta"), draws))[0].backward()
+    model(micro_batch(batch, slice(None), torch.device("meta"), draws)).sums[
+        "next_token"
+    ].backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())
 
 
@@ -158,6 +154,9 @@ def test_initial_weights_have_megatrons_deviations(adjusted):
         adjust_word_embedding_init=adjusted,
         word_embedding_init_std=0.6,
     )
+    specs = tensor_specs(
+        replace(config, hidden_size=400, vocab_size=200, normalization="layernorm")
+    )
     for name, deviation in {
         "embedding.words.weight": 0.6 if adjusted else 0.1,
         "head.output.weight": 0.1,
@@ -165,10 +164,11 @@ def test_initial_weights_have_megatrons_deviations(adjusted):
         "layers.0.mlp.down.weight": 0.1 / math.sqrt(6),
         "layers.2.attention.output.weight": 0.1 / math.sqrt(6),
     }.items():
-        assert initial_weight(config, 1, name, (200, 200)).std() == pytest.approx(deviation, 0.02)
-    assert initial_weight(config, 1, "head.norm.weight", (4,)).tolist() == [1] * 4
-    assert initial_weight(config, 1, "head.norm.bias", (4,)).tolist() == [0] * 4
-    draws = [initial_weight(config, s, n, (2, 2))[0, 0] for s, n in [(1, "a"), (1, "b"), (2, "a")]]
+        assert initial_weight(specs[name], 1, name).std() == pytest.approx(deviation, 0.02)
+    for name, value in {"head.norm.weight": 1, "head.norm.bias": 0}.items():
+        assert initial_weight(specs[name], 1, name).tolist() == [value] * 400
+    spec = specs["head.output.weight"]
+    draws = [initial_weight(spec, s, n)[0, 0] for s, n in [(1, "a"), (1, "b"), (2, "a")]]
     assert len(set(map(float, draws))) == 3
 
 

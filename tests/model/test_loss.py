@@ -3,8 +3,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_lite.model import loss, matmul
-from megatron_lite.model.loss import ChunkedCrossEntropy
+from megatron_lite.model.kernels import cross_entropy as loss
+from megatron_lite.model.kernels import linear as matmul
+from megatron_lite.model.kernels.cross_entropy import ChunkedCrossEntropy
 
 VOCABULARY, PADDED, WIDTH = 37, 48, 8
 
@@ -13,7 +14,6 @@ VOCABULARY, PADDED, WIDTH = 37, 48, 8
 def short_chunks(monkeypatch):
     monkeypatch.setattr(loss, "logits_chunk_bytes", lambda on_cpu: 1)
     monkeypatch.setattr(loss, "SHORTEST_CHUNK", 16)
-    monkeypatch.setattr(loss, "BLOCK_ELEMENTS_ON_CPU", 20 * WIDTH)
     torch.manual_seed(0)
 
 

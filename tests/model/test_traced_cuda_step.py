@@ -17,12 +17,12 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.data.batch import IGNORED, Batch
-from megatron_lite.model import nvidia
 from megatron_lite.model.decoder import Decoder
+from megatron_lite.model.kernels import nvidia
 from megatron_lite.model.micro_batch import micro_batch
 from megatron_lite.model.recompute import wrap_blocks
-from megatron_lite.model.split import split_across
-from megatron_lite.parallel.mesh import Axis
+from megatron_lite.model.tensor_parallel import apply_tensor_parallelism
+from megatron_lite.parallel.mesh import Group
 from tests.support import LLAMA
 
 CONFIG = ModelConfig(**LLAMA, vocab_size=50, hidden_dropout=0, attention_dropout=0)
@@ -65,11 +65,11 @@ def traced_graphs(config, recompute, batches, tensor_size=1):
         partition_fn=min_cut_rematerialization_partition,
     )
     model = Decoder(config).to(torch.bfloat16)
-    split_across(model, Axis(0, tensor_size, SimpleNamespace(group_name="tensor")))
-    model.head.output.cross_entropy.ranks = Axis()  # Its collectives would need real ranks.
+    apply_tensor_parallelism(model, Group(0, tensor_size, SimpleNamespace(group_name="tensor")))
+    model.head.output.cross_entropy.ranks = Group()  # Its collectives would need real ranks.
     wrap_blocks(model, recompute, backend)
     for batch in batches:
-        model(micro_batch(batch, slice(None), DEVICE))[0].backward()
+        model(micro_batch(batch, slice(None), DEVICE)).sums["next_token"].backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
     assert not counters["graph_break"]
     return graphs

@@ -239,8 +239,8 @@ def test_remote_code_runs_only_when_asked_for(tmp_path, capsys, monkeypatch):
     assert (tmp_path / "run/hf/own.py").exists()
 
 
-@pytest.mark.slow
-def test_two_ranks_give_one_ranks_losses_under_each_zero_stage(tmp_path):
+@pytest.mark.parametrize("only", ["tied-lora", pytest.param(None, marks=pytest.mark.slow)])
+def test_two_ranks_give_one_ranks_losses_under_each_zero_stage(tmp_path, only):
     lora = {"lora_rank": 4, "chat_template": "builtin", "seq_length": 256}
     cases = {
         "switch": ("switch_transformers", {"micro_batch_size": 1}, (1, 2, 3)),
@@ -256,6 +256,8 @@ def test_two_ranks_give_one_ranks_losses_under_each_zero_stage(tmp_path):
     }
     jobs = {}
     for name, (architecture, options, stages) in cases.items():
+        if only not in (None, name):
+            continue
         folder = save_tiny(tmp_path / name, architecture)
         train(job(folder, folder / "alone", **options))
         for stage in stages:

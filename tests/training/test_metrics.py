@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from megatron_lite import TrainingMetrics, UserError
 from megatron_lite.checkpoint.source import Progress
 from megatron_lite.config.logging import LoggingConfig
-from megatron_lite.training.flops import card_of_device, flops_per_token
+from megatron_lite.training.flops import flops_per_token, gpu_of_device
 from megatron_lite.training.monitoring.profiler import TorchProfiler
 from megatron_lite.training.monitoring.reports import Evaluation, RankUsage, StepReport
 from megatron_lite.training.monitoring.sinks.append import AppendFile
@@ -150,7 +150,7 @@ def test_flops_follow_megatrons_formula():
     ],
 )
 def test_cards_are_known_by_their_drivers_names(device, card):
-    assert getattr(card_of_device(device), "name", None) == card
+    assert getattr(gpu_of_device(device), "name", None) == card
 
 
 def test_values_that_are_not_finite_leave_valid_json(tmp_path):

@@ -18,7 +18,7 @@ import torch
 
 from megatron_lite import main
 from megatron_lite.checkpoint.store import checkpoint_folders, find_checkpoint
-from megatron_lite.model.tensors import WORD_EMBEDDING, tensor_specs
+from megatron_lite.model.decoder_spec import WORD_EMBEDDING, tensor_specs
 from megatron_lite.runtime.launch import free_port
 from megatron_lite.runtime.locks import held
 from megatron_lite.training import run_folder
@@ -162,11 +162,7 @@ def test_every_layout_skips_together_and_keeps_its_copies_identical(corpus, tmp_
         assert_only_this_step_was_skipped(tmp_path / name, 3)
         first, second = (torch.load(tmp_path / f"{name}-{rank}.pt") for rank in range(2))
         specs = tensor_specs(find_checkpoint(tmp_path / name).model_config)
-        copies = [
-            n
-            for n in first
-            if n in second and ("tensor" not in name or specs[n].split_axis is None)
-        ]
+        copies = [n for n in first if n in second and ("tensor" not in name or not specs[n].split)]
         assert copies == [WORD_EMBEDDING] if "pipeline" in name else len(copies) > 10
         assert all(first[n].equal(second[n]) for n in copies), name
 

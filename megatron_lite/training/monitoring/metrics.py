@@ -15,7 +15,7 @@ from megatron_lite.config.options import build
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import UserError, describe_os_error, printable
-from megatron_lite.training.flops import card_of_device, flops_per_token
+from megatron_lite.training.flops import flops_per_token, gpu_of_device
 from megatron_lite.training.monitoring.interval import Interval
 from megatron_lite.training.monitoring.reports import Evaluation, StepReport
 from megatron_lite.training.monitoring.sinks.console import LogSink, TerminalSink
@@ -49,8 +49,8 @@ class TrainingMetrics:
         self._token_work = token_work
         self._config, self._world_size = config, world_size
         self._position = (start.iteration, start.consumed_samples, start.consumed_tokens)
-        card = card_of_device(device_name)
-        self._peak_tflops = config.logging.peak_tflops or (card and card.peak_tflops(config))
+        gpu = gpu_of_device(device_name)
+        self._peak_tflops = config.logging.peak_tflops or (gpu and gpu.peak_tflops(config))
         self._recorded: dict[str, float] = {}
         self._failed: set[str] = set()
         self._sinks: dict[str, Sink] = {}

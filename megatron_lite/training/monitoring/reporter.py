@@ -47,10 +47,11 @@ class Reporter:
             _explain_skip(before, after, result)
         examples = None
         if batch.examples is not None:
-            examples = int(mesh.total([batch.examples], mesh.data)[0])
+            examples = int(mesh.total([batch.examples], mesh.batch)[0])
         extras, usage = {}, []
         if leaving or after.iteration % self.plan.config.logging.log_interval == 0:
-            extras = self._statistics()
+            terms = result.other_terms if result else {}
+            extras = {f"{name}_loss": mean for name, mean in terms.items()} | self._statistics()
             self._count_spans()
             own = RankUsage(dict(self._seconds), peak_memory_gb(mesh.device))
             self._seconds.clear()

@@ -1,4 +1,4 @@
-"""The layouts of a run that fit on a card, fastest first."""
+"""The layouts of a run that fit on a GPU, fastest first."""
 
 import dataclasses
 import itertools
@@ -8,9 +8,9 @@ from typing import Any
 
 from megatron_lite.config.layout import LAYOUT_OPTIONS, batch_divides, workable_layouts
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.training.flops import Card
+from megatron_lite.training.flops import GpuSpec
 from megatron_lite.training.planner.memory import rank_memory
-from megatron_lite.training.planner.speed import CARDS_IN_A_HOST, seconds_per_step
+from megatron_lite.training.planner.speed import GPUS_IN_A_HOST, seconds_per_step
 
 # The rest goes to the driver, to NCCL's buffers and to the allocator's fragments.
 USABLE_SHARE = 0.9
@@ -29,12 +29,12 @@ class Candidate:
         return values | {"micro_batch_size": self.config.batch.micro_batch_size}
 
 
-def fitting_layouts(config: TrainConfig, world_size: int, card: Card) -> list[Candidate]:
+def fitting_layouts(config: TrainConfig, world_size: int, gpu: GpuSpec) -> list[Candidate]:
     """Each layout once, with its best micro-batch and recomputation. All give the same result."""
     best = []
     for layout in workable_layouts(config, world_size):
         parallel = layout.parallel
-        if parallel.tensor_model_parallel_size > CARDS_IN_A_HOST:
+        if parallel.tensor_model_parallel_size > GPUS_IN_A_HOST:
             continue
         if parallel.offload_param and not parallel.offload_optimizer:
             continue
@@ -43,9 +43,9 @@ def fitting_layouts(config: TrainConfig, world_size: int, card: Card) -> list[Ca
         for size, recompute in itertools.product(sizes, (None, "selective", "full")):
             variant = _with(layout, size, recompute)
             if batch_divides(variant, world_size):
-                memory = rank_memory(variant, world_size, card).total_gb
-                if memory <= USABLE_SHARE * card.memory_gb:
-                    seconds = seconds_per_step(variant, world_size, card)
+                memory = rank_memory(variant, world_size, gpu).total_gb
+                if memory <= USABLE_SHARE * gpu.memory_gb:
+                    seconds = seconds_per_step(variant, world_size, gpu)
                     fitting.append(Candidate(variant, memory, seconds))
         best += sorted(fitting, key=_seconds)[:1]
     return list(_without_needless_offload(sorted(best, key=_seconds)))

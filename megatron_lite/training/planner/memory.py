@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from megatron_lite.config.buffers import SHORTEST_CHUNK, bucket_elements, logits_chunk_bytes
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.model.tensors import count_parameters
-from megatron_lite.training.flops import Card
-from megatron_lite.training.planner.stages import Stage, micro_batches, stages_of
+from megatron_lite.model.decoder_spec import count_parameters
+from megatron_lite.training.flops import GpuSpec
+from megatron_lite.training.planner.stages import StageCost, micro_batches, stage_costs
 
 GB = 2**30
 PROCESS_GB = 0.4  # Python with torch and DeepSpeed loaded
@@ -19,29 +19,30 @@ _MUON_STATE_BYTES = 4
 @dataclass(frozen=True)
 class Memory:
     parts_gb: dict[str, float]
-    host_gb: float  # what a card's rank offloads
+    host_gb: float  # what a GPU's rank offloads
 
     @property
     def total_gb(self) -> float:
         return sum(self.parts_gb.values())
 
 
-def weight_bytes(config: TrainConfig, card: Card | None) -> int:
+def weight_bytes(config: TrainConfig, gpu: GpuSpec | None) -> int:
     precision = config.precision
-    return 2 if precision.bf16 or precision.fp16 or (precision.auto_precision and card) else 4
+    return 2 if precision.bf16 or precision.fp16 or (precision.auto_precision and gpu) else 4
 
 
-def rank_memory(config: TrainConfig, world_size: int, card: Card | None) -> Memory:
-    """The fullest rank's peak: allocated on a card, or without one, resident on a CPU."""
-    by_stage = (_stage_memory(config, world_size, card, stage) for stage in stages_of(config))
+def rank_memory(config: TrainConfig, world_size: int, gpu: GpuSpec | None) -> Memory:
+    """The fullest rank's peak: allocated on a GPU, or without one, resident on a CPU."""
+    stages = stage_costs(config, weight_bytes(config, gpu), on_gpu=gpu is not None)
+    by_stage = (_stage_memory(config, world_size, gpu, stage) for stage in stages)
     return max(by_stage, key=lambda memory: memory.total_gb)
 
 
 def least_memory_gb(
-    config: TrainConfig, world_size: int, card: Card | None, size: int, trained: int
+    config: TrainConfig, world_size: int, gpu: GpuSpec | None, size: float, trained: float
 ) -> float:
     """A device's weights, gradients and optimizer state, for a model known only by its size."""
-    layout, width = config.parallel, weight_bytes(config, card)
+    layout, width = config.parallel, weight_bytes(config, gpu)
     stored = {None: width, "8bit": 1, "4bit": 0.5}[config.finetuning.quantize]
     weights = stored * size + (width * trained if config.finetuning.lora_rank else 0)
     on_device = 0.0
@@ -65,19 +66,21 @@ def checkpoint_gb(config: TrainConfig) -> float:
     return (4 * size + state) / GB
 
 
-def _state_bytes(config: TrainConfig, size: int, in_layers: int) -> int:
+def _state_bytes(config: TrainConfig, size: float, in_layers: float) -> float:
     if config.optimizer.optimizer == "muon":
         return 8 * size - (8 - _MUON_STATE_BYTES) * in_layers
     return _STATE_BYTES.get(config.optimizer.optimizer, 8) * size
 
 
-def _stage_memory(config: TrainConfig, world_size: int, card: Card | None, stage: Stage) -> Memory:
-    layout, width = config.parallel, weight_bytes(config, card)
+def _stage_memory(
+    config: TrainConfig, world_size: int, gpu: GpuSpec | None, stage: StageCost
+) -> Memory:
+    layout, width = config.parallel, weight_bytes(config, gpu)
     replicas = layout.data_parallel_size(world_size)
     size, shard = stage.size, stage.size / replicas
-    state = _state_bytes(config, size, stage.layers * stage.layer_size) / replicas
-    activations = _activation_bytes(config, world_size, card, stage)
-    buffers, update = _buffer_bytes(config, card, stage), _update_bytes(config, card, shard)
+    state = _state_bytes(config, size, stage.all_layers.parameters) / replicas
+    activations = _activation_bytes(config, world_size, gpu, stage)
+    buffers, update = _buffer_bytes(config, gpu, stage), _update_bytes(config, gpu, shard)
     parts = {
         "weights": width * (shard if layout.zero_stage == 3 else size),
         "gradients": 4 * (size if layout.zero_stage == 1 else shard),
@@ -87,7 +90,7 @@ def _stage_memory(config: TrainConfig, world_size: int, card: Card | None, stage
     # An offloading optimizer has gradients of its own, and stages the new weights.
     staging = (4 + width) * shard if layout.offload_optimizer else 0
     host = 0.0
-    if card is None:
+    if gpu is None:
         # The heap keeps what is freed, in pieces too small for the update's flat copies. The
         # holes come to about one fp32 copy of the weights. Under ZeRO-3 it keeps nothing.
         holes = 4 * size if layout.zero_stage < 3 else 0
@@ -106,53 +109,49 @@ def _stage_memory(config: TrainConfig, world_size: int, card: Card | None, stage
 
 
 def _activation_bytes(
-    config: TrainConfig, world_size: int, card: Card | None, stage: Stage
+    config: TrainConfig, world_size: int, gpu: GpuSpec | None, stage: StageCost
 ) -> float:
     """What waits for the backward pass, and one layer's worth more while that runs."""
-    model, layout, width = config.model, config.parallel, weight_bytes(config, card)
-    tensor, hidden = layout.tensor_model_parallel_size, model.hidden_size
-    queries = model.num_attention_heads * model.head_size / tensor
-    keys, inner = model.kv_heads * model.head_size / tensor, model.ffn_size / tensor
-    whole = width * (4 * hidden + 2 * queries + 2 * keys + (4 if model.swiglu else 2) * inner)
-    if model.hidden_dropout:
-        whole += 2 * hidden * (1 if card else width)
-    if card is None and model.normalization == "rmsnorm":
-        whole += 2 * hidden * (8 - width)  # Its unfused form keeps two fp32 copies.
-    if card is None and model.attention_dropout:  # No fused kernel: scores, mask and their product.
-        whole += 12 * config.batch.seq_length * model.num_attention_heads / tensor
-    products = 3 * hidden + queries + 2 * keys + (2 if model.swiglu else 1) * inner
-    kept = {None: whole, "selective": width * products, "full": width * hidden}
+    layout, costs = config.parallel, stage.all_layers
+    inputs = stage.layers * weight_bytes(config, gpu) * config.model.hidden_size
+    kept = {
+        None: costs.activation_bytes,
+        "selective": inputs + costs.linear_output_bytes,
+        "full": inputs,
+    }
     stages = layout.pipeline_model_parallel_size
     in_flight = min(stages - stage.index, micro_batches(config, world_size))
-    per_token = in_flight * stage.layers * kept[layout.recompute_granularity] + whole
+    per_token = (
+        in_flight * kept[layout.recompute_granularity] + stage.largest_layer.activation_bytes
+    )
     return per_token * config.batch.micro_batch_size * config.batch.seq_length
 
 
-def _buffer_bytes(config: TrainConfig, card: Card | None, stage: Stage) -> float:
+def _buffer_bytes(config: TrainConfig, gpu: GpuSpec | None, stage: StageCost) -> float:
     """The loss's chunk of logits and weight gradient, and what is on its way between ranks."""
-    layout, width = config.parallel, weight_bytes(config, card)
-    rows = stage.output_size / config.model.hidden_size
+    layout, width = config.parallel, weight_bytes(config, gpu)
+    rows = stage.output.parameters / config.model.hidden_size
     tokens = config.batch.micro_batch_size * config.batch.seq_length
-    logit_bytes = width if card else 4  # Most CPUs multiply in fp32.
-    chunk = logits_chunk_bytes(on_cpu=card is None) / logit_bytes
+    logit_bytes = width if gpu else 4  # Most CPUs multiply in fp32.
+    chunk = logits_chunk_bytes(on_cpu=gpu is None) / logit_bytes
     logits = min(tokens * rows, max(chunk, SHORTEST_CHUNK * rows))
-    total = (4 + width) * (logits + stage.output_size)
+    total = (4 + width) * (logits + stage.output.parameters)
     if layout.zero_stage > 1:
         tuning = json.loads(layout.zero_tuning or "{}")
-        bucket = tuning.get("reduce_bucket_size", bucket_elements(on_cpu=card is None))
+        bucket = tuning.get("reduce_bucket_size", bucket_elements(on_cpu=gpu is None))
         total += 2 * 4 * min(bucket, stage.size)
     if layout.zero_stage == 3:  # gathered: the block at work, its gradient, and the next block
-        total += width * (3 * stage.layer_size + stage.output_size)
+        total += width * (3 * stage.largest_layer.parameters + stage.output.parameters)
     return total
 
 
-def _update_bytes(config: TrainConfig, card: Card | None, shard: float) -> float:
+def _update_bytes(config: TrainConfig, gpu: GpuSpec | None, shard: float) -> float:
     """The flat copy of the gradients that DeepSpeed makes for the step."""
     layout = config.parallel
     if layout.offload_optimizer:
         return 0
     if layout.zero_stage == 3:
-        return 4 * min(shard, 4 * bucket_elements(on_cpu=card is None))
-    if layout.zero_stage == 1 and weight_bytes(config, card) == 2 and not config.precision.fp16:
+        return 4 * min(shard, 4 * bucket_elements(on_cpu=gpu is None))
+    if layout.zero_stage == 1 and weight_bytes(config, gpu) == 2 and not config.precision.fp16:
         return 0  # That wrapper steps on its gradient sums where they are.
     return 4 * shard

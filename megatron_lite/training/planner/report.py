@@ -8,33 +8,34 @@ import psutil
 from megatron_lite.config.options import as_typed, flatten
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.table import format_table
-from megatron_lite.model.tensors import count_parameters
-from megatron_lite.runtime.errors import UserError
-from megatron_lite.training.flops import Card, card_named, flops_per_token
+from megatron_lite.model.decoder_spec import count_parameters
+from megatron_lite.runtime.errors import UserError, counted
+from megatron_lite.training.flops import GpuSpec, flops_per_token, gpu_named
 from megatron_lite.training.monitoring.sinks.console import duration
 from megatron_lite.training.planner.layouts import USABLE_SHARE, fitting_layouts
 from megatron_lite.training.planner.memory import GB, checkpoint_gb, least_memory_gb, rank_memory
 from megatron_lite.training.planner.speed import seconds_per_step, seconds_per_step_here
-from megatron_lite.training.planner.stages import micro_batches, stages_of
+from megatron_lite.training.planner.stages import micro_batches, stage_costs
 
 if TYPE_CHECKING:
     from megatron_lite.training.prepare import RunPlan
 
 FORMAT_VERSION = 1
-REFERENCE_CARD = "h100"  # for a run that is too large for this machine and names no card
+REFERENCE_GPU = "h100"  # for a run that is too large for this machine and names no GPU
 LAYOUTS_SHOWN = 8
+_LENGTH_UNITS = {"iterations": "step", "samples": "sample", "tokens": "token"}
 
 
 def describe_plan(plan: "RunPlan", *, as_json: bool, gpu_type: str | None) -> str:
-    card = card_named(gpu_type) if gpu_type else None
-    if card and plan.config.precision.bf16 and not card.has_bf16:
-        raise UserError(f"A {card.name} cannot compute in bf16. Pass --fp16 or --auto-precision.")
+    gpu = gpu_named(gpu_type) if gpu_type else None
+    if gpu and plan.config.precision.bf16 and not gpu.has_bf16:
+        raise UserError(f"A {gpu.name} cannot compute in bf16. Pass --fp16 or --auto-precision.")
     facts = _arithmetic(plan)
     if plan.base is None:
-        facts |= _estimates(plan, card)
+        facts |= _estimates(plan, gpu)
     else:
         whole, trained = plan.base.parameter_count, plan.base.trained_parameter_count
-        least = least_memory_gb(plan.config, plan.world_size, card, whole, trained)
+        least = least_memory_gb(plan.config, plan.world_size, gpu, whole, trained)
         facts |= {"trained_parameters": trained, "least_memory_per_rank_gb": least}
     if as_json:
         return json.dumps(facts)
@@ -65,11 +66,11 @@ def _arithmetic(plan: "RunPlan") -> dict[str, Any]:
     }
 
 
-def _estimates(plan: "RunPlan", card: Card | None) -> dict[str, Any]:
+def _estimates(plan: "RunPlan", gpu: GpuSpec | None) -> dict[str, Any]:
     config, world_size = plan.config, plan.world_size
-    memory = rank_memory(config, world_size, card)
-    timed_on = card or card_named(REFERENCE_CARD)
-    if card is None and memory.total_gb * world_size * GB < psutil.virtual_memory().total:
+    memory = rank_memory(config, world_size, gpu)
+    timed_on = gpu or gpu_named(REFERENCE_GPU)
+    if gpu is None and memory.total_gb * world_size * GB < psutil.virtual_memory().total:
         time_device, seconds = "cpu", seconds_per_step_here(config)
     else:
         time_device, seconds = timed_on.name, seconds_per_step(config, world_size, timed_on)
@@ -77,9 +78,9 @@ def _estimates(plan: "RunPlan", card: Card | None) -> dict[str, Any]:
     full_steps = samples_left / config.batch.global_batch_size
     facts: dict[str, Any] = {
         "flops_per_token": flops_per_token(config),
-        "layers_by_stage": [stage.layers for stage in stages_of(config)],
+        "layers_by_stage": [stage.layers for stage in stage_costs(config)],
         "checkpoint_gb": checkpoint_gb(config),
-        "device": card.name if card else "cpu",
+        "device": gpu.name if gpu else "cpu",
         "memory_per_rank_gb": memory.total_gb,
         "memory_parts_gb": memory.parts_gb,
         "offloaded_per_rank_gb": memory.host_gb,
@@ -88,16 +89,16 @@ def _estimates(plan: "RunPlan", card: Card | None) -> dict[str, Any]:
         "seconds_per_step": seconds,
         "seconds": seconds * full_steps,
     }
-    if card:
-        facts["usable_gb"] = USABLE_SHARE * card.memory_gb
-        facts["fits"] = memory.total_gb <= USABLE_SHARE * card.memory_gb
+    if gpu:
+        facts["usable_gb"] = USABLE_SHARE * gpu.memory_gb
+        facts["fits"] = memory.total_gb <= USABLE_SHARE * gpu.memory_gb
         facts["layouts"] = [
             found.options
             | {
                 "memory_per_rank_gb": found.memory_gb,
                 "seconds": found.seconds_per_step * full_steps,
             }
-            for found in fitting_layouts(config, world_size, card)
+            for found in fitting_layouts(config, world_size, gpu)
         ]
     return facts
 
@@ -111,7 +112,7 @@ def _lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
             "{gradient_accumulation_steps:,} accumulated x {data_parallel_size:,} data-parallel; "
             "{tokens_per_step:,} tokens".format(**facts)
         ),
-        "Length": "{iterations:,} steps, {samples:,} samples, {tokens:,} tokens".format(**facts),
+        "Length": ", ".join(counted(facts[key], unit) for key, unit in _LENGTH_UNITS.items()),
     }
     if config.batch.rampup_batch_size:
         first, _, samples = config.batch.rampup_batch_size
@@ -130,7 +131,7 @@ def _lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
     if "layouts" in facts:
         lines += ["", *_layout_lines(facts, config)]
     if "seconds" in facts:
-        hint = "" if "layouts" in facts else " --gpu-type CARD lists the layouts that fit."
+        hint = "" if "layouts" in facts else " --gpu-type TYPE lists the layouts that fit."
         lines += ["", f"Memory and time are estimates, not measurements.{hint}"]
     return lines
 
@@ -140,8 +141,8 @@ def _parameters(facts: dict[str, Any], config: TrainConfig) -> str:
     if "trained_parameters" in facts:
         return "{parameters:,}, of which {trained_parameters:,} are trained".format(**facts)
     return (
-        f"{facts['parameters']:,}: {model.num_layers} layers of width {model.hidden_size:,}, "
-        f"vocabulary {model.vocab_size:,}"
+        f"{facts['parameters']:,}: {counted(model.num_layers, 'layer')} of width "
+        f"{model.hidden_size:,}, vocabulary {model.vocab_size:,}"
     )
 
 
@@ -176,9 +177,9 @@ def _estimate_rows(facts: dict[str, Any]) -> dict[str, str]:
 
 
 def _layout_lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
-    layouts, cards = facts["layouts"], f"{facts['world_size']:,} x {facts['device']}"
+    layouts, gpus = facts["layouts"], f"{facts['world_size']:,} x {facts['device']}"
     if not layouts:
-        return [f"No layout fits on {cards}. Raise --world-size, or lower --seq-length."]
+        return [f"No layout fits on {gpus}. Raise --world-size, or lower --seq-length."]
     rows = [
         (
             layout["tensor_model_parallel_size"],
@@ -200,7 +201,7 @@ def _layout_lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
         if name in given and (value or given[name])
     ]
     return [
-        f"Layouts that fit on {cards}, best first ({len(rows)} of {len(layouts)}):",
+        f"Layouts that fit on {gpus}, best first ({len(rows)} of {len(layouts)}):",
         format_table(header, rows),
         f"In place of your layout flags, the first is: {' '.join(best)}",
     ]

@@ -1,35 +1,30 @@
-"""What one rank of each pipeline stage holds."""
+"""What one rank of each pipeline stage holds and does, added up from the blocks' specs."""
 
-import dataclasses
 import functools
-import math
 from dataclasses import dataclass
 
 from megatron_lite.config.model import ModelConfig
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.model.tensors import POSITION_EMBEDDING, tensor_specs
-from megatron_lite.parallel.stages import split_layers
+from megatron_lite.model.blocks.vocabulary_spec import embedding_spec, head_spec, output_spec
+from megatron_lite.model.decoder_spec import layer_costs
+from megatron_lite.model.spec import Cost, Setting
+from megatron_lite.model.stages import split_layers
 
 
 @dataclass(frozen=True)
-class Stage:
-    """Sizes count parameters, after the split among tensor ranks and before ZeRO's."""
-
+class StageCost:
     index: int
     layers: int
-    layer_size: int
-    embedding_size: int  # of the input and output matrices that it holds
-    output_size: int  # of the output matrix, tied or not; 0 before the last stage
-
-    @property
-    def size(self) -> int:
-        return self.layers * self.layer_size + self.embedding_size
+    size: float  # parameters, after the split among tensor ranks and before ZeRO's
+    all_layers: Cost
+    largest_layer: Cost
+    output: Cost  # of the output matrix, tied or not; nothing before the last stage
 
 
-def stages_of(config: TrainConfig) -> list[Stage]:
-    layout = config.parallel
-    tensor, count = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
-    return _stages(config.model, config.batch.seq_length, tensor, count)
+def stage_costs(config: TrainConfig, value_bytes: int = 4, on_gpu: bool = False) -> list[StageCost]:
+    layout, length = config.parallel, config.batch.seq_length
+    setting = Setting(length, layout.tensor_model_parallel_size, value_bytes, on_gpu)
+    return _stage_costs(config.model, setting, layout.pipeline_model_parallel_size)
 
 
 def micro_batches(config: TrainConfig, world_size: int) -> int:
@@ -39,19 +34,16 @@ def micro_batches(config: TrainConfig, world_size: int) -> int:
 
 
 @functools.cache
-def _stages(model: ModelConfig, seq_length: int, tensor: int, count: int) -> list[Stage]:
-    specs = tensor_specs(dataclasses.replace(model, num_layers=1))
-    layer = sum(
-        math.prod(spec.shape) // (1 if spec.split_axis is None else tensor)
-        for name, spec in specs.items()
-        if name.startswith("layers.")
-    )
-    words = model.padded_vocab_size(tensor) * model.hidden_size // tensor
-    positions = math.prod(specs[POSITION_EMBEDDING].shape) if POSITION_EMBEDDING in specs else 0
+def _stage_costs(model: ModelConfig, setting: Setting, count: int) -> list[StageCost]:
     stages = []
-    for index, layers in enumerate(split_layers(model, seq_length, count)):
-        is_first, is_last = index == 0, index == count - 1
-        has_own_output = is_last and not (is_first and model.tied)
-        embeddings = is_first * (words + positions) + has_own_output * words
-        stages.append(Stage(index, len(layers), layer, embeddings, is_last * words))
+    for index, layers in enumerate(split_layers(model, int(setting.seq_length), count)):
+        costs = layer_costs(model, setting)[layers.start : layers.stop]
+        total, output = sum(costs, Cost()), Cost()
+        size = total.parameters + (index == 0) * embedding_spec(model, setting).cost.parameters
+        if index == count - 1:
+            output = output_spec(model, setting).cost
+            size += head_spec(model, setting).cost.parameters
+            size -= output.parameters if model.tied and count == 1 else 0
+        largest = max(costs, key=lambda cost: cost.parameters, default=Cost())
+        stages.append(StageCost(index, len(costs), size, total, largest, output))
     return stages

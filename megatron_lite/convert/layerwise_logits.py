@@ -1,23 +1,19 @@
 """A model's logits with only one layer in memory at a time."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
+from megatron_lite.checkpoint.source import ModelSource
 from megatron_lite.model.decoder import Decoder
-
-if TYPE_CHECKING:
-    from megatron_lite.checkpoint.source import ModelSource
 
 
 @torch.no_grad()
-def streamed_logits(source: "ModelSource", tokens: Tensor) -> Tensor:
+def layerwise_logits(source: ModelSource, tokens: Tensor) -> Tensor:
     """[batch, seq, vocabulary], computed in fp32 on the CPU."""
 
     def part(layers: range, *, embedding: bool = False, head: bool = False) -> Decoder:
         model = Decoder(source.model_config, layers, with_embedding=embedding, with_head=head)
-        return model.filled_from(source, torch.float32, "cpu")
+        return model.load(source.weight)
 
     hidden = part(range(0), embedding=True).transform(tokens)
     for index in range(source.model_config.num_layers):

@@ -12,10 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_lite.model import nvidia
-from megatron_lite.model.matmul import arithmetic_dtype
+from megatron_lite.model.kernels import nvidia
 from megatron_lite.model.micro_batch import Documents
-from megatron_lite.model.widened_attention import widened_attention
 
 WINDOW_BLOCK = 512  # queries that share one band mask
 
@@ -48,22 +46,18 @@ def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout: float = 0.0
 ) -> Tensor:
     """PyTorch's fused kernel: causal, unless `visible` [..., queries, keys] says otherwise."""
-    dtype = arithmetic_dtype(query.dtype, query.device.type)
     if nvidia.needs_ungrouped_heads(query, masked=visible is not None):
         key, value = _one_for_each_query(query, key, value)
-    by_head = [part.transpose(1, 2) for part in (query, key, value)]
-    if dtype != query.dtype and visible is None and not dropout:
-        return widened_attention(*by_head)[0].transpose(1, 2)
     attended = F.scaled_dot_product_attention(
-        by_head[0].to(dtype),
-        by_head[1].to(dtype),
-        by_head[2].to(dtype),
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
         attn_mask=visible,
         dropout_p=dropout,
         is_causal=visible is None,
         enable_gqa=key.shape[2] != query.shape[2],
     )
-    return attended.transpose(1, 2).to(query.dtype)
+    return attended.transpose(1, 2)
 
 
 def visible_keys(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
@@ -83,8 +77,7 @@ def _piece_by_piece(
     tensor_rank: int,
 ) -> Tensor:
     """One call of the fused kernel for each document, or for each block of a window."""
-    dtype = arithmetic_dtype(query.dtype, query.device.type)
-    parts = [part.to(dtype) for part in (query, key, value)]
+    parts = (query, key, value)
     pieces = [[part] for part in parts]
     if bounds is not None:
         pieces = [[*part.flatten(0, 1)[None].split(bounds.diff().tolist(), 1)] for part in parts]
@@ -92,7 +85,7 @@ def _piece_by_piece(
         attended = [
             _windowed_attention(q, k, v, window, dropout) for q, k, v in zip(*pieces, strict=True)
         ]
-    return torch.cat(attended, dim=1).to(query.dtype).contiguous().view(query.shape)
+    return torch.cat(attended, dim=1).contiguous().view(query.shape)
 
 
 # As operators these two are opaque to the compiler, which would compile each set of lengths.

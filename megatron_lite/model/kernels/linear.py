@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.model import nvidia
+from megatron_lite.model.kernels import nvidia
 
 
 @functools.cache
@@ -30,18 +30,6 @@ def arithmetic_dtype(dtype: torch.dtype, device_type: str) -> torch.dtype:
     return torch.float32 if widen else dtype
 
 
-# An operator, so that neither the compiler nor recomputation keeps the fp32 copies for the
-# backward pass. There the casts are plain, and the compiler fuses them into their neighbours.
-@torch.library.custom_op("megatron_lite::widened_mm", mutates_args=())
-def widened_mm(left: Tensor, right: Tensor) -> Tensor:
-    return (left.float() @ right.float()).to(left.dtype)
-
-
-@widened_mm.register_fake
-def _(left: Tensor, right: Tensor) -> Tensor:
-    return left.new_empty(left.shape[0], right.shape[1])
-
-
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add to an fp32 sum; where the device can, with no temporary of the sum's size."""
     if left.dtype == total.dtype:
@@ -58,10 +46,9 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(rows, weight)
-        if arithmetic_dtype(rows.dtype, rows.device.type) == rows.dtype:
-            return rows @ weight.T if bias is None else torch.addmm(bias, rows, weight.T)
-        product = widened_mm(rows, weight.T)
-        return product if bias is None else product + bias
+        dtype = arithmetic_dtype(rows.dtype, rows.device.type)
+        bias = None if bias is None else bias.to(dtype)
+        return nn.functional.linear(rows.to(dtype), weight.to(dtype), bias).to(rows.dtype)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -82,7 +69,7 @@ def project(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 class Linear(nn.Linear):
     def reset_parameters(self) -> None:
-        """Weights always come from a ModelSource."""
+        """Weights are drawn by their spec, or loaded."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         return project(inputs, self.weight, self.bias)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.model.attention import fused_attention, visible_keys
-from megatron_lite.model.nvidia import cudnn_attention
+from megatron_lite.model.kernels.attention import fused_attention, visible_keys
+from megatron_lite.model.kernels.nvidia import cudnn_attention
 
 
 class KeyValueCache:

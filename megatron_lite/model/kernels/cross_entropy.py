@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config.buffers import SHORTEST_CHUNK, logits_chunk_bytes
-from megatron_lite.model.matmul import add_product, arithmetic_dtype
-from megatron_lite.parallel.mesh import Axis
-
-BLOCK_ELEMENTS_ON_CPU = 2**22
+from megatron_lite.model.kernels.linear import add_product, arithmetic_dtype
+from megatron_lite.parallel.mesh import Group
 
 
 def _log_normalizer(logits: Tensor) -> Tensor:
@@ -31,7 +29,7 @@ class ChunkedCrossEntropy:
     """Each of `ranks` holds an equal run of the weight's rows; those past `vocab_size` pad it."""
 
     vocab_size: int
-    ranks: Axis = field(default_factory=Axis)
+    ranks: Group = field(default_factory=Group)
     log_normalizer: Callable[[Tensor], Tensor] = _log_normalizer
     probabilities: Callable[[Tensor, Tensor], Tensor] = _probabilities
 
@@ -80,13 +78,6 @@ class ChunkedCrossEntropy:
         return self.ranks.sum_(passed).clamp(max=self.vocab_size - 1)
 
 
-def _row_blocks(weight: Tensor) -> list[slice]:
-    """A CPU needs fp32 copies of a 16-bit weight or of its gradient. A block's are small."""
-    is_blocked = weight.is_cpu and weight.dtype != torch.float32
-    rows = max(1, BLOCK_ELEMENTS_ON_CPU // weight.shape[1]) if is_blocked else len(weight)
-    return [slice(first, first + rows) for first in range(0, len(weight), rows)]
-
-
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -100,7 +91,7 @@ class _Loss(torch.autograd.Function):
         for_hidden, for_weight = context.needs_input_grad[:2]
         context.dtype = weight.dtype
         dtype = arithmetic_dtype(weight.dtype, weight.device.type)
-        hidden, blocks = hidden.to(dtype), _row_blocks(weight)
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32) if for_hidden else None
         weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if for_weight else None
@@ -110,21 +101,17 @@ class _Loss(torch.autograd.Function):
         buffer = hidden.new_empty(min(length, len(hidden)), len(weight))
         for start in range(0, len(hidden), length):
             chunk, logits = slice(start, start + length), buffer[: len(hidden) - start]
-            for rows in blocks:
-                torch.mm(hidden[chunk], weight[rows].to(dtype).T, out=logits[:, rows])
+            torch.mm(hidden[chunk], weight.T, out=logits)
             losses[chunk], gradient = cross_entropy.of_chunk(
                 logits,
                 labels[chunk],
                 None if draws is None else draws[chunk],
                 for_hidden or for_weight,
             )
-            if gradient is None:
-                continue
-            for rows in blocks:
-                if hidden_gradient is not None:
-                    add_product(hidden_gradient[chunk], gradient[:, rows], weight[rows].to(dtype))
-                if weight_gradient is not None:
-                    add_product(weight_gradient[rows], gradient[:, rows].T, hidden[chunk])
+            if gradient is not None and hidden_gradient is not None:
+                add_product(hidden_gradient[chunk], gradient, weight)
+            if gradient is not None and weight_gradient is not None:
+                add_product(weight_gradient, gradient.T, hidden[chunk])
 
         if hidden_gradient is not None:
             cross_entropy.ranks.sum_(hidden_gradient)

@@ -1,0 +1,34 @@
+"""A transformer layer."""
+
+from torch import Tensor, nn
+
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.model.blocks.attention import Attention
+from megatron_lite.model.blocks.feed_forward import FeedForward
+from megatron_lite.model.blocks.norm import Norm
+from megatron_lite.model.kernels.rope import Rotation
+from megatron_lite.model.kv_cache import KeyValueCache
+from megatron_lite.model.micro_batch import Documents
+
+
+class TransformerLayer(nn.Module):
+    def __init__(self, config: ModelConfig, index: int) -> None:
+        super().__init__()
+        self.attention_norm = Norm(config, config.hidden_size)
+        self.attention = Attention(config, config.window_of(index))
+        self.mlp_norm = Norm(config, config.hidden_size)
+        self.mlp = FeedForward(config)
+        self.dropout = nn.Dropout(config.hidden_dropout)
+
+    def forward(
+        self,
+        hidden: Tensor,  # [batch, seq, width]
+        rotation: Rotation | None,
+        documents: Documents | None = None,
+        cache: KeyValueCache | None = None,
+        seed: Tensor | None = None,  # of attention's dropout, where that is on
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The new hidden states, and what the layer adds to the sums of loss terms."""
+        attended = self.attention(self.attention_norm(hidden), rotation, documents, cache, seed)
+        hidden = hidden + self.dropout(attended)
+        return hidden + self.dropout(self.mlp(self.mlp_norm(hidden))), {}

@@ -1,0 +1,19 @@
+"""The spec of `TransformerLayer`."""
+
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.model.blocks.attention_spec import attention_spec
+from megatron_lite.model.blocks.feed_forward_spec import feed_forward_spec
+from megatron_lite.model.blocks.norm_spec import norm_spec
+from megatron_lite.model.spec import BlockSpec, Cost, Setting
+
+
+def layer_spec(config: ModelConfig, setting: Setting, index: int) -> BlockSpec:
+    norm = norm_spec(config, setting, config.hidden_size)
+    mask_bytes = (1 if setting.on_gpu else setting.value_bytes) if config.hidden_dropout else 0
+    return (
+        norm.named("attention_norm")
+        + attention_spec(config, setting, config.window_of(index)).named("attention")
+        + norm.named("mlp_norm")
+        + feed_forward_spec(config, setting).named("mlp")
+        + Cost(activation_bytes=2 * mask_bytes * config.hidden_size)
+    )

@@ -1,0 +1,24 @@
+"""LayerNorm and RMSNorm."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_lite.config.model import ModelConfig
+
+
+class Norm(nn.Module):
+    def __init__(self, config: ModelConfig, size: int) -> None:
+        super().__init__()
+        self.is_rms = config.normalization == "rmsnorm"
+        self.epsilon = config.layernorm_epsilon
+        self.weight = nn.Parameter(torch.empty(size))
+        self.bias = nn.Parameter(torch.empty(size)) if config.norm_bias else None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.normalize(inputs, self.weight, self.bias)
+
+    def normalize(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.is_rms:
+            return F.rms_norm(inputs, inputs.shape[-1:], weight, self.epsilon)
+        return F.layer_norm(inputs, inputs.shape[-1:], weight, bias, self.epsilon)

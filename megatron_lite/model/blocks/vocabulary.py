@@ -1,0 +1,57 @@
+"""The two ends of the decoder: the embeddings, and the output layer with its loss."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.model.blocks.norm import Norm
+from megatron_lite.model.kernels.cross_entropy import ChunkedCrossEntropy
+from megatron_lite.model.kernels.linear import project
+
+
+class Embedding(nn.Module):
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(rows, width))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.weight)
+
+
+class InputEmbedding(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.words = Embedding(config.vocab_size, config.hidden_size)
+        self.positions = None
+        if not config.use_rotary_position_embeddings:
+            self.positions = Embedding(config.max_position_embeddings or 0, config.hidden_size)
+        self.dropout = nn.Dropout(config.hidden_dropout)
+
+    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        hidden = self.words(tokens)
+        if self.positions is not None:
+            hidden = hidden + self.positions(positions)
+        return self.dropout(hidden)
+
+
+class OutputLayer(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(config.vocab_size, config.hidden_size))
+        self.cross_entropy = ChunkedCrossEntropy(config.vocab_size)
+
+    def forward(
+        self, hidden: Tensor, labels: Tensor, draws: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return self.cross_entropy(hidden, self.weight, labels, draws)
+
+
+class Head(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.norm = Norm(config, config.hidden_size)
+        self.output = OutputLayer(config)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return project(self.norm(hidden), self.output.weight).float()

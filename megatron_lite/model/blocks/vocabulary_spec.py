@@ -1,0 +1,34 @@
+"""The specs of `InputEmbedding` and `Head`. Their costs count the vocabulary's padding."""
+
+from megatron_lite.config.model import ModelConfig
+from megatron_lite.model.blocks.norm_spec import norm_spec
+from megatron_lite.model.spec import BlockSpec, Cost, Setting, TensorSpec, holding
+from megatron_lite.parallel.axes import TENSOR
+
+
+def embedding_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
+    std = config.init_method_std
+    words_std = config.word_embedding_init_std if config.adjust_word_embedding_init else std
+    spec = _vocabulary_matrix(config, setting, words_std).named("words")
+    if config.use_rotary_position_embeddings:
+        return spec
+    shape = (config.max_position_embeddings or 0, config.hidden_size)
+    return spec + holding(setting, weight=TensorSpec(shape, initial_std=std)).named("positions")
+
+
+def head_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
+    """With its output matrix, tied or not."""
+    return norm_spec(config, setting, config.hidden_size).named("norm") + output_spec(
+        config, setting
+    )
+
+
+def output_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
+    matrix = _vocabulary_matrix(config, setting, config.init_method_std).named("output")
+    return matrix + Cost(linear_flops=2 * matrix.cost.parameters)
+
+
+def _vocabulary_matrix(config: ModelConfig, setting: Setting, std: float) -> BlockSpec:
+    weight = TensorSpec((config.vocab_size, config.hidden_size), {TENSOR: 0}, initial_std=std)
+    own_rows = config.padded_vocab_size(setting.tensor_size) // setting.tensor_size
+    return BlockSpec({"weight": weight}, Cost(parameters=own_rows * config.hidden_size))

@@ -1,0 +1,1 @@
+"""The arithmetic under the blocks: attention, linear products, RoPE and the loss."""

@@ -1,0 +1,93 @@
+"""What a block states about itself, once and without torch.
+
+Initialisation, checkpoints, tensor parallelism, the balance of pipeline stages, MFU and the planner
+all read these specs.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from megatron_lite.parallel.axes import TENSOR, WEIGHT_AXES
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]  # as saved: matrices are [out, in], the vocabulary is not padded
+    split: Mapping[str, int] = field(default_factory=dict)  # the dimension that each axis cuts
+    matrices: int = 1  # that lie end to end in it, such as one for each of fused experts
+    initial_mean: float = field(default=0.0, compare=False)
+    initial_std: float = field(default=0.0, compare=False)
+
+    @property
+    def replicated_over(self) -> tuple[str, ...]:
+        return tuple(axis for axis in WEIGHT_AXES if axis not in self.split)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a block's costs depend on, beside the model."""
+
+    seq_length: float = 0
+    tensor_size: int = 1
+    value_bytes: int = 4
+    on_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one token's forward pass on one tensor-parallel rank."""
+
+    parameters: float = 0  # that the rank holds, before ZeRO shards them
+    linear_flops: float = 0
+    attention_flops: float = 0
+    activation_bytes: float = 0  # that wait for the backward pass
+    linear_output_bytes: float = 0  # which is what selective recomputation keeps
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(*(value + vars(other)[name] for name, value in vars(self).items()))
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    tensors: Mapping[str, TensorSpec] = field(default_factory=dict)  # in the order of their use
+    cost: Cost = field(default_factory=Cost)
+
+    def __add__(self, other: "BlockSpec | Cost") -> "BlockSpec":
+        if isinstance(other, Cost):
+            return replace(self, cost=self.cost + other)
+        return BlockSpec({**self.tensors, **other.tensors}, self.cost + other.cost)
+
+    def named(self, name: str) -> "BlockSpec":
+        """The block as that attribute of its parent."""
+        return replace(self, tensors={f"{name}.{key}": spec for key, spec in self.tensors.items()})
+
+
+def holding(setting: Setting, **tensors: TensorSpec) -> BlockSpec:
+    shares = (
+        math.prod(spec.shape) / (setting.tensor_size if TENSOR in spec.split else 1)
+        for spec in tensors.values()
+    )
+    return BlockSpec(tensors, Cost(parameters=sum(shares)))
+
+
+def linear_spec(
+    setting: Setting,
+    inputs: int,
+    outputs: int,
+    *,
+    bias: bool,
+    std: float,
+    row_parallel: bool = False,
+) -> BlockSpec:
+    """Column-parallel unless `row_parallel`. The caller counts the input that it keeps."""
+    tensors = {
+        "weight": TensorSpec((outputs, inputs), {TENSOR: int(row_parallel)}, initial_std=std)
+    }
+    if bias:
+        tensors["bias"] = TensorSpec((outputs,), {} if row_parallel else {TENSOR: 0})
+    own_outputs = outputs if row_parallel else outputs / setting.tensor_size
+    return holding(setting, **tensors) + Cost(
+        linear_flops=2 * inputs * outputs / setting.tensor_size,
+        linear_output_bytes=setting.value_bytes * own_outputs,
+    )
