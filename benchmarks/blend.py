@@ -40,7 +40,7 @@ def write_sparse_file(prefix: Path, tokens: int, seed: int) -> None:
 
 
 def generate(args: argparse.Namespace, folder: Path) -> int:
-    from megatron_lite.data.list_file import quote, read_list
+    from megatron_lite.data.blend.list_file import quote, read_list
 
     entries = read_list(args.list)
     total = sum(entry.weight or 0 for entry in entries)
@@ -64,7 +64,7 @@ def measure_ours(args: argparse.Namespace) -> dict[str, float]:
     from megatron_lite.config.options import build
     from megatron_lite.config.train import TrainConfig
     from megatron_lite.data.loader import prefetch
-    from megatron_lite.training.datasets import open_datasets
+    from megatron_lite.datasets import open_datasets
 
     size, total = args.global_batch_size, int(args.run_tokens) // args.seq_length
     values = {

@@ -27,9 +27,9 @@ PEER = (
 def generate(args: argparse.Namespace, folder: Path) -> None:
     import torch
 
-    from megatron_lite.convert.hf_families import FAMILIES, read_config
-    from megatron_lite.convert.hf_names import hf_tensors
-    from megatron_lite.convert.safetensors_files import write_shards
+    from megatron_lite.families.names import hf_tensors
+    from megatron_lite.families.registry import FAMILIES, read_config
+    from megatron_lite.formats.tensor_files.safetensors import write_shards
     from megatron_lite.tokenizer import ByteTokenizer
 
     stated = {

@@ -19,13 +19,13 @@ import runs
 from step_profile import own_seconds
 from turns import Job, training_job
 
-from megatron_lite.config.load import read_train_request
 from megatron_lite.config.options import override
+from megatron_lite.config.parsing.load import read_train_request
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.monitoring.flops import flops_per_token, gpu_named, gpu_of_device
+from megatron_lite.planner.layouts import USABLE_SHARE
+from megatron_lite.planner.memory import GB, rank_memory
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.training.flops import flops_per_token, gpu_named, gpu_of_device
-from megatron_lite.training.planner.layouts import USABLE_SHARE
-from megatron_lite.training.planner.memory import GB, rank_memory
 from megatron_lite.training.prepare import prepare_run
 
 ROOT = Path(__file__).resolve().parents[1]

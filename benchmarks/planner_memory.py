@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import runs
 
-from megatron_lite.data.indexed import IndexedWriter
+from megatron_lite.data.indexed.file import IndexedWriter
 
 LAYOUTS = {
     "one-rank": (1, ""),

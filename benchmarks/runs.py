@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from megatron_lite.data.indexed import IndexedWriter
+from megatron_lite.data.indexed.file import IndexedWriter
 from megatron_lite.runtime.launch import LOOPBACK, free_port
 
 TRAIN = [sys.executable, "-m", "megatron_lite", "train"]

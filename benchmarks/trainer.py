@@ -19,7 +19,7 @@ from pathlib import Path
 import runs
 from turns import Job, take_turns, training_job
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.decoder_spec import count_parameters
 
 HERE = Path(__file__).parent

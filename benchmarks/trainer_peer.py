@@ -10,7 +10,7 @@ import torch
 from runs import SIZES, VOCAB_SIZES, random_corpus
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
-from megatron_lite.data.indexed import IndexedFile
+from megatron_lite.data.indexed.file import IndexedFile
 
 ON_CPU = not torch.accelerator.is_available()
 

@@ -16,9 +16,9 @@ __all__ = [
 # Imported on first use, so that preprocessing and --help never wait for torch.
 _HOMES = {
     "OPTIMIZER_FACTORIES": "optim.factories",
-    "DatasetConfig": "data.dataset_config",
+    "DatasetConfig": "data.blend.dataset_config",
     "PerformanceTracer": "runtime.tracer",
-    "TrainingMetrics": "training.monitoring.metrics",
+    "TrainingMetrics": "monitoring.metrics",
     "UserError": "runtime.errors",
     "main": "cli",
 }

@@ -25,4 +25,5 @@ fi
 ruff check .
 ruff format --check .
 mypy
+lint-imports
 pytest "${workers[@]}" "$@"

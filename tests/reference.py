@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from megatron_lite.config.load import read_train_request
+from megatron_lite.config.parsing.load import read_train_request
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.initial_weights import initial_weight
 from megatron_lite.training.prepare import prepare_run

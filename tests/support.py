@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 from megatron_lite import main
-from megatron_lite.data.indexed import IndexedWriter
+from megatron_lite.data.indexed.file import IndexedWriter
 from megatron_lite.runtime.launch import LOOPBACK, free_port
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -136,7 +136,7 @@ def series(run, key="loss"):
 
 
 def weights(run, tag=None):
-    from megatron_lite.checkpoint.store import find_checkpoint
+    from megatron_lite.formats.checkpoint.store import find_checkpoint
 
     checkpoint = find_checkpoint(run, tag)
     return {name: checkpoint.weight(name) for name in checkpoint.names}

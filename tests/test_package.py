@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -15,24 +16,15 @@ import megatron_lite
 from megatron_lite.runtime.launch import free_port
 from tests.support import ROOT, series
 
-PACKAGE = ROOT / "megatron_lite"
-
 
 def test_every_public_name_exists():
     assert all(getattr(megatron_lite, name) for name in megatron_lite.__all__)
 
 
-def test_imports_point_down_the_list_in_the_docs():
+def test_the_docs_list_the_packages_in_the_order_that_import_linter_checks():
     order = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
-    assert sorted(order) == sorted(path.parent.name for path in PACKAGE.glob("*/__init__.py"))
-    upward = []
-    for path in PACKAGE.glob("*/**/*.py"):
-        tree, own = ast.parse(path.read_text()), order.index(path.relative_to(PACKAGE).parts[0])
-        tree.body = [node for node in tree.body if not isinstance(node, ast.If)]  # only for types
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("megatron_lite."):
-                upward += [(path, node.module)] * (order.index(node.module.split(".")[1]) < own)
-    assert not upward
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    assert order == contracts["contracts"][0]["layers"]
 
 
 def test_links_between_the_docs_lead_somewhere():

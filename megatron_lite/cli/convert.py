@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from megatron_lite.config.export import ExportConfig
-from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, flag, option
-from megatron_lite.config.tokenizer import TokenizerConfig
-from megatron_lite.convert.output_folder import check_folder
-from megatron_lite.convert.output_record import EXPORT_FOLDER, Origin, origin_of
+from megatron_lite.config.parsing.flags import parse_config
+from megatron_lite.config.sections.export import ExportConfig
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
+from megatron_lite.formats.output_folder import check_folder
+from megatron_lite.formats.output_record import EXPORT_FOLDER, Origin, origin_of
 from megatron_lite.runtime.errors import Problems
 
 if TYPE_CHECKING:
-    from megatron_lite.checkpoint.source import ModelSource
-    from megatron_lite.convert.peft_folder import PeftFolder
+    from megatron_lite.backends.transformers.peft_folder import PeftFolder
+    from megatron_lite.formats.source import ModelSource
     from megatron_lite.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -71,9 +71,9 @@ def run(argv: Sequence[str]) -> None:
     export = ExportConfig(push_to_hub=config.push_to_hub, public=config.public)
     _check(config, output, export)
 
-    from megatron_lite.convert.pinning import pinned
-    from megatron_lite.convert.publish import publish
-    from megatron_lite.convert.sources import given_tokenizer
+    from megatron_lite.formats.checkpoint.pinning import pinned
+    from megatron_lite.formats.hf.publish import publish
+    from megatron_lite.formats.sources import given_tokenizer
 
     tokenizer = given_tokenizer(config.tokenizer)
     with pinned(_open(config, tokenizer)) as source:
@@ -85,8 +85,8 @@ def run(argv: Sequence[str]) -> None:
 
 
 def _open(config: ConvertConfig, tokenizer: "Tokenizer | None") -> "ModelSource | PeftFolder":
-    from megatron_lite.convert.peft_folder import find_peft_folder
-    from megatron_lite.convert.sources import NoNativeForm, open_source
+    from megatron_lite.backends.transformers.peft_folder import find_peft_folder
+    from megatron_lite.formats.sources import NoNativeForm, open_source
 
     tag = config.load_tag if config.iteration is None else str(config.iteration)
     try:
@@ -105,8 +105,8 @@ def _open(config: ConvertConfig, tokenizer: "Tokenizer | None") -> "ModelSource 
 
 
 def _places_read(source: "ModelSource | PeftFolder") -> list[str]:
-    from megatron_lite.convert.adapter import places_read
-    from megatron_lite.convert.peft_folder import PeftFolder
+    from megatron_lite.backends.transformers.adapter import places_read
+    from megatron_lite.backends.transformers.peft_folder import PeftFolder
 
     if isinstance(source, PeftFolder):
         return [source.location, source.base.location]
@@ -119,9 +119,9 @@ def _write(
     output: Path,
     tokenizer: "Tokenizer | None",
 ) -> list[str]:
-    from megatron_lite.convert.export import export_hf, export_merged, export_native
-    from megatron_lite.convert.megatron_export import choose_layout, export_megatron
-    from megatron_lite.convert.peft_folder import PeftFolder
+    from megatron_lite.backends.transformers.peft_folder import PeftFolder
+    from megatron_lite.formats.hf.export import export_hf, export_merged, export_native
+    from megatron_lite.formats.megatron.export import choose_layout, export_megatron
 
     settings: dict[str, Any] = {
         "overwrite": config.overwrite,
@@ -146,7 +146,7 @@ def _origin(
     config: ConvertConfig, source: "ModelSource", output: Path, dtype: str | None
 ) -> Origin | None:
     """A run's newest checkpoint, converted into <run>/hf, is that run's export and follows it."""
-    from megatron_lite.checkpoint.store import Checkpoint
+    from megatron_lite.formats.checkpoint.store import Checkpoint
 
     chosen = config.iteration is not None or config.load_tag or config.tokenizer.names_a_tokenizer
     in_run = output.resolve() == Path(config.input, EXPORT_FOLDER).expanduser().resolve()
@@ -156,8 +156,8 @@ def _origin(
 
 
 def _check(config: ConvertConfig, output: Path, export: ExportConfig) -> None:
-    from megatron_lite.convert.publish import check_publishable
-    from megatron_lite.convert.sources import find_megatron
+    from megatron_lite.formats.hf.publish import check_publishable
+    from megatron_lite.formats.sources import find_megatron
 
     problems = Problems()
     only_for = {

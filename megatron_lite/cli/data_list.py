@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, option
-from megatron_lite.data.dataset_config import series_name, token_count
-from megatron_lite.data.indexed_tools import without_earlier_merges
-from megatron_lite.data.list_file import quote, read_list
-from megatron_lite.data.prefixes import find_prefixes
-from megatron_lite.data.table import format_table
+from megatron_lite.config.parsing.flags import parse_config
+from megatron_lite.data.blend.dataset_config import series_name, token_count
+from megatron_lite.data.blend.list_file import quote, read_list
+from megatron_lite.data.indexed.prefixes import find_prefixes
+from megatron_lite.data.indexed.tools import without_earlier_merges
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import Problems, UserError, listed, suggest
 from megatron_lite.runtime.output_guard import check_output
+from megatron_lite.runtime.table import format_table
 
 logger = logging.getLogger(__name__)
 

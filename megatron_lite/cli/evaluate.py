@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.options import build, flag, options_of
+from megatron_lite.config.parsing.flags import parse_flags
 from megatron_lite.evaluation import config as sections
 from megatron_lite.evaluation.config import EvaluateConfig
 from megatron_lite.evaluation.output_files import check_output_files, output_files

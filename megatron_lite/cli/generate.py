@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_lite.config.flags import parse_config
-from megatron_lite.config.text_file import decode_text
+from megatron_lite.config.parsing.flags import parse_config
 from megatron_lite.evaluation.config import GenerateConfig
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.text_file import decode_text
 
 if TYPE_CHECKING:
     from megatron_lite.evaluation.models import LanguageModel

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Literal
 
 from megatron_lite.cli import inspect_data
-from megatron_lite.config.flags import parse_config, with_dashes
 from megatron_lite.config.options import REQUIRED, flag, option, options_of
-from megatron_lite.config.tokenizer import TokenizerConfig
-from megatron_lite.data.dataset_config import (
+from megatron_lite.config.parsing.flags import parse_config, with_dashes
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
+from megatron_lite.data.blend.dataset_config import (
     DatasetConfig,
     without_companions,
     without_suffix,
 )
-from megatron_lite.data.prefixes import find_prefixes
+from megatron_lite.data.indexed.prefixes import find_prefixes
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import load_tokenizer
 
@@ -116,7 +116,7 @@ def _take_run_flags(argv: list[str]) -> tuple[dict[str, int], list[str]]:
 
 
 def _identify(target: str) -> tuple[Kind, str]:
-    from megatron_lite.convert.hf_files import is_hub_id
+    from megatron_lite.formats.hf.files import is_hub_id
 
     path = Path(target).expanduser()
     if find_prefixes(without_suffix(str(path)), Path()):

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from megatron_lite.data.dataset_config import DatasetConfig
-from megatron_lite.data.indexed import IndexedFile
-from megatron_lite.data.indexed_sidecar import Sidecar, auto_tokenizer_fingerprint, check_tokenizer
-from megatron_lite.data.table import format_table
+from megatron_lite.data.blend.dataset_config import DatasetConfig
+from megatron_lite.data.indexed.file import IndexedFile
+from megatron_lite.data.indexed.sidecar import Sidecar, auto_tokenizer_fingerprint, check_tokenizer
 from megatron_lite.runtime.errors import Problems, UserError, counted, printable
+from megatron_lite.runtime.table import format_table
 from megatron_lite.tokenizer import ByteTokenizer, Tokenizer
 from megatron_lite.tokenizer.stored import tokenizer_for_data
 

@@ -2,13 +2,13 @@
 
 import math
 
-from megatron_lite.checkpoint.store import Checkpoint
 from megatron_lite.cli.inspect_data import Report, for_terminal, format_fields
 from megatron_lite.config.options import flatten
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.convert.hf_source import HfSource
-from megatron_lite.convert.sources import open_source
-from megatron_lite.data.resume import read_state
+from megatron_lite.data.blend.resume import read_state
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.hf.source import HfSource
+from megatron_lite.formats.sources import open_source
 from megatron_lite.model.decoder_spec import count_parameters
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer

@@ -6,31 +6,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.checkpoint.source import ModelSource, Progress
-from megatron_lite.checkpoint.store import Checkpoint, find_checkpoint
 from megatron_lite.cli.inspect_data import builtin_tokenizer, for_terminal
-from megatron_lite.config.batch import LENGTHS
 from megatron_lite.config.checks import batch_faults
-from megatron_lite.config.data import TRAINING_SOURCES
-from megatron_lite.config.load import TrainRequest, read_train_request
 from megatron_lite.config.options import build, options_of, override
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.config.parsing.load import TrainRequest, read_train_request
+from megatron_lite.config.sections.batch import LENGTHS
+from megatron_lite.config.sections.data import TRAINING_SOURCES
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.convert.hf_files import ModelFiles
-from megatron_lite.convert.sources import find_megatron, open_source
 from megatron_lite.data.batch import IGNORED, Integers, SampleStream
-from megatron_lite.data.blend import Blend
-from megatron_lite.data.indexed import IndexedFile
-from megatron_lite.data.order import SampleOrder
-from megatron_lite.data.reader import SampleReader
-from megatron_lite.data.resume import read_state, relocate
-from megatron_lite.data.steps import batch_history, step_after, step_before
-from megatron_lite.data.token_files import TokenFiles
+from megatron_lite.data.blend.order import SampleOrder
+from megatron_lite.data.blend.reader import SampleReader
+from megatron_lite.data.blend.resume import read_state, relocate
+from megatron_lite.data.blend.steps import batch_history, step_after, step_before
+from megatron_lite.data.blend.stream import Blend
+from megatron_lite.data.blend.token_files import TokenFiles
+from megatron_lite.data.indexed.file import IndexedFile
+from megatron_lite.datasets import Datasets, finetuning, open_datasets, tokens_needed
+from megatron_lite.datasets.batch_schedule import BatchSchedule
+from megatron_lite.formats.checkpoint.store import Checkpoint, find_checkpoint
+from megatron_lite.formats.hf.files import ModelFiles
+from megatron_lite.formats.source import ModelSource, Progress
+from megatron_lite.formats.sources import find_megatron, open_source
 from megatron_lite.runtime.errors import UserError, counted
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 from megatron_lite.tokenizer.stored import tokenizer_for_weights
-from megatron_lite.training.batch_schedule import BatchSchedule
-from megatron_lite.training.datasets import Datasets, finetuning, open_datasets, tokens_needed
 
 logger = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, option
-from megatron_lite.data.dataset_config import without_companions
-from megatron_lite.data.indexed import IndexedFile, as_prefix
-from megatron_lite.data.indexed_tools import merge
-from megatron_lite.data.prefixes import find_prefixes
+from megatron_lite.config.parsing.flags import parse_config
+from megatron_lite.data.blend.dataset_config import without_companions
+from megatron_lite.data.indexed.file import IndexedFile, as_prefix
+from megatron_lite.data.indexed.prefixes import find_prefixes
+from megatron_lite.data.indexed.tools import merge
 from megatron_lite.preprocess import outputs
 from megatron_lite.runtime.errors import UserError, counted, printable
 from megatron_lite.runtime.output_guard import check_writable

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, option
+from megatron_lite.config.parsing.flags import parse_config
 from megatron_lite.runtime.atomic import atomic_file
 from megatron_lite.runtime.errors import UserError, counted, require
 from megatron_lite.runtime.output_guard import check_output
@@ -39,8 +39,8 @@ def run(argv: Sequence[str]) -> None:
         )
     require("matplotlib", extra="plot", needed_for="plot")
 
-    from megatron_lite.training.monitoring.plot import is_our_plot, render
-    from megatron_lite.training.monitoring.plot_data import metrics_files, read_runs
+    from megatron_lite.monitoring.plot import is_our_plot, render
+    from megatron_lite.monitoring.plot_data import metrics_files, read_runs
 
     check_output(
         output,

@@ -6,18 +6,18 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from megatron_lite.config.flags import parse_config
-from megatron_lite.config.flavor import preprocess_flags_as_meant
+from megatron_lite.config.megatron.flavor import preprocess_flags_as_meant
 from megatron_lite.config.options import flag, options_of
-from megatron_lite.config.preprocess import MegatronPreprocessFlags, PreprocessConfig
-from megatron_lite.data.indexed import IndexedFile, Sidecar, beside
-from megatron_lite.data.indexed_tools import check_output_prefix
+from megatron_lite.config.parsing.flags import parse_config
+from megatron_lite.config.sections.preprocess import MegatronPreprocessFlags, PreprocessConfig
+from megatron_lite.corpus.snapshot import Snapshot
+from megatron_lite.corpus.sources import find_shards
+from megatron_lite.data.indexed.file import IndexedFile, Sidecar, beside
+from megatron_lite.data.indexed.tools import check_output_prefix
 from megatron_lite.preprocess import outputs
 from megatron_lite.preprocess.job import Job, describe_skips, usable_cores, with_separator
 from megatron_lite.preprocess.progress import describe_size
 from megatron_lite.preprocess.ranks import Ranks
-from megatron_lite.preprocess.snapshot import Snapshot
-from megatron_lite.preprocess.sources import find_shards
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.runtime.launch import detect_launch
 from megatron_lite.tokenizer import load_tokenizer

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_lite.config.export import ExportConfig
-from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, option
-from megatron_lite.convert.publish import check_publishable, publish
+from megatron_lite.config.parsing.flags import parse_config
+from megatron_lite.config.sections.export import ExportConfig
+from megatron_lite.formats.hf.publish import check_publishable, publish
 
 
 @dataclass(frozen=True)

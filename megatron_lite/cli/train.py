@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from megatron_lite.cli.failures import BAD_INPUT, EXPECTED_ERRORS, message_of, status_of
-from megatron_lite.config.load import TrainRequest, read_train_request
+from megatron_lite.config.parsing.load import TrainRequest, read_train_request
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.launch import Launch, detect_launch
 from megatron_lite.runtime.tracer import PerformanceTracer
@@ -51,8 +51,8 @@ def run(argv: Sequence[str]) -> None:
 
 
 def _dry_run(request: TrainRequest, launch: Launch) -> None:
-    from megatron_lite.training.planner import describe_plan
-    from megatron_lite.training.planner.unchecked import unchecked_plan
+    from megatron_lite.planner import describe_plan
+    from megatron_lite.planner.unchecked import unchecked_plan
     from megatron_lite.training.prepare import prepare_run
 
     if launch.rank > 0:

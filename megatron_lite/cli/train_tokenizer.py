@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from megatron_lite.config.flags import parse_config
 from megatron_lite.config.options import REQUIRED, option
-from megatron_lite.config.preprocess import ReadingConfig
+from megatron_lite.config.parsing.flags import parse_config
+from megatron_lite.config.sections.preprocess import ReadingConfig
+from megatron_lite.corpus.records import RecordReader
+from megatron_lite.corpus.sources import find_sources, local_files
+from megatron_lite.corpus.texts import documents
 from megatron_lite.preprocess.job import describe_skips, usable_cores
-from megatron_lite.preprocess.records import RecordReader
-from megatron_lite.preprocess.sources import find_sources, local_files
-from megatron_lite.preprocess.texts import documents
 from megatron_lite.runtime.atomic import atomic_file
 from megatron_lite.runtime.errors import UserError, counted
 from megatron_lite.runtime.output_guard import check_output

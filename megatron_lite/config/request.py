@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_lite.config.flavor import Reading, meanings
+from megatron_lite.config.megatron.flavor import Reading, meanings
 from megatron_lite.config.options import build
 from megatron_lite.config.train import TrainConfig
 

@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass, field
 
-from megatron_lite.config.batch import BatchConfig
-from megatron_lite.config.checkpoint import CheckpointConfig, ExitConfig
-from megatron_lite.config.data import DataConfig
-from megatron_lite.config.export import ExportConfig
-from megatron_lite.config.finetune import FinetuneConfig
-from megatron_lite.config.flavor import FlavorConfig
-from megatron_lite.config.logging import LoggingConfig
-from megatron_lite.config.model import ModelConfig
-from megatron_lite.config.optimizer import OptimizerConfig
-from megatron_lite.config.parallel import ParallelConfig, PrecisionConfig
-from megatron_lite.config.schedule import ScheduleConfig
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.config.megatron.flavor import FlavorConfig
+from megatron_lite.config.sections.batch import BatchConfig
+from megatron_lite.config.sections.checkpoint import CheckpointConfig, ExitConfig
+from megatron_lite.config.sections.data import DataConfig
+from megatron_lite.config.sections.export import ExportConfig
+from megatron_lite.config.sections.finetune import FinetuneConfig
+from megatron_lite.config.sections.logging import LoggingConfig
+from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.config.sections.optimizer import OptimizerConfig
+from megatron_lite.config.sections.parallel import ParallelConfig, PrecisionConfig
+from megatron_lite.config.sections.schedule import ScheduleConfig
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import psutil
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from megatron_lite.config.parallel import PrecisionConfig
+from megatron_lite.config.sections.parallel import PrecisionConfig
 from megatron_lite.model.kernels.linear import cpu_multiplies
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.errors import UserError

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_lite.config.parallel import PrecisionConfig
+from megatron_lite.config.sections.parallel import PrecisionConfig
 from megatron_lite.engine.patching import patch
 
 _STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")

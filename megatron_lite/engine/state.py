@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.checkpoint.source import ModelSource, SavedOptimizer
 from megatron_lite.engine.shards import Shard, Shards
+from megatron_lite.formats.source import ModelSource, SavedOptimizer
 from megatron_lite.runtime.errors import UserError
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from megatron_lite.config.options import REQUIRED, option
-from megatron_lite.config.preprocess import MAX_RECORD_MB, SEPARATOR_HELP
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.config.sections.preprocess import MAX_RECORD_MB, SEPARATOR_HELP
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.runtime.errors import UserError
 
 USUAL_TEMPERATURE = 0.8

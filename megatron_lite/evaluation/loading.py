@@ -5,23 +5,23 @@ from typing import Any
 
 import torch
 
-from megatron_lite.checkpoint.source import ModelSource
-from megatron_lite.checkpoint.store import Checkpoint
-from megatron_lite.config.tokenizer import TokenizerConfig
-from megatron_lite.convert.adapter import load_transformers_model
-from megatron_lite.convert.hf_config import trained_length
-from megatron_lite.convert.peft_folder import find_peft_folder
-from megatron_lite.convert.pinning import pinned
-from megatron_lite.convert.sources import NoNativeForm, given_tokenizer, open_source
-from megatron_lite.evaluation.config import LoadConfig
-from megatron_lite.evaluation.models import LanguageModel, NativeModel, TransformersModel
-from megatron_lite.model.decoder import Decoder
-from megatron_lite.model.transformers_loading import (
+from megatron_lite.backends.transformers.adapter import load_transformers_model
+from megatron_lite.backends.transformers.loading import (
     Recipe,
     decoder_start_token,
     load_base,
     without_peft,
 )
+from megatron_lite.backends.transformers.peft_folder import find_peft_folder
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
+from megatron_lite.evaluation.config import LoadConfig
+from megatron_lite.evaluation.models import LanguageModel, NativeModel, TransformersModel
+from megatron_lite.formats.checkpoint.pinning import pinned
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.hf.continued import trained_length
+from megatron_lite.formats.source import ModelSource
+from megatron_lite.formats.sources import NoNativeForm, given_tokenizer, open_source
+from megatron_lite.model.decoder import Decoder
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
-from megatron_lite.data.indexed import IndexedFile, as_prefix, beside
+from megatron_lite.data.indexed.file import IndexedFile, as_prefix, beside
 from megatron_lite.evaluation.config import EvaluateConfig, PerplexityConfig
 from megatron_lite.evaluation.loading import load_model
 from megatron_lite.evaluation.models import LanguageModel

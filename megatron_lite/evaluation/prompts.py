@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_lite.config.finetune import FinetuneConfig
-from megatron_lite.preprocess.finetune.examples import ExampleMaker
-from megatron_lite.preprocess.finetune.rows import read_conversation
+from megatron_lite.chat.examples import ExampleMaker
+from megatron_lite.chat.rows import read_conversation
+from megatron_lite.config.sections.finetune import FinetuneConfig
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from megatron_lite.preprocess.records import RecordReader
-from megatron_lite.preprocess.sources import has_split
+from megatron_lite.corpus.records import RecordReader
+from megatron_lite.corpus.sources import has_split
 from megatron_lite.runtime.errors import UserError, listed
 
 

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.layer import TransformerLayer
 from megatron_lite.model.blocks.vocabulary import Head, InputEmbedding
 from megatron_lite.model.decoder_spec import OUTPUT_MATRIX, WORD_EMBEDDING, tensor_specs

@@ -3,7 +3,7 @@
 import functools
 import math
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.layer_spec import layer_spec
 from megatron_lite.model.blocks.vocabulary_spec import embedding_spec, head_spec
 from megatron_lite.model.spec import Cost, Setting, TensorSpec

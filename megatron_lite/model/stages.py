@@ -3,7 +3,7 @@
 import bisect
 import itertools
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.vocabulary_spec import head_spec
 from megatron_lite.model.decoder_spec import layer_costs
 from megatron_lite.model.spec import Setting

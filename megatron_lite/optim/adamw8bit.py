@@ -7,7 +7,7 @@ from bitsandbytes import functional
 from bitsandbytes.optim import AdamW8bit
 from torch import Tensor
 
-from megatron_lite.config.optimizer import OptimizerConfig
+from megatron_lite.config.sections.optimizer import OptimizerConfig
 
 BLOCK = 256  # values that share a scale in bitsandbytes' optimizers
 PIECE_ELEMENTS = 2**30  # Its kernels count in int32, and a flat partition can pass 2^31.

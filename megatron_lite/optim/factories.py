@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from megatron_lite.config.optimizer import OptimizerConfig
+from megatron_lite.config.sections.optimizer import OptimizerConfig
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from megatron_lite.config.optimizer import OptimizerConfig
+from megatron_lite.config.sections.optimizer import OptimizerConfig
 
 # Each iteration's coefficients, which bring singular values near 1: Keller Jordan's, and those
 # that NVIDIA's Emerging-Optimizers cycles through.

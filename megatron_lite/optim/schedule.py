@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_lite.config.batch import BatchConfig
-from megatron_lite.config.schedule import ScheduleConfig
+from megatron_lite.config.sections.batch import BatchConfig
+from megatron_lite.config.sections.schedule import ScheduleConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import UserError
 

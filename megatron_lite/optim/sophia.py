@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.config.optimizer import OptimizerConfig
+from megatron_lite.config.sections.optimizer import OptimizerConfig
 
 
 class Sophia(torch.optim.Optimizer):

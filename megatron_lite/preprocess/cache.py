@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.options import build as build_config
-from megatron_lite.config.preprocess import ReadingConfig
-from megatron_lite.data.indexed import Sidecar
-from megatron_lite.preprocess.file_names import format_suffix
-from megatron_lite.preprocess.hf_datasets import commit_of
+from megatron_lite.config.sections.preprocess import ReadingConfig
+from megatron_lite.corpus.file_names import format_suffix
+from megatron_lite.corpus.hf_datasets import commit_of
+from megatron_lite.corpus.snapshot import Snapshot, strict_stamp
+from megatron_lite.corpus.sources import Dataset, find_shards, hub_dataset, local_files
+from megatron_lite.data.indexed.file import Sidecar
 from megatron_lite.preprocess.job import (
     RULES_VERSION,
     Job,
@@ -25,8 +27,6 @@ from megatron_lite.preprocess.job import (
     with_separator,
 )
 from megatron_lite.preprocess.progress import describe_size
-from megatron_lite.preprocess.snapshot import Snapshot, strict_stamp
-from megatron_lite.preprocess.sources import Dataset, find_shards, hub_dataset, local_files
 from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, sync, write_json
 from megatron_lite.runtime.errors import UserError, counted, listed
 from megatron_lite.runtime.locks import held

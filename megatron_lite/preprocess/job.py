@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.config.preprocess import ReadingConfig
-from megatron_lite.data.indexed import IndexedWriter, Sidecar, token_dtype
+from megatron_lite.config.sections.preprocess import ReadingConfig
+from megatron_lite.corpus.records import MEGABYTE, WHOLE_TEXT_LETTERS
+from megatron_lite.corpus.snapshot import Snapshot, stamp, strict_stamp
+from megatron_lite.corpus.texts import BLANK, MENDED
+from megatron_lite.data.indexed.file import IndexedWriter, Sidecar, token_dtype
 from megatron_lite.preprocess.parts import Part, Result, Shard, group, local_path
 from megatron_lite.preprocess.progress import Progress
 from megatron_lite.preprocess.ranks import Ranks
-from megatron_lite.preprocess.records import MEGABYTE, WHOLE_TEXT_LETTERS
-from megatron_lite.preprocess.snapshot import Snapshot, stamp, strict_stamp
-from megatron_lite.preprocess.texts import BLANK, MENDED
 from megatron_lite.preprocess.workers import Workers
 from megatron_lite.runtime.errors import UserError, counted, listed
 from megatron_lite.tokenizer import Tokenizer

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from megatron_lite.data.indexed import SUFFIXES
+from megatron_lite.data.indexed.file import SUFFIXES
 from megatron_lite.runtime.atomic import PARTIAL_SUFFIX
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.locks import held

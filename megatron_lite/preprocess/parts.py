@@ -16,10 +16,10 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_lite.config.preprocess import ReadingConfig
-from megatron_lite.data.indexed import IndexedWriter, read_chunks
+from megatron_lite.config.sections.preprocess import ReadingConfig
+from megatron_lite.corpus.hf_datasets import DatasetShard
+from megatron_lite.data.indexed.file import IndexedWriter, read_chunks
 from megatron_lite.preprocess.encoder import Encoded
-from megatron_lite.preprocess.hf_datasets import DatasetShard
 from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, write_json
 
 Shard = Path | DatasetShard

@@ -10,11 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.config.data import DataConfig
-from megatron_lite.data.parts import Part
-from megatron_lite.preprocess import cache, file_names
-from megatron_lite.preprocess.hf_datasets import is_dataset_folder
-from megatron_lite.preprocess.sources import Dataset, hub_dataset, matches, visible_files
+from megatron_lite.config.sections.data import DataConfig
+from megatron_lite.corpus import file_names
+from megatron_lite.corpus.hf_datasets import is_dataset_folder
+from megatron_lite.corpus.sources import Dataset, hub_dataset, matches, visible_files
+from megatron_lite.data.blend.parts import Part
+from megatron_lite.preprocess import cache
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import digest
 

@@ -10,13 +10,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from megatron_lite.config.preprocess import ReadingConfig
-from megatron_lite.data.indexed import Sidecar, token_dtype
+from megatron_lite.config.sections.preprocess import ReadingConfig
+from megatron_lite.corpus.records import RecordReader
+from megatron_lite.corpus.texts import BLANK, documents
+from megatron_lite.data.indexed.file import Sidecar, token_dtype
 from megatron_lite.preprocess.encoder import Encoded, encode_texts
 from megatron_lite.preprocess.parts import Part, PartWriter
 from megatron_lite.preprocess.progress import Progress
-from megatron_lite.preprocess.records import RecordReader
-from megatron_lite.preprocess.texts import BLANK, documents
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.simple import NullTokenizer

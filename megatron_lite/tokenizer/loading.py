@@ -4,9 +4,9 @@ import json
 import re
 from pathlib import Path
 
-from megatron_lite.config.text_file import decode_text
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.runtime.errors import UserError, suggest_path
+from megatron_lite.runtime.text_file import decode_text
 from megatron_lite.tokenizer.added_tokens import add_tokens
 from megatron_lite.tokenizer.base import JSON_FILE, SETTINGS_FILE, Tokenizer
 from megatron_lite.tokenizer.hf_folder import load_folder

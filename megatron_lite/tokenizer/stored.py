@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron_lite.config.options import flatten
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.added_tokens import add_tokens
 from megatron_lite.tokenizer.base import AWKWARD_TEXTS, PROBE, Tokenizer

@@ -1,1 +1,1 @@
-"""The training loop and what surrounds it: preparation, metrics, stopping, planning."""
+"""Preparing a run, the loop, saving and stopping."""

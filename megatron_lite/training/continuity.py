@@ -6,22 +6,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.checkpoint.format import MANIFEST
-from megatron_lite.checkpoint.store import Checkpoint, is_ours, iteration_folders
-from megatron_lite.config.checkpoint import ExitConfig
-from megatron_lite.config.data import DataConfig
-from megatron_lite.config.finetune import FinetuneConfig
-from megatron_lite.config.model import ModelConfig
-from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.config.options import flag, flatten, options_of, shown
-from megatron_lite.config.paths import expand_home
-from megatron_lite.config.stored import is_same_path
+from megatron_lite.config.parsing.paths import expand_home
+from megatron_lite.config.parsing.stored import is_same_path
+from megatron_lite.config.sections.checkpoint import ExitConfig
+from megatron_lite.config.sections.data import DataConfig
+from megatron_lite.config.sections.finetune import FinetuneConfig
+from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.config.sections.optimizer import OptimizerConfig
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.convert.megatron_source import MegatronSource
-from megatron_lite.convert.output_record import WEIGHT_FILES
-from megatron_lite.convert.sources import find_megatron
-from megatron_lite.data.dataset_config import without_suffix
-from megatron_lite.data.split import Split
+from megatron_lite.data.blend.dataset_config import without_suffix
+from megatron_lite.data.blend.split import Split
+from megatron_lite.formats.checkpoint.format import MANIFEST
+from megatron_lite.formats.checkpoint.store import Checkpoint, is_ours, iteration_folders
+from megatron_lite.formats.megatron.source import MegatronSource
+from megatron_lite.formats.output_record import WEIGHT_FILES
+from megatron_lite.formats.sources import find_megatron
 from megatron_lite.runtime.errors import Problems, listed
 from megatron_lite.training.start import Start, loads_own_folder, shares_state
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_lite.checkpoint.source import Progress
 from megatron_lite.data.batch import Batch
 from megatron_lite.engine.engine import Engine, StepResult
+from megatron_lite.formats.source import Progress
 from megatron_lite.runtime.errors import RunFailure, counted
 
 

@@ -6,13 +6,15 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatron_lite.checkpoint.store import Checkpoint, find_checkpoint
+from megatron_lite.backends.transformers.adapter import places_read
+from megatron_lite.chat.packing import PackedExamples
 from megatron_lite.config.options import override
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.convert.adapter import places_read
-from megatron_lite.convert.hf_families import write_config
-from megatron_lite.convert.output_folder import check_folder
-from megatron_lite.convert.output_record import (
+from megatron_lite.families.registry import write_config
+from megatron_lite.formats.checkpoint.store import Checkpoint, find_checkpoint
+from megatron_lite.formats.hf.publish import publish
+from megatron_lite.formats.output_folder import check_folder
+from megatron_lite.formats.output_record import (
     EXPORT_FOLDER,
     RECORD_FILE,
     WEIGHT_FILES,
@@ -23,14 +25,12 @@ from megatron_lite.convert.output_record import (
     read_record,
     run_digest,
 )
-from megatron_lite.convert.publish import publish
-from megatron_lite.data.packing import PackedExamples
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.output_guard import refuse_input
 from megatron_lite.training.start import Start
 
 if TYPE_CHECKING:
-    from megatron_lite.training.datasets import Datasets
+    from megatron_lite.datasets import Datasets
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ def _is_current(folder: Path, own: Record, origin: Origin, checkpoint: Checkpoin
 
 
 def export_run(config: TrainConfig) -> None:
-    from megatron_lite.convert.export import export_hf
+    from megatron_lite.formats.hf.export import export_hf
 
     run_folder = Path(config.checkpoint.save or "")
     checkpoint = find_checkpoint(run_folder)

@@ -3,24 +3,24 @@
 import dataclasses
 from typing import Any
 
-from megatron_lite.checkpoint.source import ModelSource
-from megatron_lite.checkpoint.store import Checkpoint
-from megatron_lite.config.batch import BatchConfig
-from megatron_lite.config.data import TRAINING_SOURCES, DataConfig
-from megatron_lite.config.finetune import FinetuneConfig
-from megatron_lite.config.flavor import FORCED_BY_CHECKPOINT, Reading
-from megatron_lite.config.model import ModelConfig
-from megatron_lite.config.optimizer import OptimizerConfig
+from megatron_lite.config.megatron.flavor import FORCED_BY_CHECKPOINT, Reading
 from megatron_lite.config.options import as_typed, convert_values, flag, options_of
-from megatron_lite.config.parallel import PrecisionConfig
-from megatron_lite.config.paths import expand_home
+from megatron_lite.config.parsing.paths import expand_home
 from megatron_lite.config.request import TrainRequest
-from megatron_lite.config.schedule import ScheduleConfig
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.config.sections.batch import BatchConfig
+from megatron_lite.config.sections.data import TRAINING_SOURCES, DataConfig
+from megatron_lite.config.sections.finetune import FinetuneConfig
+from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.config.sections.optimizer import OptimizerConfig
+from megatron_lite.config.sections.parallel import PrecisionConfig
+from megatron_lite.config.sections.schedule import ScheduleConfig
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.convert.megatron_source import MegatronSource
 from megatron_lite.data.batch import SampleStream
-from megatron_lite.data.blend import Blend
+from megatron_lite.data.blend.stream import Blend
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.megatron.source import MegatronSource
+from megatron_lite.formats.source import ModelSource
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.training.start import Start
 

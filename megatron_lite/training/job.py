@@ -6,13 +6,15 @@ from contextlib import ExitStack, closing
 from datetime import timedelta
 from pathlib import Path
 
-from megatron_lite.checkpoint.format import DamagedCheckpoint
-from megatron_lite.checkpoint.store import Checkpoint, checkpoint_folders
-from megatron_lite.config.load import TrainRequest
+from megatron_lite.config.parsing.load import TrainRequest
 from megatron_lite.engine import device as devices
 from megatron_lite.engine.distributed import join, temporary_groups
 from megatron_lite.engine.engine import Engine
 from megatron_lite.engine.gloo import calm_polling_threads
+from megatron_lite.formats.checkpoint.format import DamagedCheckpoint
+from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders
+from megatron_lite.monitoring.metrics import TrainingMetrics
+from megatron_lite.monitoring.profiler import TorchProfiler
 from megatron_lite.parallel.agreement import on_every_rank, on_first_rank
 from megatron_lite.parallel.axes import PIPELINE, TENSOR
 from megatron_lite.parallel.mesh import Group, Mesh, build_mesh
@@ -24,10 +26,8 @@ from megatron_lite.training.export import export_run, wants_export
 from megatron_lite.training.live_start import with_pinned_start
 from megatron_lite.training.loop import Loop
 from megatron_lite.training.models import start_engine
-from megatron_lite.training.monitoring.metrics import TrainingMetrics
-from megatron_lite.training.monitoring.profiler import TorchProfiler
-from megatron_lite.training.monitoring.reporter import Reporter
 from megatron_lite.training.prepare import RunPlan
+from megatron_lite.training.reporter import Reporter
 from megatron_lite.training.saving import Saver
 from megatron_lite.training.startup import plan_on_every_rank
 from megatron_lite.training.stopping import StopConditions

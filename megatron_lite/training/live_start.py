@@ -5,14 +5,14 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from megatron_lite.checkpoint.store import Checkpoint
-from megatron_lite.convert.pinning import pinned
-from megatron_lite.parallel.mesh import Axis
+from megatron_lite.formats.checkpoint.pinning import pinned
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.parallel.mesh import Group
 from megatron_lite.training.prepare import RunPlan
 
 
 @contextmanager
-def with_pinned_start(plan: RunPlan, world: Axis) -> Iterator[RunPlan]:
+def with_pinned_start(plan: RunPlan, world: Group) -> Iterator[RunPlan]:
     """The plan, with its checkpoint read through hard links that rank 0 holds for all ranks."""
     source = plan.start.source
     if plan.start.is_own or not isinstance(source, Checkpoint):

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NoReturn
 
-from megatron_lite.checkpoint.source import Progress
+from megatron_lite.chat.packing import PackedExamples
 from megatron_lite.data.batch import Batch
 from megatron_lite.data.loader import prefetch
-from megatron_lite.data.packing import PackedExamples
 from megatron_lite.engine.engine import Engine, StepResult
+from megatron_lite.formats.source import Progress
+from megatron_lite.monitoring.profiler import TorchProfiler
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training import divergence
-from megatron_lite.training.monitoring.profiler import TorchProfiler
-from megatron_lite.training.monitoring.reporter import Reporter
 from megatron_lite.training.prepare import RunPlan
 from megatron_lite.training.progress import after_step, norm_limit
+from megatron_lite.training.reporter import Reporter
 from megatron_lite.training.saving import Saver
 from megatron_lite.training.stopping import URGENT_REASONS, StopConditions
 

@@ -5,13 +5,12 @@ from contextlib import contextmanager
 
 import torch
 
-from megatron_lite.config.options import override
 from megatron_lite.engine.device import device_name, memory_bytes
+from megatron_lite.model.stage_costs import stage_costs
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.training.planner.memory import GB, least_memory_gb
-from megatron_lite.training.planner.stages import stage_costs
 from megatron_lite.training.prepare import RunPlan
+from megatron_lite.training.state_memory import GB, least_memory_gb
 
 _FOR_STATE = (
     "Make the model smaller (--num-layers, --hidden-size), or spread it over more devices with "
@@ -26,8 +25,7 @@ def check_state_fits(plan: RunPlan, mesh: Mesh, dtype: torch.dtype, ranks_on_hos
         size = trained = stage_costs(plan.config)[mesh.pipeline.rank].size
     else:
         size, trained = plan.base.parameter_count, plan.base.trained_parameter_count
-    config = override(plan.config, bf16=dtype.itemsize == 2, auto_precision=False)
-    needed = least_memory_gb(config, mesh.shards.size, None, size, trained)
+    needed = least_memory_gb(plan.config, mesh.shards.size, dtype.itemsize, size, trained)
     on_cpu = mesh.device.type == "cpu"
     available = memory_bytes(mesh.device) / GB / (ranks_on_host if on_cpu else 1)
     if needed > available:

@@ -6,7 +6,7 @@ import socket
 import torch
 from torch import Tensor
 
-from megatron_lite.data.packing import PackedExamples
+from megatron_lite.chat.packing import PackedExamples
 from megatron_lite.engine.device import choose_dtype, choose_kernels, missing_compiler
 from megatron_lite.engine.engine import Engine
 from megatron_lite.model.decoder import Decoder

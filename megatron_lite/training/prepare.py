@@ -7,39 +7,39 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_lite.checkpoint.source import ModelSource
-from megatron_lite.checkpoint.store import Checkpoint
 from megatron_lite.config.checks import resolve
-from megatron_lite.config.flavor import describe
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.megatron.flavor import describe
 from megatron_lite.config.options import as_typed, flatten, options_of, override
 from megatron_lite.config.request import TrainRequest
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.convert.hf_config import continued_model_config
-from megatron_lite.convert.hf_tokenizer import check_tokenizer_export
-from megatron_lite.convert.megatron_source import MegatronSource
-from megatron_lite.convert.publish import check_publishable
+from megatron_lite.datasets import (
+    Datasets,
+    names_training_data,
+    open_datasets,
+    tokens_needed,
+)
+from megatron_lite.datasets.batch_schedule import BatchSchedule
+from megatron_lite.datasets.listing import Listing
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.hf.continued import continued_model_config
+from megatron_lite.formats.hf.publish import check_publishable
+from megatron_lite.formats.hf.tokenizer import check_tokenizer_export
+from megatron_lite.formats.megatron.source import MegatronSource
+from megatron_lite.formats.source import ModelSource
 from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
 from megatron_lite.optim.schedule import Schedule, build_schedule
 from megatron_lite.runtime.errors import Problems, UserError, listed, require, suggest
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 from megatron_lite.tokenizer.simple import NullTokenizer
 from megatron_lite.tokenizer.stored import tokenizer_for_weights
-from megatron_lite.training.batch_schedule import BatchSchedule
 from megatron_lite.training.continuity import check_continuity
-from megatron_lite.training.datasets import (
-    Datasets,
-    names_training_data,
-    open_datasets,
-    tokens_needed,
-)
-from megatron_lite.training.datasets.listing import Listing
 from megatron_lite.training.export import settle_export, wants_export
 from megatron_lite.training.inheritance import check_inherited_mix, under_start
 from megatron_lite.training.start import Start, choose_start
 
 if TYPE_CHECKING:
-    from megatron_lite.training.transformers_base import TransformersBase
+    from megatron_lite.backends.transformers.base import TransformersBase
 
 logger = logging.getLogger(__name__)
 
@@ -174,7 +174,7 @@ def _say_how_flags_are_read(request: TrainRequest, notices: list[str]) -> None:
 def _transformers_base(source: ModelSource, config: TrainConfig) -> "TransformersBase | None":
     if source.native:
         return None
-    from megatron_lite.training.transformers_base import TransformersBase, open_base
+    from megatron_lite.backends.transformers.base import TransformersBase, open_base
 
     if isinstance(source, Checkpoint):
         return open_base(config, source)

@@ -4,9 +4,9 @@ import math
 import statistics
 from dataclasses import replace
 
-from megatron_lite.checkpoint.source import Progress
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.engine.engine import StepResult
+from megatron_lite.formats.source import Progress
 
 NORM_HISTORY = 50
 NORMS_BEFORE_JUDGING = 10

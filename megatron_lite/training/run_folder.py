@@ -11,20 +11,20 @@ from typing import Any
 
 import yaml
 
-from megatron_lite.checkpoint.housekeeping import remove_leftovers, set_aside
-from megatron_lite.checkpoint.writer import hidden_name
-from megatron_lite.config.stored import CONFIG_FILE, stored_values
+from megatron_lite.config.parsing.stored import CONFIG_FILE, stored_values
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.convert.sources import find_megatron
+from megatron_lite.formats.checkpoint.housekeeping import remove_leftovers, set_aside
+from megatron_lite.formats.checkpoint.writer import hidden_name
+from megatron_lite.formats.sources import find_megatron
+from megatron_lite.monitoring.metrics import RUN_ID_FILE, read_run_id
+from megatron_lite.monitoring.sinks.jsonl import FILE_NAME as METRICS_FILE
+from megatron_lite.monitoring.sinks.wandb import SENT_FILE
 from megatron_lite.parallel.agreement import on_every_rank, on_first_rank
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import UserError, describe_os_error
 from megatron_lite.runtime.locks import held
 from megatron_lite.runtime.output_guard import check_model_path, check_output
-from megatron_lite.training.monitoring.metrics import RUN_ID_FILE, read_run_id
-from megatron_lite.training.monitoring.sinks.jsonl import FILE_NAME as METRICS_FILE
-from megatron_lite.training.monitoring.sinks.wandb import SENT_FILE
 from megatron_lite.training.start import LR_STATE_FILE, Start
 
 logger = logging.getLogger(__name__)

@@ -16,12 +16,12 @@ from typing import Self
 
 from torch import Tensor
 
-from megatron_lite.checkpoint.format import Manifest, plan_files
-from megatron_lite.checkpoint.housekeeping import last_good, prune, set_aside
-from megatron_lite.checkpoint.source import Progress
-from megatron_lite.checkpoint.writer import CheckpointDraft, Files
 from megatron_lite.config.options import flatten
 from megatron_lite.engine.engine import Engine
+from megatron_lite.formats.checkpoint.format import Manifest, plan_files
+from megatron_lite.formats.checkpoint.housekeeping import last_good, prune, set_aside
+from megatron_lite.formats.checkpoint.writer import CheckpointDraft, Files
+from megatron_lite.formats.source import Progress
 from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.runtime.errors import RunFailure, describe_os_error
 from megatron_lite.runtime.tracer import PerformanceTracer

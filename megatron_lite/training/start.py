@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from megatron_lite.checkpoint.format import DamagedCheckpoint, folder_name
-from megatron_lite.checkpoint.housekeeping import DAMAGED_SUFFIX
-from megatron_lite.checkpoint.source import ModelSource, Progress
-from megatron_lite.checkpoint.store import Checkpoint, checkpoint_folders
-from megatron_lite.config.checkpoint import CheckpointConfig
-from megatron_lite.config.stored import is_same_path
+from megatron_lite.config.parsing.stored import is_same_path
+from megatron_lite.config.sections.checkpoint import CheckpointConfig
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.convert.sources import NoNativeForm, find_megatron, open_source
+from megatron_lite.formats.checkpoint.format import DamagedCheckpoint, folder_name
+from megatron_lite.formats.checkpoint.housekeeping import DAMAGED_SUFFIX
+from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders
+from megatron_lite.formats.source import ModelSource, Progress
+from megatron_lite.formats.sources import NoNativeForm, find_megatron, open_source
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import Tokenizer
 
@@ -144,7 +144,7 @@ def _open_load(
 
 
 def _open_hf_model(location: str, config: TrainConfig) -> ModelSource:
-    from megatron_lite.training.transformers_base import open_base
+    from megatron_lite.backends.transformers.base import open_base
 
     if config.finetuning.lora_rank or config.finetuning.quantize:
         return open_base(config, location)

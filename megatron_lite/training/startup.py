@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from huggingface_hub import constants as hub
 
-from megatron_lite.config.load import TrainRequest
+from megatron_lite.config.parsing.load import TrainRequest
 from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.training.prepare import RunPlan, prepare_run

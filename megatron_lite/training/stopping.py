@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 
 import psutil
 
-from megatron_lite.config.checkpoint import ExitConfig
+from megatron_lite.config.sections.checkpoint import ExitConfig
 
 if TYPE_CHECKING:
     from megatron_lite.parallel.mesh import Mesh

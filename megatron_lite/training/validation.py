@@ -8,7 +8,7 @@ import numpy as np
 from megatron_lite.data.batch import IGNORED, SampleStream
 from megatron_lite.data.loader import prefetch
 from megatron_lite.engine.engine import Engine
-from megatron_lite.training.monitoring.reports import Evaluation
+from megatron_lite.monitoring.reports import Evaluation
 
 
 def evaluate(engine: Engine, stream: SampleStream) -> Evaluation:

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 from megatron_lite import main
-from megatron_lite.checkpoint.format import Manifest
-from megatron_lite.checkpoint.source import Progress
-from megatron_lite.checkpoint.writer import CheckpointDraft
 from megatron_lite.config.options import build, flatten
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.data.indexed import IndexedWriter, Sidecar
+from megatron_lite.data.indexed.file import IndexedWriter, Sidecar
+from megatron_lite.datasets import open_datasets
+from megatron_lite.formats.checkpoint.format import Manifest
+from megatron_lite.formats.checkpoint.writer import CheckpointDraft
+from megatron_lite.formats.source import Progress
 from megatron_lite.tokenizer import ByteTokenizer
-from megatron_lite.training.datasets import open_datasets
 from tests.data.numbered import places, write_numbered
 
 TEXTS = ["first", "second \x1b[2J document", "third", "fourth"]

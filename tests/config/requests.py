@@ -1,7 +1,7 @@
 import shlex
 
 from megatron_lite.config.checks import resolve
-from megatron_lite.config.load import read_train_request
+from megatron_lite.config.parsing.load import read_train_request
 
 SMALL = (
     "--num-layers 4 --hidden-size 64 --num-attention-heads 4 --vocab-size 300 --seq-length 16 "

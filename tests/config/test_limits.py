@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from megatron_lite.config.options import options_of
+from megatron_lite.config.parsing.yaml_file import parse_yaml
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.config.yaml_file import parse_yaml
 from megatron_lite.runtime.errors import UserError
 from tests.config.requests import SMALL
 from tests.support import ROOT, write_corpus

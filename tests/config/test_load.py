@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from megatron_lite.config.checks import resolve
-from megatron_lite.config.layers import CommandOptions, TrainCommand
+from megatron_lite.config.megatron.spellings import Spellings
 from megatron_lite.config.options import flag, flatten, options_of
-from megatron_lite.config.spellings import Spellings
+from megatron_lite.config.parsing.overlay import CommandOptions, TrainCommand
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.model.decoder_spec import count_parameters
 from megatron_lite.runtime.errors import UserError
@@ -166,7 +166,7 @@ def test_help_lists_every_flag_and_can_be_narrowed(capsys):
 
 def test_reading_and_planning_import_no_torch():
     code = (
-        "import sys, megatron_lite.config.load, megatron_lite.training.planner;"
+        "import sys, megatron_lite.config.parsing.load, megatron_lite.planner;"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

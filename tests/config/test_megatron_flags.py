@@ -4,15 +4,15 @@ import shutil
 
 import pytest
 
-from megatron_lite.config import megatron_flags
 from megatron_lite.config.checks import resolve
-from megatron_lite.config.layers import TrainCommand
+from megatron_lite.config.megatron import flags as megatron_flags
 from megatron_lite.config.options import build, options_by_spelling
+from megatron_lite.config.parsing.overlay import TrainCommand
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.datasets.batch_schedule import BatchSchedule
 from megatron_lite.model.decoder_spec import count_parameters
 from megatron_lite.optim.schedule import build_schedule
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.training.batch_schedule import BatchSchedule
 from tests.config.requests import request
 
 # With values other than the defaults.

@@ -7,8 +7,8 @@ import numpy as np
 from megatron_lite.config.options import build
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import IGNORED
-from megatron_lite.data.indexed import IndexedWriter
-from megatron_lite.training.datasets import open_datasets
+from megatron_lite.data.indexed.file import IndexedWriter
+from megatron_lite.datasets import open_datasets
 
 FILE_STRIDE = 1_000_000
 

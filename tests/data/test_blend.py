@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite import UserError
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.data.batch import IGNORED
-from megatron_lite.data.indexed import IndexedWriter, Sidecar
+from megatron_lite.data.indexed.file import IndexedWriter, Sidecar
 from megatron_lite.data.loader import prefetch
 from megatron_lite.tokenizer import ByteTokenizer, load_tokenizer
 from tests.data.numbered import FILE_STRIDE, all_tokens, open_flags, places, saved, write_numbered

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from megatron_lite import UserError
-from megatron_lite.data.indexed_tools import merge
+from megatron_lite.data.indexed.tools import merge
 from megatron_lite.tokenizer import ByteTokenizer
 from tests.data.numbered import all_tokens, open_flags, saved, write_numbered
 

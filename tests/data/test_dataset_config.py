@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from megatron_lite import DatasetConfig, UserError
-from megatron_lite.data.list_file import quote, split_words
+from megatron_lite.data.blend.list_file import quote, split_words
 from tests.data.numbered import open_flags, places, write_numbered
 
 

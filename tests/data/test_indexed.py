@@ -15,8 +15,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from megatron_lite import UserError, main
-from megatron_lite.data import index, indexed
-from megatron_lite.data.indexed import IndexedFile, IndexedWriter, Sidecar, beside, token_dtype
+from megatron_lite.data.indexed import file as indexed
+from megatron_lite.data.indexed import index
+from megatron_lite.data.indexed.file import IndexedFile, IndexedWriter, Sidecar, beside, token_dtype
 from megatron_lite.tokenizer import ByteTokenizer, add_tokens
 from tests.data.numbered import open_flags
 

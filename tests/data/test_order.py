@@ -11,11 +11,11 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from megatron_lite.data.order import SampleOrder
-from megatron_lite.data.parts import Ingredient, Part
-from megatron_lite.data.resume import continue_order, order_state, read_state
-from megatron_lite.data.shares import ShareTree, apportion
-from megatron_lite.data.shuffle import shuffled
+from megatron_lite.data.blend.order import SampleOrder
+from megatron_lite.data.blend.parts import Ingredient, Part
+from megatron_lite.data.blend.resume import continue_order, order_state, read_state
+from megatron_lite.data.blend.shares import ShareTree, apportion
+from megatron_lite.data.blend.shuffle import shuffled
 
 SEQ = 4
 weight = st.one_of(st.integers(1, 9), st.integers(1, 10**12))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_lite.checkpoint.store import find_checkpoint
+from megatron_lite.formats.checkpoint.store import find_checkpoint
 from tests.support import GPT, LLAMA, series, weights
 
 # The loss mask differs from one micro-batch to the next, and neither vocabulary divides evenly.

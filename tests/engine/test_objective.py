@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron_lite.config.load import read_train_request
+from megatron_lite.config.parsing.load import read_train_request
 from megatron_lite.training.prepare import prepare_run
 from tests.engine.extra_term import TERM
 from tests.engine.layouts import OFFLOAD, PIPELINE, TENSOR

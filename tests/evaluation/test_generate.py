@@ -5,13 +5,13 @@ import shutil
 import pytest
 import torch
 
-from megatron_lite.checkpoint.source import Progress
-from megatron_lite.checkpoint.store import write_checkpoint
-from megatron_lite.convert.sources import open_source
+from megatron_lite.formats.checkpoint.store import write_checkpoint
+from megatron_lite.formats.source import Progress
+from megatron_lite.formats.sources import open_source
 from megatron_lite.tokenizer import ByteTokenizer, from_hf
-from tests.convert.models import edit_json
 from tests.evaluation.files import run, write_rows
 from tests.evaluation.scripted import scripted
+from tests.formats.models import edit_json
 
 PROMPTS = ["To be, or not to be", "a", "def f(x):"]
 EOD = 256

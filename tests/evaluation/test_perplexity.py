@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from megatron_lite.data.indexed import IndexedWriter
+from megatron_lite.data.indexed.file import IndexedWriter
 from megatron_lite.evaluation.perplexity import windows
-from tests.convert.models import edit_json
 from tests.evaluation.files import run, scores_of, write_rows
+from tests.formats.models import edit_json
 
 TEXT = "Now is the winter of our discontent, made glorious summer by this sun of York."
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.evaluation.models import NativeModel
 from megatron_lite.evaluation.prompts import text_prompt
 from megatron_lite.runtime.locks import held

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.kernels.linear import add_product
 from megatron_lite.model.micro_batch import micro_batch
 from tests.engine.layouts import allow_fp16

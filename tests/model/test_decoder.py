@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.data.batch import IGNORED, Batch
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.decoder_spec import tensor_specs

@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.data.batch import IGNORED, Batch
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.kernels import nvidia

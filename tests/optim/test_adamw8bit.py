@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megatron_lite.config.optimizer import OptimizerConfig
+from megatron_lite.config.sections.optimizer import OptimizerConfig
 from tests.support import job, series, train, write_corpus
 
 adamw8bit = pytest.importorskip("megatron_lite.optim.adamw8bit", reason="needs bitsandbytes")

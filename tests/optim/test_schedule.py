@@ -5,9 +5,9 @@ from math import cos, pi, sqrt
 
 import pytest
 
+from megatron_lite.datasets.batch_schedule import BatchSchedule
 from megatron_lite.optim.schedule import build_schedule
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.training.batch_schedule import BatchSchedule
 from tests.config.requests import resolved
 
 PEAK, FLOOR, PLATEAU = 1e-3, 1e-4, 4e-4

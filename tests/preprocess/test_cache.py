@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from megatron_lite import UserError
-from megatron_lite.data.indexed import IndexedFile
+from megatron_lite.data.indexed.file import IndexedFile
 from megatron_lite.preprocess import cache, parts, workers
 from megatron_lite.preprocess.cache import cache_entry, tokenize_cached
 from megatron_lite.tokenizer import ByteTokenizer

@@ -9,7 +9,7 @@ import pytest
 import sentencepiece
 
 from megatron_lite import main
-from megatron_lite.data.indexed import IndexedFile, beside
+from megatron_lite.data.indexed.file import IndexedFile, beside
 from megatron_lite.preprocess import parts, workers
 from megatron_lite.tokenizer import ByteTokenizer
 from tests.tokenizer.samples import (

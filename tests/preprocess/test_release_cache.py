@@ -11,8 +11,8 @@ import pytest
 from megatron_lite import UserError
 from megatron_lite.config.options import build
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.datasets import open_datasets
 from megatron_lite.tokenizer import ByteTokenizer
-from megatron_lite.training.datasets import open_datasets
 from tests.support import ROOT
 
 STORED = ROOT / "tests/formats/cache_v1"

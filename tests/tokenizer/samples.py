@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.tokenizer import load_tokenizer
 from megatron_lite.tokenizer.sentencepiece_training import sample_lines, train
 

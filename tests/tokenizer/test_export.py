@@ -9,13 +9,13 @@ import sentencepiece
 from transformers import AutoTokenizer, ByT5Tokenizer, Qwen2Tokenizer, dynamic_module_utils
 
 from megatron_lite import main
-from megatron_lite.config.finetune import FinetuneConfig
-from megatron_lite.config.tokenizer import TokenizerConfig
-from megatron_lite.convert.hf_families import FAMILIES
-from megatron_lite.preprocess.finetune.examples import ExampleMaker
+from megatron_lite.chat.examples import ExampleMaker
+from megatron_lite.config.sections.finetune import FinetuneConfig
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
+from megatron_lite.families.registry import FAMILIES
 from megatron_lite.tokenizer import from_hf, hf_export, load_tokenizer, open_saved_tokenizer
 from megatron_lite.tokenizer.hf_export import PLAIN_MODEL_TYPES, export_tokenizer
-from tests.preprocess.finetune.chats import chat
+from tests.chat.chats import chat
 from tests.support import job, train
 from tests.tokenizer.samples import (
     PARAGRAPHS,

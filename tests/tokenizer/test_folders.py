@@ -13,10 +13,10 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from megatron_lite import UserError, main
-from megatron_lite.checkpoint.store import find_checkpoint
-from megatron_lite.config.tokenizer import TokenizerConfig
-from megatron_lite.convert.hf_files import ModelFiles
-from megatron_lite.data.indexed import IndexedFile
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
+from megatron_lite.data.indexed.file import IndexedFile
+from megatron_lite.formats.checkpoint.store import find_checkpoint
+from megatron_lite.formats.hf.files import ModelFiles
 from megatron_lite.tokenizer import load_tokenizer, open_saved_tokenizer
 from megatron_lite.tokenizer.hf_export import export_tokenizer
 from tests.support import ROOT, job, series, train

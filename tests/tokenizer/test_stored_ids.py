@@ -9,9 +9,9 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from megatron_lite import main
-from megatron_lite.checkpoint.store import find_checkpoint
-from megatron_lite.data.indexed import IndexedFile
-from megatron_lite.data.indexed_tools import merge
+from megatron_lite.data.indexed.file import IndexedFile
+from megatron_lite.data.indexed.tools import merge
+from megatron_lite.formats.checkpoint.store import find_checkpoint
 from tests.support import series, train
 
 JOB = """--num-layers 1 --hidden-size 4 --num-attention-heads 1 --seq-length 8 --micro-batch-size 2

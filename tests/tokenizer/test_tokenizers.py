@@ -4,7 +4,7 @@ import pytest
 import sentencepiece
 
 from megatron_lite import UserError, main
-from megatron_lite.config.tokenizer import TokenizerConfig
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.tokenizer import (
     ByteTokenizer,
     add_tokens,

@@ -3,8 +3,8 @@
 import json
 
 from megatron_lite import main
-from megatron_lite.data.blend import Blend
-from megatron_lite.data.indexed import IndexedFile
+from megatron_lite.data.blend.stream import Blend
+from megatron_lite.data.indexed.file import IndexedFile
 from tests.support import job, records, train, write_corpus
 
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from megatron_lite import main
-from megatron_lite.checkpoint.store import find_checkpoint
-from megatron_lite.convert.output_record import RECORD_FILE
+from megatron_lite.formats.checkpoint.store import find_checkpoint
+from megatron_lite.formats.output_record import RECORD_FILE
 from tests import support
-from tests.convert.models import convert, gap, load_hf, read_json
-from tests.convert.stand_in_hub import hub
-from tests.convert.test_output_folder import contents, put
-from tests.model.tiny_transformers import job, save_tiny
+from tests.backends.tiny_transformers import job, save_tiny
+from tests.formats.models import convert, gap, load_hf, read_json
+from tests.formats.stand_in_hub import hub
+from tests.formats.test_output_folder import contents, put
 from tests.support import train, write_corpus
 
 __all__ = ["hub"]

@@ -2,16 +2,16 @@ import json
 
 import pytest
 
-from megatron_lite.preprocess.finetune.catalog import find_source
-from megatron_lite.runtime.errors import UserError
-from megatron_lite.tokenizer import ByteTokenizer
-from megatron_lite.training.datasets.finetuning import (
+from megatron_lite.datasets.finetuning import (
     is_finetuning_data,
     list_examples,
     open_finetuning_data,
     show_examples,
 )
-from tests.preprocess.finetune.chats import call, chat, config_for, sums, write_rows
+from megatron_lite.preprocess.catalog import find_source
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import ByteTokenizer
+from tests.chat.chats import call, chat, config_for, sums, write_rows
 
 
 def answers(stream):

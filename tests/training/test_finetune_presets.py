@@ -8,8 +8,8 @@ import yaml
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from megatron_lite import main
-from tests.model.tiny_transformers import save_tiny
-from tests.preprocess.finetune.chats import sums, write_rows
+from tests.backends.tiny_transformers import save_tiny
+from tests.chat.chats import sums, write_rows
 from tests.support import series, train
 
 ARCHITECTURES = {

@@ -10,8 +10,8 @@ import transformers
 
 from megatron_lite import main
 from tests import support
-from tests.model.tiny_transformers import load
-from tests.preprocess.finetune.chats import SMOLLM, call, read_rows, write_rows
+from tests.backends.tiny_transformers import load
+from tests.chat.chats import SMOLLM, call, read_rows, write_rows
 from tests.support import series, train, train_on_ranks
 
 pytestmark = pytest.mark.slow

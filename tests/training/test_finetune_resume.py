@@ -9,11 +9,11 @@ import pytest
 from megatron_lite import main
 from megatron_lite.config.options import build
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.datasets.finetuning import open_finetuning_data
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import ByteTokenizer
-from megatron_lite.training.datasets.finetuning import open_finetuning_data
-from tests.model.tiny_transformers import ROWS, job, save_tiny
-from tests.preprocess.finetune.chats import config_for, sums, write_rows
+from tests.backends.tiny_transformers import ROWS, job, save_tiny
+from tests.chat.chats import config_for, sums, write_rows
 from tests.support import ROOT, records, series, train
 from tests.tokenizer.samples import PARAGRAPHS, extended, foreign_model, load_model, our_model
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 import transformers
 
-from megatron_lite.config.finetune import FinetuneConfig
-from megatron_lite.preprocess.finetune.examples import ExampleMaker
+from megatron_lite.chat.examples import ExampleMaker
+from megatron_lite.config.sections.finetune import FinetuneConfig
 from megatron_lite.tokenizer import ByteTokenizer
-from tests.convert.models import convert
-from tests.model.tiny_transformers import job, load, save_tiny
-from tests.preprocess.finetune.chats import chat, real_template, tokenizer_with, write_rows
+from tests.backends.tiny_transformers import job, load, save_tiny
+from tests.chat.chats import chat, real_template, tokenizer_with, write_rows
+from tests.formats.models import convert
 from tests.support import train
 
 TEMPLATE = (

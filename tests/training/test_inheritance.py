@@ -7,10 +7,10 @@ import pytest
 import yaml
 
 from megatron_lite import main
-from megatron_lite.checkpoint.store import find_checkpoint
-from megatron_lite.config.load import read_train_request
+from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.formats.checkpoint.store import find_checkpoint
 from megatron_lite.training.prepare import prepare_run
-from tests.convert import megatron_files
+from tests.formats import megatron_files
 from tests.support import EOD, GPT, job, series, train, weights, write_corpus
 
 NVIDIAS = {"optimizer": "adam", "use_mcore_models": True, "vocab_size": EOD + 1}
@@ -187,7 +187,7 @@ def test_a_branch_does_not_follow_a_list_that_was_edited_since(capsys):
 
 def test_a_lora_run_whose_vocabulary_grew_reuses_its_config(tmp_path):
     from megatron_lite.tokenizer.simple import ByteTokenizer
-    from tests.convert.models import hf_model
+    from tests.formats.models import hf_model
 
     pytest.importorskip("peft")
     base = hf_model(tmp_path / "base", "llama", vocab_size=257).name_or_path

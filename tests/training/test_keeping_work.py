@@ -13,10 +13,10 @@ from types import SimpleNamespace
 import pytest
 
 from megatron_lite import main
-from megatron_lite.checkpoint import housekeeping
-from megatron_lite.checkpoint.store import checkpoint_folders, find_checkpoint, is_ours
-from megatron_lite.checkpoint.writer import CheckpointDraft
 from megatron_lite.engine.engine import Engine
+from megatron_lite.formats.checkpoint import housekeeping
+from megatron_lite.formats.checkpoint.store import checkpoint_folders, find_checkpoint, is_ours
+from megatron_lite.formats.checkpoint.writer import CheckpointDraft
 from megatron_lite.training import saving, stopping
 from tests import faults
 from tests.launch.waiting import steps_logged, wait_until

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from megatron_lite.checkpoint.store import find_checkpoint
+from megatron_lite.formats.checkpoint.store import find_checkpoint
 from tests.support import finish, job, output_of, records, series, start_ranks, write_corpus
 
 KILLS, STEPS = 30, 240

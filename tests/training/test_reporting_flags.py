@@ -5,10 +5,10 @@ import time
 import pytest
 import torch
 
-from megatron_lite.checkpoint.store import find_checkpoint
-from megatron_lite.data.blend import Blend
+from megatron_lite.data.blend.stream import Blend
 from megatron_lite.engine import device
 from megatron_lite.engine.engine import Engine
+from megatron_lite.formats.checkpoint.store import find_checkpoint
 from tests.support import job, records, train, write_corpus
 
 

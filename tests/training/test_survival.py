@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from megatron_lite import main
-from megatron_lite.checkpoint.store import checkpoint_folders, find_checkpoint
+from megatron_lite.formats.checkpoint.store import checkpoint_folders, find_checkpoint
 from megatron_lite.model.decoder_spec import WORD_EMBEDDING, tensor_specs
 from megatron_lite.runtime.launch import free_port
 from megatron_lite.runtime.locks import held

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.norm import Norm
 from megatron_lite.model.kernels.attention import Dropout, causal_attention
 from megatron_lite.model.kernels.linear import Linear

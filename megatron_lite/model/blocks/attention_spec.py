@@ -1,6 +1,6 @@
 """The spec of `Attention`."""
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.norm_spec import norm_spec
 from megatron_lite.model.spec import BlockSpec, Cost, Setting, linear_spec
 

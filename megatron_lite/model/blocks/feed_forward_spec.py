@@ -1,6 +1,6 @@
 """The spec of `FeedForward`."""
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.spec import BlockSpec, Cost, Setting, linear_spec
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.attention import Attention
 from megatron_lite.model.blocks.feed_forward import FeedForward
 from megatron_lite.model.blocks.norm import Norm

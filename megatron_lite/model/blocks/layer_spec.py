@@ -1,6 +1,6 @@
 """The spec of `TransformerLayer`."""
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.attention_spec import attention_spec
 from megatron_lite.model.blocks.feed_forward_spec import feed_forward_spec
 from megatron_lite.model.blocks.norm_spec import norm_spec

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.norm import Norm
 from megatron_lite.model.kernels.cross_entropy import ChunkedCrossEntropy
 from megatron_lite.model.kernels.linear import project

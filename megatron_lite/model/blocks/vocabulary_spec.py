@@ -1,6 +1,6 @@
 """The specs of `InputEmbedding` and `Head`. Their costs count the vocabulary's padding."""
 
-from megatron_lite.config.model import ModelConfig
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.norm_spec import norm_spec
 from megatron_lite.model.spec import BlockSpec, Cost, Setting, TensorSpec, holding
 from megatron_lite.parallel.axes import TENSOR

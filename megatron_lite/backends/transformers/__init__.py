@@ -1,0 +1,1 @@
+"""Any transformers language model, with LoRA and encoder-decoders."""

@@ -1,0 +1,260 @@
+"""The start of a run on a transformers model: one with no native form, or any under LoRA."""
+
+import dataclasses
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_lite.backends.transformers import loading
+from megatron_lite.backends.transformers.adapter import RECIPE_KEY, check_names, recipe_of, stamp_of
+from megatron_lite.backends.transformers.loading import Recipe
+from megatron_lite.config.options import flag, flatten
+from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.hf.files import ModelFiles
+from megatron_lite.formats.source import ModelSource
+from megatron_lite.runtime.errors import Problems, UserError, listed, require
+from megatron_lite.tokenizer import Tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    import torch
+
+    from megatron_lite.backends.transformers.model import TransformersModel
+
+logger = logging.getLogger(__name__)
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model")
+# What architectures call our two kinds of dropout. T5's dropout_rate is both.
+_DROPOUT_KEYS = {
+    "hidden_dropout": (
+        *("hidden_dropout", "dropout", "dropout_rate", "resid_pdrop", "embd_pdrop"),
+        *("resid_dropout", "embed_dropout", "activation_dropout"),
+    ),
+    "attention_dropout": ("attention_dropout", "attn_pdrop"),
+}
+_FREE_FLAGS = (*_DROPOUT_KEYS, "make_vocab_size_divisible_by")
+
+
+def open_base(config: TrainConfig, origin: str | Checkpoint) -> "TransformersBase":
+    _check_flags(config)
+    if isinstance(origin, Checkpoint):
+        return TransformersBase(config, recipe_of(origin), origin)
+    files = ModelFiles(origin)
+    stated = files.find("config.json")
+    if stated is None and files.find("adapter_config.json"):
+        raise UserError(
+            f"{origin} is a LoRA adapter. Go on from its run's folder with --load, or merge it "
+            "(convert --to hf --merge-lora) and pass the result as --hf-model."
+        )
+    if stated is None:
+        raise UserError(f"{origin} has no config.json, so it is no Hugging Face model.")
+    if files.on_hub:
+        files.find("generation_config.json")  # transformers would go without one that it misses.
+        recipe = Recipe(origin, revision=stated.parent.name)
+    else:
+        recipe = Recipe(str(Path(origin).resolve()), stamp=stamp_of(Path(origin)))
+    return TransformersBase(config, recipe, None)
+
+
+class TransformersBase(ModelSource):
+    native = False
+
+    def __init__(self, config: TrainConfig, recipe: Recipe, checkpoint: Checkpoint | None) -> None:
+        self.description = recipe.location
+        self._checkpoint = checkpoint
+        self._trust = config.tokenizer.trust_remote_code
+        self._starting_weights: dict[str, torch.Tensor] = {}
+        self._recipe = dataclasses.replace(
+            recipe, lora=_lora_settings(config), quantize=config.finetuning.quantize
+        )
+        # Built without weights, so that a dry run meets whatever transformers or peft refuse.
+        skeleton = loading.load_skeleton(self._recipe, self._trust)
+        self._stated = skeleton.config.get_text_config()
+        self.encoder_decoder = bool(skeleton.config.is_encoder_decoder)
+        self.parameter_count = sum(parameter.numel() for parameter in skeleton.parameters())
+        self.model_config = ModelConfig(
+            vocab_size=len(skeleton.get_input_embeddings().weight),
+            max_position_embeddings=getattr(self._stated, "max_position_embeddings", None),
+            hidden_dropout=max(self._dropouts("hidden_dropout").values(), default=0.0),
+            attention_dropout=max(self._dropouts("attention_dropout").values(), default=0.0),
+        )
+        self._check_model(config, skeleton.config)
+        trained = self._with_adapters(skeleton, 0).parameters()
+        self.trained_parameter_count = sum(p.numel() for p in trained if p.requires_grad)
+
+    def tokenizer(self) -> Tokenizer | None:
+        if self._checkpoint is not None:
+            return self._checkpoint.tokenizer()
+        if not any(map(ModelFiles(self.description).find, _TOKENIZER_FILES)):
+            return None
+        flags = TokenizerConfig(tokenizer_model=self.description, trust_remote_code=self._trust)
+        return load_tokenizer(flags)
+
+    def hub_details(self) -> dict[str, Any]:
+        details: dict[str, Any] = {RECIPE_KEY: self._recipe.to_json()}
+        if self._recipe.revision:
+            details["base_model"] = self.description
+        if self._stated.dtype is not None:
+            details["dtype"] = str(self._stated.dtype).removeprefix("torch.")
+        return details
+
+    def weight(self, name: str) -> "torch.Tensor":
+        return self._checkpoint.weight(name) if self._checkpoint else self._starting_weights[name]
+
+    def build(
+        self,
+        config: TrainConfig,
+        tokenizer: Tokenizer | None,
+        dtype: "torch.dtype",
+        device: "torch.device",
+        special_ids: Collection[int] = (),
+    ) -> "TransformersModel":
+        """`special_ids` are the added and control tokens that fine-tuning examples hold."""
+        import torch
+
+        from megatron_lite.backends.transformers.model import TransformersModel
+
+        recipe = self._recipe = self._fitted(config, tokenizer)
+        if recipe.configs and self._checkpoint is not None:
+            tensors = {name: self.weight(name) for name in self._checkpoint.names}
+            network = loading.load_whole(recipe, tensors, dtype)
+        else:
+            # Weights that are trained are read as stored: the master copies keep every bit.
+            read_as = dtype if recipe.lora or dtype == torch.float32 else "auto"
+            network = loading.load_base(
+                recipe, self._trust, read_as, device if recipe.quantize else None
+            )
+        if recipe.quantize and not any(
+            "bitsandbytes" in type(m).__module__ for m in network.modules()
+        ):
+            raise UserError(f"--quantize found no layer in {self.description} to quantize.")
+        if dtype == torch.float16 and network._keep_in_fp32_modules:
+            logger.warning(
+                "%s is known to overflow in fp16. Prefer --bf16.", network.config.model_type
+            )
+        if recipe.lora and self._checkpoint is None and tokenizer is not None:
+            self._recipe = _with_untrained_rows(recipe, network, config, tokenizer, special_ids)
+        network = self._with_adapters(network, config.batch.seed)
+        if not recipe.lora:
+            self._recipe = dataclasses.replace(recipe, configs=loading.configs_if_whole(network))
+        model = TransformersModel(network, dtype)
+        if self._checkpoint is not None:
+            check_names(self._checkpoint, model.trained_tensors())
+        self._starting_weights = model.starting_weights
+        return model
+
+    def _with_adapters(self, network: Any, seed: int) -> Any:
+        if not self._recipe.lora:
+            return network
+        from megatron_lite.backends.transformers.lora import add_adapters
+
+        return add_adapters(network, self._recipe, seed)
+
+    def _fitted(self, config: TrainConfig, tokenizer: Tokenizer | None) -> Recipe:
+        """The recipe with the run's dropout, and with the tokens that its data added."""
+        settings = dict(self._recipe.settings)
+        for name in _DROPOUT_KEYS:
+            if (rate := getattr(config.model, name)) != getattr(self.model_config, name):
+                if not self._dropouts(name):
+                    raise UserError(f"{self.description} has no {flag(name)}. Leave the flag out.")
+                settings |= dict.fromkeys(self._dropouts(name), rate)
+        recipe = dataclasses.replace(self._recipe, settings=settings)
+        rows = self.model_config.vocab_size
+        if self._checkpoint is not None and config.model.vocab_size > rows:
+            raise UserError(
+                f"The tokenizer has outgrown {self._checkpoint.path}. Convert that with --to hf "
+                "and pass the result as --hf-model."
+            )
+        if self._checkpoint is not None or tokenizer is None:
+            return recipe
+        new_tokens = _new_tokens(self.tokenizer(), tokenizer, rows) if recipe.lora else []
+        grown = config.model.vocab_size if config.model.vocab_size > rows else 0
+        return dataclasses.replace(recipe, rows=grown, new_tokens=new_tokens)
+
+    def _dropouts(self, name: str) -> dict[str, float]:
+        found = {key: getattr(self._stated, key, None) for key in _DROPOUT_KEYS[name]}
+        return {key: float(rate) for key, rate in found.items() if isinstance(rate, int | float)}
+
+    def _check_model(self, config: TrainConfig, stated: Any) -> None:
+        problems = Problems()
+        default, own = flatten(ModelConfig()), flatten(self.model_config)
+        for name, value in flatten(config.model).items():
+            if value not in (default[name], own[name]) and name not in _FREE_FLAGS:
+                problems.add(
+                    f"{flag(name)} cannot change {self.description}, which trains as transformers "
+                    "builds it. Leave the flag out."
+                )
+        longest = self.model_config.max_position_embeddings
+        if longest and config.batch.seq_length > longest:
+            problems.add(
+                f"--seq-length {config.batch.seq_length} is more than the {longest} positions of "
+                f"{self.description}. Lower it."
+            )
+        if getattr(stated, "quantization_config", None):
+            problems.add(
+                f"{self.description} is quantized already. Name the original model, and pass "
+                "--quantize with --lora-rank."
+            )
+        problems.raise_if_any()
+
+
+def _check_flags(config: TrainConfig) -> None:
+    problems, tuning = Problems(), config.finetuning
+    if tuning.quantize and not tuning.lora_rank:
+        problems.add("--quantize needs --lora-rank: quantized weights cannot be trained.")
+    if tuning.quantize and config.parallel.zero_stage == 3:
+        problems.add("ZeRO-3 cannot shard the weights of --quantize. Pass --zero-stage 1 or 2.")
+    if config.data.reset_attention_mask != config.data.reset_position_ids:
+        problems.add(
+            "A transformers model takes --reset-attention-mask and --reset-position-ids only "
+            "together. Pass both or neither."
+        )
+    needed = {"peft": "lora_rank", "bitsandbytes": "quantize"}
+    for package, name in needed.items():
+        with problems.collect():
+            if getattr(tuning, name):
+                require(package, extra="finetune", needed_for=flag(name))
+    problems.raise_if_any()
+
+
+def _lora_settings(config: TrainConfig) -> dict[str, Any] | None:
+    tuning = config.finetuning
+    if not tuning.lora_rank:
+        return None
+    return {
+        "r": tuning.lora_rank,
+        "lora_alpha": 2 * tuning.lora_rank if tuning.lora_alpha is None else tuning.lora_alpha,
+        "lora_dropout": tuning.lora_dropout,
+        "target_modules": list(tuning.lora_target_modules),
+    }
+
+
+def _with_untrained_rows(
+    recipe: Recipe,
+    network: Any,
+    config: TrainConfig,
+    tokenizer: Tokenizer,
+    special_ids: Collection[int],
+) -> Recipe:
+    """Only those that the data uses: trained rows slow a step, and some servers refuse them."""
+    from megatron_lite.backends.transformers.lora import untrained_tokens
+
+    pieces, asked = tokenizer.pieces(), set(config.tokenizer.add_tokens)
+    used = {*(special_ids or [tokenizer.eod_id]), *(i for i, t in enumerate(pieces) if t in asked)}
+    tokens = sorted({*recipe.new_tokens, *untrained_tokens(network, used - {*recipe.new_tokens})})
+    if tokens:
+        names = listed(pieces[index] for index in tokens)
+        logger.info("The base has not learned %s, so those rows train beside the adapters.", names)
+    return dataclasses.replace(recipe, new_tokens=tokens)
+
+
+def _new_tokens(original: Tokenizer | None, tokenizer: Tokenizer, rows: int) -> list[int]:
+    """Those that were added, and ChatML's two if the model was not taught them by its template."""
+    new = set(range(original.vocab_size if original else rows, tokenizer.vocab_size))
+    old_template = str(original.as_json().hf_form()[1].get("chat_template")) if original else ""
+    template = str(tokenizer.as_json().hf_form()[1].get("chat_template"))
+    taught = {t for t in ("<|im_start|>", "<|im_end|>") if t in template and t not in old_template}
+    return sorted(new | {index for index, t in enumerate(tokenizer.pieces()) if t in taught})

@@ -1,0 +1,1 @@
+"""Fine-tuning rows as examples: templates, loss masks and packing."""

@@ -1,0 +1,1 @@
+"""From flags, YAML and DeepSpeed's JSON to options."""

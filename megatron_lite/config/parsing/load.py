@@ -1,0 +1,204 @@
+"""From the words of a `train` command line to the run that they ask for."""
+
+import dataclasses
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.config.megatron import flags as megatron_flags
+from megatron_lite.config.megatron.flavor import read_signs
+from megatron_lite.config.megatron.spellings import translate
+from megatron_lite.config.megatron.traps import trap_warnings
+from megatron_lite.config.options import build, flag, options_of
+from megatron_lite.config.parsing.ds_config import (
+    ACCUMULATION,
+    DeepSpeedFile,
+    add_zero_tuning,
+    read_ds_config,
+)
+from megatron_lite.config.parsing.help import train_help
+from megatron_lite.config.parsing.overlay import CommandOptions, Layer, flag_layer, yaml_layer
+from megatron_lite.config.parsing.paths import check_literal_home
+from megatron_lite.config.parsing.stored import drop_destinations, parents_options
+from megatron_lite.config.parsing.yaml_file import PRESETS, preset_names
+from megatron_lite.config.request import TrainRequest
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.runtime.errors import Problems, UserError, counted, suggest
+from megatron_lite.runtime.launch import detect_launch
+from megatron_lite.runtime.output_guard import check_writable
+
+
+def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequest:
+    """Read the preset, the YAML file, the flags and DeepSpeed's JSON. `--help` prints and exits."""
+    _answer_help(argv)
+    problems = Problems()
+    flags = flag_layer(argv, command, problems)
+    file = Layer()
+    if flags.values.get("config"):
+        with problems.collect():
+            file = yaml_layer(Path(flags.values["config"]), problems)
+    notices = []
+    if file.is_stored and (dropped := drop_destinations(file, flags.values)):
+        notices.append(
+            f"Not taken over from the run that stored {flags.values['config']}: "
+            f"{', '.join(dropped)}. To give this run its own, use the command line."
+        )
+    with problems.collect():
+        check_literal_home(flags.literal_save or file.literal_save)
+    chosen = file.values | flags.values
+    asked = build(CommandOptions, _only(CommandOptions, chosen))
+    preset = Layer()
+    with problems.collect():
+        preset = _preset_layer(asked.preset, problems).over(Layer())
+    accepted = megatron_flags.judge(file.unimplemented | flags.unimplemented, problems)
+    deepspeed = None
+    with problems.collect():
+        explicit = flags.over(file.over(Layer()))
+        if asked.deepspeed_config:
+            deepspeed = read_ds_config(Path(asked.deepspeed_config), explicit.values, problems)
+    is_plan = asked.dry_run or command != "train"
+    for name in ("json", "world_size", "gpu_type"):
+        if chosen.get(name) and not is_plan:
+            problems.add(f"{flag(name)} is for --dry-run. Add that, or drop the flag.")
+    for name in ("save", "tensorboard_dir", "trace_dir", "wandb_save_dir"):
+        if asked.dry_run and chosen.get(name):  # A real run finds out by writing.
+            with problems.collect():
+                check_writable(Path(chosen[name]), flag=flag(name))
+    problems.raise_if_any()
+
+    beneath = Layer(deepspeed.values).over(preset) if deepspeed else preset
+    values = _only(TrainConfig, flags.over(file.over(beneath)).values)
+    if _asks_for_plain_text(flags, file):
+        values["plain_text"] = True
+    if deepspeed and "zero_tuning" in deepspeed.values:
+        added = values["zero_tuning"] or ""
+        values["zero_tuning"] = add_zero_tuning(deepspeed.values["zero_tuning"], added)
+    if accepted or (deepspeed and deepspeed.accepted):
+        notices.append(
+            megatron_flags.describe_accepted(accepted, deepspeed.accepted if deepspeed else ())
+        )
+    if values.get("zero_stage") == 0:
+        notices.append("ZeRO stage 0 runs as stage 1: the same result in less memory.")
+    notices += _take_wandb_project_from_environment(values)
+
+    world_size = _world_size(asked, build(TrainConfig, values), deepspeed, is_plan)
+    if deepspeed and deepspeed.accumulation_steps:
+        values |= _complete_batch(build(TrainConfig, values), deepspeed, world_size)
+    typed = frozenset(file.typed | flags.typed)
+    stored: set[str] = set()
+    inherited: set[str] = set()
+    if file.is_stored:
+        overruled = translate(flags.values, file.values) | (deepspeed.values if deepspeed else {})
+        kept = {name for name, value in values.items() if file.values.get(name, ...) == value}
+        stored = kept - overruled.keys()
+        inherited = stored & parents_options(file, Path(flags.values["config"]), values)
+    request = TrainRequest(
+        values,
+        typed=typed,
+        stored=frozenset(stored),
+        inherited=frozenset(inherited),
+        reading=read_signs(values, typed),
+        notices=tuple(notices),
+        dry_run=asked.dry_run,
+        json=asked.json,
+        world_size=world_size if is_plan else None,
+        gpu_type=asked.gpu_type,
+    )
+    config = request.config()
+    traps = trap_warnings(config, {*typed, *preset.values, *stored})
+    return dataclasses.replace(request, warnings=(*traps, *_json_warnings(config, deepspeed)))
+
+
+def _answer_help(argv: Sequence[str]) -> None:
+    for word, following in zip(argv, [*argv[1:], ""], strict=False):
+        if word in ("-h", "--help"):
+            print(train_help(following))
+            raise SystemExit(0)
+
+
+def _only(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name in options_of(config_class)}
+
+
+def _preset_layer(name: str | None, problems: Problems) -> Layer:
+    if name is None:
+        return Layer()
+    names = preset_names()
+    if name not in names:
+        raise UserError(
+            f"Unknown --preset {name}.{suggest(name, names)} Presets: {', '.join(names)}."
+        )
+    return yaml_layer(PRESETS / f"{name}.yaml", problems)
+
+
+def _asks_for_plain_text(flags: Layer, file: Layer) -> bool:
+    """--json-keys does, but not the default of it that every stored config holds."""
+    for layer in (flags, file):
+        if "plain_text" in layer.values:
+            return False
+        if "json_keys" in layer.values and not layer.is_stored:
+            return True
+    return False
+
+
+def _take_wandb_project_from_environment(values: dict[str, Any]) -> list[str]:
+    """The ALCF scripts name the project this way, with no flag. Returns the notice of it."""
+    project = os.environ.get("WB_PROJECT") or os.environ.get("WANDB_PROJECT")
+    if not project or values.get("wandb_project") or os.environ.get("WANDB_MODE") == "disabled":
+        return []
+    if not importlib.util.find_spec("wandb"):
+        return [f'Not logging to the W&B project {project}: pip install ".[wandb]".']
+    values["wandb_project"] = project
+    return [f"Logging to the W&B project {project}, which the environment names."]
+
+
+def _world_size(
+    asked: CommandOptions, config: TrainConfig, deepspeed: DeepSpeedFile | None, is_plan: bool
+) -> int:
+    """The launcher's ranks; for a plan, those asked for, or the fewest that the settings allow."""
+    launched = detect_launch().world_size
+    if asked.world_size or launched > 1 or not is_plan:
+        return asked.world_size or launched
+    layout, batch = config.parallel, config.batch
+    replicas = 1
+    if deepspeed and deepspeed.accumulation_steps and batch.micro_batch_size:
+        per_replica = batch.micro_batch_size * deepspeed.accumulation_steps
+        replicas = max(batch.global_batch_size // per_replica, 1)
+    return replicas * layout.tensor_model_parallel_size * layout.pipeline_model_parallel_size
+
+
+def _complete_batch(config: TrainConfig, file: DeepSpeedFile, world_size: int) -> dict[str, int]:
+    """DeepSpeed's rule: batch = micro-batch x accumulation steps x data-parallel ranks."""
+    replicas = config.parallel.data_parallel_size(world_size)
+    steps = file.accumulation_steps or 1
+    micro, full = config.batch.micro_batch_size, config.batch.global_batch_size
+    if not replicas or not (micro or full):
+        return {}  # The checks of the layout and of required flags say so.
+    micro = micro or max(full // (steps * replicas), 1)
+    if full and full != micro * steps * replicas:
+        raise UserError(
+            f'{file.path} has "{ACCUMULATION}": {steps}, but with --micro-batch-size {micro} and '
+            f"{counted(replicas, 'data-parallel rank')} (world size {world_size}) that is a batch "
+            f"of {micro * steps * replicas}, not --global-batch-size {full}. Remove that key, and "
+            "it is worked out for any number of ranks."
+        )
+    return {"micro_batch_size": micro, "global_batch_size": micro * steps * replicas}
+
+
+def _json_warnings(config: TrainConfig, file: DeepSpeedFile | None) -> list[str]:
+    if file is None:
+        return []
+    warnings = [
+        f'The "{block}" block of {file.path} is not used: the flags decide, as in Megatron.'
+        for block in file.unused_blocks
+    ]
+    if not file.states_clipping:
+        clip_grad = config.optimizer.clip_grad
+        warnings.append(
+            f'{file.path} has no "gradient_clipping", so --clip-grad {clip_grad:g} '
+            "applies. Megatron-DeepSpeed ignores the flag then, and clips at 1.0 (DeepSpeed since "
+            "June 2026) or not at all (before): --clip-grad 1 or --clip-grad 0 gives those."
+        )
+    return warnings

@@ -1,0 +1,188 @@
+"""The options that a command line or a YAML file gives, and how one lies over another."""
+
+import dataclasses
+import itertools
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.config.checks import EXCLUSIVE
+from megatron_lite.config.megatron import flags as megatron_flags
+from megatron_lite.config.megatron.spellings import Spellings, translate
+from megatron_lite.config.options import Option, flag, opposite, option, options_by_spelling
+from megatron_lite.config.parsing.flags import parse_flags, with_dashes
+from megatron_lite.config.parsing.paths import expand_home
+from megatron_lite.config.parsing.yaml_file import Setting, read_settings
+from megatron_lite.config.sections.batch import LENGTHS
+from megatron_lite.config.sections.data import TRAINING_SOURCES
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.runtime.errors import Problems, UserError, suggest
+
+# Setting one option of a group drops what the layers beneath set of it, so that `--epochs 1`
+# replaces a preset's train_iters.
+_ALTERNATIVES = (*EXCLUSIVE, LENGTHS, TRAINING_SOURCES)
+# How a run got going. A --load of that run's own checkpoints does not do it over again.
+_HOW_IT_STARTED = ("finetune", "no_load_optim", "load_tag", "override_opt_param_scheduler")
+_NESTEROV = "--muon-nesterov"
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class CommandOptions:
+    """Sources of options, and the dry run."""
+
+    preset: str | None = option(None, "Start from these settings.")
+    config: str | None = option(None, "YAML file of options, which wins over the preset.")
+    deepspeed_config: str | None = option(
+        None, "DeepSpeed JSON file; it must agree with the flags."
+    )
+    dry_run: bool = option(False, "Check everything, print the plan, and train nothing.")
+    json: bool = option(False, "Print the plan as one line of JSON.")
+    world_size: int | None = option(None, "Ranks to plan for.", minimum=1, maximum=10**7)
+    gpu_type: str | None = option(None, "GPU to plan for, such as h100; lists layouts that fit.")
+
+
+@dataclass(frozen=True)
+class TrainCommand:
+    """Pretrain, continue or fine-tune a model."""
+
+    command: CommandOptions = field(default_factory=CommandOptions)
+    run: TrainConfig = field(default_factory=TrainConfig)
+    spellings: Spellings = field(default_factory=Spellings)
+
+
+@dataclass
+class Layer:
+    values: dict[str, Any] = field(default_factory=dict)  # typed options of TrainCommand
+    unimplemented: dict[str, list[str]] = field(default_factory=dict)  # Megatron's, with its words
+    typed: set[str] = field(default_factory=set)  # the names in it, as they were spelled
+    is_stored: bool = False  # whether a run wrote it, as its config.yaml
+    literal_save: str | None = None  # --save before ~ is expanded
+
+    def over(self, beneath: "Layer") -> "Layer":
+        values = translate(self.values, beneath.values)
+        chosen = {name for name, value in values.items() if value or type(value) in (int, float)}
+        replaced = {name for group in _ALTERNATIVES if chosen.intersection(group) for name in group}
+        if _loads_run_of(values, beneath):
+            replaced.update(_HOW_IT_STARTED)
+        kept = {name: value for name, value in beneath.values.items() if name not in replaced}
+        unimplemented = beneath.unimplemented | self.unimplemented
+        return Layer(kept | values, unimplemented, is_stored=self.is_stored)
+
+
+def _loads_run_of(values: dict[str, Any], beneath: Layer) -> bool:
+    load, save = values.get("load"), beneath.values.get("save")
+    has_started = beneath.is_stored or beneath.values.get("load") or beneath.values.get("hf_model")
+    if not (load and save and has_started):
+        return False
+    return Path(os.path.realpath(load)).is_relative_to(os.path.realpath(save))
+
+
+def flag_layer(argv: Sequence[str], command: str, problems: Problems) -> Layer:
+    layer, options = Layer(), options_by_spelling(TrainCommand)
+    ours: list[str] = []
+    words = ours
+    for word in _without_nesterov_value(argv, problems):
+        if not re.match(r"--[A-Za-z]", word):
+            words.append(word)
+            continue
+        typed, equals, value = word.partition("=")
+        name = typed[2:].replace("-", "_")
+        layer.typed.add(name)
+        undone = options.get(opposite(name))
+        if name in options or (undone and undone.kind is bool):
+            # argparse would take `--x=a b` for one value and a stray word.
+            is_list = equals and name in options and options[name].is_list
+            ours += [typed, value] if is_list else [word]
+            words = ours
+            continue
+        words = [value] if equals else []
+        if megatron_flags.is_unimplemented(name):
+            layer.unimplemented[name] = words
+        elif name != "local_rank":  # Launchers pass it, and set the variable too.
+            known = map(flag, [*options, *megatron_flags.ACCEPTED])
+            problems.add(f"Unknown flag {typed}.{suggest(flag(name), known)}")
+    with problems.collect():
+        layer.values = parse_flags(TrainCommand, ours, command)
+    return _with_home_expanded(layer)
+
+
+def _without_nesterov_value(argv: Sequence[str], problems: Problems) -> Iterator[str]:
+    """--muon-nesterov is a switch for NVIDIA. For the fork it takes a word, and any means true."""
+    for before, word in itertools.pairwise(["", *argv]):
+        typed, equals, value = with_dashes(word).partition("=")
+        if equals and typed == _NESTEROV:
+            yield typed
+        elif with_dashes(before) == _NESTEROV and not word.startswith("-"):
+            value = word
+        else:
+            yield word
+            continue
+        if value.lower() not in ("true", "1"):
+            problems.add(
+                f"{_NESTEROV} {value} is unclear: Megatron-DeepSpeed takes any word for true. "
+                f"Pass {_NESTEROV} alone, or --no-muon-nesterov."
+            )
+
+
+def _with_home_expanded(layer: Layer) -> Layer:
+    layer.literal_save = layer.values.get("save")
+    layer.values = expand_home(layer.values)
+    return layer
+
+
+def yaml_layer(path: Path, problems: Problems) -> Layer:
+    layer, options = Layer(), options_by_spelling(TrainCommand)
+    places: dict[str, str] = {}
+    for setting in read_settings(path, [part.name for part in dataclasses.fields(TrainConfig)]):
+        found = options.get(setting.name)
+        name = found.name if found else setting.name
+        try:
+            if name in places:
+                raise UserError(f"{name} is set again, after {places[name]}. Keep one.")
+            if name == "config":
+                raise UserError("one config file cannot name another; it can name a preset.")
+            if name == "format_version":
+                layer.is_stored = True
+            elif found:
+                layer.values[name] = _convert(found, setting)
+            elif megatron_flags.is_unimplemented(name):
+                truth = _TRUTHS.get(str(setting.value).lower())
+                if truth is not False and setting.value is not None:
+                    layer.unimplemented[name] = [] if truth else [str(setting.value)]
+            else:
+                known = [*options, *megatron_flags.ACCEPTED]
+                raise UserError(f"unknown key {name}.{suggest(name, known)}")
+        except UserError as error:
+            problems.add(f"{setting.place}: {error}")
+        places[name] = setting.place
+        value = layer.values.get(name, layer.unimplemented.get(name))
+        if value is not None and value is not False:
+            layer.typed.add(setting.name)
+    if layer.is_stored:
+        layer.typed.clear()
+    return _with_home_expanded(layer)
+
+
+def _convert(found: Option, setting: Setting) -> Any:
+    value: Any = setting.value
+    if found.kind is bool:
+        value = _TRUTHS.get(str(value).lower(), value)
+    elif found.name == "split" and isinstance(value, list):
+        value = ",".join(value)
+    elif found.is_list and isinstance(value, str):
+        # Words on one line, as on the command line. Other lists hold paths, which may have spaces.
+        if found.kind is not str:
+            value = value.split()
+        elif found.name.endswith("data_path") and re.match(r"[\d.eE+-]+\s", value):
+            try:
+                value = shlex.split(value)
+            except ValueError:
+                raise UserError(
+                    f"{found.name} has an unclosed quote. Write it as a list."
+                ) from None
+    return found.convert(value)

@@ -1,0 +1,46 @@
+"""Where the data is and how samples are cut from it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from megatron_lite.config.options import option
+from megatron_lite.config.sections.preprocess import MAX_RECORD_MB, SEPARATOR_HELP
+
+DEFAULT_SPLIT = "969,30,1"
+TRAINING_SOURCES = (
+    "data_file_list",
+    "data_path",
+    "data_args_path",
+    "train_data_path",
+    "train_data",
+)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """Data."""
+
+    data_file_list: str | None = option(None, "File of '<weight> <prefix> <corpus>' lines.")
+    data_path: tuple[str, ...] = option((), "One prefix, or 'weight prefix [corpus]' repeated.")
+    data_args_path: str | None = option(None, "File that holds the words of --data-path.")
+    train_data_path: tuple[str, ...] = option((), "Like --data-path, but none of it is held out.")
+    valid_data_path: tuple[str, ...] = option((), "Like --data-path: files for validation.")
+    test_data_path: tuple[str, ...] = option((), "Like --data-path: files for the final test.")
+    split: str = option(DEFAULT_SPLIT, "Shares of each file for training, validation and test.")
+    accept_changed_data: bool = option(
+        False, "Resume although data has changed. Its epoch restarts, so text may repeat."
+    )
+
+    train_data: tuple[str, ...] = option(
+        (), "Raw files, globs, folders or a data set id, tokenized on first use."
+    )
+    valid_data: tuple[str, ...] = option((), "Like --train-data, for validation.")
+    json_keys: tuple[str, ...] = option(("text",), "Fields of raw rows that hold the text.")
+    document_separator: str | None = option(None, SEPARATOR_HELP)
+    on_bad_line: Literal["stop", "skip"] = option("stop", "What a raw row that is unreadable does.")
+    max_record_mb: float = option(MAX_RECORD_MB, "Largest raw row, in MB.", minimum=0.001)
+    data_cache_path: str | None = option(None, "Where tokenized --train-data is kept.")
+
+    eod_mask_loss: bool = option(False, "Do not train on the first token of a document.")
+    reset_position_ids: bool = option(False, "Count positions from 0 again in each document.")
+    reset_attention_mask: bool = option(False, "Let no token attend to an earlier document.")

@@ -1,0 +1,73 @@
+"""The flags of `megatron-lite preprocess`."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from megatron_lite.config.megatron.flavor import FlavorConfig
+from megatron_lite.config.options import REQUIRED, option
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
+from megatron_lite.runtime.errors import UserError
+
+MAX_RECORD_MB = 64.0
+SEPARATOR_HELP = (
+    "Marker between documents in plain text files, or none. Default: the tokenizer's end token."
+)
+
+
+@dataclass(frozen=True)
+class ReadingConfig:
+    """Reading."""
+
+    json_keys: tuple[str, ...] = option(("text",), "Keys or columns that hold the text.")
+    on_bad_line: Literal["stop", "skip"] = option("stop", "What a line that cannot be read does.")
+    max_record_mb: float = option(MAX_RECORD_MB, "Largest single record, in MB.", minimum=0.001)
+    document_separator: str | None = option(None, SEPARATOR_HELP)
+
+    def separator(self, end_token: str | None = None) -> str | None:
+        """The marker between a text file's documents, if there is one."""
+        given = self.document_separator
+        if given is None:
+            return end_token
+        if not given.strip() or "\n" in given or "\r" in given:
+            raise UserError(
+                f"--document-separator {given!r} must be visible text within one line, or none."
+            )
+        return None if given.lower() == "none" else given.strip()
+
+
+@dataclass(frozen=True)
+class MegatronPreprocessFlags:
+    """Megatron's flags that are accepted with a notice, or refused."""
+
+    split_sentences: bool = option(False, "Refused: it makes data for BERT-style models.")
+    dataset_impl: str = option("mmap", "Only mmap is written.")
+    keep_newlines: bool = option(False, "No effect: newlines are always kept.")
+    lang: str | None = option(None, "No effect: it is the language of --split-sentences.")
+    seq_length: int | None = option(None, "No effect: documents are stored whole.")
+    partitions: int | None = option(None, "No effect: documents always keep their order.")
+    keep_sequential_samples: bool = option(False, "No effect: documents always keep their order.")
+    chunk_size: int | None = option(None, "No effect: work is handed out by size.")
+
+
+@dataclass(frozen=True)
+class PreprocessConfig:
+    """Turn raw text into Megatron's indexed files."""
+
+    input: tuple[str, ...] = option(
+        REQUIRED, "Files, globs, folders or Hugging Face data set ids.", repeatable=True
+    )
+    output_prefix: str = option(REQUIRED, "Writes PREFIX_<key>_document.bin and .idx.")
+    append_eod: bool = option(False, "End each document with the EOD token.")
+    add_bos: bool | None = option(
+        None, "Start each document with BOS, or --no-add-bos. Left out, the tokenizer decides."
+    )
+    workers: int | None = option(None, "Threads that tokenize. Default: all cores.", minimum=1)
+    overwrite: bool = option(False, "Replace output that other input or settings made.")
+    log_interval: int | None = option(
+        None, "Documents between progress lines. Default: a bar, or a line a minute.", minimum=1
+    )
+    vocab_size: int = option(0, "NullTokenizer's number of ids.", minimum=0)
+    reading: ReadingConfig = field(default_factory=ReadingConfig)
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    flavor: FlavorConfig = field(default_factory=FlavorConfig)
+    megatron: MegatronPreprocessFlags = field(default_factory=MegatronPreprocessFlags)

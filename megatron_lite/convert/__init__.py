@@ -1,1 +1,0 @@
-"""Hugging Face and Megatron checkpoints, in and out."""

@@ -1,0 +1,1 @@
+"""Raw files and data sets, read as rows."""

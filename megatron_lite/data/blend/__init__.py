@@ -1,0 +1,1 @@
+"""Many indexed files as one stream of samples: lists, order and batches."""

@@ -1,0 +1,126 @@
+"""The order of a run's samples: a function from a sample's number to a file and an offset."""
+
+import bisect
+import functools
+import heapq
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from megatron_lite.data.blend.parts import Ingredient, Part
+from megatron_lite.data.blend.shares import ShareTree, apportion
+from megatron_lite.data.blend.shuffle import shuffled
+from megatron_lite.runtime.errors import UserError
+
+# Weights are whole numbers that sum to about this: exact in any JSON reader, and fine enough that
+# their rounding moves no corpus by a sample in a run of any length that is possible.
+_WEIGHT_SCALE = 1 << 52
+
+Mix = dict[str, dict[str, int]]  # by corpus, by file key: the weight
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The stretch of a run, from sample `start` on, that has one mix."""
+
+    start: int
+    mix: Mix
+
+    @functools.cached_property
+    def tree(self) -> ShareTree:
+        return ShareTree(self.mix.values())
+
+    @functools.cached_property
+    def corpus_of(self) -> dict[str, str]:
+        return {key: corpus for corpus, files in self.mix.items() for key in files}
+
+    @property
+    def shares(self) -> dict[str, float]:
+        total = sum(sum(files.values()) for files in self.mix.values())
+        return {corpus: sum(files.values()) / total for corpus, files in self.mix.items()}
+
+
+@dataclass(frozen=True)
+class Sample:
+    corpus: str
+    part: Part
+    offset: int  # of its first token in the file
+
+
+@dataclass(frozen=True)
+class SampleOrder:
+    seq_length: int
+    seed: int
+    parts: dict[str, Part]  # by key; with the files that earlier phases read
+    phases: tuple[Phase, ...]
+
+    @classmethod
+    def for_training(cls, ingredients: list[Ingredient], seq_length: int, seed: int) -> Self:
+        parts = {item.part.key: item.part for item in ingredients}
+        return cls(seq_length, seed, parts, (Phase(0, _mix_of(ingredients)),))
+
+    @classmethod
+    def for_evaluation(cls, ingredients: list[Ingredient], seq_length: int, samples: int) -> Self:
+        """An order whose weights are counts: its first samples are `samples` different ones, or all
+        there are. Corpora get their shares, but at least one each and no more than they hold.
+        """
+        parts = {item.part.key: item.part for item in ingredients}
+        limits = {key: part.sample_count(seq_length) for key, part in parts.items()}
+        mix = _mix_of(item for item in ingredients if limits[item.part.key])
+        # By key, not by name: renaming a corpus must not change its samples.
+        weights = {min(files): sum(files.values()) for files in mix.values()}
+        room = {min(files): sum(limits[key] for key in files) for files in mix.values()}
+        counts = apportion(samples, weights, room)
+        # Each corpus that got nothing takes a sample from the one that has most, or the first such.
+        donors = [(-count, place, key) for place, (key, count) in enumerate(counts.items())]
+        heapq.heapify(donors)
+        for key in sorted(counts, key=lambda key: (-weights[key], key)):
+            _, place, richest = donors[0]
+            if not counts[key] and counts[richest] > 1:
+                counts[richest] -= 1
+                counts[key] = 1
+                heapq.heapreplace(donors, (-counts[richest], place, richest))
+        chosen = {}
+        for corpus, files in mix.items():
+            if count := counts[min(files)]:
+                chosen[corpus] = {k: n for k, n in apportion(count, files, limits).items() if n}
+        # The seed is fixed so that runs with different seeds are scored on the same samples.
+        return cls(seq_length, 0, parts, (Phase(0, chosen),))
+
+    def locate(self, sample: int) -> Sample:
+        index = bisect.bisect_right(self.phases, sample, key=lambda phase: phase.start) - 1
+        if index < 0:
+            raise UserError(
+                f"The samples before number {self.phases[0].start:,} were read by another trainer, "
+                "in an order of its own."
+            )
+        phase = self.phases[index]
+        key, number = phase.tree.locate(sample - phase.start)
+        part = self.parts[key]
+        number += self._counts_at_starts[index][key]
+        window = shuffled(number, part.sample_count(self.seq_length), f"{self.seed}/{key}")
+        return Sample(phase.corpus_of[key], part, part.tokens.start + window * self.seq_length)
+
+    def counts(self, samples: int) -> Counter[str]:
+        """By file key, how many of the run's first `samples` it gives."""
+        counts: Counter[str] = Counter()
+        for phase, before in zip(self.phases, self._counts_at_starts, strict=True):
+            if phase.start < samples:
+                counts = before + Counter(phase.tree.counts(samples - phase.start))
+        return counts
+
+    @functools.cached_property
+    def _counts_at_starts(self) -> list[Counter[str]]:
+        counts: list[Counter[str]] = [Counter()]
+        for phase, following in zip(self.phases, self.phases[1:], strict=False):
+            counts.append(counts[-1] + Counter(phase.tree.counts(following.start - phase.start)))
+        return counts
+
+
+def _mix_of(ingredients: Iterable[Ingredient]) -> Mix:
+    mix: Mix = {}
+    for item in ingredients:
+        weight = max(1, round(item.share * _WEIGHT_SCALE))
+        mix.setdefault(item.corpus, {})[item.part.key] = weight
+    return mix

@@ -1,0 +1,110 @@
+"""Text from many indexed files as one stream of samples."""
+
+import functools
+import logging
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from megatron_lite.data.batch import Batch
+from megatron_lite.data.blend.changes import Changes
+from megatron_lite.data.blend.order import Phase, SampleOrder
+from megatron_lite.data.blend.parts import Part
+from megatron_lite.data.blend.reader import SampleReader
+from megatron_lite.data.blend.resume import continue_order, log_mix_change, order_state, read_state
+from megatron_lite.data.blend.steps import BatchHistory, continue_history
+from megatron_lite.runtime.errors import listed
+from megatron_lite.runtime.table import cut_short, format_table
+
+logger = logging.getLogger(__name__)
+# Beyond about four epochs, repeated text is worth much less than fresh text.
+_MOST_EPOCHS = 4
+
+
+@dataclass(frozen=True)
+class Blend:
+    """A SampleStream."""
+
+    order: SampleOrder
+    reader: SampleReader
+    samples_per_epoch: int
+    held_out: tuple[Part, ...] = ()  # what the run scores: it must never have trained on these
+    batch_sizes: BatchHistory = ((0, 0),)  # only saved, so that `inspect` finds a step's samples
+    is_raw: bool = False  # whether its one file is --train-data, tokenized
+    accepts_changes: bool = False
+    unscored: frozenset[str] = frozenset()  # contents of files whose held-out part is not clean
+
+    @functools.cached_property
+    def corpora(self) -> tuple[str, ...]:
+        return tuple({corpus: None for phase in self.order.phases[::-1] for corpus in phase.mix})
+
+    @functools.cached_property
+    def _corpus_numbers(self) -> dict[str, int]:
+        return {corpus: number for number, corpus in enumerate(self.corpora)}
+
+    def batch(self, samples: range) -> Batch:
+        located = [self.order.locate(number) for number in samples]
+        corpora = np.array([self._corpus_numbers[sample.corpus] for sample in located], np.int64)
+        return self.reader.batch(located, corpora)
+
+    def state(self, consumed: int) -> dict[str, Any]:
+        return order_state(self.order) | {
+            "batch_sizes": [list(row) for row in self.batch_sizes],
+            "raw": self.is_raw,
+            "unscored": sorted(self.unscored),
+            "own_sets": sorted({part.content for part in self._own_sets}),
+        }
+
+    @functools.cached_property
+    def _own_sets(self) -> list[Part]:
+        """The held-out parts that are files of their own, and not cut from training files."""
+        return [part for part in self.held_out if len(part.tokens) == part.file_size[0]]
+
+    def resume(self, state: dict[str, Any] | None, consumed: int) -> Self:
+        if state is None:
+            order = replace(self.order, phases=(Phase(consumed, self.order.phases[-1].mix),))
+            sizes = continue_history([], self.batch_sizes, consumed)
+            return replace(self, order=order, batch_sizes=sizes)
+
+        saved = read_state(state)
+        order = continue_order(saved, self.order, consumed)
+        is_raw = self.is_raw or state.get("raw", False)
+        changes = Changes(saved, order, consumed, is_raw)
+        if not self.accepts_changes:
+            changes.refuse_rewritten()
+        unscored = changes.suspects(self.reader.files).union(state.get("unscored", ()))
+        changes.refuse_trained([part for part in self.held_out if part.content not in unscored])
+        if is_raw:
+            # Version 1 does not say which sets were checked: take today's, if the text is the same.
+            unchanged = [] if changes.entering else [part.content for part in self._own_sets]
+            checked = set(state.get("own_sets", unchanged))
+            changes.refuse_trained_rows([p for p in self._own_sets if p.content not in checked])
+        log_mix_change(saved, order, consumed)
+        sizes = continue_history(state["batch_sizes"], self.batch_sizes, consumed)
+        return replace(self, order=order, batch_sizes=sizes, unscored=frozenset(unscored))
+
+    def summary(self, samples: range) -> str:
+        """Epochs count from the start of the run, whatever the mix was before `samples`."""
+        order, phase = self.order, self.order.phases[-1]
+        before, after = order.counts(samples.start), order.counts(samples.stop)
+        rows, repeated = [], []
+        for corpus, share in phase.shares.items():
+            parts = [order.parts[key] for key in phase.mix[corpus]]
+            sizes = {part.key: part.sample_count(order.seq_length) for part in parts}
+            to_read = sum(after[key] - before[key] for key in sizes) * order.seq_length
+            epochs = sum(after[key] for key in sizes) / sum(sizes.values())
+            tokens = sum(len(part.tokens) for part in parts)
+            rows.append((corpus, f"{share:.2%}", len(parts), tokens, to_read, f"{epochs:.2f}"))
+            most, prefix = max((after[part.key] / sizes[part.key], part.prefix) for part in parts)
+            if epochs > _MOST_EPOCHS:
+                repeated.append(f"{corpus} ({epochs:.1f})")
+            elif most > _MOST_EPOCHS:
+                repeated.append(f"{prefix.name} in {corpus} ({most:.1f})")
+        if repeated:
+            logger.warning(
+                f"The run makes more than {_MOST_EPOCHS} epochs over {listed(repeated)}. "
+                "Text repeated so often adds little and gets memorized."
+            )
+        table = format_table(("corpus", "share", "files", "tokens", "to read", "epochs"), rows)
+        return "\n".join(cut_short(table.split("\n")))

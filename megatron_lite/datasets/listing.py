@@ -1,0 +1,143 @@
+"""From a run's flags to the parts of indexed files that it reads, found once for a job."""
+
+import logging
+import os
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.config.options import flag
+from megatron_lite.config.sections.data import DEFAULT_SPLIT, DataConfig
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.data.blend.dataset_config import DatasetConfig
+from megatron_lite.data.blend.list_file import read_words
+from megatron_lite.data.blend.parts import Ingredient, cut_files
+from megatron_lite.data.blend.resume import read_state
+from megatron_lite.data.blend.split import Split
+from megatron_lite.data.blend.token_files import FileFacts, TokenFiles
+from megatron_lite.data.indexed.file import IndexedFile
+from megatron_lite.data.indexed.sidecar import auto_tokenizer_fingerprint
+from megatron_lite.datasets.raw import open_raw
+from megatron_lite.runtime.errors import Problems, UserError
+from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer.stored import tokenizer_for_data
+
+logger = logging.getLogger(__name__)
+Parts = tuple[list[Ingredient], list[Ingredient], list[Ingredient]]  # training, validation, test
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What the first rank found out about a run's indexed files, so that the others need not."""
+
+    request: tuple[DataConfig, Path, str]  # the flags, and the working and home folders
+    parts: Parts
+    facts: dict[Path, FileFacts]
+    auto_tokenizer_fingerprint: str | None
+
+
+def list_files(
+    config: TrainConfig,
+    tokenizer: Tokenizer | None,
+    files: TokenFiles,
+    needed: int | None,
+    position: dict[str, Any] | None,
+    first: Listing | None,
+) -> tuple[Listing, Tokenizer | None]:
+    """The listing, and the reading of the tokenizer's folder that made its files.
+
+    The `first` rank's listing is taken unless this rank's flags may name other paths.
+    """
+    if first and first.request == _request(config.data):
+        files.facts.update(first.facts)
+        return first, tokenizer and tokenizer_for_data(tokenizer, first.auto_tokenizer_fingerprint)
+    own, tokenizer = _open_files(config, tokenizer, files, needed, position)
+    if first and _without_paths(own.parts) != _without_paths(first.parts):
+        raise UserError(
+            f"The data flags name other data on the host {socket.gethostname()} than for the "
+            "first rank. Give every host the same files and weights."
+        )
+    return own, tokenizer
+
+
+def _request(data: DataConfig) -> tuple[DataConfig, Path, str]:
+    return data, Path.cwd(), os.path.expanduser("~")
+
+
+def _without_paths(parts: Parts) -> list[object]:
+    return [[(item.part.key, item.part.tokens, item.share) for item in each] for each in parts]
+
+
+def _open_files(
+    config: TrainConfig,
+    tokenizer: Tokenizer | None,
+    files: TokenFiles,
+    needed: int | None,
+    position: dict[str, Any] | None,
+) -> tuple[Listing, Tokenizer | None]:
+    data, problems = config.data, Problems()
+    training, fingerprint = None, None
+    if not data.train_data:
+        with problems.collect():
+            training = _indexed_set(data)
+    if training and tokenizer:
+        # Its faults are reported below, with those of the other files.
+        with suppress(UserError), IndexedFile(training.sources[0].prefix) as file:
+            fingerprint = auto_tokenizer_fingerprint(file.sidecar)
+        tokenizer = tokenizer_for_data(tokenizer, fingerprint)
+    own_sets: dict[str, list[Ingredient]] = {}
+    for name in ("valid", "test"):
+        if words := getattr(data, f"{name}_data_path"):
+            with problems.collect():
+                dataset = DatasetConfig.from_data_path(words, f"--{name}-data-path")
+                own_sets[name] = cut_files(dataset, Split(), tokenizer, files)[0]
+    split = _split(data)
+    if tokenizer is not None and (data.train_data or data.valid_data):
+        problems.raise_if_any()  # Tokenizing may take hours.
+        saved = read_state(position).parts if position and position.get("kind") == "blend" else {}
+        raw_train, raw_valid = open_raw(config, tokenizer, split, needed, list(saved.values()))
+        training = training or raw_train
+        if raw_valid is not None:
+            split = Split()
+            own_sets["valid"] = cut_files(raw_valid, split, tokenizer, files)[0]
+    if training:
+        with problems.collect():
+            train, valid, test = cut_files(training, split, tokenizer, files)
+    problems.raise_if_any()
+
+    trained = {item.part.content: item.part.prefix for item in train}
+    for item in (item for ingredients in own_sets.values() for item in ingredients):
+        if config.batch.eval_iters and item.part.content in trained:
+            problems.add(
+                f"{item.part.prefix} is for validation or test, but the run would train on the "
+                f"same tokens in {trained[item.part.content]}. Name other data, or use --split."
+            )
+    problems.raise_if_any()
+    valid = own_sets.get("valid", valid if split.valid else [])
+    test = own_sets.get("test", test if split.test else [])
+    return Listing(_request(data), (train, valid, test), files.facts, fingerprint), tokenizer
+
+
+def _indexed_set(data: DataConfig) -> DatasetConfig:
+    if data.data_file_list:
+        return DatasetConfig.from_file_list(data.data_file_list)
+    if data.data_args_path:
+        words = read_words(Path(data.data_args_path).expanduser())
+        return DatasetConfig.from_data_path(words, data.data_args_path)
+    if data.train_data_path:
+        return DatasetConfig.from_data_path(data.train_data_path, "--train-data-path")
+    return DatasetConfig.from_data_path(data.data_path)
+
+
+def _split(data: DataConfig) -> Split:
+    split = Split.parse(data.split)
+    for name in ("train_data_path", "valid_data_path", "valid_data"):
+        if getattr(data, name):
+            if data.split != DEFAULT_SPLIT and split != Split():
+                logger.warning(
+                    f"With {flag(name)}, --split holds nothing out of the training data."
+                )
+            return Split()
+    return split

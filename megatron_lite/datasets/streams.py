@@ -1,0 +1,188 @@
+"""From a run's flags to its training, validation and test streams."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from megatron_lite.config.options import flag
+from megatron_lite.config.sections.data import TRAINING_SOURCES, DataConfig
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.data.batch import SampleStream
+from megatron_lite.data.blend.changes import OTHER_VALIDATION
+from megatron_lite.data.blend.order import SampleOrder
+from megatron_lite.data.blend.parts import Ingredient, long_enough
+from megatron_lite.data.blend.reader import DocumentMasks, SampleReader
+from megatron_lite.data.blend.split import Split
+from megatron_lite.data.blend.steps import batch_history
+from megatron_lite.data.blend.stream import Blend
+from megatron_lite.data.blend.token_files import TokenFiles
+from megatron_lite.datasets.batch_schedule import BatchSchedule
+from megatron_lite.datasets.finetuning import is_finetuning_data, open_finetuning_data
+from megatron_lite.datasets.listing import Listing, list_files
+from megatron_lite.datasets.raw import refuse_indexed
+from megatron_lite.runtime.errors import Problems, UserError, counted
+from megatron_lite.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+_MASK_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
+_EXAMPLE_FLAGS = (
+    "response_template",
+    "chat_template",
+    "no_packing",
+    "drop_fields",
+    "template_may_drop",
+)
+
+
+Scoring = tuple[SampleStream | None, SampleStream | None]  # validation, test
+
+
+@dataclass(frozen=True)
+class Datasets:
+    train: SampleStream
+    valid: SampleStream | None
+    test: SampleStream | None
+    tokenizer: Tokenizer | None  # the one to train and export with: fine-tuning may add to it
+    listing: Listing | None = None  # not for raw data, whose cache may be local to a host
+    score_without: Callable[[frozenset[str]], Scoring] | None = None  # takes files' contents
+
+    def resume(self, state: dict[str, Any] | None, consumed: int) -> Self:
+        """The training stream goes on, and the others score nothing that it may have read."""
+        train, valid, test = self.train.resume(state, consumed), self.valid, self.test
+        if isinstance(train, Blend) and train.unscored and self.score_without:
+            valid, test = self.score_without(train.unscored)
+        if self.valid and not valid:
+            raise UserError(
+                "The data has changed since the run began, so the part that --split holds out may "
+                f"have been trained on. {OTHER_VALIDATION}"
+            )
+        return replace(self, train=train, valid=valid, test=test)
+
+
+def tokens_needed(config: TrainConfig) -> int | None:
+    """None where the run's length follows from its data, or is not given."""
+    batch = config.batch
+    if batch.epochs or not (batch.train_iters or batch.train_samples or batch.train_tokens):
+        return None
+    return BatchSchedule(batch).total_samples * batch.seq_length + 1
+
+
+def names_training_data(data: DataConfig) -> bool:
+    return any(getattr(data, name) for name in TRAINING_SOURCES)
+
+
+def open_datasets(
+    config: TrainConfig,
+    tokenizer: Tokenizer | None,
+    *,
+    tokens_needed: int | None,
+    encoder_decoder: bool = False,
+    position: dict[str, Any] | None = None,
+    listing: Listing | None = None,
+) -> Datasets:
+    """`tokens_needed` bounds what is taken from a streamed data set; None takes all of it.
+
+    `position` is the data state of the checkpoint that the run continues. With another rank's
+    `listing`, no file is touched until a sample is read from it.
+    """
+    _check_flags(config, tokenizer)
+    if tokenizer is not None and is_finetuning_data(config):
+        train, valid, tokenizer = open_finetuning_data(
+            config, tokenizer, encoder_decoder=encoder_decoder, position=position
+        )
+        return Datasets(train, valid if config.batch.eval_iters else None, None, tokenizer)
+    if encoder_decoder:
+        raise UserError(
+            "An encoder-decoder model trains on prompts and responses, not on plain text. "
+            "Give --train-data such rows."
+        )
+    files = TokenFiles(max(config.model.vocab_size, tokenizer.vocab_size if tokenizer else 0))
+    listing, tokenizer = list_files(config, tokenizer, files, tokens_needed, position, listing)
+    return _open_text(config, tokenizer, files, listing)
+
+
+def _open_text(
+    config: TrainConfig, tokenizer: Tokenizer | None, files: TokenFiles, listing: Listing
+) -> Datasets:
+    data, batch = config.data, config.batch
+    train, valid, test = listing.parts
+    reader = SampleReader(files, batch.seq_length, _masks(data, tokenizer))
+
+    def evaluation(ingredients: list[Ingredient], unscored: frozenset[str]) -> Blend | None:
+        clean = [item for item in ingredients if item.part.content not in unscored]
+        samples = batch.eval_iters * max(1, batch.global_batch_size)
+        order = SampleOrder.for_evaluation(clean, batch.seq_length, samples)
+        count = sum(sum(counts.values()) for counts in order.phases[0].mix.values())
+        return Blend(order, reader, count) if count else None
+
+    def score_without(unscored: frozenset[str]) -> Scoring:
+        if changed := {part.prefix for part in held_out if part.content in unscored}:
+            logger.info(
+                f"Not scoring the held-out part of {counted(len(changed), 'changed file')}, which "
+                "the run may have trained on."
+            )
+        return evaluation(valid, unscored), evaluation(test, unscored)
+
+    held_out = tuple(item.part for item in valid + test) if batch.eval_iters else ()
+    train = long_enough(train, batch.seq_length)
+    valid_stream, test_stream = score_without(frozenset())
+    if batch.eval_iters and valid and valid_stream is None:
+        raise UserError(
+            f"{valid[0].part.prefix} has {counted(len(valid[0].part.tokens), 'token')} for "
+            "validation, too few to score. Hold out more, as with --split 90,10, or pass "
+            "--eval-iters 0."
+        )
+    if batch.eval_iters and test and test_stream is None:
+        logger.warning("The test data has too few tokens to score, so there is no final test.")
+    stream = Blend(
+        SampleOrder.for_training(train, batch.seq_length, batch.seed),
+        reader,
+        sum(item.part.sample_count(batch.seq_length) for item in train),
+        held_out,
+        batch_history(batch),
+        is_raw=bool(data.train_data),
+        accepts_changes=data.accept_changed_data,
+    )
+    shared = None if data.train_data or data.valid_data else listing
+    return Datasets(stream, valid_stream, test_stream, tokenizer, shared, score_without)
+
+
+def _masks(data: DataConfig, tokenizer: Tokenizer | None) -> DocumentMasks | None:
+    given = [getattr(data, name) for name in _MASK_FLAGS]
+    return DocumentMasks(tokenizer.eod_id, *given) if tokenizer and any(given) else None
+
+
+def _check_flags(config: TrainConfig, tokenizer: Tokenizer | None) -> None:
+    data, problems = config.data, Problems()
+    given = [flag(name) for name in TRAINING_SOURCES if getattr(data, name)]
+    if given == ["--data-file-list", "--data-path"]:
+        logger.warning("--data-file-list wins over --data-path, as in Megatron-DeepSpeed.")
+    elif len(given) > 1:
+        problems.add(f"{' and '.join(given)} each name the training data. Give one of them.")
+    elif not given:
+        problems.add("There is no data. Pass --data-file-list, --data-path or --train-data.")
+    if data.valid_data and data.valid_data_path:
+        problems.add("--valid-data and --valid-data-path each name the validation data. Give one.")
+    with problems.collect():
+        Split.parse(data.split)
+    if not data.train_data and not data.valid_data:
+        for name in ("json_keys", "document_separator", "on_bad_line", "max_record_mb"):
+            if getattr(data, name) != getattr(DataConfig, name):
+                problems.add(f"{flag(name)} is for --train-data and --valid-data. Leave it out.")
+    for name in _EXAMPLE_FLAGS:
+        if getattr(config.finetuning, name) and not data.train_data:
+            problems.add(
+                f"{flag(name)} is for examples in --train-data; of indexed files every token is "
+                "trained. Pass the rows as --train-data, or leave the flag out."
+            )
+    for name in ("train_data", "valid_data"):
+        for source in getattr(data, name)[:1]:
+            with problems.collect():
+                refuse_indexed(source, flag(name))
+    for name in ("train_data", "valid_data", *_MASK_FLAGS):
+        if getattr(data, name) and tokenizer is None:
+            problems.add(
+                f"{flag(name)} needs a tokenizer: pass --tokenizer-type or --tokenizer-model."
+            )
+    problems.raise_if_any()

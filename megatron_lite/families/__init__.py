@@ -1,0 +1,1 @@
+"""The Hugging Face families that our decoder can express, one file each."""

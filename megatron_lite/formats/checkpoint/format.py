@@ -1,0 +1,110 @@
+"""The files of a checkpoint and its manifest. docs/checkpoints.md describes them."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.formats.source import Progress, SavedOptimizer
+from megatron_lite.runtime.atomic import write_json
+from megatron_lite.runtime.errors import UserError
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+ROLLING_MARK = "rolling"  # beside the manifest and not in it, so that a user may delete it
+OPTIMIZER_FOLDER = "optimizer"
+TOKENIZER_FOLDER = "tokenizer"
+WEIGHTS_FOLDER = "weights"
+
+
+class DamagedCheckpoint(UserError):
+    def __init__(self, path: Path, reason: str) -> None:
+        message = f"is damaged: {reason}. Restore it, or use an earlier one."
+        if not os.path.lexists(path):
+            message = (
+                "was removed while it was read, as when a run that is still training prunes it. "
+                "Run the command again on a newer one, or on a copy."
+            )
+        super().__init__(f"The checkpoint {path} {message}")
+        self.path, self.reason = path, reason
+
+
+@dataclass(frozen=True)
+class Manifest:
+    config: dict[str, Any]  # the run's options, or just the model's
+    progress: Progress
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    optimizer: SavedOptimizer | None = None
+    native: bool = True  # False: the tensors are a transformers model's, or its adapters
+    hub_details: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)  # path -> bytes, sha256
+
+
+def folder_name(iteration: int) -> str:
+    return f"iter_{iteration:07d}"
+
+
+def file_of(name: str, optimizer_key: str | None = None) -> str:
+    """Tensors are filed by layer, so the files are the same whichever layout wrote them."""
+    layer = re.match(r"(.*?\.\d+)\.", name)
+    stem = layer[1] if layer else name.rsplit(".", 1)[0]
+    folder = WEIGHTS_FOLDER if optimizer_key is None else f"{OPTIMIZER_FOLDER}/{optimizer_key}"
+    return f"{folder}/{stem}.safetensors"
+
+
+def plan_files(
+    names: Iterable[str], optimizer_keys: Mapping[str, list[str]]
+) -> dict[tuple[str, str | None], list[str]]:
+    """The tensors of each file, under the file and its optimizer key (None for weights)."""
+    files: dict[tuple[str, str | None], list[str]] = {}
+    for name in names:
+        for key in (None, *optimizer_keys.get(name, ())):
+            files.setdefault((file_of(name, key), key), []).append(name)
+    return files
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        checksum = hashlib.file_digest(file, "sha256").hexdigest()
+    return {"bytes": path.stat().st_size, "sha256": checksum}
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    write_json(folder / MANIFEST, {**content, "sha256": _checksum(content)})
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        content = json.loads((folder / MANIFEST).read_bytes())
+    except FileNotFoundError:
+        raise DamagedCheckpoint(folder, f"{MANIFEST} is missing") from None
+    except ValueError:
+        content = None
+    if not isinstance(content, dict):
+        raise DamagedCheckpoint(folder, f"{MANIFEST} cannot be read")
+    version = content.pop("format_version", None)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(
+            f"{folder} has checkpoint format {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade megatron_lite."
+        )
+    if content.pop("sha256", None) != _checksum({"format_version": version, **content}):
+        raise DamagedCheckpoint(folder, f"{MANIFEST} does not match its checksum")
+    progress, optimizer = content.pop("progress"), content.pop("optimizer")
+    progress["recent_grad_norms"] = tuple(progress["recent_grad_norms"])
+    return Manifest(
+        progress=Progress(**progress),
+        optimizer=optimizer and SavedOptimizer(**optimizer),
+        **content,
+    )
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    as_read_back = json.loads(json.dumps(content))
+    return hashlib.sha256(json.dumps(as_read_back, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,267 @@
+"""Write any stored model as a Hugging Face folder, or as a checkpoint of ours."""
+
+import json
+import logging
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.backends.transformers.adapter import (
+    load_transformers_model,
+    recipe_of,
+    write_adapter,
+    write_model,
+)
+from megatron_lite.backends.transformers.peft_folder import PeftFolder
+from megatron_lite.families.names import HfTensor, hf_tensors
+from megatron_lite.families.registry import FAMILIES, read_config, write_config
+from megatron_lite.formats.checkpoint.store import Checkpoint, write_checkpoint
+from megatron_lite.formats.fitting import Fitted
+from megatron_lite.formats.hf.files import is_hub_id
+from megatron_lite.formats.hf.generation_config import (
+    end_token_ids,
+    write_adapter_generation_config,
+)
+from megatron_lite.formats.hf.model_card import merged_model_card, model_card
+from megatron_lite.formats.hf.source import HfSource
+from megatron_lite.formats.output_folder import writing_folder
+from megatron_lite.formats.output_record import Origin
+from megatron_lite.formats.source import ModelSource
+from megatron_lite.formats.tensor_files.safetensors import SHARD_BYTES, write_shards
+from megatron_lite.formats.tensor_files.stored import dtype_name
+from megatron_lite.formats.verify import verify
+from megatron_lite.runtime.atomic import write_json, write_text
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer.hf_export import export_tokenizer
+
+logger = logging.getLogger(__name__)
+
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def export_hf(
+    source: ModelSource,
+    output: Path,
+    *,
+    overwrite: bool = False,
+    dtype: str | None = None,
+    tokenizer: Tokenizer | None = None,
+    compare_logits: bool = True,
+    merge_lora: bool = False,
+    trust_remote_code: bool = False,
+    shard_bytes: int = SHARD_BYTES,
+    origin: Origin | None = None,
+) -> list[str]:
+    """Returns the lines that say what was checked. `tokenizer` replaces the source's."""
+    if merge_lora and not _has_adapters(source):
+        raise UserError(f"{source.description} has no adapters to merge. Leave --merge-lora out.")
+    if isinstance(source, Checkpoint) and not source.native:
+        source.verify(source.files(with_optimizer=False))
+        tokenizer = checked_tokenizer(source, tokenizer)
+        tokenizer = tokenizer and tokenizer.trusting(trust_remote_code)
+        with writing_folder(output, "hf", overwrite, origin) as folder:
+            report = _write_transformers(
+                source, folder, tokenizer, dtype, merge_lora, trust_remote_code
+            )
+        return [f"Wrote {output}.", *report]
+
+    check_convertible(source)
+    details = _hub_details(source, tokenizer)
+    tokenizer = checked_tokenizer(source, tokenizer)
+    tokenizer = tokenizer and tokenizer.trusting(trust_remote_code)
+    stated = write_config(source.model_config, details.get("family"), details.get("activation"))
+    family = stated["model_type"]
+    if details.get("family", family) != family:
+        logger.warning("The model is written as %s: %s cannot hold it.", family, details["family"])
+    meant = Fitted(source, read_config(stated, family), dtype or usual_dtype(source))
+    layout = hf_tensors(FAMILIES[family].names, meant.model_config)
+
+    with writing_folder(output, "hf", overwrite, origin) as folder:
+        makers = {name: partial(_hf_tensor, meant, held) for name, held in layout.items()}
+        write_shards(folder, makers, shard_bytes)
+        stored = dtype_name(meant.weight("layers.0.attention.key.weight"))
+        stated |= {"dtype": stored, "torch_dtype": stored}
+        trained = bool(source.progress and source.progress.iteration)
+        _write_configs(folder, stated, details, tokenizer, trained)
+        write_text(folder / "README.md", model_card(source))
+        report = verify(source, meant, HfSource(str(folder)), compare_logits)
+        if tokenizer is not None:
+            report.append(export_tokenizer(tokenizer, folder))
+            if trained:
+                _raise_length_limit(folder, stated.get("max_position_embeddings", 0))
+    return [f"Wrote {output}: {stated['architectures'][0]} in {stored}.", *report]
+
+
+def export_merged(
+    adapter: PeftFolder,
+    output: Path,
+    *,
+    overwrite: bool = False,
+    dtype: str | None = None,
+    tokenizer: Tokenizer | None = None,
+) -> list[str]:
+    """An adapter folder and its base as one plain model, by default in fp32, which rounds least."""
+    from megatron_lite.backends.transformers.lora import merge_adapters
+
+    base = adapter.base.location
+    if getattr(adapter.base_config(), "quantization_config", None):
+        raise UserError(
+            f"{base} is quantized, so merging would round the adapter away. Name the original "
+            f"model as base_model_name_or_path in the adapter_config.json of {adapter.location}."
+        )
+    tokenizer = tokenizer or adapter.tokenizer()
+    network = merge_adapters(adapter.load(tokenizer, getattr(torch, dtype or "float32")))
+    with writing_folder(output, "hf", overwrite) as folder:
+        report = write_model(network, folder, tokenizer, adapter.trust_remote_code, merged=True)
+        report.append(export_tokenizer(tokenizer, folder))
+        write_text(folder / "README.md", merged_model_card(base if is_hub_id(base) else None))
+    return [f"Wrote {output}.", *report]
+
+
+def export_native(
+    source: ModelSource,
+    output: Path,
+    *,
+    overwrite: bool = False,
+    dtype: str | None = None,
+    tokenizer: Tokenizer | None = None,
+    compare_logits: bool = True,
+) -> list[str]:
+    check_convertible(source, with_optimizer=True)
+    meant = Fitted(source, source.model_config, dtype)
+    details = _hub_details(meant, tokenizer)
+    tokenizer = checked_tokenizer(source, tokenizer)
+    with writing_folder(output, "native", overwrite) as folder:
+        # A checkpoint of ours that is written as it is keeps the options of its run.
+        path = write_checkpoint(meant if dtype else source, folder, tokenizer, details)
+        report = verify(source, meant, Checkpoint(path), compare_logits)
+    state = "with" if source.optimizer else "without"
+    return [f"Wrote {output / path.name}, {state} optimizer state.", *report]
+
+
+def check_convertible(source: ModelSource, *, with_optimizer: bool = False) -> None:
+    """Only our own format has checksums. Its tokenizer's are compared when that is opened."""
+    if not source.native:
+        raise UserError(
+            f"{source.description} holds a transformers model or its adapters, which convert "
+            "only --to hf."
+        )
+    if isinstance(source, Checkpoint):
+        files = source.files(with_optimizer=with_optimizer)
+        source.verify(file for file in files if file.endswith(".safetensors"))
+
+
+def checked_tokenizer(source: ModelSource, given: Tokenizer | None) -> Tokenizer | None:
+    tokenizer = given or source.tokenizer()
+    if tokenizer is None:
+        logger.warning("%s has no tokenizer; --tokenizer-model adds one.", source.description)
+    elif given and given.vocab_size > source.model_config.vocab_size:
+        raise UserError(
+            f"--tokenizer-model has {given.vocab_size:,} tokens, but {source.description} has only "
+            f"{source.model_config.vocab_size:,} embedding rows. Pass the tokenizer it was "
+            "trained with."
+        )
+    return tokenizer
+
+
+def usual_dtype(source: ModelSource) -> str | None:
+    """None, which is "as stored", unless master weights stand for a 16-bit model.
+
+    That is so when a run computed in the dtype that its base model came in. A run in fp32 is
+    not rounded: the export would not be the model that was validated.
+    """
+    original = source.hub_details().get("dtype")
+    if not isinstance(source, Checkpoint) or original not in ("bfloat16", "float16"):
+        return None
+    if "bf16" not in source.config:  # Converted, not trained here: only Megatron's has masters.
+        return None if "family" in source.hub_details() else original
+    return original if source.config.get("bf16" if original == "bfloat16" else "fp16") else None
+
+
+def _has_adapters(source: ModelSource) -> bool:
+    return isinstance(source, Checkpoint) and not source.native and bool(recipe_of(source).lora)
+
+
+def _write_transformers(
+    source: Checkpoint,
+    folder: Path,
+    tokenizer: Tokenizer | None,
+    dtype: str | None,
+    merge: bool,
+    trust: bool,
+) -> list[str]:
+    is_adapter = _has_adapters(source) and not merge
+    if is_adapter:
+        report = write_adapter(source, folder, trust, getattr(torch, dtype or "float32"))
+        if tokenizer is not None:
+            report += write_adapter_generation_config(recipe_of(source), tokenizer, folder, trust)
+    else:
+        stored = getattr(torch, dtype or usual_dtype(source) or "float32")
+        network = load_transformers_model(source, trust, stored)
+        report = write_model(network, folder, tokenizer, trust, merged=merge)
+    if tokenizer is not None:
+        report.append(export_tokenizer(tokenizer, folder))
+    write_text(folder / "README.md", model_card(source, is_adapter=is_adapter))
+    return report
+
+
+def _hf_tensor(source: ModelSource, held: HfTensor) -> Tensor:
+    parts = [source.weight(name) for name in held.rows]
+    tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return tensor.T.contiguous() if held.transposed else tensor
+
+
+def _differs(tokenizer: Tokenizer, source: ModelSource) -> bool:
+    try:
+        own = source.tokenizer()
+    except UserError:  # A damaged tokenizer is a good reason to pass another.
+        return False
+    return own is not None and own.fingerprint != tokenizer.fingerprint
+
+
+def _hub_details(source: ModelSource, given: Tokenizer | None) -> dict[str, Any]:
+    """Without the token ids of a tokenizer that `given` replaces."""
+    details = source.hub_details()
+    if given is None or not _differs(given, source):
+        return details
+    return details | {
+        part: {key: value for key, value in details[part].items() if key not in _TOKEN_IDS}
+        for part in ("config", "generation_config")
+        if part in details
+    }
+
+
+def _raise_length_limit(folder: Path, context: int) -> None:
+    """Or the base's tokenizer would truncate the texts of a stretched model to the old length."""
+    path = folder / "tokenizer_config.json"
+    settings = json.loads(path.read_bytes())
+    if settings.get("model_max_length", context) < context:
+        write_json(path, settings | {"model_max_length": context})
+
+
+def _write_configs(
+    folder: Path,
+    stated: dict[str, Any],
+    details: dict[str, Any],
+    tokenizer: Tokenizer | None,
+    trained: bool,
+) -> None:
+    # Left out, an id would take the family's default, which is some other tokenizer's.
+    ids: dict[str, Any] = dict.fromkeys(_TOKEN_IDS)
+    if tokenizer is not None:
+        ids |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eod_id}
+    config = stated | ids | details.get("config", {}) | stated
+    generation = dict(details.get("generation_config", {}))
+    if "eos_token_id" not in generation:
+        generation |= {key: config[key] for key in _TOKEN_IDS if config[key] is not None}
+    if trained and tokenizer is not None:
+        before = generation.get("eos_token_id")
+        generation["eos_token_id"] = end_token_ids(before, tokenizer)
+        if tokenizer.eod_id not in (before if isinstance(before, list) else [before]):
+            config["eos_token_id"] = tokenizer.eod_id
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", generation)

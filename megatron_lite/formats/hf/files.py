@@ -1,0 +1,100 @@
+"""The files of a Hugging Face model, in a folder or on the hub. Each is fetched when asked for."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.formats.tensor_files.safetensors import index_safetensors
+from megatron_lite.formats.tensor_files.stored import StoredTensor, damaged
+from megatron_lite.formats.tensor_files.torch_reader import load_torch_file
+from megatron_lite.runtime.errors import UserError, counted, listed
+from megatron_lite.runtime.hub import optional_file, refuse_if_gated
+
+
+def is_hub_id(location: str) -> bool:
+    return not Path(location).exists() and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", location))
+
+
+class ModelFiles:
+    def __init__(self, location: str) -> None:
+        self.location = os.path.expanduser(location)
+        self.on_hub = is_hub_id(location)
+        self._revision: str | None = None
+
+    def find(self, name: str) -> Path | None:
+        if self.on_hub:
+            return self._fetch(name)
+        path = Path(self.location, name)
+        return path if path.is_file() else None
+
+    def _fetch(self, name: str) -> Path | None:
+        from huggingface_hub import is_offline_mode
+
+        try:
+            path = optional_file(self.location, name, self._revision)
+            if path is None and not self._revision and is_offline_mode():
+                raise UserError("offline mode is on")
+        except Exception as error:  # The client passes on the errors of its HTTP library.
+            if isinstance(error, OSError) and error.errno:  # such as a full disk
+                raise
+            refuse_if_gated(self.location, error)
+            reason = (str(error).strip() or repr(error)).splitlines()[0]
+            raise UserError(
+                f"{self.location} is no folder here, and its {name} cannot be had from the "
+                f"Hugging Face hub or its local cache ({reason}). Check the name; for a private "
+                "model run `hf auth login`; for a machine that is offline, first run "
+                f"`hf download {self.location}`."
+            ) from None
+        # All files come from the commit that the first came from, even if the branch moves.
+        self._revision = self._revision or (path.parent.name if path else None)
+        return path
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        path = self.find(name)
+        if path is None:
+            return None
+        try:
+            value = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON: {error}.") from None
+        if not isinstance(value, dict):
+            raise UserError(f"{path} should hold a JSON object.")
+        return value
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Every stored tensor by its name. This is what downloads the weights."""
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            if path := self.find(name):
+                return _index(path)
+            if index := self.json(f"{name}.index.json"):
+                return self._sharded(index.get("weight_map") or {})
+        raise UserError(
+            f"{self.location} has no weights{' that can be fetched' * self.on_hub}: neither "
+            "model.safetensors nor pytorch_model.bin, nor an index of their shards."
+        )
+
+    def _sharded(self, weight_map: dict[str, str]) -> dict[str, StoredTensor]:
+        names = sorted(set(map(str, weight_map.values())))
+        paths = {name: self.find(name) if Path(name).name == name else None for name in names}
+        if missing := [name for name, path in paths.items() if path is None]:
+            raise UserError(
+                f"{self.location} is missing {counted(len(missing), 'shard')} of its index: "
+                f"{listed(missing)}. Copy or download the model again."
+            )
+        tensors: dict[str, StoredTensor] = {}
+        for path in filter(None, paths.values()):
+            for name, tensor in _index(path).items():
+                if name not in tensors or weight_map.get(name) == path.name:
+                    tensors[name] = tensor
+        return tensors
+
+
+def _index(path: Path) -> dict[str, StoredTensor]:
+    if path.suffix == ".safetensors":
+        return index_safetensors(path)
+    saved = load_torch_file(path)
+    if not isinstance(saved, dict) or not all(isinstance(t, StoredTensor) for t in saved.values()):
+        raise damaged(path, "it is not a table of tensors")
+    return saved

@@ -1,0 +1,93 @@
+"""The README of an exported model, from what its run recorded."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.output_record import CARD_MARK
+from megatron_lite.formats.source import ModelSource
+from megatron_lite.model.decoder_spec import count_parameters
+from megatron_lite.runtime.errors import printable
+
+# Chosen by name: the other options hold paths, which are nobody else's business.
+_OPTIONS = (
+    *("seq_length", "global_batch_size", "optimizer", "lr", "min_lr", "lr_decay_style"),
+    *("weight_decay", "bf16", "fp16", "lora_rank", "quantize", "seed"),
+)
+
+
+def model_card(source: ModelSource, *, is_adapter: bool = False) -> str:
+    details = source.hub_details()
+    tags: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers"}
+    tags |= {key: details[key] for key in ("base_model", "datasets") if details.get(key)}
+    facts: dict[str, Any] = {"Base model": details.get("base_model")}
+    if source.native:
+        config = source.model_config
+        tags["pipeline_tag"] = "text-generation"
+        facts |= {
+            "Parameters": count_parameters(config),
+            "Layers": config.num_layers,
+            "Width": config.hidden_size,
+            "Vocabulary": config.vocab_size,
+            "Context": config.max_position_embeddings,
+        }
+    if source.progress:
+        facts |= {"Steps": source.progress.iteration, "Tokens": source.progress.consumed_tokens}
+    facts |= {"Data": details.get("datasets"), "Licences of the data": details.get("licenses")}
+    sources = details.get("sources", [])
+    facts["Sources of the data"] = [each for each in sources if not each.startswith(("/", "~"))]
+
+    sections = [_table("Model", facts.items())]
+    if isinstance(source, Checkpoint):
+        options = [(name.replace("_", "-"), source.config.get(name)) for name in _OPTIONS]
+        results = _results(source.path.parent / "metrics.jsonl", source.progress.iteration)
+        sections += [_table("Training option", options), _table("Result", results.items())]
+    return _card(tags, sections)
+
+
+def merged_model_card(base_model: str | None) -> str:
+    """For an adapter folder, which records no run. `base_model` is a hub id."""
+    tags = {"library_name": "transformers"} | ({"base_model": base_model} if base_model else {})
+    return _card(tags, [_table("Model", [("Base model", base_model)])])
+
+
+def _card(tags: dict[str, Any], sections: list[str]) -> str:
+    header = yaml.safe_dump(tags | {"tags": ["megatron-lite"]}, sort_keys=False)
+    opening = [f"---\n{header}---", "# Model card", CARD_MARK]
+    return "\n\n".join(filter(None, opening + sections)) + "\n"
+
+
+def _results(path: Path, iteration: int) -> dict[str, Any]:
+    """The first and last figures up to the checkpoint's step."""
+    found: dict[str, list[tuple[int, float]]] = {}
+    if path.is_file():
+        with path.open("rb") as lines:
+            for line in lines:
+                try:
+                    row = json.loads(line)
+                except ValueError:  # A killed job can leave half a line.
+                    continue
+                for key in ("loss", "valid_loss", "valid_ppl", "test_loss", "test_ppl"):
+                    if row.get(key) is not None and row["iteration"] <= iteration:
+                        found[key] = [*found.get(key, [])[:1], (row["iteration"], row[key])]
+    return {f"{key} at step {step}": value for key, ends in found.items() for step, value in ends}
+
+
+def _table(title: str, rows: Iterable[tuple[str, Any]]) -> str:
+    lines = [f"| {name} | {_cell(value)} |" for name, value in rows if value]
+    return "\n".join([f"| {title} | |", "| --- | --- |", *lines]) if lines else ""
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes"
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
+    if isinstance(value, list):
+        return ", ".join(map(_cell, value))
+    return re.sub(r"([\\`*\[\]<>|&~!])", r"\\\1", printable(" ".join(str(value).split())))

@@ -1,0 +1,88 @@
+"""A Hugging Face model, read under our tensor names."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from megatron_lite.families.names import hf_tensors
+from megatron_lite.families.registry import FAMILIES, NoNativeForm, other_keys, read_config
+from megatron_lite.formats.hf.files import ModelFiles
+from megatron_lite.formats.source import ModelSource
+from megatron_lite.formats.tensor_files.stored import StoredTensor, check_inventory
+from megatron_lite.runtime.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron_lite.tokenizer import Tokenizer
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+# Older files hold these buffers, which every implementation computes from the config.
+_BUFFERS = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
+_OUTPUT = "lm_head.weight"
+
+
+class HfSource(ModelSource):
+    def __init__(self, location: str) -> None:
+        self.description = location
+        self.files = ModelFiles(location)
+        stated = self.files.json("config.json")
+        if stated is None and self.files.find("adapter_config.json"):
+            raise NoNativeForm(
+                f"{location} is a LoRA adapter. Make it a model with convert --to hf --merge-lora."
+            )
+        if stated is None:
+            raise UserError(f"{location} has no config.json, so it is no Hugging Face model.")
+        self.stated = stated
+        self.model_config = read_config(stated, location)
+        self._table = FAMILIES[stated["model_type"]].names
+        self._layout = hf_tensors(self._table, self.model_config)
+        self._homes = {ours: name for name, held in self._layout.items() for ours in held.rows}
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """By the names that transformers gives them, checked to be just those of the config."""
+        base = self._table.base
+        found = {
+            name if name.startswith((base, "lm_head.")) else base + name: tensor
+            for name, tensor in self.files.tensors().items()
+            if not name.endswith(_BUFFERS)
+        }
+        if self.model_config.tied and _OUTPUT in found:
+            output = found.pop(_OUTPUT)
+            embedding = found.setdefault(next(iter(self._layout)), output)
+            if embedding != output and not embedding.read().equal(output.read()):
+                raise UserError(
+                    f"{self.description} says tie_word_embeddings, but its {_OUTPUT} differs from "
+                    "its embedding. Set tie_word_embeddings to false in config.json."
+                )
+        check_inventory(
+            self.description,
+            {name: tensor.shape for name, tensor in found.items()},
+            {name: held.shape for name, held in self._layout.items()},
+        )
+        return found
+
+    def weight(self, name: str) -> "Tensor":
+        held = self._layout[self._homes[name]]
+        tensor = self.tensors[self._homes[name]].read()
+        parts = (tensor.T if held.transposed else tensor).split(list(held.rows.values()))
+        part = parts[list(held.rows).index(name)]
+        return part.contiguous() if len(parts) == 1 else part.contiguous().clone()
+
+    def tokenizer(self) -> "Tokenizer | None":
+        from megatron_lite.tokenizer.loading import open_huggingface
+
+        if not any(self.files.find(name) for name in _TOKENIZER_FILES):
+            return None
+        return open_huggingface(self.description)
+
+    def hub_details(self) -> dict[str, Any]:
+        details = {
+            "family": self.stated["model_type"],
+            "activation": self.stated.get("hidden_act") or self.stated.get("activation_function"),
+            "base_model": self.description if self.files.on_hub else None,
+            "dtype": self.stated.get("dtype") or self.stated.get("torch_dtype"),
+            "config": other_keys(self.stated),
+            "generation_config": self.files.json("generation_config.json"),
+        }
+        return {key: value for key, value in details.items() if value is not None}

@@ -1,0 +1,126 @@
+"""Megatron's saved `args`, to and from our ModelConfig."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from megatron_lite.config.megatron.flavor import Flavor
+from megatron_lite.config.options import build, flatten
+from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.runtime.errors import UserError
+
+# Arguments that have the name and the meaning of an option of ours, in both code bases.
+_SHARED = (
+    *("num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size", "kv_channels"),
+    *("max_position_embeddings", "swiglu", "openai_gelu", "rotary_percent"),
+    *("untie_embeddings_and_output_weights", "make_vocab_size_divisible_by"),
+    *("hidden_dropout", "attention_dropout", "init_method_std"),
+)
+_FORK_ONLY = {"deepspeed", "zero_stage", "num_key_value_heads"}
+# Arguments that make a model ours cannot be, unless they are unset or have one of these values.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(
+        (
+            *("apply_layernorm_1p", "layernorm_zero_centered_gamma", "rotary_interleaved"),
+            *("apply_residual_connection_post_layernorm", "squared_relu", "quick_geglu"),
+            *("glu_linear_offset", "activation_func_clamp_value", "qk_l2_norm", "use_mup"),
+            *("attention_output_gate", "multi_latent_attention", "experimental_attention_variant"),
+            *("mtp_num_layers", "no_rope_freq", "window_attn_skip_freq", "enable_mhc_connections"),
+            *("is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern", "spec"),
+            *("heterogeneous_layers_config_path", "num_experts_switch", "retro_add_retriever"),
+            *("decoder_num_layers", "embed_layernorm", "glu_activation", "parallel_attn"),
+        ),
+        (False,),
+    ),
+    "num_experts": ([1], 1),
+    "position_embedding_type": ("rope", "learned_absolute"),
+    "rope_type": ("rope",),
+    "softmax_type": ("vanilla",),
+}
+
+
+def read_args(args: Mapping[str, Any], vocab_size: int, where: str) -> ModelConfig:
+    def stated(*names: str) -> Any:
+        return next((args[name] for name in names if args.get(name) is not None), None)
+
+    refused = [name for name, fine in _NEUTRAL.items() if args.get(name) not in (None, *fine)]
+    values = {name: args.get(name) for name in _SHARED} | {
+        "vocab_size": vocab_size,
+        "num_key_value_heads": stated(
+            "num_query_groups" if args.get("group_query_attention") else "num_key_value_heads"
+        ),
+        "normalization": args.get("normalization"),
+        "layernorm_epsilon": stated("norm_epsilon", "layernorm_epsilon"),
+        "disable_bias_linear": not args.get("add_bias_linear", True),
+        "add_qkv_bias": args.get("add_qkv_bias"),
+        "qk_layernorm": args.get("qk_layernorm"),
+        "use_rotary_position_embeddings": args.get("position_embedding_type") == "rope"
+        or args.get("use_rotary_position_embeddings"),
+        "rotary_position_embeddings_theta": stated("rotary_base", "rope_theta"),
+    }
+    # Megatron's fused bias-and-GELU kernel, which is on by default, computes the tanh form.
+    is_fused = args.get("bias_gelu_fusion") and args.get("add_bias_linear", True)
+    if is_fused and not (values["swiglu"] or args.get("onnx_safe")):
+        values["openai_gelu"] = True
+    if stretch := args.get("rotary_seq_len_interpolation_factor"):
+        values |= {"rope_scaling_type": "linear", "rope_scaling_factor": stretch}
+    if args.get("use_rope_scaling"):  # Llama 3's, with all but the factor fixed in NVIDIA's code
+        refused += ["rotary_seq_len_interpolation_factor"] if stretch else []
+        values |= {
+            "rope_scaling_type": "llama3",
+            "rope_scaling_factor": args.get("rope_scaling_factor", 8.0),
+            "rope_original_max_position_embeddings": 8192,
+        }
+    match args.get("window_size"):
+        case (int(before), 0) if before >= 0:
+            values["sliding_window"] = before + 1
+        case None | (-1, 0):
+            pass
+        case _:
+            refused.append("window_size")
+    if refused:
+        settings = ", ".join(f"{name} = {args[name]!r}" for name in refused)
+        raise UserError(f"{where} has settings that our decoder cannot represent: {settings}.")
+    config = build(ModelConfig, {name: v for name, v in values.items() if v is not None})
+    if not (config.num_layers and config.hidden_size and config.num_attention_heads):
+        raise UserError(f"The args in {where} do not describe a GPT or Llama model.")
+    return config
+
+
+def flavor_of(args: Mapping[str, Any]) -> Flavor:
+    return "deepspeed" if args.keys() & _FORK_ONLY else "nvidia"
+
+
+def adam_name(args: Mapping[str, Any]) -> str | None:
+    """Ours for the run's optimizer, if that is a form of Adam."""
+    name = str(args.get("optimizer")).lower()
+    if name not in ("adam", "adamw", "apex.adam"):
+        return None
+    is_fused = flavor_of(args) == "nvidia" or args.get("ds_fused_adam") or args.get("cpu_optimizer")
+    return "adam" if name == "adam" and not is_fused else "adamw"
+
+
+def has_nvidias_tokenizer(args: Mapping[str, Any]) -> bool:
+    """NVIDIA's tokenizer types had the fork's meanings before 0.15, NullTokenizer before 0.18."""
+    if args.get("tokenizer_type") == "NullTokenizer":
+        return "null_tokenizer_eod_id" in args
+    return not args.get("legacy_tokenizer", "tokenizer_sentencepiece_legacy" not in args)
+
+
+def write_args(config: ModelConfig) -> dict[str, Any]:
+    """The architecture in Megatron-DeepSpeed's arguments, as far as they reach."""
+    values = flatten(config)
+    theta = config.rotary_position_embeddings_theta
+    return {name: values[name] for name in _SHARED} | {
+        "encoder_num_layers": config.num_layers,
+        "ffn_hidden_size": config.ffn_size,
+        "kv_channels": config.head_size,
+        "num_key_value_heads": config.kv_heads,
+        "normalization": config.normalization,
+        "layernorm_epsilon": config.layernorm_epsilon,
+        "add_bias_linear": config.qkv_bias or config.attention_output_bias or config.mlp_bias,
+        "use_rotary_position_embeddings": config.use_rotary_position_embeddings,
+        "add_position_embedding": not config.use_rotary_position_embeddings,
+        "rope_theta": int(theta),
+        "bias_gelu_fusion": False,
+        "num_experts": [1],
+    }

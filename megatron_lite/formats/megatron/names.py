@@ -1,0 +1,113 @@
+"""Megatron's tensors: their names, and how they are fused and cut among tensor ranks."""
+
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.families.names import translate
+from megatron_lite.model.decoder_spec import VOCABULARY_TENSORS, tensor_specs
+from megatron_lite.parallel.axes import TENSOR
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The legacy model's names without their containers; `plain_name` brings every layout to these.
+_MODULES = {
+    "embedding.words": "word_embeddings",
+    "embedding.positions": "position_embeddings",
+    "layers.{}.attention_norm": "layers.{}.input_layernorm",
+    "layers.{}.attention.query": "layers.{}.self_attention.query_key_value",
+    "layers.{}.attention.key": "layers.{}.self_attention.query_key_value",
+    "layers.{}.attention.value": "layers.{}.self_attention.query_key_value",
+    "layers.{}.attention.output": "layers.{}.self_attention.dense",
+    "layers.{}.attention.query_norm": "layers.{}.self_attention.q_layernorm",
+    "layers.{}.attention.key_norm": "layers.{}.self_attention.k_layernorm",
+    "layers.{}.mlp_norm": "layers.{}.post_attention_layernorm",
+    "layers.{}.mlp.gate": "layers.{}.mlp.dense_h_to_4h",
+    "layers.{}.mlp.up": "layers.{}.mlp.dense_h_to_4h",
+    "layers.{}.mlp.down": "layers.{}.mlp.dense_4h_to_h",
+    "head.norm": "final_layernorm",
+    "head.output": "output_layer",
+}
+_RENAMES = {
+    r"^((module|language_model|embedding|encoder|transformer|decoder)\.)+": "",
+    r"\.attention\.": ".self_attention.",
+    r"self_attention\.linear_qkv\.layer_norm_|input_norm\.": "input_layernorm.",
+    r"mlp\.linear_fc1\.layer_norm_|(pre_mlp_layer|post_attention_)norm\.": (
+        "post_attention_layernorm."
+    ),
+    r"^final_norm\.": "final_layernorm.",
+    r"^(lm_head|word_embeddings_for_head)\.": "output_layer.",
+    "linear_qkv": "query_key_value",
+    "linear_proj": "dense",
+    "linear_fc1": "dense_h_to_4h",
+    "linear_fc2": "dense_4h_to_h",
+}
+
+
+def plain_name(name: str) -> str:
+    for pattern, replacement in _RENAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+@dataclass(frozen=True)
+class MegatronTensor:
+    rows: dict[str, int]  # the tensors of ours that it fuses, and the rows of each
+    shape: tuple[int, ...]  # whole, with the vocabulary's padding
+    split_axis: int | None
+    # Rows come in groups, each with its share of every fused tensor. Query, key and value have a
+    # group for each key/value head. Gate and up have one for each tensor rank (None).
+    groups: int | None
+
+    def rank_shape(self, ranks: int) -> tuple[int, ...]:
+        return tuple(n // ranks if i == self.split_axis else n for i, n in enumerate(self.shape))
+
+    def extract(self, name: str, pieces: "list[Tensor]") -> "Tensor":
+        """One tensor of ours, from the pieces that the tensor ranks hold."""
+        import torch
+
+        if self.split_axis is None:
+            return pieces[0]
+        if len(self.rows) == 1:
+            whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.split_axis)
+            return whole[: self.rows[name]]
+        groups = self.groups or len(pieces)
+        if groups % len(pieces):  # NVIDIA can have more tensor ranks than key/value heads.
+            pieces = [torch.cat(pieces)]
+        sizes, which = [n // groups for n in self.rows.values()], list(self.rows).index(name)
+        shares = [piece.unflatten(0, (-1, sum(sizes))).split(sizes, 1)[which] for piece in pieces]
+        return torch.cat(shares).flatten(0, 1)
+
+    def cut(self, ours: "list[Tensor]", ranks: int) -> "list[Tensor]":
+        """The inverse: each tensor rank's piece, from our tensors in the order of `rows`."""
+        import torch
+
+        whole = ours[0]
+        if self.split_axis is None:
+            return [whole] * ranks
+        if len(ours) > 1:
+            groups = self.groups or ranks
+            whole = torch.cat([part.unflatten(0, (groups, -1)) for part in ours], 1).flatten(0, 1)
+        elif len(whole) < self.shape[0]:
+            whole = torch.cat([whole, whole.new_zeros(self.shape[0] - len(whole), self.shape[1])])
+        return list(whole.chunk(ranks, self.split_axis))
+
+
+def megatron_tensors(config: ModelConfig, padded_vocab_size: int) -> dict[str, MegatronTensor]:
+    specs = tensor_specs(config)
+    fused: dict[str, dict[str, int]] = {}
+    for name, spec in specs.items():
+        fused.setdefault(translate(_MODULES, name), {})[name] = spec.shape[0]
+    tensors = {}
+    for theirs, rows in fused.items():
+        first = next(iter(rows))
+        height = padded_vocab_size if first in VOCABULARY_TENSORS else sum(rows.values())
+        tensors[theirs] = MegatronTensor(
+            rows,
+            (height, *specs[first].shape[1:]),
+            specs[first].split.get(TENSOR),
+            config.kv_heads if "query_key_value" in theirs else None,
+        )
+    return tensors

@@ -1,0 +1,66 @@
+"""What our checkpoints, Hugging Face models and Megatron checkpoints have in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from megatron_lite.config.sections.model import ModelConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron_lite.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has come. Dropout is seeded from the iteration, so that is its random state."""
+
+    iteration: int = 0
+    consumed_samples: int = 0
+    consumed_tokens: int = 0
+    # The schedule's clock. It stands still on a step that a bad gradient cancelled.
+    schedule_samples: int = 0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    recent_grad_norms: tuple[float, ...] = ()
+    data: dict[str, Any] | None = None  # SampleStream.state; None where another trainer ran
+    schedule: dict[str, Any] | None = None  # Schedule.state
+    loss_scaler: dict[str, Any] | None = None
+
+    def has_applied_a_step_since(self, earlier: "Progress") -> bool:
+        """Only an applied step adds a norm, and a restart of the optimizer clears them."""
+        return self.recent_grad_norms not in ((), earlier.recent_grad_norms)
+
+
+@dataclass(frozen=True)
+class SavedOptimizer:
+    name: str  # its key in OPTIMIZER_FACTORIES
+    tensor_keys: dict[str, list[str]]  # by tensor name, such as ["exp_avg", "exp_avg_sq"]
+    scalars: dict[str, float] = field(default_factory=dict)  # such as {"step": 1200}
+
+
+class ModelSource(ABC):
+    """A stored model, read one whole tensor at a time under the names of `model.tensors`."""
+
+    description: str  # for messages: a path or a hub id
+    model_config: ModelConfig
+    native: bool = True  # False: a transformers model, whose tensors have its own names
+    progress: Progress | None = None
+    optimizer: SavedOptimizer | None = None
+
+    @abstractmethod
+    def weight(self, name: str) -> "Tensor":
+        """On the CPU, in the most precise form stored."""
+
+    def optimizer_tensor(self, name: str, key: str) -> "Tensor":
+        """State of the weight's own shape. Only for sources whose `optimizer` lists it."""
+        raise KeyError(f"{self.description} has no optimizer state {key} for {name}")
+
+    @abstractmethod
+    def tokenizer(self) -> "Tokenizer | None":
+        """The tokenizer stored with the model, if there is one."""
+
+    def hub_details(self) -> dict[str, Any]:
+        """JSON that has to survive training to reach an export, such as the generation config."""
+        return {}

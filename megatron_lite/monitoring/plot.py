@@ -1,0 +1,173 @@
+"""The metrics of one or several runs as a figure, and as a page that needs no other file."""
+
+import html
+import io
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
+
+from megatron_lite.monitoring.plot_data import Run
+
+MOST_POINTS = 1000
+_COLUMNS = 3
+_MARK = "Made by megatron-lite plot"  # in the metadata, by which a later plot may replace the file
+_MARK_KEYS = {"png": "Software", "svg": "Creator", "pdf": "Creator"}
+_MARK_REACH = 2**16  # It lies within this many bytes of the start, or in a PDF of the end.
+_STYLE: Any = {
+    "text.parse_math": False,  # A $ in a run's name is a dollar sign.
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "font.size": 9,
+}
+_PAGE = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta name="generator" content="{mark}">
+<title>{title}</title>
+<style>
+body {{ font: 15px system-ui, sans-serif; margin: 2rem auto; padding: 0 1rem; max-width: 80rem; }}
+svg {{ width: 100%; height: auto; }}
+table {{ border-collapse: collapse; margin-bottom: 2rem; font-variant-numeric: tabular-nums; }}
+th, td {{ padding: .3rem 1rem; text-align: right; border-bottom: 1px solid #ddd; }}
+tr > :first-child {{ text-align: left; }}
+</style>
+<table>{rows}</table>
+{picture}
+</html>
+"""
+
+
+@dataclass(frozen=True)
+class Panel:
+    key: str
+    title: str
+    is_noisy: bool = False  # drawn faintly, under a moving average
+    from_zero: bool = False
+
+
+def render(runs: list[Run], output: Path, x_axis: str, smooth: int | None) -> bytes:
+    """The content of `output`, in the format that its suffix names."""
+    kind = output.suffix.lower().removeprefix(".")
+    picture = io.BytesIO()
+    with rc_context(_STYLE):
+        figure = draw(runs, x_axis, smooth)
+        form = "svg" if kind == "html" else kind
+        figure.savefig(picture, format=form, dpi=130, metadata={_MARK_KEYS[form]: _MARK})
+    return (
+        _page(runs, picture.getvalue().decode()).encode() if kind == "html" else picture.getvalue()
+    )
+
+
+def is_our_plot(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(_MARK_REACH)
+        file.seek(max(0, path.stat().st_size - _MARK_REACH))
+        return _MARK.encode() in start + file.read()
+
+
+def draw(runs: list[Run], x_axis: str, smooth: int | None) -> Figure:
+    panels = _panels(runs)
+    rows = math.ceil(len(panels) / _COLUMNS)
+    figure = Figure(figsize=(4.2 * _COLUMNS, 2.9 * rows + 0.4), layout="constrained")
+    lines = [
+        Line2D([], [], color=f"C{index % 10}", linestyle=("-", "--", ":")[index // 10 % 3])
+        for index in range(len(runs))
+    ]
+    first = None
+    for place, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, _COLUMNS, place, sharex=first)
+        first = first or axes
+        for run, line in zip(runs, lines, strict=True):
+            style = {"color": line.get_color(), "linestyle": line.get_linestyle()}
+            _draw_series(axes, *run.series(panel.key, x_axis), panel, smooth, style)
+        _dress(axes, panel, x_axis)
+    labels = [run.label for run in runs]
+    figure.legend(lines, labels, loc="outside upper center", ncols=min(len(runs), 4), frameon=False)
+    return figure
+
+
+def _panels(runs: list[Run]) -> list[Panel]:
+    keys = {key for run in runs for key in run.columns}
+    corpora = sorted(key for key in keys if key.startswith("valid_loss_by_corpus/"))
+    panels = [
+        Panel("loss", "Training loss", is_noisy=True),
+        Panel("valid_loss", "Validation loss"),
+        Panel("lr", "Learning rate", from_zero=True),
+        Panel("grad_norm", "Gradient norm", is_noisy=True),
+        Panel("tokens_per_second", "Tokens per second", is_noisy=True, from_zero=True),
+        Panel("peak_memory_gb", "Peak memory of a rank, GB", from_zero=True),
+    ]
+    if len(corpora) > 1:
+        panels += [Panel(key, f"Validation loss: {key.partition('/')[2]}") for key in corpora]
+    return [panel for panel in panels if panel.key in keys]
+
+
+def _draw_series(
+    axes: Any, x: np.ndarray, y: np.ndarray, panel: Panel, smooth: int | None, style: dict[str, Any]
+) -> None:
+    if not len(x):
+        return
+    starts = np.unique(np.linspace(0, len(x) - 1, MOST_POINTS).astype(int))
+    window = (smooth or max(1, len(x) // 50)) if panel.is_noisy else 1
+    if window > 1 or len(x) > MOST_POINTS:
+        # The extremes of each stretch, so that a spike of one step shows however long the run.
+        extremes = np.stack([np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts)], 1)
+        axes.plot(x[starts].repeat(2), extremes.ravel(), alpha=0.25, linewidth=0.7, **style)
+    marker = "o" if len(x) <= 30 else ""
+    averages = moving_average(y, window)[starts]
+    axes.plot(x[starts], averages, linewidth=1.4, marker=marker, markersize=3, **style)
+
+
+def moving_average(values: np.ndarray, window: int) -> np.ndarray:
+    """Centred, and narrowing toward both ends, so that a falling curve is not shifted."""
+    places = np.arange(len(values))
+    reach = np.minimum(window // 2, np.minimum(places, places[::-1]))
+    sums = np.concatenate([[0], np.cumsum(values)])
+    return (sums[places + reach + 1] - sums[places - reach]) / (2 * reach + 1)
+
+
+def _dress(axes: Any, panel: Panel, x_axis: str) -> None:
+    axes.set_title(panel.title, loc="left")
+    axes.set_xlabel("seconds of training" if x_axis == "time" else x_axis)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(FuncFormatter(_short))
+    axes.yaxis.set_major_formatter(FuncFormatter(_short))
+    if panel.from_zero:
+        axes.set_ylim(0, 1.08 * axes.dataLim.y1 or 1)
+    elif panel.key == "grad_norm" and 0 < 30 * axes.dataLim.y0 < axes.dataLim.y1:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(FuncFormatter(_short))
+        axes.yaxis.set_minor_formatter(NullFormatter())  # The default writes LaTeX.
+
+
+def _short(value: float, _: object = None) -> str:
+    return EngFormatter(sep="")(value).replace("G", "B") if abs(value) >= 1e4 else f"{value:.6g}"
+
+
+def _page(runs: list[Run], svg: str) -> str:
+    columns = {
+        "iteration": ("Steps", "{:,.0f}"),
+        "consumed_tokens": ("Tokens", "{:,.0f}"),
+        "loss": ("Last loss", "{:.4f}"),
+        "valid_loss": ("Last validation loss", "{:.4f}"),
+        "tokens_per_second": ("Tokens per second", "{:,.0f}"),
+    }
+    rows = ["<tr><th>Run" + "".join(f"<th>{title}" for title, _ in columns.values())]
+    for run in runs:
+        cells = [html.escape(run.label)]
+        for key, (_, form) in columns.items():
+            values = run.series(key, "steps")[1]
+            typical = np.median if key == "tokens_per_second" else lambda values: values[-1]
+            cells.append(form.format(typical(values)) if len(values) else "")
+        rows.append("<tr><td>" + "<td>".join(cells))
+    title = html.escape(", ".join(run.label for run in runs))
+    picture = svg[svg.index("<svg") :]
+    return _PAGE.format(mark=_MARK, title=title, rows="\n".join(rows), picture=picture)

@@ -1,0 +1,87 @@
+"""A run's metrics.jsonl as columns of numbers."""
+
+import math
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from megatron_lite.monitoring.sinks.jsonl import FILE_NAME, read_rows
+from megatron_lite.runtime.errors import Problems, UserError, printable
+
+_X_KEYS = {"samples": "consumed_samples", "tokens": "consumed_tokens", "time": "seconds_per_step"}
+_KEYS = (
+    "iteration",
+    "loss",
+    "valid_loss",
+    "lr",
+    "grad_norm",
+    "tokens_per_second",
+    "peak_memory_gb",
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    label: str
+    columns: dict[str, np.ndarray]  # each [points, 2]: the step, and the value
+
+    def series(self, key: str, x_axis: str) -> tuple[np.ndarray, np.ndarray]:
+        """Where on the x axis each of this key's values lies, and the values."""
+        points = self.columns.get(key, np.empty((0, 2)))
+        steps, values = points[:, 0], points[:, 1]
+        if x_axis == "steps":
+            return steps, values
+        if _X_KEYS[x_axis] not in self.columns:
+            raise UserError(f"{self.label} has logged no {_X_KEYS[x_axis]}. Pass --x-axis steps.")
+        known, positions = self.columns[_X_KEYS[x_axis]].T
+        if x_axis == "time":
+            # A run that began at a checkpoint logged nothing before it: its first line is taken
+            # to cover as many steps as its second.
+            gaps = np.diff(known)
+            first = min([known[0], *gaps[:1]])
+            positions = np.cumsum(positions * np.concatenate([[first], gaps]))
+        return np.interp(steps, known, positions, left=0), values
+
+
+def metrics_files(locations: Sequence[str]) -> list[Path]:
+    """`locations` are run folders or metrics files."""
+    return [Path(place, FILE_NAME) if Path(place).is_dir() else Path(place) for place in locations]
+
+
+def read_runs(locations: Sequence[str], labels: Sequence[str] = ()) -> list[Run]:
+    paths = metrics_files(locations)
+    problems, runs = Problems(), []
+    for path, label in zip(paths, labels or _labels(paths), strict=True):
+        with problems.collect():
+            runs.append(Run(printable(label), _read_columns(path)))
+    problems.raise_if_any()
+    return runs
+
+
+def _labels(paths: list[Path]) -> list[str]:
+    """What is left of each run's path after the part that they all share."""
+    places = [Path(os.path.abspath(p.parent if p.name == FILE_NAME else p)) for p in paths]
+    shared = os.path.commonpath([place.parent for place in places])
+    return [str(place.relative_to(shared)) for place in places]
+
+
+def _read_columns(path: Path) -> dict[str, np.ndarray]:
+    if not path.is_file():
+        raise UserError(f"{path} does not exist. Name a run's --save folder, or its {FILE_NAME}.")
+    points: dict[str, array] = defaultdict(lambda: array("d"))
+    for row, _ in read_rows(path):
+        values = {key: row.get(key) for key in (*_KEYS, *_X_KEYS.values())}
+        if isinstance(by_corpus := row.get("valid_loss_by_corpus"), dict):
+            for name, loss in by_corpus.items():
+                values[f"valid_loss_by_corpus/{printable(name)}"] = loss
+        for key, value in values.items():
+            if isinstance(value, int | float) and math.isfinite(value):
+                points[key].extend((row["iteration"], value))
+    if not {"loss", "valid_loss"} & points.keys():
+        raise UserError(f"{path} holds no loss yet. A run writes one every --log-interval steps.")
+    return {key: np.array(pairs).reshape(-1, 2) for key, pairs in points.items()}

@@ -1,0 +1,139 @@
+"""The console: Megatron's lines in a log, or short lines under a progress bar on a terminal."""
+
+from collections.abc import Iterable
+
+from megatron_lite.monitoring.sinks.entry import Entry, Sink
+
+# Megatron-DeepSpeed's fields, in its order and formats, then ours.
+_LOG_FIELDS = {
+    "milliseconds": "elapsed_time_per_iteration_ms={:.1f}",
+    "lr": "learning_rate={:.6g}",
+    "batch_size": "global_batch_size={:5d}",
+    "loss_avg": "lm loss={:.6f}",
+    "loss_scale": "loss_scale={:.1f}",
+    "grad_norm": "grad_norm={:.3f}",
+    "params_norm": "params_norm={:.3f}",
+    "seq_length": "actual_seqlen={:5d}",
+    "skipped_steps": "number_of_skipped_iterations={:3d}",
+    "nan_steps": "number_of_nan_iterations={:3d}",
+    "samples_per_second": "samples_per_second={:.3f}",
+    "tokens_per_second_per_rank": "tokens_per_gpu_per_second_tgs={:.3f}",
+    "tflops": "TFLOPs={:.2f}",
+    "mfu": "MFU={:.1%}",
+    "examples": "examples={:d}",
+    "peak_memory_gb": "peak_memory_gb={:.2f}",
+    "time_shares": "time={}",
+    "slowest_rank": "slowest_rank={:d}",
+    "time_left": "time_left={}",
+}
+_TERMINAL_FIELDS = {
+    "loss_avg": "loss {:.4f}",
+    "lr": "lr {:.2e}",
+    "grad_norm": "grad norm {:.3f}",
+    "loss_scale": "loss scale {:g}",
+    "skipped": "{:d} skipped",
+    "examples": "examples {:d}",
+    "tokens_per_second": "{:,.0f} tok/s",
+    "mfu": "MFU {:.1%}",
+    "peak_memory_gb": "{:.2f} GB",
+}
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 1.5 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+class LogSink(Sink):
+    def __init__(self, total_iterations: int) -> None:
+        self._total = total_iterations
+
+    def write(self, entry: Entry) -> None:
+        if entry.kind in ("valid", "test"):
+            self._show(_evaluation_line(entry))
+        elif entry.kind != "tick":
+            self._show(self._step_line(entry))
+
+    def _show(self, line: str) -> None:
+        print(line, flush=True)
+
+    def _step_line(self, entry: Entry) -> str:
+        fields = [
+            f"iteration={entry.iteration:8d}/{self._total:8d}",
+            f"consumed_samples={entry.consumed_samples:12d}",
+            f"consumed_tokens={entry.consumed_tokens:12d}",
+            *self._fields(entry, _LOG_FIELDS, "{}={:.6g}"),
+        ]
+        return "".join(f" {field} |" for field in fields)
+
+    def _fields(self, entry: Entry, formats: dict[str, str], extra_format: str) -> Iterable[str]:
+        values = dict(entry.values)
+        # It has a place in Megatron's line.
+        values["params_norm"] = entry.extras.get("params_norm")
+        if step_seconds := values.get("seconds_per_step"):
+            values["milliseconds"] = 1000 * step_seconds
+            values["time_left"] = duration((self._total - entry.iteration) * step_seconds)
+            values["skipped"] = values["skipped_steps"] or None
+            shares = {name: spent / step_seconds for name, spent in values["seconds"].items()}
+            shown = [f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.005]
+            values["time_shares"] = ", ".join(shown) or None
+        for key, form in formats.items():
+            if values.get(key) is not None:
+                yield form.format(values[key])
+        for name, value in entry.extras.items():
+            if name not in formats or values.get(name) is None:
+                yield extra_format.format(name, value)
+
+
+class TerminalSink(LogSink):
+    def __init__(self, start_iteration: int, total_iterations: int) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        super().__init__(total_iterations)
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=None),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("left"),
+            console=Console(),  # The shared one keeps what it found when it was first used.
+            refresh_per_second=2,
+            speed_estimate_period=600,
+            transient=True,
+        )
+        self._task = self._bar.add_task(
+            "", total=total_iterations or None, completed=start_iteration
+        )
+        self._bar.start()
+
+    def write(self, entry: Entry) -> None:
+        loss = entry.values.get("loss")
+        label = None if loss is None else f"loss {loss:.4f}"
+        self._bar.update(self._task, completed=entry.iteration, description=label)
+        super().write(entry)
+
+    def close(self, failed: bool) -> None:
+        self._bar.stop()
+
+    def _show(self, line: str) -> None:
+        self._bar.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def _step_line(self, entry: Entry) -> str:
+        step = f"step {entry.iteration:{len(str(self._total))}d}"
+        return "  ".join([step, *self._fields(entry, _TERMINAL_FIELDS, "{} {:.4g}")])
+
+
+def _evaluation_line(entry: Entry) -> str:
+    split, values = entry.kind, entry.values
+    fields = [
+        f"{'validation' if split == 'valid' else split} loss at iteration {entry.iteration}",
+        f"lm loss value={values[f'{split}_loss']:.6f}",
+        f"lm loss PPL={values[f'{split}_ppl']:.6f}",
+    ]
+    by_corpus = values[f"{split}_loss_by_corpus"]
+    if len(by_corpus) > 1:
+        fields += [f"{corpus}={loss:.6f}" for corpus, loss in by_corpus.items()]
+    return "".join(f" {field} |" for field in fields)

@@ -1,0 +1,221 @@
+"""The plan as facts, printed for people or as JSON."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from megatron_lite.config.options import as_typed, flatten
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.model.decoder_spec import count_parameters
+from megatron_lite.model.stage_costs import micro_batches, stage_costs
+from megatron_lite.monitoring.flops import GpuSpec, flops_per_token, gpu_named
+from megatron_lite.monitoring.sinks.console import duration
+from megatron_lite.planner.layouts import USABLE_SHARE, fitting_layouts
+from megatron_lite.planner.memory import checkpoint_gb, rank_memory, weight_bytes
+from megatron_lite.planner.speed import seconds_per_step, seconds_per_step_here
+from megatron_lite.runtime.errors import UserError, counted
+from megatron_lite.runtime.table import format_table
+from megatron_lite.training.state_memory import GB, least_memory_gb
+
+if TYPE_CHECKING:
+    from megatron_lite.training.prepare import RunPlan
+
+FORMAT_VERSION = 1
+REFERENCE_GPU = "h100"  # for a run that is too large for this machine and names no GPU
+LAYOUTS_SHOWN = 8
+_LENGTH_UNITS = {"iterations": "step", "samples": "sample", "tokens": "token"}
+
+
+def describe_plan(plan: "RunPlan", *, as_json: bool, gpu_type: str | None) -> str:
+    gpu = gpu_named(gpu_type) if gpu_type else None
+    if gpu and plan.config.precision.bf16 and not gpu.has_bf16:
+        raise UserError(f"A {gpu.name} cannot compute in bf16. Pass --fp16 or --auto-precision.")
+    facts = _arithmetic(plan)
+    if plan.base is None:
+        facts |= _estimates(plan, gpu)
+    else:
+        whole, trained = plan.base.parameter_count, plan.base.trained_parameter_count
+        width = weight_bytes(plan.config, gpu)
+        least = least_memory_gb(plan.config, plan.world_size, width, whole, trained)
+        facts |= {"trained_parameters": trained, "least_memory_per_rank_gb": least}
+    if as_json:
+        return json.dumps(facts)
+    return "\n".join(_lines(facts, plan.config))
+
+
+def _arithmetic(plan: "RunPlan") -> dict[str, Any]:
+    config, batches, start = plan.config, plan.batches, plan.start.progress
+    layout, batch = config.parallel, config.batch
+    to_read = range(start.consumed_samples, max(start.consumed_samples, batches.total_samples))
+    return {
+        "format_version": FORMAT_VERSION,
+        "parameters": plan.base.parameter_count if plan.base else count_parameters(config.model),
+        "world_size": plan.world_size,
+        "data_parallel_size": layout.data_parallel_size(plan.world_size),
+        "tensor_model_parallel_size": layout.tensor_model_parallel_size,
+        "pipeline_model_parallel_size": layout.pipeline_model_parallel_size,
+        "zero_stage": layout.zero_stage,
+        "micro_batch_size": batch.micro_batch_size,
+        "gradient_accumulation_steps": micro_batches(config, plan.world_size),
+        "global_batch_size": batch.global_batch_size,
+        "tokens_per_step": batch.global_batch_size * batch.seq_length,
+        "start_iteration": start.iteration,
+        "iterations": batches.total_iterations,
+        "samples": batches.total_samples,
+        "tokens": batches.total_samples * batch.seq_length,
+        "data": plan.data.train.summary(to_read) if plan.data else None,
+    }
+
+
+def _estimates(plan: "RunPlan", gpu: GpuSpec | None) -> dict[str, Any]:
+    config, world_size = plan.config, plan.world_size
+    memory = rank_memory(config, world_size, gpu)
+    timed_on = gpu or gpu_named(REFERENCE_GPU)
+    if gpu is None and memory.total_gb * world_size * GB < psutil.virtual_memory().total:
+        time_device, seconds = "cpu", seconds_per_step_here(config)
+    else:
+        time_device, seconds = timed_on.name, seconds_per_step(config, world_size, timed_on)
+    samples_left = max(plan.batches.total_samples - plan.start.progress.consumed_samples, 0)
+    full_steps = samples_left / config.batch.global_batch_size
+    facts: dict[str, Any] = {
+        "flops_per_token": flops_per_token(config),
+        "layers_by_stage": [stage.layers for stage in stage_costs(config)],
+        "checkpoint_gb": checkpoint_gb(config),
+        "device": gpu.name if gpu else "cpu",
+        "memory_per_rank_gb": memory.total_gb,
+        "memory_parts_gb": memory.parts_gb,
+        "offloaded_per_rank_gb": memory.host_gb,
+        "gpu_memory_per_rank_gb": rank_memory(config, world_size, timed_on).total_gb,
+        "time_device": time_device,
+        "seconds_per_step": seconds,
+        "seconds": seconds * full_steps,
+    }
+    if gpu:
+        facts["usable_gb"] = USABLE_SHARE * gpu.memory_gb
+        facts["fits"] = memory.total_gb <= USABLE_SHARE * gpu.memory_gb
+        facts["layouts"] = [
+            found.options
+            | {
+                "memory_per_rank_gb": found.memory_gb,
+                "seconds": found.seconds_per_step * full_steps,
+            }
+            for found in fitting_layouts(config, world_size, gpu)
+        ]
+    return facts
+
+
+def _lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
+    rows = {
+        "Parameters": _parameters(facts, config),
+        "Ranks": _ranks(facts, config),
+        "Batch": (
+            "{global_batch_size:,} samples = {micro_batch_size} in a micro-batch x "
+            "{gradient_accumulation_steps:,} accumulated x {data_parallel_size:,} data-parallel; "
+            "{tokens_per_step:,} tokens".format(**facts)
+        ),
+        "Length": ", ".join(counted(facts[key], unit) for key, unit in _LENGTH_UNITS.items()),
+    }
+    if config.batch.rampup_batch_size:
+        first, _, samples = config.batch.rampup_batch_size
+        rows["Batch"] += f"\nramping up from {first} over the first {samples:,} samples"
+    if facts["start_iteration"]:
+        rows["Length"] += f"; goes on after step {facts['start_iteration']:,}"
+    rows["Data"] = facts["data"] or "none given, so none checked"
+    if "seconds" in facts:
+        rows |= {"Checkpoint": _size(facts["checkpoint_gb"]), **_estimate_rows(facts)}
+    else:
+        rows["Memory"] = (
+            f"{_size(facts['least_memory_per_rank_gb'])} a device for weights, gradients and "
+            "optimizer state\nactivations and time are not estimated for a transformers model"
+        )
+    lines = [f"{label:12}" + text.replace("\n", "\n" + " " * 12) for label, text in rows.items()]
+    if "layouts" in facts:
+        lines += ["", *_layout_lines(facts, config)]
+    if "seconds" in facts:
+        hint = "" if "layouts" in facts else " --gpu-type TYPE lists the layouts that fit."
+        lines += ["", f"Memory and time are estimates, not measurements.{hint}"]
+    return lines
+
+
+def _parameters(facts: dict[str, Any], config: TrainConfig) -> str:
+    model = config.model
+    if "trained_parameters" in facts:
+        return "{parameters:,}, of which {trained_parameters:,} are trained".format(**facts)
+    return (
+        f"{facts['parameters']:,}: {counted(model.num_layers, 'layer')} of width "
+        f"{model.hidden_size:,}, vocabulary {model.vocab_size:,}"
+    )
+
+
+def _ranks(facts: dict[str, Any], config: TrainConfig) -> str:
+    text = (
+        "{world_size:,} = {data_parallel_size:,} data x {tensor_model_parallel_size} tensor x "
+        "{pipeline_model_parallel_size} pipeline, ZeRO-{zero_stage}".format(**facts)
+    )
+    if config.parallel.pipeline_model_parallel_size > 1:
+        text += f"; layers by stage {' '.join(map(str, facts['layers_by_stage']))}"
+    return text
+
+
+def _estimate_rows(facts: dict[str, Any]) -> dict[str, str]:
+    memory = f"{_size(facts['memory_per_rank_gb'])} a rank"
+    if "fits" in facts:
+        verdict = "fits" if facts["fits"] else "DOES NOT FIT"
+        memory += f": {verdict} in the {_size(facts['usable_gb'])} usable on {facts['device']}"
+    else:
+        memory = (
+            f"{_size(facts['gpu_memory_per_rank_gb'])} a rank on a GPU; {memory} on a CPU, where:"
+        )
+    parts = ", ".join(
+        f"{name} {_size(size)}" for name, size in facts["memory_parts_gb"].items() if size
+    )
+    if facts["offloaded_per_rank_gb"]:
+        parts += f"; {_size(facts['offloaded_per_rank_gb'])} more in host memory"
+    device = f"{facts['world_size']:,} x {facts['time_device']}"
+    where = "this machine's CPU" if facts["time_device"] == "cpu" else device
+    time = f"{duration(facts['seconds'])} on {where}, {facts['seconds_per_step']:.3g} s a step"
+    return {"Memory": f"{memory}\n{parts}", "Time": time}
+
+
+def _layout_lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
+    layouts, gpus = facts["layouts"], f"{facts['world_size']:,} x {facts['device']}"
+    if not layouts:
+        return [f"No layout fits on {gpus}. Raise --world-size, or lower --seq-length."]
+    rows = [
+        (
+            layout["tensor_model_parallel_size"],
+            layout["pipeline_model_parallel_size"],
+            layout["zero_stage"],
+            _offloaded(layout),
+            layout["recompute_granularity"] or "-",
+            layout["micro_batch_size"],
+            _size(layout["memory_per_rank_gb"]),
+            duration(layout["seconds"]),
+        )
+        for layout in layouts[:LAYOUTS_SHOWN]
+    ]
+    header = ("tensor", "pipeline", "ZeRO", "offload", "recompute", "micro-batch", "memory", "time")
+    given = flatten(config)  # What a preset turned on must be turned off in so many words.
+    best = [
+        as_typed(name, value)
+        for name, value in layouts[0].items()
+        if name in given and (value or given[name])
+    ]
+    return [
+        f"Layouts that fit on {gpus}, best first ({len(rows)} of {len(layouts)}):",
+        format_table(header, rows),
+        f"In place of your layout flags, the first is: {' '.join(best)}",
+    ]
+
+
+def _offloaded(layout: dict[str, Any]) -> str:
+    if layout["offload_param"]:
+        return "all"
+    return "optimizer" if layout["offload_optimizer"] else "-"
+
+
+def _size(gb: float) -> str:
+    if gb >= 1:
+        return f"{gb:,.1f} GB"
+    return f"{gb * 2**10:.0f} MB" if gb >= 2**-10 else f"{gb * 2**20:.0f} KB"

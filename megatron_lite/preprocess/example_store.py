@@ -1,0 +1,184 @@
+"""A source's examples, tokenized once into the cache: an indexed file, and another of masks."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_lite.chat.examples import Example, ExampleMaker
+from megatron_lite.chat.omissions import refuse_omissions
+from megatron_lite.chat.packing import ExampleSet
+from megatron_lite.chat.rows import FieldMismatch
+from megatron_lite.config.sections.data import DataConfig
+from megatron_lite.config.sections.preprocess import ReadingConfig
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.corpus.records import RecordReader
+from megatron_lite.data.batch import Integers
+from megatron_lite.data.indexed.file import IndexedFile, IndexedWriter, token_dtype
+from megatron_lite.preprocess.cache import source_entry
+from megatron_lite.preprocess.catalog import RowSource
+from megatron_lite.preprocess.job import with_separator
+from megatron_lite.preprocess.release_cache import examples_entry
+from megatron_lite.runtime.atomic import write_json
+from megatron_lite.runtime.errors import UserError, counted
+
+logger = logging.getLogger(__name__)
+
+# Part of the cache key. Raise it whenever a row would give other tokens or another mask.
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class StoredExamples:
+    """Those with too long a prompt are listed too, so that --seq-length leaves the split alone."""
+
+    source: RowSource
+    folder: Path
+    digests: Integers  # [examples]: of each one's text, so the same for every tokenizer
+    sizes: Integers  # the whole row for one that was dropped
+    trained: Integers  # 0 for one that was dropped
+
+    @property
+    def fits(self) -> np.ndarray:
+        return self.trained > 0
+
+    def select(self, keep: np.ndarray) -> ExampleSet:
+        keep = keep & self.fits
+        content = self.digests[keep].tobytes() + self.sizes[keep].tobytes()
+        special = self.folder / "special.npy"  # Version 1 has none, and only a new run needs it.
+        return ExampleSet(
+            name=self.source.name,
+            tokens=IndexedFile(self.folder / "tokens"),
+            mask=IndexedFile(self.folder / "mask"),
+            chosen=np.flatnonzero(keep[self.fits]),
+            sizes=self.sizes[keep],
+            trained_tokens=int(self.trained[keep].sum()),
+            fingerprint=hashlib.sha256(content).hexdigest(),
+            tags=self.source.tags,
+            special_ids=frozenset(np.load(special).tolist() if special.exists() else ()),
+        )
+
+
+def cache_of(data: DataConfig) -> Path | None:
+    return Path(data.data_cache_path) if data.data_cache_path else None
+
+
+def _reading(data: DataConfig, maker: ExampleMaker) -> ReadingConfig:
+    """With --response-template, each document of a text file is an example."""
+    reading = ReadingConfig(
+        on_bad_line=data.on_bad_line,
+        max_record_mb=data.max_record_mb,
+        document_separator=data.document_separator,
+    )
+    return with_separator(reading, maker.tokenizer)
+
+
+def read_examples(
+    source: RowSource,
+    maker: ExampleMaker,
+    config: TrainConfig,
+    notes: Counter[str],
+    *,
+    strict: bool = True,
+) -> Iterator[Example]:
+    """Unless `strict`, content that is left out is only counted."""
+    reader = RecordReader.of(_reading(config.data, maker))
+    for number, record in enumerate(source.records(reader)):
+        own: Counter[str] = Counter()
+        try:
+            example = maker.make(source.shape(record), own)
+        except UserError as error:
+            if isinstance(error, FieldMismatch) and number == 0 and not reader.skips:
+                # Skipping is no advice here: it would most likely skip every row.
+                raise UserError(f"{record.where}: {error}") from None
+            reader.bad_line(record.where, str(error).removesuffix("."))
+            continue
+        notes.update(+own)
+        if example is not None:
+            if strict:
+                refuse_omissions(+own, config.finetuning.template_may_drop, record.where)
+            yield example
+    notes["skipped as unreadable"] += reader.counts["bad lines"]
+
+
+def store_examples(
+    source: RowSource, maker: ExampleMaker, config: TrainConfig, *, strict: bool = True
+) -> StoredExamples:
+    data, seq_length = config.data, config.batch.seq_length
+
+    def build(folder: Path) -> None:
+        notes: Counter[str] = Counter()
+        table, lengths = [], []
+        used = np.zeros(maker.tokenizer.vocab_size, bool)
+        with (
+            IndexedWriter(folder / "tokens", token_dtype(maker.tokenizer.vocab_size)) as tokens,
+            IndexedWriter(folder / "mask", np.uint8) as mask,
+        ):
+            for whole in read_examples(source, maker, config, notes, strict=strict):
+                lengths.append(maker.length(whole))
+                if (example := maker.fit(whole, seq_length, notes)) is None:
+                    table.append((whole.digest, seq_length, 0))
+                    continue
+                tokens.add_document(example.tokens)
+                mask.add_document(example.mask)
+                used[example.tokens] = True
+                table.append((whole.digest, np.flatnonzero(example.mask)[-1], example.mask.sum()))
+        if not table:
+            raise UserError(
+                f"{source.name} has nothing to learn{describe_notes(notes)}. {maker.advice}"
+            )
+        if strict or not used.any():
+            _refuse_if_most_are_cut(source.name, np.array(lengths), seq_length)
+        np.save(folder / "examples.npy", np.array(table, np.int64).T)
+        np.save(folder / "special.npy", np.intersect1d(used.nonzero(), maker.encoder.added_ids))
+        write_json(folder / "notes.json", notes)
+
+    allowed = [config.finetuning.template_may_drop, strict]
+    shaping = [dataclasses.asdict(source.description), source.fields, allowed]
+    reading = dataclasses.asdict(_reading(data, maker))
+    key = ["examples", FORMAT_VERSION, reading, shaping, maker.settings, seq_length]
+    folder = source_entry([source.location], cache_of(data), source.split, key, build)
+    stored = StoredExamples(source, folder, *np.load(folder / "examples.npy"))
+    notes = describe_notes(Counter(json.loads((folder / "notes.json").read_bytes())))
+    level = logging.WARNING if notes else logging.INFO
+    logger.log(level, "%s: %s%s.", source.name, counted(int(stored.fits.sum()), "example"), notes)
+    return stored
+
+
+def version_1_examples(
+    sources: list[RowSource], settings: list[Any], config: TrainConfig
+) -> list[StoredExamples]:
+    """Those of the sources that the cache holds as version 1 read them."""
+    data, found = config.data, []
+    for source in sources:
+        reading = [data.on_bad_line, data.max_record_mb]
+        shaping = [dataclasses.asdict(source.description), source.fields, reading]
+        key = [shaping, settings, config.batch.seq_length]
+        if folder := examples_entry(data, source.location, source.split, key):
+            found.append(StoredExamples(source, folder, *np.load(folder / "examples.npy")))
+    return found
+
+
+def _refuse_if_most_are_cut(name: str, lengths: Integers, seq_length: int) -> None:
+    cut = int((lengths > seq_length).sum())
+    if 2 * cut <= len(lengths):
+        return
+    most, longest = int(np.quantile(lengths, 0.9, method="higher")), int(lengths.max())
+    raise UserError(
+        f"{name}: --seq-length {seq_length} cuts {cut:,} of {counted(len(lengths), 'example')} "
+        "before the end token, so the model would not learn to stop. "
+        f"Pass --seq-length {longest}, which fits all"
+        f"{f', or {most}, which fits nine in ten' * (most < longest)}."
+    )
+
+
+def describe_notes(notes: Counter[str]) -> str:
+    found = [f"; {count:,} {note}" for note, count in notes.items() if count]
+    return "".join(found[:10]) + "; ..." * (len(found) > 10)

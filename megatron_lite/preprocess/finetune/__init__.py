@@ -1,1 +1,0 @@
-"""Chats and completions to tokens with a loss mask."""

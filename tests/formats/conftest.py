@@ -1,0 +1,21 @@
+import shutil
+
+import pytest
+
+from tests.formats.models import hf_model
+from tests.formats.stand_in_hub import hub
+
+__all__ = ["hub"]
+
+
+@pytest.fixture(scope="session")
+def saved_llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    hf_model(folder, shard="40KB")
+    return folder
+
+
+@pytest.fixture
+def llama(saved_llama, tmp_path):
+    """A tiny sharded Llama that the test may change."""
+    return shutil.copytree(saved_llama, tmp_path / "llama")

@@ -1,0 +1,399 @@
+import dataclasses
+import errno
+import json
+import math
+import os
+import re
+import resource
+import sys
+import time
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from megatron_lite import TrainingMetrics, UserError
+from megatron_lite.config.sections.logging import LoggingConfig
+from megatron_lite.formats.source import Progress
+from megatron_lite.monitoring.flops import flops_per_token, gpu_of_device
+from megatron_lite.monitoring.profiler import TorchProfiler
+from megatron_lite.monitoring.reports import Evaluation, RankUsage, StepReport
+from megatron_lite.monitoring.sinks.append import AppendFile
+from megatron_lite.monitoring.sinks.tensorboard import TensorBoardSink
+from megatron_lite.monitoring.sinks.wandb import SENT_FILE
+from tests.config.requests import resolved
+
+LOSS = "lm-loss-training/lm loss"
+USAGE = (
+    RankUsage({"forward": 1.0, "backward": 5.0}, 1.5),
+    RankUsage({"forward": 3.0, "backward": 3.0}, 2.5),
+)
+RESULT = Evaluation(2.0, {"web": 1.0, "[b]code": 3.0}, seconds=0)
+
+
+def open_metrics(folder, flags="", start=0, device="cpu"):
+    return TrainingMetrics(
+        resolved(f"--save {folder} {flags}", world_size=2),
+        start=Progress(start, 4 * start, 64 * start),
+        total_iterations=100,
+        world_size=2,
+        device_name=device,
+    )
+
+
+def report(step, loss=None, **changes):
+    values = {
+        "loss": loss or float(step),
+        "lr": 0.25,
+        "next_lr": 0.5,
+        "grad_norm": 2.0,
+        "skipped": False,
+        "batch_size": 4,
+        "consumed_samples": 4 * step,
+        "consumed_tokens": 64 * step,
+        "usage": USAGE,
+    }
+    return StepReport(step, **values | changes)
+
+
+def run(folder, steps, flags="", loss=None):
+    with open_metrics(folder, flags, steps.start - 1) as metrics:
+        if steps.start > 1:
+            metrics.evaluation(steps.start - 1, "valid", RESULT)
+        for step in steps:
+            metrics.record("mine", 10 * step)
+            metrics.step(report(step, loss))
+            if step % 2 == 0:
+                metrics.evaluation(step, "valid", RESULT)
+
+
+def rows(folder):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def scalars(folder, tag):
+    return [
+        (point.step, point.value) for point in EventAccumulator(str(folder)).Reload().Scalars(tag)
+    ]
+
+
+def test_a_line_sums_up_the_steps_since_the_last(tmp_path, monkeypatch, capsys):
+    clock = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    with open_metrics(tmp_path, "--bf16", device="NVIDIA H100 80GB HBM3") as metrics:
+        for clock[0], step in [
+            (2, report(1, 3.0, usage=())),
+            (4, report(2, math.nan, usage=(), skipped=True)),
+            (4, StepReport(3, None, 0.25, 0.5, None, True, 4, 12, 192)),
+        ]:
+            metrics.step(step)
+        clock[0] = 105  # A second of saving, which counts, and then the evaluation.
+        metrics.evaluation(3, "valid", dataclasses.replace(RESULT, seconds=100))
+        clock[0] = 106
+        metrics.step(report(4, 5.0, loss_scale=8.0, extras={"params_norm": 7.0}))
+    evaluation, row = rows(tmp_path)
+    expected = {
+        "iteration": 4,
+        "loss": 5.0,
+        "loss_avg": 4.0,
+        "lr": 0.5,
+        "update_lr": 0.25,
+        "skipped_steps": 2,
+        "nan_steps": 1,
+        "consumed_tokens": 256,
+        "tokens_per_second": 3 * 64 / 6,
+        "peak_memory_gb": 2.5,
+        "seconds": {"backward": 1.0, "forward": 0.5},
+        "slowest_rank": 1,
+        "params_norm": 7.0,
+    }
+    assert {key: row[key] for key in expected} == expected
+    assert row["mfu"] == pytest.approx(16 * flops_per_token(resolved("")) / 989e12)
+    assert evaluation["valid_ppl"] == math.exp(2)
+    assert evaluation["valid_loss_by_corpus"] == RESULT.loss_by_corpus
+    validation, line = capsys.readouterr().out.splitlines()
+    assert validation.startswith(" validation loss at iteration 3 | lm loss value=2.000000 |")
+    assert line.startswith(
+        " iteration=       4/     100 | consumed_samples=          16 |"
+        " consumed_tokens=         256 | elapsed_time_per_iteration_ms=1500.0 | learning_rate=0.5 |"
+        " global_batch_size=    4 | lm loss=4.000000 | loss_scale=8.0 | grad_norm=2.000 |"
+        " params_norm=7.000 | actual_seqlen=   16 | number_of_skipped_iterations=  2 |"
+    )
+    assert "time=backward 67%, forward 33% | slowest_rank=1 | time_left=2.4 min" in line
+
+
+def test_flops_follow_megatrons_formula():
+    config = resolved(
+        "--num-layers 32 --hidden-size 4096 --num-attention-heads 32 --num-key-value-heads 8 "
+        "--ffn-hidden-size 11008 --swiglu --seq-length 4096 --vocab-size 32000"
+    )
+    shares = 1 + 1.5 * 11008 / 4096 + 8 / 32 + 4096 / 4096 / 2 + 32000 / (2 * 32 * 4096)
+    assert flops_per_token(config) == 12 * 32 * 4096**2 * shares
+
+
+@pytest.mark.parametrize(
+    ("device", "card"),
+    [
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA A100 80GB PCIe", "a100-80gb"),
+        ("NVIDIA H100 PCIe", "h100-pcie"),
+        ("NVIDIA GH200 480GB", "gh200"),
+        ("NVIDIA GB200", "gb200"),
+        ("Intel(R) Data Center GPU Max 1550", "max1550"),
+        ("NVIDIA L40S", "l40s"),
+        ("Tesla T4", "t4"),
+        ("NVIDIA RTX A1000", None),
+        ("cpu", None),
+    ],
+)
+def test_cards_are_known_by_their_drivers_names(device, card):
+    assert getattr(gpu_of_device(device), "name", None) == card
+
+
+def test_values_that_are_not_finite_leave_valid_json(tmp_path):
+    with open_metrics(tmp_path) as metrics:
+        metrics.step(report(1, math.nan, grad_norm=math.inf, skipped=True))
+    assert [(row["loss"], row["grad_norm"]) for row in rows(tmp_path)] == [(None, None)]
+
+
+def test_tensorboard_reads_back_against_steps_samples_and_tokens(tmp_path):
+    run(tmp_path, range(1, 3))
+    events = tmp_path / "tensorboard"
+    assert scalars(events, LOSS) == [(1, 1), (2, 2)]
+    assert scalars(events, f"{LOSS} vs samples") == [(4, 1), (8, 2)]
+    assert scalars(events, f"{LOSS} vs tokens") == [(64, 1), (128, 2)]
+    assert scalars(events, "learning-rate/learning-rate") == [(1, 0.5), (2, 0.5)]
+    assert scalars(events, "lm-loss-validation/lm loss validation vs tokens") == [(128, 2)]
+    assert scalars(events, "lm-loss-validation-by-corpus/web") == [(2, 1)]
+    assert scalars(events, "mine") == [(1, 10), (2, 20)]
+    (arguments,) = EventAccumulator(str(events)).Reload().Tensors("arguments")
+    assert b"hidden_size: 64" in arguments.tensor_proto.string_val[0]
+
+
+def test_tensorboard_has_its_own_interval(tmp_path):
+    with open_metrics(tmp_path, "--tensorboard-log-interval 2") as metrics:
+        for step in range(1, 6):
+            metrics.step(report(step, usage=USAGE if step == 5 else ()))
+    assert [step for step, _ in scalars(tmp_path / "tensorboard", LOSS)] == [2, 4, 5]
+    assert [row["iteration"] for row in rows(tmp_path)] == [5]
+
+
+@pytest.mark.parametrize(("died_after", "torn_bytes"), [(5, 0), (3, 9)])
+def test_after_a_resume_each_step_is_there_once(tmp_path, died_after, torn_bytes):
+    run(tmp_path, range(1, died_after + 1))
+    events = tmp_path / "tensorboard"
+    for path in (tmp_path / "metrics.jsonl", *events.iterdir()):
+        os.truncate(path, path.stat().st_size - torn_bytes)
+    run(tmp_path, range(3, 5), loss=9.0)
+    found = [(row["iteration"], row.get("loss")) for row in rows(tmp_path)]
+    assert found == [(1, 1), (2, 2), (2, None), (3, 9), (4, 9), (4, None)]
+    assert scalars(events, f"{LOSS} vs tokens") == [(64, 1), (128, 2), (192, 9), (256, 9)]
+    assert scalars(events, "lm-loss-validation/lm loss validation") == [(2, 2), (4, 2)]
+
+
+def test_zeros_left_by_a_crash_do_not_stop_a_resume(tmp_path):
+    run(tmp_path, range(1, 2))
+    with (tmp_path / "metrics.jsonl").open("ab") as file:
+        file.write(b'\0\0\0 2}\n{"iteration": 3}\n')
+    run(tmp_path, range(2, 3))
+    assert [row["iteration"] for row in rows(tmp_path) if "loss" in row] == [1, 2]
+
+
+def test_a_run_leaves_the_events_of_another_alone(tmp_path):
+    flags = f"--tensorboard-dir {tmp_path}/shared"
+    run(tmp_path / "a", range(1, 4), flags)
+    (path,) = (tmp_path / "shared").iterdir()
+    before = path.read_bytes()
+    run(tmp_path / "b", range(1, 2), flags)
+    assert path.read_bytes() == before
+
+
+def test_a_newer_metrics_file_is_refused_and_kept(tmp_path):
+    line = '{"iteration": 1, "format_version": 2}\n'
+    (tmp_path / "metrics.jsonl").write_text(line)
+    with pytest.raises(UserError, match="line 1: format_version is 2"):
+        open_metrics(tmp_path, start=1)
+    assert (tmp_path / "metrics.jsonl").read_text() == line
+
+
+def test_a_failing_logger_is_reported_once_and_ends_nothing(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(TensorBoardSink, "write", lambda *_: 1 / 0)
+    run(tmp_path / "a", range(1, 4))
+    (tmp_path / "file").touch()
+    run(tmp_path / "b", range(1, 4), f"--tensorboard-dir {tmp_path}/file/events")
+    assert caplog.text.count("Logging to TensorBoard failed") == 2
+    assert len(rows(tmp_path / "a")) == len(rows(tmp_path / "b")) == 4
+
+
+def test_what_a_full_disk_refused_is_written_once_there_is_room(tmp_path, capsys, caplog):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with open_metrics(tmp_path) as metrics:
+        metrics.step(report(1))
+        room = (tmp_path / "metrics.jsonl").stat().st_size + 100  # for a part of one more row
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            for step in (2, 3):
+                metrics.step(report(step))
+            meanwhile = rows(tmp_path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(meanwhile) == 1
+    assert [row["iteration"] for row in rows(tmp_path)] == [1, 2, 3]
+    assert scalars(tmp_path / "tensorboard", LOSS) == [(1, 1), (2, 2), (3, 3)]
+    assert caplog.text.count("Logging to metrics.jsonl failed") == 1
+
+
+def test_what_a_network_disk_dropped_at_the_sync_is_written_again(tmp_path, monkeypatch):
+    def over_quota(descriptor):
+        os.ftruncate(descriptor, 4)
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    file = AppendFile(tmp_path / "log")
+    file.append(b"one\n")
+    file.sync()
+    file.append(b"two\n")
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(os, "fsync", over_quota)
+        file.sync()
+    file.append(b"three\n")
+    file.close()
+    assert (tmp_path / "log").read_bytes() == b"one\ntwo\nthree\n"
+
+
+def test_odd_names_reach_every_logger_spelled_out(tmp_path, capsys, caplog):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    with open_metrics(folder) as metrics:
+        metrics.evaluation(1, "valid", Evaluation(2.0, {"caf\udce9": 1.0, "a\x1b[2J": 3.0}, 0))
+    assert not caplog.text
+    assert r"caf\xe9=1.000000 | a\x1b[2J=3.000000" in capsys.readouterr().out
+    events = folder.rename(tmp_path / "plain") / "tensorboard"
+    assert scalars(events, r"lm-loss-validation-by-corpus/caf\xe9") == [(1, 1)]
+
+
+def test_a_loss_that_is_not_finite_has_no_finite_perplexity(tmp_path, capsys):
+    with open_metrics(tmp_path) as metrics:
+        for loss in (math.nan, math.inf):
+            metrics.evaluation(1, "valid", Evaluation(loss, {}, 0))
+    assert re.findall(r"PPL=(\S+)", capsys.readouterr().out) == ["nan", "inf"]
+    assert [row["valid_ppl"] for row in rows(tmp_path)] == [None, None]
+
+
+def test_a_terminal_gets_a_bar_and_short_lines(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "100")
+    run(tmp_path, range(1, 3))
+    shown = re.sub(r"\x1b\[[\d;?]*\w", "", capsys.readouterr().out)
+    for part in ("step   2  loss 2.0000  lr 5.00e-01", "mine 20", "2/100", "left", "[b]code=3.0"):
+        assert part in shown
+
+
+def test_a_loop_of_ones_own(tmp_path, capsys):
+    with TrainingMetrics.in_folder(tmp_path) as metrics:
+        metrics.record("accuracy", 0.5)
+        metrics.log(1, loss=2, consumed_tokens=64)
+        metrics.log(2, loss=3)
+    with pytest.raises(UserError, match="resume_after"):
+        TrainingMetrics.in_folder(tmp_path)
+    with TrainingMetrics.in_folder(tmp_path, resume_after=1) as metrics:
+        metrics.log(2, loss=1, consumed_tokens=128)
+    assert [(row["loss"], row.get("accuracy")) for row in rows(tmp_path)] == [(2, 0.5), (1, None)]
+    assert scalars(tmp_path / "tensorboard", f"{LOSS} vs tokens") == [(64, 2), (128, 1)]
+    assert "| accuracy=0.5 | loss=2 |" in capsys.readouterr().out
+
+
+def wandb_records(path):
+    """A .wandb file is a LevelDB log: blocks of 32 KiB, across which a record may be split."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, place, pieces = path.read_bytes(), 7, b""
+    while place + 7 <= len(content):
+        length, kind = int.from_bytes(content[place + 4 : place + 6], "little"), content[place + 6]
+        pieces += content[place + 7 : place + 7 + length]
+        place += 7 + length
+        if -place % 32768 < 7:
+            place += -place % 32768
+        if kind in (1, 4):
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+@pytest.fixture
+def wandb_launches(tmp_path, monkeypatch):
+    """Makes each (steps, loss, further flags) an offline launch, and gives W&B's records."""
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    names = "--wandb-project p --wandb-exp-name trial --wandb-entity team"
+
+    def launch(*launches):
+        try:
+            for number, (steps, loss, flags) in enumerate(launches):
+                folder = tmp_path / f"launch{number}"
+                run(tmp_path, steps, f"{names} --wandb-save-dir {folder} {flags}", loss)
+                with (tmp_path / SENT_FILE).open("a") as file:
+                    file.write('{"iteration": 9, "ki')  # as a kill may leave it
+        finally:
+            wandb.teardown()
+        paths = sorted(tmp_path.glob("launch*/wandb/offline-run-*/*.wandb"))
+        assert len(paths) == len(launches)
+        return [record for path in paths for record in wandb_records(path)]
+
+    return launch
+
+
+def wandb_points(records, *keys):
+    history = [
+        {
+            item.key or item.nested_key[0]: json.loads(item.value_json)
+            for item in record.history.item
+        }
+        for record in records
+        if record.HasField("history")
+    ]
+    return [tuple(row[key] for key in keys) for row in history if keys[0] in row]
+
+
+def test_an_offline_wandb_run_has_each_step_once_after_two_crashes(wandb_launches):
+    records = wandb_launches(
+        (range(1, 6), None, ""), (range(3, 4), None, ""), (range(3, 7), None, "")
+    )
+    runs = {
+        (r.run.run_id, r.run.project, r.run.display_name, r.run.entity)
+        for r in records
+        if r.HasField("run")
+    }
+    assert [names[1:] for names in runs] == [("p", "trial", "team")]
+    found = wandb_points(records, "loss/lm loss", "loss/iteration", "mine")
+    assert found == [(step, step, 10 * step) for step in range(1, 7)]
+    assert wandb_points(records, "val/lm loss", "val/iteration") == [(2, 2), (2, 4), (2, 6)]
+
+
+def test_wandb_gets_steps_again_if_they_differ_or_go_to_another_project(wandb_launches, caplog):
+    caplog.set_level("INFO", logger="megatron_lite")
+    records = wandb_launches(
+        (range(1, 6), None, ""), (range(3, 6), 5.0, ""), (range(5, 6), 5.0, "--wandb-project q")
+    )
+    found = wandb_points(records, "loss/lm loss", "loss/iteration")
+    assert found[5:] == [(5, 3), (5, 4), (5, 5), (5, 5)]
+    assert caplog.text.count("From step 3 the losses differ") == 1
+
+
+def test_the_torch_profiler_records_the_chosen_steps_on_the_chosen_ranks(tmp_path):
+    import torch
+
+    config = LoggingConfig(trace_dir=str(tmp_path), profile_steps=(2, 3), profile_ranks=(1,))
+    for rank in range(2):
+        with TorchProfiler(config, rank) as profiler:
+            for step in range(1, 5):
+                profiler.step(step)
+                torch.ones(step).exp()
+    (path,) = tmp_path.iterdir()
+    events = json.loads(path.read_text())["traceEvents"]
+    shapes = [event["args"]["Input Dims"] for event in events if event["name"] == "aten::exp"]
+    assert path.name.startswith("rank1.") and shapes == [[[2]], [[3]]]
