@@ -7,9 +7,9 @@ from typing import Any
 
 from megatron_lite.config.layout import batch_divides, divisors, layout_faults, nearest_layout
 from megatron_lite.config.options import flag, flatten, options_of, override
-from megatron_lite.config.parsing.ds_config import zero_tuning_faults
 from megatron_lite.config.sections.batch import LENGTHS, MAX_RAMP_STEPS, BatchConfig
 from megatron_lite.config.sections.model import OWN_ROPE_OPTIONS, ModelConfig
+from megatron_lite.config.sections.parallel import zero_tuning_faults
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import Problems, counted
 

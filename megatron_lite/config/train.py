@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from megatron_lite.config.megatron.flavor import FlavorConfig
 from megatron_lite.config.sections.batch import BatchConfig
 from megatron_lite.config.sections.checkpoint import CheckpointConfig, ExitConfig
 from megatron_lite.config.sections.data import DataConfig
 from megatron_lite.config.sections.export import ExportConfig
 from megatron_lite.config.sections.finetune import FinetuneConfig
+from megatron_lite.config.sections.flavor import FlavorConfig
 from megatron_lite.config.sections.logging import LoggingConfig
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.sections.optimizer import OptimizerConfig

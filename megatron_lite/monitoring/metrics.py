@@ -17,7 +17,7 @@ from megatron_lite.monitoring.flops import flops_per_token, gpu_of_device
 from megatron_lite.monitoring.interval import Interval
 from megatron_lite.monitoring.reports import Evaluation, StepReport
 from megatron_lite.monitoring.sinks.console import LogSink, TerminalSink
-from megatron_lite.monitoring.sinks.entry import Entry, Sink, printable_options
+from megatron_lite.monitoring.sinks.entry import LogEntry, Sink, printable_options
 from megatron_lite.monitoring.sinks.jsonl import FILE_NAME, JsonLinesSink
 from megatron_lite.monitoring.sinks.tensorboard import TensorBoardSink
 from megatron_lite.monitoring.sinks.wandb import WandbSink
@@ -85,7 +85,7 @@ class TrainingMetrics:
         extras = self._recorded | {name: float(value) for name, value in values.items()}
         self._recorded = {}
         samples, tokens = (int(extras.pop(f"consumed_{unit}", 0)) for unit in ("samples", "tokens"))
-        self._write(Entry("step", iteration, samples, tokens, {}, extras))
+        self._write(LogEntry("step", iteration, samples, tokens, {}, extras))
 
     def step(self, report: StepReport) -> None:
         """Call after every step. It is logged if the report has the ranks' usage."""
@@ -107,9 +107,9 @@ class TrainingMetrics:
             values |= {"seq_length": self._config.batch.seq_length, "world_size": self._world_size}
             self._interval = Interval()
             extras, self._recorded = self._recorded, {}
-            self._write(Entry("step", *self._position, values, extras))
+            self._write(LogEntry("step", *self._position, values, extras))
         else:
-            self._write(Entry("tick", *self._position, values))
+            self._write(LogEntry("tick", *self._position, values))
 
     def evaluation(
         self, iteration: int, split: Literal["valid", "test"], result: Evaluation
@@ -121,7 +121,7 @@ class TrainingMetrics:
                 printable(name): loss for name, loss in result.loss_by_corpus.items()
             },
         }
-        self._write(Entry(split, iteration, *self._position[1:], values))
+        self._write(LogEntry(split, iteration, *self._position[1:], values))
         self._interval.leave_out(result.seconds)
 
     def flush(self) -> None:
@@ -138,7 +138,7 @@ class TrainingMetrics:
             {"mfu": tflops / self._peak_tflops} if self._peak_tflops else {}
         )
 
-    def _write(self, entry: Entry) -> None:
+    def _write(self, entry: LogEntry) -> None:
         for name, sink in self._sinks.items():
             with self._surviving(name):
                 sink.write(entry)

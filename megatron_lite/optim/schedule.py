@@ -15,7 +15,7 @@ from megatron_lite.runtime.errors import UserError
 logger = logging.getLogger(__name__)
 
 # Each falls from 1 to 0 as its argument goes from 0 to 1.
-FALLS: dict[str, Callable[[float], float]] = {
+DECAY_STYLES: dict[str, Callable[[float], float]] = {
     "linear": lambda x: 1 - x,
     "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2,
     "exponential": lambda x: 2 * 0.5**x - 1,
@@ -25,7 +25,7 @@ FALLS: dict[str, Callable[[float], float]] = {
 
 
 def _fall(shape: str, high: float, low: float, done: float) -> float:
-    return low + (high - low) * FALLS[shape](min(max(done, 0.0), 1.0))
+    return low + (high - low) * DECAY_STYLES[shape](min(max(done, 0.0), 1.0))
 
 
 def _setting(flags: str, default: Any = None) -> Any:

@@ -8,7 +8,7 @@ from megatron_lite import main
 from megatron_lite.config.megatron import flags as megatron_flags
 from megatron_lite.config.megatron.flavor import SIGNS, describe
 from megatron_lite.config.options import flag, flatten, options_by_spelling, options_of
-from megatron_lite.config.parsing.overlay import TrainCommand
+from megatron_lite.config.parsing.sources import TrainCommand
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import UserError
 from tests.config.requests import request

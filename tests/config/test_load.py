@@ -8,7 +8,7 @@ import yaml
 from megatron_lite.config.checks import resolve
 from megatron_lite.config.megatron.spellings import Spellings
 from megatron_lite.config.options import flag, flatten, options_of
-from megatron_lite.config.parsing.overlay import CommandOptions, TrainCommand
+from megatron_lite.config.parsing.sources import CommandOptions, TrainCommand
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.model.decoder_spec import count_parameters
 from megatron_lite.runtime.errors import UserError

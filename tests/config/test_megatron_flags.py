@@ -7,7 +7,7 @@ import pytest
 from megatron_lite.config.checks import resolve
 from megatron_lite.config.megatron import flags as megatron_flags
 from megatron_lite.config.options import build, options_by_spelling
-from megatron_lite.config.parsing.overlay import TrainCommand
+from megatron_lite.config.parsing.sources import TrainCommand
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.datasets.batch_schedule import BatchSchedule
 from megatron_lite.model.decoder_spec import count_parameters

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from megatron_lite.config.options import Config, as_typed, flag, flatten, option, override
+from megatron_lite.config.options import Config, as_typed, flag, flatten, override
+from megatron_lite.config.sections.flavor import Flavor
 from megatron_lite.runtime.errors import UserError, listed
 
-Flavor = Literal["nvidia", "deepspeed"]
 NAMES = {"nvidia": "NVIDIA Megatron-LM", "deepspeed": "Megatron-DeepSpeed"}
 
 # Flags that only one of the two has ever had. Our own options are no sign, although most are named
@@ -67,17 +67,6 @@ FORCED_BY_CHECKPOINT = {
         *("normalization", "attention_dropout", "hidden_dropout"),
     ),
 }
-
-
-@dataclass(frozen=True)
-class FlavorConfig:
-    """Megatron."""
-
-    megatron_flavor: Flavor | None = option(
-        None,
-        "Whose meaning a flag has where NVIDIA's Megatron-LM and Megatron-DeepSpeed differ. "
-        "Default: the checkpoint's, or that of the flags that only one of them has.",
-    )
 
 
 @dataclass(frozen=True)

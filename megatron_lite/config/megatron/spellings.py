@@ -46,10 +46,10 @@ class Spellings:
     muonadamw_eps: float | None = option(None, "--adam-eps under --optimizer muon.")
 
 
-def translate(layer: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str, Any]:
+def translate(source: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str, Any]:
     """One source's values in our own options. `beneath` is what the sources under it gave."""
-    foreign = {name: value for name, value in layer.items() if name in options_of(Spellings)}
-    values = {name: value for name, value in layer.items() if name not in foreign}
+    foreign = {name: value for name, value in source.items() if name in options_of(Spellings)}
+    values = {name: value for name, value in source.items() if name not in foreign}
     other = build(Spellings, foreign)
 
     def mean(spelling: str, **meanings: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import hjson
 
 from megatron_lite.config.options import as_typed, options_of
+from megatron_lite.config.sections.parallel import ZERO_TUNING_SIZES, zero_tuning_faults
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import Problems, UserError, suggest
 from megatron_lite.runtime.text_file import read_text
@@ -49,13 +50,7 @@ def _keys(names: str, prefix: str = "") -> list[str]:
     return [prefix + name for name in names.split()]
 
 
-# Handed to DeepSpeed as they are.
-_TUNING = _keys(
-    """reduce_bucket_size allgather_bucket_size stage3_max_live_parameters
-    stage3_max_reuse_distance stage3_param_persistence_threshold stage3_prefetch_bucket_size
-    stage3_model_persistence_threshold sub_group_size""",
-    _ZERO,
-)
+_TUNING = [_ZERO + name for name in ZERO_TUNING_SIZES]
 # These keys, and all under them.
 _NO_EFFECT = _keys(
     """steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger
@@ -128,21 +123,6 @@ def add_zero_tuning(beneath: str, added: str) -> str:
     if any(zero_tuning_faults(added)):
         return added
     return json.dumps(json.loads(beneath) | json.loads(added or "{}"))
-
-
-def zero_tuning_faults(text: str | None) -> Iterator[str]:
-    kinds = {key.removeprefix(_ZERO): int for key in _TUNING} | {"overlap_comm": bool}
-    try:
-        tuning = json.loads(text or "{}")
-    except (ValueError, RecursionError):
-        tuning = None
-    if not isinstance(tuning, dict) or any(
-        type(value) is not kinds.get(key) or value < 0 for key, value in tuning.items()
-    ):
-        yield (
-            "--zero-tuning must be a JSON object of whole numbers (true or false for "
-            f"overlap_comm) under these keys: {', '.join(kinds)}."
-        )
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import textwrap
 
 from megatron_lite.config.megatron.flags import NO_EFFECT, READ_BY_FLAVOR, REFUSED
 from megatron_lite.config.options import Option, flag, options_of
-from megatron_lite.config.parsing.overlay import TrainCommand
+from megatron_lite.config.parsing.sources import TrainCommand
 from megatron_lite.config.parsing.yaml_file import PRESETS, preset_names
 
 _INTRODUCTION = """\

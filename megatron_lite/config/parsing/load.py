@@ -19,8 +19,13 @@ from megatron_lite.config.parsing.ds_config import (
     read_ds_config,
 )
 from megatron_lite.config.parsing.help import train_help
-from megatron_lite.config.parsing.overlay import CommandOptions, Layer, flag_layer, yaml_layer
 from megatron_lite.config.parsing.paths import check_literal_home
+from megatron_lite.config.parsing.sources import (
+    CommandOptions,
+    OptionSource,
+    flag_source,
+    yaml_source,
+)
 from megatron_lite.config.parsing.stored import drop_destinations, parents_options
 from megatron_lite.config.parsing.yaml_file import PRESETS, preset_names
 from megatron_lite.config.request import TrainRequest
@@ -34,11 +39,11 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
     """Read the preset, the YAML file, the flags and DeepSpeed's JSON. `--help` prints and exits."""
     _answer_help(argv)
     problems = Problems()
-    flags = flag_layer(argv, command, problems)
-    file = Layer()
+    flags = flag_source(argv, command, problems)
+    file = OptionSource()
     if flags.values.get("config"):
         with problems.collect():
-            file = yaml_layer(Path(flags.values["config"]), problems)
+            file = yaml_source(Path(flags.values["config"]), problems)
     notices = []
     if file.is_stored and (dropped := drop_destinations(file, flags.values)):
         notices.append(
@@ -49,13 +54,13 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
         check_literal_home(flags.literal_save or file.literal_save)
     chosen = file.values | flags.values
     asked = build(CommandOptions, _only(CommandOptions, chosen))
-    preset = Layer()
+    preset = OptionSource()
     with problems.collect():
-        preset = _preset_layer(asked.preset, problems).over(Layer())
+        preset = _preset_source(asked.preset, problems).over(OptionSource())
     accepted = megatron_flags.judge(file.unimplemented | flags.unimplemented, problems)
     deepspeed = None
     with problems.collect():
-        explicit = flags.over(file.over(Layer()))
+        explicit = flags.over(file.over(OptionSource()))
         if asked.deepspeed_config:
             deepspeed = read_ds_config(Path(asked.deepspeed_config), explicit.values, problems)
     is_plan = asked.dry_run or command != "train"
@@ -68,7 +73,7 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
                 check_writable(Path(chosen[name]), flag=flag(name))
     problems.raise_if_any()
 
-    beneath = Layer(deepspeed.values).over(preset) if deepspeed else preset
+    beneath = OptionSource(deepspeed.values).over(preset) if deepspeed else preset
     values = _only(TrainConfig, flags.over(file.over(beneath)).values)
     if _asks_for_plain_text(flags, file):
         values["plain_text"] = True
@@ -122,23 +127,23 @@ def _only(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name in options_of(config_class)}
 
 
-def _preset_layer(name: str | None, problems: Problems) -> Layer:
+def _preset_source(name: str | None, problems: Problems) -> OptionSource:
     if name is None:
-        return Layer()
+        return OptionSource()
     names = preset_names()
     if name not in names:
         raise UserError(
             f"Unknown --preset {name}.{suggest(name, names)} Presets: {', '.join(names)}."
         )
-    return yaml_layer(PRESETS / f"{name}.yaml", problems)
+    return yaml_source(PRESETS / f"{name}.yaml", problems)
 
 
-def _asks_for_plain_text(flags: Layer, file: Layer) -> bool:
+def _asks_for_plain_text(flags: OptionSource, file: OptionSource) -> bool:
     """--json-keys does, but not the default of it that every stored config holds."""
-    for layer in (flags, file):
-        if "plain_text" in layer.values:
+    for source in (flags, file):
+        if "plain_text" in source.values:
             return False
-        if "json_keys" in layer.values and not layer.is_stored:
+        if "json_keys" in source.values and not source.is_stored:
             return True
     return False
 

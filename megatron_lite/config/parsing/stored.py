@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.options import flag, flatten
-from megatron_lite.config.parsing.overlay import Layer, yaml_layer
+from megatron_lite.config.parsing.sources import OptionSource, yaml_source
 from megatron_lite.config.parsing.yaml_file import FORMAT_VERSION
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import Problems, UserError
@@ -34,7 +34,7 @@ def stored_values(config: TrainConfig) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **values}
 
 
-def drop_destinations(file: Layer, flags: Mapping[str, Any]) -> list[str]:
+def drop_destinations(file: OptionSource, flags: Mapping[str, Any]) -> list[str]:
     """Take another run's destinations out of a stored config. Returns their flags.
 
     The file is this run's if it names this --save, and the config.yaml there says the same: a copy
@@ -55,7 +55,7 @@ def drop_destinations(file: Layer, flags: Mapping[str, Any]) -> list[str]:
     return dropped
 
 
-def parents_options(file: Layer, path: Path, chosen: Mapping[str, Any]) -> set[str]:
+def parents_options(file: OptionSource, path: Path, chosen: Mapping[str, Any]) -> set[str]:
     """If the run branches off the one that stored `file`, the options that nobody has edited."""
     load, save = chosen.get("load"), chosen.get("save")
     if not load or (save and is_same_path(path, Path(save, CONFIG_FILE))):
@@ -73,7 +73,7 @@ def is_same_path(first: str | Path | None, second: str | Path | None) -> bool:
 
 def _recorded(folder: Path) -> dict[str, Any]:
     try:
-        layer = yaml_layer(folder / CONFIG_FILE, Problems())
+        source = yaml_source(folder / CONFIG_FILE, Problems())
     except UserError:  # No run has been there.
         return {}
-    return layer.values if layer.is_stored else {}
+    return source.values if source.is_stored else {}

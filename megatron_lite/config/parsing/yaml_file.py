@@ -20,7 +20,7 @@ MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS = 100, 500_000, 16_000_000
 
 
 @dataclass(frozen=True)
-class Setting:
+class YamlSetting:
     name: str
     value: str | list[str] | None
     place: str  # file and line, for messages
@@ -40,7 +40,7 @@ def parse_yaml(text: str, name: str | Path) -> Any:
     return root and _plain(root, name)
 
 
-def read_settings(path: Path, sections: Collection[str] = ()) -> list[Setting]:
+def read_settings(path: Path, sections: Collection[str] = ()) -> list[YamlSetting]:
     """The file's keys. They may stand at the top, or under a heading that is one of `sections`."""
     root = _compose(read_text(path, "--config"), path)
     if not isinstance(root, yaml.MappingNode):
@@ -119,7 +119,7 @@ def _plain(node: yaml.Node, name: str | Path) -> Any:
 
 def _settings(
     mapping: yaml.MappingNode, path: Path, sections: Collection[str]
-) -> Iterator[Setting]:
+) -> Iterator[YamlSetting]:
     for key, node in mapping.value:
         name, place = key.value.lstrip("-").replace("-", "_"), _place(path, key)
         if isinstance(node, yaml.MappingNode) and name in sections:
@@ -129,11 +129,11 @@ def _settings(
         if not all(isinstance(item, yaml.ScalarNode) for item in items):
             raise UserError(f"{place}: {name} must be a value or a list of values, not nested.")
         if isinstance(node, yaml.SequenceNode):
-            yield Setting(name, [item.value for item in items], place)
+            yield YamlSetting(name, [item.value for item in items], place)
         elif not node.value and not node.style:  # `save:` from an unset variable must not pass.
             raise UserError(f"{place}: {name} has no value. Give one, or remove the line.")
         else:
-            yield Setting(name, _plain(node, path), place)
+            yield YamlSetting(name, _plain(node, path), place)
 
 
 def _place(name: str | Path, node: yaml.Node) -> str:

@@ -1,9 +1,18 @@
 """How the work is laid out over devices, and in which precision."""
 
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from megatron_lite.config.options import option
+
+# Keys of DeepSpeed's zero_optimization that are handed to it as they are.
+ZERO_TUNING_SIZES = (
+    *("reduce_bucket_size", "allgather_bucket_size", "stage3_max_live_parameters"),
+    *("stage3_max_reuse_distance", "stage3_param_persistence_threshold"),
+    *("stage3_prefetch_bucket_size", "stage3_model_persistence_threshold", "sub_group_size"),
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,21 @@ class ParallelConfig:
 
     def data_parallel_size(self, world_size: int) -> int:
         return world_size // (self.tensor_model_parallel_size * self.pipeline_model_parallel_size)
+
+
+def zero_tuning_faults(text: str | None) -> Iterator[str]:
+    kinds = dict.fromkeys(ZERO_TUNING_SIZES, int) | {"overlap_comm": bool}
+    try:
+        tuning = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        tuning = None
+    if not isinstance(tuning, dict) or any(
+        type(value) is not kinds.get(key) or value < 0 for key, value in tuning.items()
+    ):
+        yield (
+            "--zero-tuning must be a JSON object of whole numbers (true or false for "
+            f"overlap_comm) under these keys: {', '.join(kinds)}."
+        )
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from megatron_lite.config.megatron.flavor import FlavorConfig
 from megatron_lite.config.options import REQUIRED, option
+from megatron_lite.config.sections.flavor import FlavorConfig
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.runtime.errors import UserError
 

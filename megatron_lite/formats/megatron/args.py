@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from megatron_lite.config.megatron.flavor import Flavor
 from megatron_lite.config.options import build, flatten
+from megatron_lite.config.sections.flavor import Flavor
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.runtime.errors import UserError
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from megatron_lite.monitoring.sinks.entry import Entry, Sink
+from megatron_lite.monitoring.sinks.entry import LogEntry, Sink
 
 # Megatron-DeepSpeed's fields, in its order and formats, then ours.
 _LOG_FIELDS = {
@@ -50,7 +50,7 @@ class LogSink(Sink):
     def __init__(self, total_iterations: int) -> None:
         self._total = total_iterations
 
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: LogEntry) -> None:
         if entry.kind in ("valid", "test"):
             self._show(_evaluation_line(entry))
         elif entry.kind != "tick":
@@ -59,7 +59,7 @@ class LogSink(Sink):
     def _show(self, line: str) -> None:
         print(line, flush=True)
 
-    def _step_line(self, entry: Entry) -> str:
+    def _step_line(self, entry: LogEntry) -> str:
         fields = [
             f"iteration={entry.iteration:8d}/{self._total:8d}",
             f"consumed_samples={entry.consumed_samples:12d}",
@@ -68,7 +68,7 @@ class LogSink(Sink):
         ]
         return "".join(f" {field} |" for field in fields)
 
-    def _fields(self, entry: Entry, formats: dict[str, str], extra_format: str) -> Iterable[str]:
+    def _fields(self, entry: LogEntry, formats: dict[str, str], extra_format: str) -> Iterable[str]:
         values = dict(entry.values)
         # It has a place in Megatron's line.
         values["params_norm"] = entry.extras.get("params_norm")
@@ -109,7 +109,7 @@ class TerminalSink(LogSink):
         )
         self._bar.start()
 
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: LogEntry) -> None:
         loss = entry.values.get("loss")
         label = None if loss is None else f"loss {loss:.4f}"
         self._bar.update(self._task, completed=entry.iteration, description=label)
@@ -121,12 +121,12 @@ class TerminalSink(LogSink):
     def _show(self, line: str) -> None:
         self._bar.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-    def _step_line(self, entry: Entry) -> str:
+    def _step_line(self, entry: LogEntry) -> str:
         step = f"step {entry.iteration:{len(str(self._total))}d}"
         return "  ".join([step, *self._fields(entry, _TERMINAL_FIELDS, "{} {:.4g}")])
 
 
-def _evaluation_line(entry: Entry) -> str:
+def _evaluation_line(entry: LogEntry) -> str:
     split, values = entry.kind, entry.values
     fields = [
         f"{'validation' if split == 'valid' else split} loss at iteration {entry.iteration}",

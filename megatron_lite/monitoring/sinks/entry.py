@@ -9,7 +9,7 @@ from megatron_lite.runtime.errors import printable
 
 
 @dataclass(frozen=True)
-class Entry:
+class LogEntry:
     # A "tick" is a step between logged ones.
     kind: Literal["step", "tick", "valid", "test"]
     iteration: int
@@ -41,7 +41,7 @@ def printable_options(config: TrainConfig) -> dict[str, Any]:
 
 
 class Sink:
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: LogEntry) -> None:
         raise NotImplementedError
 
     def flush(self) -> None:

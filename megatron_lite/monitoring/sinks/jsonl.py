@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.monitoring.sinks.append import AppendFile
-from megatron_lite.monitoring.sinks.entry import Entry, Sink
+from megatron_lite.monitoring.sinks.entry import LogEntry, Sink
 from megatron_lite.runtime.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class JsonLinesSink(Sink):
             if file.read() not in (b"", b"\n"):
                 self._file.append(b"\n")
 
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: LogEntry) -> None:
         if entry.kind == "tick" or (entry.iteration, entry.kind) in self._evaluated:
             return
         row = {

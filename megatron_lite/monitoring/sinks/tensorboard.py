@@ -15,7 +15,7 @@ from typing import IO
 from tensorboard.compat.proto.event_pb2 import Event
 
 from megatron_lite.monitoring.sinks.append import AppendFile
-from megatron_lite.monitoring.sinks.entry import Entry, Sink
+from megatron_lite.monitoring.sinks.entry import LogEntry, Sink
 from megatron_lite.runtime.errors import printable
 
 TAGS = {
@@ -66,7 +66,7 @@ class TensorBoardSink(Sink):
         with suppress(OSError):  # The first entry writes it, or reports why it cannot.
             self._file.append(preamble)
 
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: LogEntry) -> None:
         if entry.kind == "tick" and entry.iteration % self._interval:
             return
         scalars = {}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.monitoring.sinks.append import AppendFile
-from megatron_lite.monitoring.sinks.entry import Entry, Sink, printable_options
+from megatron_lite.monitoring.sinks.entry import LogEntry, Sink, printable_options
 from megatron_lite.monitoring.sinks.jsonl import FORMAT_VERSION, read_rows
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import printable
@@ -72,7 +72,7 @@ class WandbSink(Sink):
         address = f"{options.wandb_entity or ''}/{options.wandb_project}/{run_id}"
         self._sent = SentPoints(Path(save, SENT_FILE), address, start_iteration) if save else None
 
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: LogEntry) -> None:
         if entry.kind == "tick" or (self._sent and self._sent.has(entry)):
             return
         row: dict[str, float] = {
@@ -111,7 +111,7 @@ class SentPoints:
         write_text(path, "".join(json.dumps(row) + "\n" for row in rows))  # without a torn line
         self._file = AppendFile(path, path.stat().st_size)
 
-    def has(self, entry: Entry) -> bool:
+    def has(self, entry: LogEntry) -> bool:
         """Judged by the loss: a run that takes another course must not hide behind the old one."""
         place = (entry.iteration, entry.kind)
         if place not in self._losses:
@@ -128,7 +128,7 @@ class SentPoints:
         self._losses.clear()
         return False
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: LogEntry) -> None:
         row = {
             "iteration": entry.iteration,
             "kind": entry.kind,
@@ -142,7 +142,7 @@ class SentPoints:
         self._file.close()
 
 
-def _loss_of(entry: Entry) -> float | None:
+def _loss_of(entry: LogEntry) -> float | None:
     key = "loss" if entry.kind == "step" else f"{entry.kind}_loss"
     loss = entry.extras.get(key, entry.values.get(key))
     return loss if loss is not None and math.isfinite(loss) else None

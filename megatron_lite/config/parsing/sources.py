@@ -16,13 +16,13 @@ from megatron_lite.config.megatron.spellings import Spellings, translate
 from megatron_lite.config.options import Option, flag, opposite, option, options_by_spelling
 from megatron_lite.config.parsing.flags import parse_flags, with_dashes
 from megatron_lite.config.parsing.paths import expand_home
-from megatron_lite.config.parsing.yaml_file import Setting, read_settings
+from megatron_lite.config.parsing.yaml_file import YamlSetting, read_settings
 from megatron_lite.config.sections.batch import LENGTHS
 from megatron_lite.config.sections.data import TRAINING_SOURCES
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import Problems, UserError, suggest
 
-# Setting one option of a group drops what the layers beneath set of it, so that `--epochs 1`
+# YamlSetting one option of a group drops what the sources beneath set of it, so that `--epochs 1`
 # replaces a preset's train_iters.
 _ALTERNATIVES = (*EXCLUSIVE, LENGTHS, TRAINING_SOURCES)
 # How a run got going. A --load of that run's own checkpoints does not do it over again.
@@ -56,14 +56,14 @@ class TrainCommand:
 
 
 @dataclass
-class Layer:
+class OptionSource:
     values: dict[str, Any] = field(default_factory=dict)  # typed options of TrainCommand
     unimplemented: dict[str, list[str]] = field(default_factory=dict)  # Megatron's, with its words
     typed: set[str] = field(default_factory=set)  # the names in it, as they were spelled
     is_stored: bool = False  # whether a run wrote it, as its config.yaml
     literal_save: str | None = None  # --save before ~ is expanded
 
-    def over(self, beneath: "Layer") -> "Layer":
+    def over(self, beneath: "OptionSource") -> "OptionSource":
         values = translate(self.values, beneath.values)
         chosen = {name for name, value in values.items() if value or type(value) in (int, float)}
         replaced = {name for group in _ALTERNATIVES if chosen.intersection(group) for name in group}
@@ -71,10 +71,10 @@ class Layer:
             replaced.update(_HOW_IT_STARTED)
         kept = {name: value for name, value in beneath.values.items() if name not in replaced}
         unimplemented = beneath.unimplemented | self.unimplemented
-        return Layer(kept | values, unimplemented, is_stored=self.is_stored)
+        return OptionSource(kept | values, unimplemented, is_stored=self.is_stored)
 
 
-def _loads_run_of(values: dict[str, Any], beneath: Layer) -> bool:
+def _loads_run_of(values: dict[str, Any], beneath: OptionSource) -> bool:
     load, save = values.get("load"), beneath.values.get("save")
     has_started = beneath.is_stored or beneath.values.get("load") or beneath.values.get("hf_model")
     if not (load and save and has_started):
@@ -82,8 +82,8 @@ def _loads_run_of(values: dict[str, Any], beneath: Layer) -> bool:
     return Path(os.path.realpath(load)).is_relative_to(os.path.realpath(save))
 
 
-def flag_layer(argv: Sequence[str], command: str, problems: Problems) -> Layer:
-    layer, options = Layer(), options_by_spelling(TrainCommand)
+def flag_source(argv: Sequence[str], command: str, problems: Problems) -> OptionSource:
+    source, options = OptionSource(), options_by_spelling(TrainCommand)
     ours: list[str] = []
     words = ours
     for word in _without_nesterov_value(argv, problems):
@@ -92,7 +92,7 @@ def flag_layer(argv: Sequence[str], command: str, problems: Problems) -> Layer:
             continue
         typed, equals, value = word.partition("=")
         name = typed[2:].replace("-", "_")
-        layer.typed.add(name)
+        source.typed.add(name)
         undone = options.get(opposite(name))
         if name in options or (undone and undone.kind is bool):
             # argparse would take `--x=a b` for one value and a stray word.
@@ -102,13 +102,13 @@ def flag_layer(argv: Sequence[str], command: str, problems: Problems) -> Layer:
             continue
         words = [value] if equals else []
         if megatron_flags.is_unimplemented(name):
-            layer.unimplemented[name] = words
+            source.unimplemented[name] = words
         elif name != "local_rank":  # Launchers pass it, and set the variable too.
             known = map(flag, [*options, *megatron_flags.ACCEPTED])
             problems.add(f"Unknown flag {typed}.{suggest(flag(name), known)}")
     with problems.collect():
-        layer.values = parse_flags(TrainCommand, ours, command)
-    return _with_home_expanded(layer)
+        source.values = parse_flags(TrainCommand, ours, command)
+    return _with_home_expanded(source)
 
 
 def _without_nesterov_value(argv: Sequence[str], problems: Problems) -> Iterator[str]:
@@ -129,14 +129,14 @@ def _without_nesterov_value(argv: Sequence[str], problems: Problems) -> Iterator
             )
 
 
-def _with_home_expanded(layer: Layer) -> Layer:
-    layer.literal_save = layer.values.get("save")
-    layer.values = expand_home(layer.values)
-    return layer
+def _with_home_expanded(source: OptionSource) -> OptionSource:
+    source.literal_save = source.values.get("save")
+    source.values = expand_home(source.values)
+    return source
 
 
-def yaml_layer(path: Path, problems: Problems) -> Layer:
-    layer, options = Layer(), options_by_spelling(TrainCommand)
+def yaml_source(path: Path, problems: Problems) -> OptionSource:
+    source, options = OptionSource(), options_by_spelling(TrainCommand)
     places: dict[str, str] = {}
     for setting in read_settings(path, [part.name for part in dataclasses.fields(TrainConfig)]):
         found = options.get(setting.name)
@@ -147,28 +147,28 @@ def yaml_layer(path: Path, problems: Problems) -> Layer:
             if name == "config":
                 raise UserError("one config file cannot name another; it can name a preset.")
             if name == "format_version":
-                layer.is_stored = True
+                source.is_stored = True
             elif found:
-                layer.values[name] = _convert(found, setting)
+                source.values[name] = _convert(found, setting)
             elif megatron_flags.is_unimplemented(name):
                 truth = _TRUTHS.get(str(setting.value).lower())
                 if truth is not False and setting.value is not None:
-                    layer.unimplemented[name] = [] if truth else [str(setting.value)]
+                    source.unimplemented[name] = [] if truth else [str(setting.value)]
             else:
                 known = [*options, *megatron_flags.ACCEPTED]
                 raise UserError(f"unknown key {name}.{suggest(name, known)}")
         except UserError as error:
             problems.add(f"{setting.place}: {error}")
         places[name] = setting.place
-        value = layer.values.get(name, layer.unimplemented.get(name))
+        value = source.values.get(name, source.unimplemented.get(name))
         if value is not None and value is not False:
-            layer.typed.add(setting.name)
-    if layer.is_stored:
-        layer.typed.clear()
-    return _with_home_expanded(layer)
+            source.typed.add(setting.name)
+    if source.is_stored:
+        source.typed.clear()
+    return _with_home_expanded(source)
 
 
-def _convert(found: Option, setting: Setting) -> Any:
+def _convert(found: Option, setting: YamlSetting) -> Any:
     value: Any = setting.value
     if found.kind is bool:
         value = _TRUTHS.get(str(value).lower(), value)
