@@ -66,19 +66,19 @@ def values(
     chunks: Iterator[bytes], encoding: str, name: str, limit: int, too_large: str
 ) -> Iterator[tuple[int, Any]]:
     """Each item of arrays, or each object spread over lines, with its line; one held at a time."""
-    window = _Window(chunks, encoding, name)
-    while letter := window.next_letter():
+    cursor = _Cursor(chunks, encoding, name)
+    while letter := cursor.next_letter():
         if letter != "[":
-            yield window.line, window.value(limit, too_large)
+            yield cursor.line, cursor.value(limit, too_large)
             continue
-        window.advance(1)
-        while window.next_letter() != "]":
-            yield window.line, window.value(limit, too_large)
-            if window.next_letter() == ",":
-                window.advance(1)
-            elif window.next_letter() != "]":
-                raise window.broken("the array is cut short or lacks a comma", window.line)
-        window.advance(1)
+        cursor.advance(1)
+        while cursor.next_letter() != "]":
+            yield cursor.line, cursor.value(limit, too_large)
+            if cursor.next_letter() == ",":
+                cursor.advance(1)
+            elif cursor.next_letter() != "]":
+                raise cursor.broken("the array is cut short or lacks a comma", cursor.line)
+        cursor.advance(1)
 
 
 def reason(error: ValueError) -> str:
@@ -92,7 +92,7 @@ def _skip_space(text: str, position: int) -> int:
     return match.end() if match else position
 
 
-class _Window:
+class _Cursor:
     """A place in a stream of JSON, with the text from there on read as it is needed."""
 
     def __init__(self, chunks: Iterator[bytes], encoding: str, name: str) -> None:

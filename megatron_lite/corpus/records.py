@@ -33,7 +33,7 @@ _TWO_JSON_LINES = re.compile(  # or a first line that is longer than the start t
 )
 
 
-class Record(NamedTuple):
+class RawRecord(NamedTuple):
     row: dict[str, Any]  # for plain text, {"text": ...}
     file: str
     line: int  # from 1; in a table, the row
@@ -66,7 +66,7 @@ class RecordReader:
     def of(cls, reading: ReadingConfig, on_read: Callable[[int], None] = lambda size: None) -> Self:
         return cls(reading.on_bad_line, reading.max_record_mb, on_read, reading.separator())
 
-    def read(self, sources: Sequence[str], split: str = "train") -> Iterator[Record]:
+    def read(self, sources: Sequence[str], split: str = "train") -> Iterator[RawRecord]:
         for shard in find_shards(find_sources(sources, split), split):
             yield from self.read_shard(shard)
 
@@ -80,7 +80,7 @@ class RecordReader:
 
     def read_shard(
         self, shard: Path | DatasetShard, columns: Sequence[str] = ()
-    ) -> Iterator[Record]:
+    ) -> Iterator[RawRecord]:
         """`columns` are those that the caller wants, where the format can leave others unread."""
         name = str(shard)
         if isinstance(shard, DatasetShard) and shard.rows:
@@ -100,14 +100,14 @@ class RecordReader:
             else:
                 yield from self._stream(streams.decompressed(file, name, self._on_read), name, 0)
 
-    def _archive(self, members: archives.Members, name: str, depth: int) -> Iterator[Record]:
+    def _archive(self, members: archives.Members, name: str, depth: int) -> Iterator[RawRecord]:
         if depth > _DEEPEST_ARCHIVE:
             raise UserError(f"{name} is an archive within two others. Unpack the outer ones.")
         for member, file in archives.data_members(members, name):
             stream = streams.decompressed(file, member, lambda size: None)
             yield from self._stream(stream, member, depth)
 
-    def _stream(self, stream: Any, name: str, depth: int) -> Iterable[Record]:
+    def _stream(self, stream: Any, name: str, depth: int) -> Iterable[RawRecord]:
         head, suffix = stream.peek(), format_suffix(PurePath(name))
         if archives.is_tar(head):
             return self._archive(archives.tar_members(stream, name), name, depth + 1)
@@ -146,7 +146,7 @@ class RecordReader:
             else:
                 self.bad_line(f"{name}, line {number}", "not UTF-8. Save the file as UTF-8")
 
-    def _json_lines(self, stream: Any, encoding: str, name: str) -> Iterator[Record]:
+    def _json_lines(self, stream: Any, encoding: str, name: str) -> Iterator[RawRecord]:
         for number, line in self._lines(stream, encoding, name):
             try:
                 values = json_stream.values_in(line)
@@ -155,13 +155,13 @@ class RecordReader:
                 continue
             for value in values:
                 if self._is_row(value, name, number):
-                    yield Record(value, name, number)
+                    yield RawRecord(value, name, number)
 
-    def _json_values(self, stream: Any, encoding: str, name: str) -> Iterator[Record]:
+    def _json_values(self, stream: Any, encoding: str, name: str) -> Iterator[RawRecord]:
         chunks = iter(lambda: stream.read(streams.HEAD_BYTES), b"")
         for line, value in json_stream.values(chunks, encoding, name, self.limit, self.too_large):
             if self._is_row(value, name, line):
-                yield Record(value, name, line)
+                yield RawRecord(value, name, line)
 
     def _is_row(self, value: Any, name: str, line: int) -> bool:
         if not isinstance(value, dict):
@@ -172,22 +172,22 @@ class RecordReader:
             return True
         return False
 
-    def _text(self, stream: Any, encoding: str, name: str) -> Iterator[Record]:
+    def _text(self, stream: Any, encoding: str, name: str) -> Iterator[RawRecord]:
         largest = min(WHOLE_TEXT_LETTERS, self.limit)
         sizes = largest, min(TEXT_PIECE_LETTERS, largest // 2)
         lines, is_blank = self._lines(stream, encoding, name), True
         for line, text in plain_text.documents(lines, self._separator, *sizes):
-            yield Record({"text": text}, name, line, "text")
+            yield RawRecord({"text": text}, name, line, "text")
             is_blank = False
         if is_blank:  # so that the file is counted
-            yield Record({"text": ""}, name, 1, "text")
+            yield RawRecord({"text": ""}, name, 1, "text")
 
-    def _table(self, rows: Iterable[tables.Row | ValueError], name: str) -> Iterator[Record]:
+    def _table(self, rows: Iterable[tables.Row | ValueError], name: str) -> Iterator[RawRecord]:
         for number, row in enumerate(rows, 1):
             if isinstance(row, ValueError):
                 self.bad_line(f"{name}, row {number}", f"{json_stream.reason(row)}. Mend it")
             else:
-                yield Record(row, name, number, "table")
+                yield RawRecord(row, name, number, "table")
 
 
 def _is_text(head: bytes, start: str, encoding: str, *, may_have_nul: bool) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
-from megatron_lite.corpus.records import Record, RecordReader
+from megatron_lite.corpus.records import RawRecord, RecordReader
 from megatron_lite.runtime.errors import listed
 
 BLANK, MENDED = "empty texts", "texts with broken surrogates"
@@ -62,7 +62,11 @@ def is_null(value: Any) -> bool:
 
 
 def documents(
-    records: Iterator[Record], keys: Sequence[str], reader: RecordReader, *, takes_ids: bool = False
+    records: Iterator[RawRecord],
+    keys: Sequence[str],
+    reader: RecordReader,
+    *,
+    takes_ids: bool = False,
 ) -> Iterator[tuple[int, str]]:
     """Each text with the number of its key. A plain text file counts as the first key."""
     for record in records:

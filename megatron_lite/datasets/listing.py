@@ -13,7 +13,7 @@ from megatron_lite.config.sections.data import DEFAULT_SPLIT, DataConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.blend.dataset_config import DatasetConfig
 from megatron_lite.data.blend.list_file import read_words
-from megatron_lite.data.blend.parts import Ingredient, cut_files
+from megatron_lite.data.blend.parts import BlendSource, cut_files
 from megatron_lite.data.blend.resume import read_state
 from megatron_lite.data.blend.split import Split
 from megatron_lite.data.blend.token_files import FileFacts, TokenFiles
@@ -25,7 +25,7 @@ from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.stored import tokenizer_for_data
 
 logger = logging.getLogger(__name__)
-Parts = tuple[list[Ingredient], list[Ingredient], list[Ingredient]]  # training, validation, test
+Parts = tuple[list[BlendSource], list[BlendSource], list[BlendSource]]  # training, validation, test
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _open_files(
         with suppress(UserError), IndexedFile(training.sources[0].prefix) as file:
             fingerprint = auto_tokenizer_fingerprint(file.sidecar)
         tokenizer = tokenizer_for_data(tokenizer, fingerprint)
-    own_sets: dict[str, list[Ingredient]] = {}
+    own_sets: dict[str, list[BlendSource]] = {}
     for name in ("valid", "test"):
         if words := getattr(data, f"{name}_data_path"):
             with problems.collect():
@@ -108,7 +108,7 @@ def _open_files(
     problems.raise_if_any()
 
     trained = {item.part.content: item.part.prefix for item in train}
-    for item in (item for ingredients in own_sets.values() for item in ingredients):
+    for item in (item for sources in own_sets.values() for item in sources):
         if config.batch.eval_iters and item.part.content in trained:
             problems.add(
                 f"{item.part.prefix} is for validation or test, but the run would train on the "

@@ -23,7 +23,7 @@ from megatron_lite.data.blend.dataset_config import (
     without_suffix,
 )
 from megatron_lite.data.blend.list_file import read_list
-from megatron_lite.data.blend.parts import Part
+from megatron_lite.data.blend.parts import FilePart
 from megatron_lite.data.blend.split import Split
 from megatron_lite.data.indexed.file import IndexedFile, IndexedWriter
 from megatron_lite.data.indexed.overlap import shared_sequences
@@ -43,7 +43,7 @@ def open_raw(
     tokenizer: Tokenizer,
     split: Split,
     tokens_needed: int | None,
-    trained: Sequence[Part] = (),
+    trained: Sequence[FilePart] = (),
 ) -> tuple[DatasetConfig | None, DatasetConfig | None]:
     """The training set, and the validation set unless that is to be held out of it.
 

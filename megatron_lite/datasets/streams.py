@@ -11,7 +11,7 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import SampleStream
 from megatron_lite.data.blend.changes import OTHER_VALIDATION
 from megatron_lite.data.blend.order import SampleOrder
-from megatron_lite.data.blend.parts import Ingredient, long_enough
+from megatron_lite.data.blend.parts import BlendSource, long_enough
 from megatron_lite.data.blend.reader import DocumentMasks, SampleReader
 from megatron_lite.data.blend.split import Split
 from megatron_lite.data.blend.steps import batch_history
@@ -109,8 +109,8 @@ def _open_text(
     train, valid, test = listing.parts
     reader = SampleReader(files, batch.seq_length, _masks(data, tokenizer))
 
-    def evaluation(ingredients: list[Ingredient], unscored: frozenset[str]) -> Blend | None:
-        clean = [item for item in ingredients if item.part.content not in unscored]
+    def evaluation(sources: list[BlendSource], unscored: frozenset[str]) -> Blend | None:
+        clean = [item for item in sources if item.part.content not in unscored]
         samples = batch.eval_iters * max(1, batch.global_batch_size)
         order = SampleOrder.for_evaluation(clean, batch.seq_length, samples)
         count = sum(sum(counts.values()) for counts in order.phases[0].mix.values())

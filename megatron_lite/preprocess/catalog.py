@@ -22,7 +22,7 @@ from megatron_lite.chat.rows import (
 )
 from megatron_lite.config.options import build, option
 from megatron_lite.config.parsing.yaml_file import read_yaml
-from megatron_lite.corpus.records import Record, RecordReader
+from megatron_lite.corpus.records import RawRecord, RecordReader
 from megatron_lite.corpus.sources import has_split
 from megatron_lite.preprocess.cache import ask_once
 from megatron_lite.runtime.errors import UserError, listed, suggest
@@ -72,7 +72,7 @@ class RowSource:
         tags = {key: getattr(self.description, key) for key in ("id", "license", "source")}
         return {key: value for key, value in tags.items() if value}
 
-    def records(self, reader: RecordReader) -> Iterator[Record]:
+    def records(self, reader: RecordReader) -> Iterator[RawRecord]:
         records = reader.read([self.location], self.split)
         return itertools.islice(records, self.description.max_samples)
 
@@ -86,7 +86,7 @@ class RowSource:
             return RowSource(self.name, self.location, "validation", about, self.fields)
         return None
 
-    def shape(self, record: Record) -> Row:
+    def shape(self, record: RawRecord) -> Row:
         """The record's row, under the names that `read_conversation` knows."""
         row = record.row
         if record.kind == "table":

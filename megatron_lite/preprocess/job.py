@@ -16,8 +16,8 @@ from megatron_lite.corpus.records import MEGABYTE, WHOLE_TEXT_LETTERS
 from megatron_lite.corpus.snapshot import Snapshot, stamp, strict_stamp
 from megatron_lite.corpus.texts import BLANK, MENDED
 from megatron_lite.data.indexed.file import IndexedWriter, Sidecar, token_dtype
-from megatron_lite.preprocess.parts import Part, Result, Shard, group, local_path
-from megatron_lite.preprocess.progress import Progress
+from megatron_lite.preprocess.parts import JobPart, Result, Shard, group, local_path
+from megatron_lite.preprocess.progress import TokenizingProgress
 from megatron_lite.preprocess.ranks import Ranks
 from megatron_lite.preprocess.workers import Workers
 from megatron_lite.runtime.errors import UserError, counted, listed
@@ -75,12 +75,14 @@ class Job:
     def recipe(self) -> str:
         return self._digest(self.shards, stamp, dataclasses.asdict(self.reading))
 
-    def _parts(self, recipe: str) -> list[Part]:
+    def _parts(self, recipe: str) -> list[JobPart]:
         parts = []
         for shards in group(self.shards):
             # Where a stream ends depends on all its shards, and on what was skipped in them.
             name = self._digest(shards, strict_stamp, self._stream(shards[0]) and recipe)
-            parts.append(Part(shards, self.parts_folder / name, len(self.prefixes), self.reading))
+            parts.append(
+                JobPart(shards, self.parts_folder / name, len(self.prefixes), self.reading)
+            )
         return parts
 
     def _stream(self, shard: Shard) -> str | None:
@@ -106,7 +108,7 @@ class Job:
             raise
         return self.ranks.first(lambda: self._join(parts, recipe))
 
-    def _unfinished(self, parts: list[Part]) -> list[int]:
+    def _unfinished(self, parts: list[JobPart]) -> list[int]:
         """Their numbers, the largest first where ranks take them in turn."""
         left = [
             number
@@ -121,22 +123,22 @@ class Job:
                 logger.info(f"only {counted(len(left), 'shard')} for {self.ranks.size} ranks")
         return left
 
-    def _tokenize(self, parts: list[Part]) -> None:
+    def _tokenize(self, parts: list[JobPart]) -> None:
         if not parts:
             return
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Our threads are the parallelism.
-        streams: dict[str | None, list[Part]] = {}
+        streams: dict[str | None, list[JobPart]] = {}
         for part in parts:
             streams.setdefault(self._stream(part.shards[0]), []).append(part)
         is_sized = not any(streams) and all(map(local_path, self.shards))
         total_bytes = sum(part.input_bytes for part in parts) if is_sized else 0
         label = f"rank {self.ranks.rank}: " if self.ranks.size > 1 else ""
-        with Progress(total_bytes, self.log_interval, label) as progress:
+        with TokenizingProgress(total_bytes, self.log_interval, label) as progress:
             workers = Workers(self.tokenizer, self.reading, self.frame, self.threads, progress)
             for stream, some in streams.items():
                 workers.tokenize(some, self.token_limit if stream else None)
 
-    def _results(self, parts: list[Part]) -> Iterator[Result]:
+    def _results(self, parts: list[JobPart]) -> Iterator[Result]:
         """Of every part but those that lie beyond the limit of their stream."""
         taken: Counter[str | None] = Counter()
         for part in parts:
@@ -153,7 +155,7 @@ class Job:
             taken[stream] += result.counts["tokens"]
             yield result
 
-    def _join(self, parts: list[Part], recipe: str) -> Counter[str]:
+    def _join(self, parts: list[JobPart], recipe: str) -> Counter[str]:
         results = list(self._results(parts))
         counts = sum((result.counts for result in results), Counter[str]())
         if not counts["documents"]:

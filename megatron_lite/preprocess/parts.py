@@ -48,7 +48,7 @@ def group(shards: Sequence[Shard]) -> Iterator[tuple[Shard, ...]]:
 
 
 @dataclass(frozen=True)
-class Part:
+class JobPart:
     """Its files are not named .bin or .idx, so that nothing takes them for finished data."""
 
     shards: tuple[Shard, ...]
@@ -103,7 +103,7 @@ class Result:
 
 
 class PartWriter:
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: JobPart) -> None:
         self.part = part
         self._scratch = part.folder / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
         self._scratch.mkdir(parents=True)

@@ -15,7 +15,7 @@ def describe_size(documents: int, tokens: int) -> str:
     return f"{counted(documents, 'document')}, {counted(tokens, 'token')}"
 
 
-class Progress:
+class TokenizingProgress:
     def __init__(self, total_bytes: int, log_interval: int | None = None, label: str = "") -> None:
         """`total_bytes` is 0 for a stream. `log_interval` asks for lines by documents."""
         self._total, self._interval, self._label = total_bytes, log_interval, label

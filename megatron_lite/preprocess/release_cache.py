@@ -14,7 +14,7 @@ from megatron_lite.config.sections.data import DataConfig
 from megatron_lite.corpus import file_names
 from megatron_lite.corpus.hf_datasets import is_dataset_folder
 from megatron_lite.corpus.sources import Dataset, hub_dataset, matches, visible_files
-from megatron_lite.data.blend.parts import Part
+from megatron_lite.data.blend.parts import FilePart
 from megatron_lite.preprocess import cache
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import digest
@@ -23,8 +23,11 @@ logger = logging.getLogger(__name__)
 
 
 def trained_entry(
-    data: DataConfig, tokenizer: Tokenizer, trained: Sequence[Part], limits: Sequence[int | None]
-) -> Part | None:
+    data: DataConfig,
+    tokenizer: Tokenizer,
+    trained: Sequence[FilePart],
+    limits: Sequence[int | None],
+) -> FilePart | None:
     """The part that the run was trained on, if --train-data still holds what it was made from."""
     by_name = {part.prefix.parent.name: part for part in trained}
     if not by_name or not data.train_data or data.document_separator not in (None, "none"):

@@ -15,8 +15,8 @@ from megatron_lite.corpus.records import RecordReader
 from megatron_lite.corpus.texts import BLANK, documents
 from megatron_lite.data.indexed.file import Sidecar, token_dtype
 from megatron_lite.preprocess.encoder import Encoded, encode_texts
-from megatron_lite.preprocess.parts import Part, PartWriter
-from megatron_lite.preprocess.progress import Progress
+from megatron_lite.preprocess.parts import JobPart, PartWriter
+from megatron_lite.preprocess.progress import TokenizingProgress
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.simple import NullTokenizer
@@ -39,9 +39,9 @@ class Workers:
     reading: ReadingConfig
     frame: Sidecar
     threads: int
-    progress: Progress
+    progress: TokenizingProgress
 
-    def tokenize(self, parts: Sequence[Part], token_limit: int | None = None) -> None:
+    def tokenize(self, parts: Sequence[JobPart], token_limit: int | None = None) -> None:
         """With a limit, the parts end at the first document that reaches it between them."""
         with ExitStack() as cleanup:
             pool = ThreadPoolExecutor(self.threads, thread_name_prefix="tokenize")
@@ -80,7 +80,7 @@ class Workers:
         yield from waiting
 
     def _batches(
-        self, parts: Sequence[Part], pool: ThreadPoolExecutor, cleanup: ExitStack
+        self, parts: Sequence[JobPart], pool: ThreadPoolExecutor, cleanup: ExitStack
     ) -> Iterator[_Batch]:
         for part in parts:
             writer = cleanup.enter_context(closing(PartWriter(part)))
@@ -90,7 +90,7 @@ class Workers:
                 yield _Batch(writer, reader.counts, output, len(texts), result)
             yield _Batch(writer, reader.counts)
 
-    def _texts(self, part: Part, reader: RecordReader) -> Iterator[tuple[int, list[str]]]:
+    def _texts(self, part: JobPart, reader: RecordReader) -> Iterator[tuple[int, list[str]]]:
         keys, takes_ids = self.reading.json_keys, isinstance(self.tokenizer, NullTokenizer)
         texts: list[list[str]] = [[] for _ in range(part.outputs)]
         size = 0
@@ -104,7 +104,7 @@ class Workers:
                     texts, size = [[] for _ in texts], 0
         yield from ((output, some) for output, some in enumerate(texts) if some)
 
-    def _encode(self, texts: list[str], part: Part) -> Encoded:
+    def _encode(self, texts: list[str], part: JobPart) -> Encoded:
         try:
             encoded = encode_texts(self.tokenizer, texts)
         except UserError as error:

@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megatron_lite.data.blend.order import SampleOrder
-from megatron_lite.data.blend.parts import Ingredient, Part
+from megatron_lite.data.blend.parts import BlendSource, FilePart
 from megatron_lite.data.blend.resume import continue_order, order_state, read_state
 from megatron_lite.data.blend.shares import ShareTree, apportion
 from megatron_lite.data.blend.shuffle import shuffled
@@ -22,12 +22,12 @@ weight = st.one_of(st.integers(1, 9), st.integers(1, 10**12))
 weights = st.lists(weight, min_size=1, max_size=40)
 
 
-def ingredients(sizes, mix):
+def sources(sizes, mix):
     """`mix` maps a file's number to its corpus and weight; file n holds sizes[n] samples."""
     total = sum(weight for _, weight in mix.values())
     return [
-        Ingredient(
-            Part(f"{n}-{n}-0", Path(f"/data/{n}"), range(sizes[n] * SEQ + 1)),
+        BlendSource(
+            FilePart(f"{n}-{n}-0", Path(f"/data/{n}"), range(sizes[n] * SEQ + 1)),
             f"corpus{corpus}",
             Fraction(weight, total),
         )
@@ -80,7 +80,7 @@ def test_a_sample_is_the_next_one_of_its_file(weights, start):
 def test_promises_hold_across_mix_changes(sizes, stages):
     order, consumed, read = None, 0, []
     for mix, length in stages:
-        items = ingredients(sizes, mix)
+        items = sources(sizes, mix)
         today = SampleOrder.for_training(items, SEQ, seed=7)
         if order is not None:
             before = read_state(json.loads(json.dumps(order_state(order))))
@@ -105,7 +105,7 @@ def test_promises_hold_across_mix_changes(sizes, stages):
     for n, size in enumerate(sizes):
         offsets = [sample.offset for sample in read if sample.part.prefix.name == str(n)]
         # Nothing is repeated or skipped: the file is read as if it had been alone all along.
-        alone = SampleOrder.for_training(ingredients(sizes, {n: (0, 1)}), SEQ, seed=7)
+        alone = SampleOrder.for_training(sources(sizes, {n: (0, 1)}), SEQ, seed=7)
         assert offsets == [alone.locate(sample).offset for sample in range(len(offsets))]
         for start in range(0, len(offsets), size):
             epoch = offsets[start : start + size]
@@ -116,9 +116,9 @@ def test_promises_hold_across_mix_changes(sizes, stages):
 @given(mixes(8), st.integers(1, 200), st.integers(2, 50))
 def test_the_same_mix_written_another_way_goes_on_unbroken(mix, consumed, scale):
     sizes = [11] * 8
-    order = SampleOrder.for_training(ingredients(sizes, mix), SEQ, 7)
+    order = SampleOrder.for_training(sources(sizes, mix), SEQ, 7)
     rewritten = {n: (9 - corpus, scale * weight) for n, (corpus, weight) in reversed(mix.items())}
-    today = SampleOrder.for_training(ingredients(sizes, rewritten), SEQ, 7)
+    today = SampleOrder.for_training(sources(sizes, rewritten), SEQ, 7)
     resumed = continue_order(order, today, consumed)
     assert len(resumed.phases) == 1
     for sample in range(consumed, consumed + 50):
@@ -173,7 +173,7 @@ def test_apportion_fills_what_it_can(files, total):
 
 @given(st.lists(st.integers(0, 30), min_size=8, max_size=8), mixes(8), st.integers(1, 150))
 def test_validation_covers_every_corpus_and_repeats_nothing(sizes, mix, wanted):
-    order = SampleOrder.for_evaluation(ingredients(sizes, mix), SEQ, wanted)
+    order = SampleOrder.for_evaluation(sources(sizes, mix), SEQ, wanted)
     count = min(wanted, sum(sizes[n] for n in mix))
     samples = [order.locate(sample) for sample in range(count)]
     assert len({(sample.part.key, sample.offset) for sample in samples}) == count
@@ -184,14 +184,14 @@ def test_validation_covers_every_corpus_and_repeats_nothing(sizes, mix, wanted):
 
 def test_validation_follows_the_shares():
     mix = {0: (0, 700), 1: (1, 299), 2: (2, 1)}
-    order = SampleOrder.for_evaluation(ingredients([1000] * 3, mix), SEQ, 100)
+    order = SampleOrder.for_evaluation(sources([1000] * 3, mix), SEQ, 100)
     counts = Counter(order.locate(sample).corpus for sample in range(100))
     assert counts == {"corpus0": 69, "corpus1": 30, "corpus2": 1}
 
 
 @given(weights, st.integers(1, 60))
 def test_a_corpus_without_a_validation_sample_takes_one_from_the_richest(weights, samples):
-    items = ingredients([50] * len(weights), {n: (n, weight) for n, weight in enumerate(weights)})
+    items = sources([50] * len(weights), {n: (n, weight) for n, weight in enumerate(weights)})
     mix = SampleOrder.for_training(items, SEQ, 0).phases[0].mix
     scaled = {key: weight for files in mix.values() for key, weight in files.items()}
     counts = apportion(samples, scaled, dict.fromkeys(scaled, 50))

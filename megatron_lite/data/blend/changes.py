@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from megatron_lite.data.blend.order import SampleOrder
-from megatron_lite.data.blend.parts import Part
+from megatron_lite.data.blend.parts import FilePart
 from megatron_lite.data.blend.resume import START_AFRESH
 from megatron_lite.data.blend.token_files import TokenFiles, probe
 from megatron_lite.data.indexed.file import IndexedFile
@@ -39,17 +39,17 @@ class Changes:
         for phase in past:
             uses = Counter(saved.parts[key].opening for key in phase.corpus_of)
             headers |= {opening for opening, count in uses.items() if count > 1}
-        self._by_mark: dict[object, list[Part]] = {}
+        self._by_mark: dict[object, list[FilePart]] = {}
         for part in self._gone:
             marks = [part.content, part.prefix, *({part.opening} - headers)]
             for mark in marks:
                 self._by_mark.setdefault(mark, []).append(part)
 
-    def _versions(self, *marks: object) -> list[Part]:
+    def _versions(self, *marks: object) -> list[FilePart]:
         return [part for mark in marks for part in self._by_mark.get(mark, ())]
 
     @functools.cached_property
-    def _rewritten(self) -> dict[Part, list[Part]]:
+    def _rewritten(self) -> dict[FilePart, list[FilePart]]:
         """Each entering file that has earlier versions, with those."""
         found = {
             part: self._gone if self._is_raw else self._versions(part.prefix, part.opening)
@@ -94,7 +94,7 @@ class Changes:
             return {part.content for part in self.entering}
         return {p.content for p in self._rewritten if p.tokens.stop < trained_up_to[p.content]}
 
-    def refuse_trained(self, held_out: Sequence[Part]) -> None:
+    def refuse_trained(self, held_out: Sequence[FilePart]) -> None:
         problems = Problems()
         for part in held_out:
             for source in self._versions(part.content, part.opening):
@@ -106,7 +106,7 @@ class Changes:
                     )
         problems.raise_if_any()
 
-    def refuse_trained_rows(self, own_sets: Sequence[Part]) -> None:
+    def refuse_trained_rows(self, own_sets: Sequence[FilePart]) -> None:
         """Rows of raw text move between files freely, so these are compared one by one."""
         for part, earlier in ((part, earlier) for part in own_sets for earlier in self._gone):
             if absent_halves(earlier.prefix):
@@ -124,7 +124,7 @@ class Changes:
                     )
 
 
-def _starts_with(part: Part, earlier: Part, files: TokenFiles) -> bool:
+def _starts_with(part: FilePart, earlier: FilePart, files: TokenFiles) -> bool:
     tokens, sequences = earlier.file_size
     if not tokens and not absent_halves(earlier.prefix):  # A version 1 state has no sizes.
         with IndexedFile(earlier.prefix) as file:

@@ -14,7 +14,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Self
 
-from megatron_lite.data.blend.list_file import Entry, parse_words, read_list
+from megatron_lite.data.blend.list_file import ListEntry, parse_words, read_list
 from megatron_lite.data.indexed.file import SUFFIXES, IndexedFile
 from megatron_lite.data.indexed.prefixes import absent_halves, absolute, find_prefixes, names_in
 from megatron_lite.runtime.errors import Problems, UserError, counted, listed, suggest
@@ -58,7 +58,7 @@ class DatasetConfig:
         return cls._from_entries(parse_words(words, flag), [Path()], flag)
 
     @classmethod
-    def _from_entries(cls, entries: list[Entry], folders: list[Path], where: str) -> Self:
+    def _from_entries(cls, entries: list[ListEntry], folders: list[Path], where: str) -> Self:
         entries = [entry for entry in entries if entry.weight != 0]
         if not entries:
             raise UserError(f"{where}: every weight is 0, so there is nothing to read.")
@@ -125,7 +125,7 @@ def token_count(prefix: Path) -> int:
         return file.token_count
 
 
-def _expand(entry: Entry, prefixes: list[Path], *, is_alone: bool) -> list[DataSource]:
+def _expand(entry: ListEntry, prefixes: list[Path], *, is_alone: bool) -> list[DataSource]:
     """The entry's files, with weights that are not yet normalized. Where a weight depends on the
     size of a file that is missing, it is 0.
     """

@@ -18,14 +18,14 @@ _MOST_BAD_LINES = 20
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListEntry:
     origin: str  # for messages, such as "mix.txt, line 3"
     weight: Fraction | None  # None: by size
     pattern: str
     corpus: str | None = None
 
 
-def read_list(path: Path) -> list[Entry]:
+def read_list(path: Path) -> list[ListEntry]:
     problems = Problems()
     entries = []
     for number, line in enumerate(_read_lines(path), start=1):
@@ -52,12 +52,12 @@ def read_words(path: Path) -> list[str]:
     return [word for line in _read_lines(path) for word in split_words(line)]
 
 
-def parse_words(words: Sequence[str], flag: str) -> list[Entry]:
+def parse_words(words: Sequence[str], flag: str) -> list[ListEntry]:
     if len(words) == 1 and len(parts := split_words(words[0])) > 1 and _is_number(parts[0]):
         words = parts  # YAML, or a script that quoted its variable, gives them as one.
     numeric = [_is_number(word) for word in words]
     if words and (len(words) == 1 or not any(numeric)):
-        return [Entry(flag, None, word) for word in words]
+        return [ListEntry(flag, None, word) for word in words]
     for width in (2, 3):
         if (
             words
@@ -107,11 +107,11 @@ def _read_lines(path: Path) -> list[str]:
     return text.split("\n")
 
 
-def _entry(words: Sequence[str], origin: str) -> Entry:
+def _entry(words: Sequence[str], origin: str) -> ListEntry:
     if re.match(r"[\d.]+[,;]\D", words[0] + " "):
         raise UserError(f"{origin}: separate the columns with spaces or tabs, not with , or ;.")
     if len(words) == 1:
-        return Entry(origin, None, words[0])
+        return ListEntry(origin, None, words[0])
     if not _is_number(words[0]) or float(words[0]) < 0:
         raise UserError(
             f"{origin}: the weight must be a number of 0 or more, such as 0.25, not {words[0]!r}. "
@@ -129,7 +129,7 @@ def _entry(words: Sequence[str], origin: str) -> Entry:
         )
     # Exact decimals, so that 0.1 0.3 and 1 3 are the same mix.
     weight = Fraction(repr(float(words[0])))
-    return Entry(origin, weight, words[1], words[2] if len(words) == 3 else None)
+    return ListEntry(origin, weight, words[1], words[2] if len(words) == 3 else None)
 
 
 def _is_number(word: str) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from megatron_lite.data.blend.parts import Ingredient, Part
+from megatron_lite.data.blend.parts import BlendSource, FilePart
 from megatron_lite.data.blend.shares import ShareTree, apportion
 from megatron_lite.data.blend.shuffle import shuffled
 from megatron_lite.runtime.errors import UserError
@@ -42,9 +42,9 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class Sample:
+class SampleLocation:
     corpus: str
-    part: Part
+    part: FilePart
     offset: int  # of its first token in the file
 
 
@@ -52,22 +52,22 @@ class Sample:
 class SampleOrder:
     seq_length: int
     seed: int
-    parts: dict[str, Part]  # by key; with the files that earlier phases read
+    parts: dict[str, FilePart]  # by key; with the files that earlier phases read
     phases: tuple[Phase, ...]
 
     @classmethod
-    def for_training(cls, ingredients: list[Ingredient], seq_length: int, seed: int) -> Self:
-        parts = {item.part.key: item.part for item in ingredients}
-        return cls(seq_length, seed, parts, (Phase(0, _mix_of(ingredients)),))
+    def for_training(cls, sources: list[BlendSource], seq_length: int, seed: int) -> Self:
+        parts = {item.part.key: item.part for item in sources}
+        return cls(seq_length, seed, parts, (Phase(0, _mix_of(sources)),))
 
     @classmethod
-    def for_evaluation(cls, ingredients: list[Ingredient], seq_length: int, samples: int) -> Self:
+    def for_evaluation(cls, sources: list[BlendSource], seq_length: int, samples: int) -> Self:
         """An order whose weights are counts: its first samples are `samples` different ones, or all
         there are. Corpora get their shares, but at least one each and no more than they hold.
         """
-        parts = {item.part.key: item.part for item in ingredients}
+        parts = {item.part.key: item.part for item in sources}
         limits = {key: part.sample_count(seq_length) for key, part in parts.items()}
-        mix = _mix_of(item for item in ingredients if limits[item.part.key])
+        mix = _mix_of(item for item in sources if limits[item.part.key])
         # By key, not by name: renaming a corpus must not change its samples.
         weights = {min(files): sum(files.values()) for files in mix.values()}
         room = {min(files): sum(limits[key] for key in files) for files in mix.values()}
@@ -88,7 +88,7 @@ class SampleOrder:
         # The seed is fixed so that runs with different seeds are scored on the same samples.
         return cls(seq_length, 0, parts, (Phase(0, chosen),))
 
-    def locate(self, sample: int) -> Sample:
+    def locate(self, sample: int) -> SampleLocation:
         index = bisect.bisect_right(self.phases, sample, key=lambda phase: phase.start) - 1
         if index < 0:
             raise UserError(
@@ -100,7 +100,9 @@ class SampleOrder:
         part = self.parts[key]
         number += self._counts_at_starts[index][key]
         window = shuffled(number, part.sample_count(self.seq_length), f"{self.seed}/{key}")
-        return Sample(phase.corpus_of[key], part, part.tokens.start + window * self.seq_length)
+        return SampleLocation(
+            phase.corpus_of[key], part, part.tokens.start + window * self.seq_length
+        )
 
     def counts(self, samples: int) -> Counter[str]:
         """By file key, how many of the run's first `samples` it gives."""
@@ -118,9 +120,9 @@ class SampleOrder:
         return counts
 
 
-def _mix_of(ingredients: Iterable[Ingredient]) -> Mix:
+def _mix_of(sources: Iterable[BlendSource]) -> Mix:
     mix: Mix = {}
-    for item in ingredients:
+    for item in sources:
         weight = max(1, round(item.share * _WEIGHT_SCALE))
         mix.setdefault(item.corpus, {})[item.part.key] = weight
     return mix

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Part:
+class FilePart:
     """The stretch of one file that a stream reads."""
 
     # "<hash of the opening>-<hash of the size and three probes>-<number among equal files>".
@@ -42,20 +42,20 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Ingredient:
-    part: Part
+class BlendSource:
+    part: FilePart
     corpus: str
     share: Fraction
 
 
 def cut_files(
     dataset: DatasetConfig, split: Split, tokenizer: Tokenizer | None, files: TokenFiles
-) -> tuple[list[Ingredient], list[Ingredient], list[Ingredient]]:
+) -> tuple[list[BlendSource], list[BlendSource], list[BlendSource]]:
     """Every file's training, validation and test part. Reports all unfit files at once."""
     problems = Problems()
     with problems.collect():
         dataset.check_files()
-    sets: tuple[list[Ingredient], list[Ingredient], list[Ingredient]] = ([], [], [])
+    sets: tuple[list[BlendSource], list[BlendSource], list[BlendSource]] = ([], [], [])
     copies: dict[str, list[Path]] = {}
     sidecars: dict[Path, Sidecar | None] = {}
     beyond: list[BeyondVocabulary] = []
@@ -73,9 +73,9 @@ def cut_files(
                 continue
             key = f"{content}-{len(copies.setdefault(content, []))}"
             copies[content].append(source.prefix)
-            for ingredients, tokens in zip(sets, split.cut(file), strict=True):
-                part = Part(key, source.prefix, tokens, (file.token_count, file.sequence_count))
-                ingredients.append(Ingredient(part, source.corpus, source.share))
+            for sources, tokens in zip(sets, split.cut(file), strict=True):
+                part = FilePart(key, source.prefix, tokens, (file.token_count, file.sequence_count))
+                sources.append(BlendSource(part, source.corpus, source.share))
     if tokenizer:
         with problems.collect():
             check_tokenizer(sidecars, tokenizer)
@@ -92,13 +92,13 @@ def cut_files(
     return sets
 
 
-def long_enough(ingredients: list[Ingredient], seq_length: int) -> list[Ingredient]:
+def long_enough(sources: list[BlendSource], seq_length: int) -> list[BlendSource]:
     """Training parts that hold a whole sample. A short file's share stays in its corpus."""
-    kept = [item for item in ingredients if len(item.part.tokens) > seq_length]
-    short = [item for item in ingredients if len(item.part.tokens) <= seq_length]
+    kept = [item for item in sources if len(item.part.tokens) > seq_length]
+    short = [item for item in sources if len(item.part.tokens) <= seq_length]
     if not short:
         return kept
-    wanted, left = _corpus_shares(ingredients), _corpus_shares(kept)
+    wanted, left = _corpus_shares(sources), _corpus_shares(kept)
     problems = Problems()
     for item in short:
         if item.corpus not in left:
@@ -109,7 +109,7 @@ def long_enough(ingredients: list[Ingredient], seq_length: int) -> list[Ingredie
             )
     problems.raise_if_any()
     logger.warning(
-        f"Left out {len(short):,} of {len(ingredients):,} files as too short for one sample, "
+        f"Left out {len(short):,} of {len(sources):,} files as too short for one sample, "
         f"such as {short[0].part.prefix}. The other files of their corpora take up their shares."
     )
     return [
@@ -117,8 +117,8 @@ def long_enough(ingredients: list[Ingredient], seq_length: int) -> list[Ingredie
     ]
 
 
-def _corpus_shares(ingredients: list[Ingredient]) -> dict[str, Fraction]:
+def _corpus_shares(sources: list[BlendSource]) -> dict[str, Fraction]:
     shares: dict[str, Fraction] = {}
-    for item in ingredients:
+    for item in sources:
         shares[item.corpus] = shares.get(item.corpus, 0) + item.share
     return shares

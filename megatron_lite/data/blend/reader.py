@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from megatron_lite.data.batch import IGNORED, Batch, Integers
-from megatron_lite.data.blend.order import Sample
+from megatron_lite.data.blend.order import SampleLocation
 from megatron_lite.data.blend.token_files import TokenFiles
 
 
@@ -26,12 +26,12 @@ class SampleReader:
     seq_length: int
     masks: DocumentMasks | None = None
 
-    def tokens(self, sample: Sample) -> Integers:
+    def tokens(self, sample: SampleLocation) -> Integers:
         """seq_length + 1 ids, or fewer where a held-out part is shorter than that."""
         stop = min(sample.offset + self.seq_length + 1, sample.part.tokens.stop)
         return self.files.read(sample.part.prefix, sample.offset, stop)
 
-    def batch(self, samples: Sequence[Sample], corpora: Integers) -> Batch:
+    def batch(self, samples: Sequence[SampleLocation], corpora: Integers) -> Batch:
         tokens = np.zeros((len(samples), self.seq_length), np.int64)
         labels = np.full_like(tokens, IGNORED)
         for row, sample in enumerate(samples):
@@ -56,7 +56,7 @@ class SampleReader:
             documents = np.cumsum(starts, axis=1, dtype=np.int64)
         return Batch(tokens, labels, corpora, positions, documents)
 
-    def _add_indexed_ends(self, sample: Sample, ends: np.ndarray, eod_id: int) -> None:
+    def _add_indexed_ends(self, sample: SampleLocation, ends: np.ndarray, eod_id: int) -> None:
         """Documents that no EOD closes end where the index says."""
         facts = self.files.facts_of(sample.part.prefix)
         if facts.eod_id == eod_id:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.data.blend.order import Mix, Phase, SampleOrder
-from megatron_lite.data.blend.parts import Part
+from megatron_lite.data.blend.parts import FilePart
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.runtime.table import cut_short
 
@@ -54,7 +54,7 @@ def read_state(state: dict[str, Any]) -> SampleOrder:
     parts = {}
     for (key, stop, prefix), size in zip(fields, sizes, strict=True):
         tokens, sequences = map(int, size.split(":"))
-        parts[key] = Part(key, Path(prefix), range(int(stop)), (tokens, sequences))
+        parts[key] = FilePart(key, Path(prefix), range(int(stop)), (tokens, sequences))
     keys = list(parts)
 
     def weights(text: str) -> dict[str, int]:
@@ -95,7 +95,7 @@ def relocate(saved: SampleOrder, today: SampleOrder) -> SampleOrder:
     return replace(saved, parts=parts)
 
 
-def _recognize(saved: list[Part], today: list[Part]) -> dict[str, str]:
+def _recognize(saved: list[FilePart], today: list[FilePart]) -> dict[str, str]:
     """For each of today's keys, the run's key of that file.
 
     Content decides. Among files of equal content, the longest common end of the paths does.
@@ -118,7 +118,7 @@ def _recognize(saved: list[Part], today: list[Part]) -> dict[str, str]:
     return keys
 
 
-def _signature(part: Part, depth: int) -> tuple[str, ...]:
+def _signature(part: FilePart, depth: int) -> tuple[str, ...]:
     return (part.content, *part.prefix.parts[::-1][:depth])
 
 

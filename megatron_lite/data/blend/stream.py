@@ -10,7 +10,7 @@ import numpy as np
 from megatron_lite.data.batch import Batch
 from megatron_lite.data.blend.changes import Changes
 from megatron_lite.data.blend.order import Phase, SampleOrder
-from megatron_lite.data.blend.parts import Part
+from megatron_lite.data.blend.parts import FilePart
 from megatron_lite.data.blend.reader import SampleReader
 from megatron_lite.data.blend.resume import continue_order, log_mix_change, order_state, read_state
 from megatron_lite.data.blend.steps import BatchHistory, continue_history
@@ -29,7 +29,7 @@ class Blend:
     order: SampleOrder
     reader: SampleReader
     samples_per_epoch: int
-    held_out: tuple[Part, ...] = ()  # what the run scores: it must never have trained on these
+    held_out: tuple[FilePart, ...] = ()  # what the run scores: it must never have trained on these
     batch_sizes: BatchHistory = ((0, 0),)  # only saved, so that `inspect` finds a step's samples
     is_raw: bool = False  # whether its one file is --train-data, tokenized
     accepts_changes: bool = False
@@ -57,7 +57,7 @@ class Blend:
         }
 
     @functools.cached_property
-    def _own_sets(self) -> list[Part]:
+    def _own_sets(self) -> list[FilePart]:
         """The held-out parts that are files of their own, and not cut from training files."""
         return [part for part in self.held_out if len(part.tokens) == part.file_size[0]]
 
