@@ -1,9 +1,10 @@
-"""Tensor names of the Hugging Face families. Each table is read in both directions."""
+"""Tables of another format's tensor names. Each is read in both directions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.decoder_spec import tensor_specs
+from megatron_lite.model.spec import TensorSpec
 
 
 @dataclass(frozen=True)
@@ -20,71 +21,25 @@ class HfTensor:
     transposed: bool
 
 
-LLAMA = NameTable(
-    "model.",
-    {
-        "embedding.words": "model.embed_tokens",
-        "layers.{}.attention_norm": "model.layers.{}.input_layernorm",
-        "layers.{}.attention.query": "model.layers.{}.self_attn.q_proj",
-        "layers.{}.attention.key": "model.layers.{}.self_attn.k_proj",
-        "layers.{}.attention.value": "model.layers.{}.self_attn.v_proj",
-        "layers.{}.attention.output": "model.layers.{}.self_attn.o_proj",
-        "layers.{}.attention.query_norm": "model.layers.{}.self_attn.q_norm",
-        "layers.{}.attention.key_norm": "model.layers.{}.self_attn.k_norm",
-        "layers.{}.mlp_norm": "model.layers.{}.post_attention_layernorm",
-        "layers.{}.mlp.gate": "model.layers.{}.mlp.gate_proj",
-        "layers.{}.mlp.up": "model.layers.{}.mlp.up_proj",
-        "layers.{}.mlp.down": "model.layers.{}.mlp.down_proj",
-        "head.norm": "model.norm",
-        "head.output": "lm_head",
-    },
-)
-STARCODER2 = NameTable(
-    "model.",
-    LLAMA.modules
-    | {
-        "layers.{}.mlp.up": "model.layers.{}.mlp.c_fc",
-        "layers.{}.mlp.down": "model.layers.{}.mlp.c_proj",
-    },
-)
-GPT2 = NameTable(
-    "transformer.",
-    {
-        "embedding.words": "transformer.wte",
-        "embedding.positions": "transformer.wpe",
-        "layers.{}.attention_norm": "transformer.h.{}.ln_1",
-        "layers.{}.attention.query": "transformer.h.{}.attn.c_attn",
-        "layers.{}.attention.key": "transformer.h.{}.attn.c_attn",
-        "layers.{}.attention.value": "transformer.h.{}.attn.c_attn",
-        "layers.{}.attention.output": "transformer.h.{}.attn.c_proj",
-        "layers.{}.mlp_norm": "transformer.h.{}.ln_2",
-        "layers.{}.mlp.up": "transformer.h.{}.mlp.c_fc",
-        "layers.{}.mlp.down": "transformer.h.{}.mlp.c_proj",
-        "head.norm": "transformer.ln_f",
-        "head.output": "lm_head",
-    },
-    transposed=True,
-)
-
-
-def translate(modules: dict[str, str], name: str) -> str:
-    """Our tensor's name in another format, from that format's table of modules."""
-    module, kind = name.rsplit(".", 1)
-    layer = module.split(".")[1] if module.startswith("layers.") else ""
-    pattern = module.replace(layer, "{}", 1) if layer else module
-    return f"{modules[pattern].format(layer)}.{kind}"
+def fused_tensors(
+    modules: dict[str, str], config: ModelConfig
+) -> dict[str, tuple[dict[str, int], TensorSpec]]:
+    """By their name: the tensors of ours that it stacks with the rows of each, and its spec."""
+    fused: dict[str, tuple[dict[str, int], TensorSpec]] = {}
+    for name, spec in tensor_specs(config).items():
+        module, kind = name.rsplit(".", 1)
+        layer = module.split(".")[1] if module.startswith("layers.") else ""
+        pattern = module.replace(layer, "{}", 1) if layer else module
+        theirs = f"{modules[pattern].format(layer)}.{kind}"
+        rows = (fused[theirs][0] if theirs in fused else {}) | {name: spec.shape[0]}
+        fused[theirs] = rows, replace(spec, shape=(sum(rows.values()), *spec.shape[1:]))
+    return fused
 
 
 def hf_tensors(table: NameTable, config: ModelConfig) -> dict[str, HfTensor]:
     """Every tensor of the Hugging Face model, by its name there."""
-    specs = tensor_specs(config)
-    stacks: dict[str, dict[str, int]] = {}
-    for name, spec in specs.items():
-        stacks.setdefault(translate(table.modules, name), {})[name] = spec.shape[0]
     tensors = {}
-    for theirs, rows in stacks.items():
-        first = next(iter(rows))
-        shape = (sum(rows.values()), *specs[first].shape[1:])
-        transposed = table.transposed and first.startswith("layers.") and len(shape) == 2
-        tensors[theirs] = HfTensor(rows, shape[::-1] if transposed else shape, transposed)
+    for name, (rows, spec) in fused_tensors(table.modules, config).items():
+        transposed = table.transposed and min(rows).startswith("layers.") and len(spec.shape) == 2
+        tensors[name] = HfTensor(rows, spec.shape[::-1] if transposed else spec.shape, transposed)
     return tensors

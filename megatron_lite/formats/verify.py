@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.formats.fitting import Fitted, cast, obstacles
+from megatron_lite.families.equivalence import obstacles
+from megatron_lite.formats.fitting import Fitted, cast
 from megatron_lite.formats.hf.source import HfSource
 from megatron_lite.formats.layerwise_logits import layerwise_logits
 from megatron_lite.formats.source import ModelSource

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from megatron_lite.families import names as hf_names
+from megatron_lite.families.llama import NAMES
 from megatron_lite.formats import verify
 from megatron_lite.formats.checkpoint.store import write_checkpoint
 from megatron_lite.formats.hf.export import export_hf
@@ -133,7 +133,7 @@ def test_a_wrong_name_table_is_caught_by_transformers(to, llama, tmp_path, capsy
     source = llama
     if to == "hf":
         source = write_checkpoint(open_source(str(llama)), tmp_path / "run", None)
-    table, gate, up = hf_names.LLAMA.modules, "layers.{}.mlp.gate", "layers.{}.mlp.up"
+    table, gate, up = NAMES.modules, "layers.{}.mlp.gate", "layers.{}.mlp.up"
     for ours, theirs in {gate: table[up], up: table[gate]}.items():
         monkeypatch.setitem(table, ours, theirs)
     assert "the logits differ by" in refusal(capsys, source, tmp_path / "out", to)

@@ -12,8 +12,8 @@ from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer
 
 from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.families.equivalence import behaviour
 from megatron_lite.formats.checkpoint.store import write_checkpoint
-from megatron_lite.formats.fitting import behaviour
 from megatron_lite.formats.megatron.args import read_args
 from megatron_lite.formats.megatron.names import megatron_tensors
 from megatron_lite.formats.sources import find_megatron, open_source

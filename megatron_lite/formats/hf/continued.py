@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron_lite.config.options import flag, options_of, override
 from megatron_lite.config.sections.model import ModelConfig
-from megatron_lite.formats.fitting import ROPE_OPTIONS
+from megatron_lite.families.equivalence import ROPE_OPTIONS
 from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.runtime.errors import Problems, UserError
 
@@ -51,7 +51,7 @@ def _reshaping(stored: ModelConfig, config: ModelConfig, given: Mapping[str, Any
 
 
 def trained_length(config: ModelConfig) -> int:
-    """Qwen's models with YaRN leave their maximum at the length before the stretch."""
+    """Some published models with YaRN leave their maximum at the length before the stretch."""
     length = config.max_position_embeddings or 0
     if config.rope_scaling_type != "yarn":
         return length

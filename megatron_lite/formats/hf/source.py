@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 # Older files hold these buffers, which every implementation computes from the config.
 _BUFFERS = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
-_OUTPUT = "lm_head.weight"
 
 
 class HfSource(ModelSource):
@@ -34,26 +33,25 @@ class HfSource(ModelSource):
             raise UserError(f"{location} has no config.json, so it is no Hugging Face model.")
         self.stated = stated
         self.model_config = read_config(stated, location)
-        self._table = FAMILIES[stated["model_type"]].names
-        self._layout = hf_tensors(self._table, self.model_config)
+        self.family = FAMILIES[stated["model_type"]]
+        self._layout = hf_tensors(self.family.names, self.model_config)
         self._homes = {ours: name for name, held in self._layout.items() for ours in held.rows}
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         """By the names that transformers gives them, checked to be just those of the config."""
-        base = self._table.base
+        base, head = self.family.names.base, self.family.names.modules["head.output"]
         found = {
-            name if name.startswith((base, "lm_head.")) else base + name: tensor
+            name if name.startswith((base, f"{head}.")) else base + name: tensor
             for name, tensor in self.files.tensors().items()
             if not name.endswith(_BUFFERS)
         }
-        if self.model_config.tied and _OUTPUT in found:
-            output = found.pop(_OUTPUT)
+        if self.model_config.tied and (output := found.pop(f"{head}.weight", None)):
             embedding = found.setdefault(next(iter(self._layout)), output)
             if embedding != output and not embedding.read().equal(output.read()):
                 raise UserError(
-                    f"{self.description} says tie_word_embeddings, but its {_OUTPUT} differs from "
-                    "its embedding. Set tie_word_embeddings to false in config.json."
+                    f"{self.description} says tie_word_embeddings, but its {head}.weight differs "
+                    "from its embedding. Set tie_word_embeddings to false in config.json."
                 )
         check_inventory(
             self.description,
@@ -79,7 +77,7 @@ class HfSource(ModelSource):
     def hub_details(self) -> dict[str, Any]:
         details = {
             "family": self.stated["model_type"],
-            "activation": self.stated.get("hidden_act") or self.stated.get("activation_function"),
+            "activation": self.family.activation(self.stated),
             "base_model": self.description if self.files.on_hub else None,
             "dtype": self.stated.get("dtype") or self.stated.get("torch_dtype"),
             "config": other_keys(self.stated),

@@ -12,7 +12,8 @@ import torch
 
 from megatron_lite.config.options import flag
 from megatron_lite.config.sections.model import ModelConfig
-from megatron_lite.formats.fitting import Fitted, behaviour, obstacles
+from megatron_lite.families.equivalence import behaviour, obstacles
+from megatron_lite.formats.fitting import Fitted
 from megatron_lite.formats.hf.export import check_convertible, checked_tokenizer, usual_dtype
 from megatron_lite.formats.megatron.args import read_args, write_args
 from megatron_lite.formats.megatron.layouts import TRACKER, parallel_sizes

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from megatron_lite.config.sections.model import ModelConfig
-from megatron_lite.families.names import translate
-from megatron_lite.model.decoder_spec import VOCABULARY_TENSORS, tensor_specs
+from megatron_lite.families.names import fused_tensors
+from megatron_lite.model.decoder_spec import VOCABULARY_TENSORS
 from megatron_lite.parallel.axes import TENSOR
 
 if TYPE_CHECKING:
@@ -96,18 +96,11 @@ class MegatronTensor:
 
 
 def megatron_tensors(config: ModelConfig, padded_vocab_size: int) -> dict[str, MegatronTensor]:
-    specs = tensor_specs(config)
-    fused: dict[str, dict[str, int]] = {}
-    for name, spec in specs.items():
-        fused.setdefault(translate(_MODULES, name), {})[name] = spec.shape[0]
     tensors = {}
-    for theirs, rows in fused.items():
-        first = next(iter(rows))
-        height = padded_vocab_size if first in VOCABULARY_TENSORS else sum(rows.values())
-        tensors[theirs] = MegatronTensor(
-            rows,
-            (height, *specs[first].shape[1:]),
-            specs[first].split.get(TENSOR),
-            config.kv_heads if "query_key_value" in theirs else None,
+    for name, (rows, spec) in fused_tensors(_MODULES, config).items():
+        height = padded_vocab_size if min(rows) in VOCABULARY_TENSORS else spec.shape[0]
+        groups = config.kv_heads if "query_key_value" in name else None
+        tensors[name] = MegatronTensor(
+            rows, (height, *spec.shape[1:]), spec.split.get(TENSOR), groups
         )
     return tensors
