@@ -120,8 +120,9 @@ def _write(
     tokenizer: "Tokenizer | None",
 ) -> list[str]:
     from megatron_lite.backends.transformers.peft_folder import PeftFolder
-    from megatron_lite.formats.hf.export import export_hf, export_merged, export_native
+    from megatron_lite.formats.hf.export import export_hf, export_merged
     from megatron_lite.formats.megatron.export import choose_layout, export_megatron
+    from megatron_lite.formats.native_export import export_native
 
     settings: dict[str, Any] = {
         "overwrite": config.overwrite,

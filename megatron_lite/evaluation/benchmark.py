@@ -72,7 +72,7 @@ def run_benchmark(config: EvaluateConfig) -> dict[str, Any] | None:
 
 
 def _run_programs(
-    problems: Mapping[str, humaneval.Problem],
+    problems: Mapping[str, humaneval.CodeProblem],
     completions: dict[str, list[str]],
     sandbox: Sandbox,
     config: ExecutionConfig,

@@ -15,7 +15,7 @@ from megatron_lite.runtime.errors import UserError
 
 
 @dataclass
-class Sample:
+class Continuation:
     """One continuation of a prompt."""
 
     name: str  # with the seed, this decides its random numbers
@@ -40,14 +40,14 @@ class Generator:
     config: SamplingConfig
     temperature: float
 
-    def batches(self, prompts: dict[str, Prompt]) -> Iterator[list[Sample]]:
+    def batches(self, prompts: dict[str, Prompt]) -> Iterator[list[Continuation]]:
         """Like lengths share a batch, and the longest go first so that memory fails early."""
         for prompt in prompts.values():
             self.model.check_tokens(prompt.tokens)
         names = sorted(prompts, key=lambda name: -len(prompts[name].tokens))
         for start in range(0, len(names), self.config.batch_size):
             batch = [
-                Sample(
+                Continuation(
                     name, prompts[name], seeded_generator(self.config.seed, name, self.model.device)
                 )
                 for name in names[start : start + self.config.batch_size]
@@ -56,7 +56,7 @@ class Generator:
                 self._extend(unfinished)
             yield batch
 
-    def _extend(self, samples: Sequence[Sample]) -> None:
+    def _extend(self, samples: Sequence[Continuation]) -> None:
         """Add tokens until every sample has ended, or the longest fills the context."""
         context = self.model.context
         steps = self.config.max_new_tokens
@@ -86,7 +86,7 @@ class Generator:
         with torch.inference_mode():
             self.model.extend(inputs, steps, choose)
 
-    def _append(self, sample: Sample, token: int) -> None:
+    def _append(self, sample: Continuation, token: int) -> None:
         if token in self.model.end_tokens or token in sample.prompt.end_tokens:
             sample.ended_by = "end token"
         else:
@@ -100,7 +100,7 @@ class Generator:
                 text, sample.ended_by = text[: min(found)], "stop text"
             sample.text = text.removeprefix(sample.prompt.held_back)
 
-    def _new_text(self, sample: Sample) -> str:
+    def _new_text(self, sample: Continuation) -> str:
         if sample.prompt.decode_reply:
             return sample.prompt.decode_reply(sample.tokens)
         decode = self.model.tokenizer.decode

@@ -63,7 +63,7 @@ def _answer_in(text: str) -> re.Match[str] | None:
 
 
 @dataclass(frozen=True)
-class Problem:
+class MathProblem:
     question: str
     solution: str
     answer: Fraction
@@ -74,7 +74,7 @@ class Problem:
             return None
         return "no number" if given is None else f"{given} is not {self.answer}"
 
-    def plain_prompt(self, examples: Sequence["Problem"]) -> str:
+    def plain_prompt(self, examples: Sequence["MathProblem"]) -> str:
         solved = (f"Question: {one.question}\nAnswer: {one.solution}\n\n" for one in examples)
         return "".join(solved) + f"Question: {self.question}\nAnswer:"
 
@@ -82,7 +82,7 @@ class Problem:
         return [{"role": "user", "content": self.question}]
 
 
-def read_problems(source: str, split: str | None = None) -> dict[str, Problem]:
+def read_problems(source: str, split: str | None = None) -> dict[str, MathProblem]:
     """By task id, which is the row's number from 0."""
     problems = {}
     for number, row in enumerate(read_rows(source, split)):
@@ -90,5 +90,5 @@ def read_problems(source: str, split: str | None = None) -> dict[str, Problem]:
         answer = final_number(solution)
         if answer is None:
             raise UserError(f"{row.place}: the answer has no number. End it with '#### <number>'.")
-        problems[str(number)] = Problem(row.text("question"), solution, answer)
+        problems[str(number)] = MathProblem(row.text("question"), solution, answer)
     return problems

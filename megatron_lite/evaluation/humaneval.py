@@ -16,7 +16,7 @@ _CODE_BLOCK = re.compile(r"^ *```[^\n]*\n(.*?)(?:^ *```|\Z)", re.DOTALL | re.MUL
 
 
 @dataclass(frozen=True)
-class Problem:
+class CodeProblem:
     prompt: str
     test: str
     entry_point: str
@@ -36,7 +36,7 @@ class Problem:
         return next((block for block in blocks if f"def {self.entry_point}" in block), blocks[0])
 
 
-def read_problems(source: str) -> dict[str, Problem]:
+def read_problems(source: str) -> dict[str, CodeProblem]:
     problems = {}
     for row in read_rows(source):
         task_id = row.task_id()
@@ -44,7 +44,7 @@ def read_problems(source: str) -> dict[str, Problem]:
             raise UserError(f"{row.place}: task {task_id} appears twice. Remove one of them.")
         solution = row.text("canonical_solution") if row.values.get("canonical_solution") else None
         name = row.text("entry_point").strip()
-        problem = Problem(row.text("prompt"), row.text("test"), name, solution)
+        problem = CodeProblem(row.text("prompt"), row.text("test"), name, solution)
         # Without this, a call to a missing name would fail every sample and look like a score.
         if not name.isidentifier() or "def check(" not in problem.test:
             raise UserError(

@@ -78,7 +78,7 @@ def _native(
     source: ModelSource, tokenizer: Tokenizer, dtype: torch.dtype, device: torch.device
 ) -> NativeModel:
     details = source.hub_details()
-    generation = details.get("generation_config") or details.get("config", {})  # as transformers
+    generation = details.generation_config or details.config or {}  # as transformers
     return NativeModel(
         source.description,
         Decoder(source.model_config).load(source.weight, dtype, device),

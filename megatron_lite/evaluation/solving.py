@@ -87,7 +87,9 @@ def _opened_reasoning(prompt: Prompt) -> str:
     return OPENING if ending.rstrip().endswith(OPENING) else ""
 
 
-def _solved_examples(config: PromptingConfig, problems: Mapping[str, Any]) -> list[gsm8k.Problem]:
+def _solved_examples(
+    config: PromptingConfig, problems: Mapping[str, Any]
+) -> list[gsm8k.MathProblem]:
     if not config.shots_from:
         return []
     examples = list(gsm8k.read_problems(config.shots_from, "train").values())[: config.shots]
@@ -110,7 +112,7 @@ def _wants_chat(config: EvaluateConfig, model: LanguageModel) -> bool:
 
 def _prompts(
     problems: Mapping[str, Any],
-    examples: list[gsm8k.Problem],
+    examples: list[gsm8k.MathProblem],
     model: LanguageModel,
     config: PromptingConfig,
     chat: bool,
@@ -123,10 +125,10 @@ def _prompts(
     for example in examples:
         opening += [*example.messages(), {"role": "assistant", "content": example.solution}]
 
-    def prompt(problem: gsm8k.Problem | humaneval.Problem) -> Prompt:
+    def prompt(problem: gsm8k.MathProblem | humaneval.CodeProblem) -> Prompt:
         if chat:
             return chats.prompt({"messages": opening + problem.messages()})
-        if isinstance(problem, gsm8k.Problem):
+        if isinstance(problem, gsm8k.MathProblem):
             return plain(problem.plain_prompt(examples), stop_texts=gsm8k.STOP_TEXTS)
         return plain(
             problem.prompt,

@@ -1,10 +1,10 @@
 """A model as another format holds it."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from megatron_lite.config.sections.model import ModelConfig
-from megatron_lite.formats.source import ModelSource
+from megatron_lite.formats.source import HubDetails, ModelSource
 from megatron_lite.formats.tensor_files.stored import dtype_name
 from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.runtime.errors import UserError
@@ -56,5 +56,6 @@ class Fitted(ModelSource):
     def tokenizer(self) -> "Tokenizer | None":
         return self.source.tokenizer()
 
-    def hub_details(self) -> dict[str, Any]:
-        return self.source.hub_details() | ({"dtype": self.dtype} if self.dtype else {})
+    def hub_details(self) -> HubDetails:
+        details = self.source.hub_details()
+        return replace(details, dtype=self.dtype or details.dtype)

@@ -1,4 +1,4 @@
-"""A converted model's folder: it appears whole, and replaces only files that we wrote."""
+"""A converted model's folder: it appears complete, and replaces only files that we wrote."""
 
 import filecmp
 import itertools
@@ -11,7 +11,7 @@ from pathlib import Path
 from megatron_lite.formats.output_record import (
     RECORD_FILE,
     Origin,
-    Record,
+    OutputRecord,
     files_in,
     read_record,
     write_record,
@@ -77,7 +77,7 @@ def writing_folder(
         sync(target.parent)
 
 
-def _carry_over(old: Path, record: Record, new: Path) -> None:
+def _carry_over(old: Path, record: OutputRecord, new: Path) -> None:
     """Delete what we wrote in `old`, and move all else into `new`."""
     (old / RECORD_FILE).unlink(missing_ok=True)
     names = [name for name in files_in(old) if name in record.files]

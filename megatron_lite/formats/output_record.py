@@ -44,7 +44,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Record:
+class OutputRecord:
     format: str  # hf, native or megatron
     files: dict[str, str | None]  # each one's digest, or None if an edit would not show
     origin: Origin | None = None
@@ -73,18 +73,20 @@ def files_in(folder: Path) -> list[str]:
 
 
 def write_record(folder: Path, format: str, origin: Origin | None) -> None:
-    record = Record(format, {name: _digest(folder / name) for name in files_in(folder)}, origin)
+    record = OutputRecord(
+        format, {name: _digest(folder / name) for name in files_in(folder)}, origin
+    )
     write_json(folder / RECORD_FILE, {"version": RECORD_VERSION, **dataclasses.asdict(record)})
 
 
-def read_record(folder: Path) -> Record | None:
+def read_record(folder: Path) -> OutputRecord | None:
     """None if nothing shows that we wrote the folder."""
     try:
         saved = json.loads((folder / RECORD_FILE).read_bytes())
         if saved["version"] > RECORD_VERSION:
             raise UserError(f"A newer megatron_lite wrote {folder}. Upgrade.")
         origin = Origin(**saved["origin"]) if saved["origin"] else None
-        return Record(saved["format"], dict(saved["files"]), origin)
+        return OutputRecord(saved["format"], dict(saved["files"]), origin)
     except (FileNotFoundError, NotADirectoryError):
         return _record_from_card(folder)
     except (ValueError, KeyError, TypeError):
@@ -96,7 +98,7 @@ def card_of(folder: Path) -> str:
     return path.read_bytes().decode(errors="replace") if path.is_file() else ""
 
 
-def _record_from_card(folder: Path) -> Record | None:
+def _record_from_card(folder: Path) -> OutputRecord | None:
     """Release 0.1.0 kept no record, but its Hugging Face folders say so in their model card."""
     card = card_of(folder)
     if CARD_MARK not in card.splitlines():
@@ -108,7 +110,7 @@ def _record_from_card(folder: Path) -> Record | None:
         elif path.name in SETTINGS_FILES:
             files[path.name] = None
     files[CARD_FILE] = _digest(folder / CARD_FILE) if _UNEDITED_CARD.fullmatch(card) else None
-    return Record("hf", files)
+    return OutputRecord("hf", files)
 
 
 def _digest(path: Path) -> str:

@@ -1,7 +1,8 @@
 """What our checkpoints, Hugging Face models and Megatron checkpoints have in common."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.config.sections.model import ModelConfig
@@ -40,8 +41,28 @@ class SavedOptimizer:
     scalars: dict[str, float] = field(default_factory=dict)  # such as {"step": 1200}
 
 
+@dataclass(frozen=True)
+class HubDetails:
+    """What has to survive training to reach an export."""
+
+    transformers: Mapping[str, Any] | None = None  # that backend's own, versioned record
+    family: str | None = None  # the `model_type` that the weights came as
+    activation: str | None = None  # as their config spelled it
+    base_model: str | None = None  # a hub id
+    dtype: str | None = None  # that the weights came in
+    config: Mapping[str, Any] | None = None  # the keys of config.json that we do not read
+    generation_config: Mapping[str, Any] | None = None
+    # Of fine-tuning data, for the model card.
+    datasets: Sequence[str] = ()
+    licenses: Sequence[str] = ()
+    sources: Sequence[str] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value not in (None, ())}
+
+
 class ModelSource(ABC):
-    """A stored model, read one whole tensor at a time under the names of `model.tensors`."""
+    """A stored model, read one unsharded tensor at a time."""
 
     description: str  # for messages: a path or a hub id
     model_config: ModelConfig
@@ -61,6 +82,9 @@ class ModelSource(ABC):
     def tokenizer(self) -> "Tokenizer | None":
         """The tokenizer stored with the model, if there is one."""
 
-    def hub_details(self) -> dict[str, Any]:
-        """JSON that has to survive training to reach an export, such as the generation config."""
-        return {}
+    def hub_details(self) -> HubDetails:
+        return HubDetails()
+
+    def reference_logits(self, tokens: "Tensor", rows: int, dtype: str | None) -> "Tensor | None":
+        """What transformers computes from these files for the first `rows` ids, if it can."""
+        return None

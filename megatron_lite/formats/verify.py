@@ -24,17 +24,17 @@ _PROBE_TOKENS = 48
 EMBEDDING_LIMIT = 2**26
 
 
-def _failed(reason: str) -> UserError:
+def failed_check(reason: str) -> UserError:
     return UserError(f"The conversion failed its check, so nothing was written: {reason}.")
 
 
 def compare_tensors(meant: ModelSource, written: ModelSource) -> str:
     if lost := obstacles(meant.model_config, written.model_config):
-        raise _failed(f"the output lost {', '.join(lost)}")
+        raise failed_check(f"the output lost {', '.join(lost)}")
     names = tensor_specs(meant.model_config)
     for name in names:
         if _digest(meant.weight(name)) != _digest(written.weight(name)):
-            raise _failed(f"{name} was not read back as it was written")
+            raise failed_check(f"{name} was not read back as it was written")
     return f"Tensors: all {len(names)} were read back bit for bit, with none left over or missing."
 
 
@@ -64,10 +64,12 @@ def compare_logits(source: ModelSource, written: ModelSource, dtype: str | None)
         ours, theirs = our_logits(source), our_logits(written)
         sides = "our decoder on both sides, as transformers reads neither"
     if not ours.isfinite().all():
-        raise _failed("the model's logits are not finite (--no-verify converts it all the same)")
+        raise failed_check(
+            "the model's logits are not finite (--no-verify converts it all the same)"
+        )
     difference = (ours - theirs).abs().max().item()
     if not difference <= LOGIT_TOLERANCE * max(1.0, ours.abs().max().item()):
-        raise _failed(f"the logits differ by {difference:.2g} ({sides})")
+        raise failed_check(f"the logits differ by {difference:.2g} ({sides})")
     sides += f", with the weights of both rounded to {dtype}" * (dtype not in (None, "float32"))
     sides += f", over the first {rows:,} ids" * (rows < config.vocab_size)
     return f"Logits: largest difference {difference:.1e} on {length} tokens ({sides})."
@@ -81,14 +83,14 @@ def _transformers_logits(source: HfSource, tokens: Tensor, rows: int, dtype: str
     try:
         config = transformers.AutoConfig.for_model(**copy.deepcopy(source.stated))
     except Exception as error:  # Its validators raise several unrelated types.
-        raise _failed(f"transformers rejects the config ({error})") from None
+        raise failed_check(f"transformers rejects the config ({error})") from None
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     if rotary := getattr(model.base_model, "rotary_emb", None):
         model.base_model.rotary_emb = type(rotary)(config)  # Its frequencies are computed.
     names = {parameter: name for name, parameter in model.named_parameters()}
     if unmatched := sorted(set(names.values()) ^ set(source.tensors)):
-        raise _failed(f"transformers and the files disagree about {some(unmatched)}")
+        raise failed_check(f"transformers and the files disagree about {some(unmatched)}")
 
     by_token = (model.get_input_embeddings(), model.get_output_embeddings())
     by_token[0].padding_idx = None  # It may lie beyond `rows`, and only matters to gradients.

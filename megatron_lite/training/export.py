@@ -19,7 +19,7 @@ from megatron_lite.formats.output_record import (
     RECORD_FILE,
     WEIGHT_FILES,
     Origin,
-    Record,
+    OutputRecord,
     card_of,
     origin_of,
     read_record,
@@ -82,7 +82,7 @@ def _has_hf_form(config: TrainConfig) -> bool | None:
     return True
 
 
-def _own_export(folder: Path) -> Record | None:
+def _own_export(folder: Path) -> OutputRecord | None:
     """The record of `folder`, if that is the export of the run above it."""
     record = read_record(folder)
     if record is None:
@@ -114,7 +114,7 @@ def _refuse_another(folder: Path, *, is_own: bool) -> None:
         )
 
 
-def _is_current(folder: Path, own: Record, origin: Origin, checkpoint: Checkpoint) -> bool:
+def _is_current(folder: Path, own: OutputRecord, origin: Origin, checkpoint: Checkpoint) -> bool:
     if own.origin is not None:
         same = dataclasses.replace(own.origin, run=origin.run) == origin  # The run may have moved.
         return same and all((folder / name).exists() for name in own.files)

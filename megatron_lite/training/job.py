@@ -57,7 +57,7 @@ def run_job(
         stack.enter_context(temporary_groups())
         if save:
             stack.enter_context(run_folder.claimed(Path(save), ranks))
-        plan = _with_whole_start(plan, request, ranks)
+        plan = _with_complete_start(plan, request, ranks)
         sizes = {
             PIPELINE: layout.pipeline_model_parallel_size,
             TENSOR: layout.tensor_model_parallel_size,
@@ -73,7 +73,7 @@ def run_job(
             on_first_rank(ranks, functools.partial(_finish, Path(save), plan))
 
 
-def _with_whole_start(plan: RunPlan, request: TrainRequest, ranks: Mesh) -> RunPlan:
+def _with_complete_start(plan: RunPlan, request: TrainRequest, ranks: Mesh) -> RunPlan:
     """The plan, made again until it starts from the newest checkpoint that passes its checksums."""
     damaged = dict(plan.start.damaged)
     while _is_outdated(plan, damaged, ranks.world) or _finds_damage(plan, damaged, ranks):
@@ -91,9 +91,9 @@ def _is_outdated(plan: RunPlan, damaged: dict[Path, str], world: Group) -> bool:
     """Whether the job before this one saved once more between our planning and our lock."""
     save, start = plan.config.checkpoint.save, plan.start
     folders = checkpoint_folders(Path(save)) if save else {}
-    whole = [path for path in folders.values() if path not in damaged]
+    complete = [path for path in folders.values() if path not in damaged]
     planned = [start.source.path] if start.is_own and isinstance(start.source, Checkpoint) else []
-    return any(world.gather_objects(whole[-1:] != planned))
+    return any(world.gather_objects(complete[-1:] != planned))
 
 
 def _finds_damage(plan: RunPlan, damaged: dict[Path, str], ranks: Mesh) -> bool:

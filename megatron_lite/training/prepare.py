@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from megatron_lite.config.checks import resolve
 from megatron_lite.config.megatron.flavor import describe
@@ -26,7 +26,7 @@ from megatron_lite.formats.hf.continued import continued_model_config
 from megatron_lite.formats.hf.publish import check_publishable
 from megatron_lite.formats.hf.tokenizer import check_tokenizer_export
 from megatron_lite.formats.megatron.source import MegatronSource
-from megatron_lite.formats.source import ModelSource
+from megatron_lite.formats.source import HubDetails, ModelSource
 from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
 from megatron_lite.optim.schedule import Schedule, build_schedule
 from megatron_lite.runtime.errors import Problems, UserError, listed, require, suggest
@@ -61,10 +61,10 @@ class RunPlan:
         assert self.data is not None
         return self.data
 
-    def hub_details(self) -> dict[str, Any]:
+    def hub_details(self) -> HubDetails:
         origin = self.base or self.start.source
-        details = origin.hub_details() if origin else {}
-        return details | getattr(self.datasets.train, "hub_details", {})
+        details = origin.hub_details() if origin else HubDetails()
+        return dataclasses.replace(details, **getattr(self.datasets.train, "hub_details", {}))
 
 
 def prepare_run(

@@ -29,7 +29,7 @@ class Start:
     progress: Progress = field(default_factory=Progress)
     continues: bool = False  # whether the source's step and data position are kept
     with_optimizer: bool = False
-    is_own: bool = False  # whether the source is the newest whole checkpoint in --save
+    is_own: bool = False  # whether the source is the newest complete checkpoint in --save
     damaged: Mapping[Path, str] = field(default_factory=dict)  # newer ones, and what ails each
 
 
@@ -38,7 +38,7 @@ def choose_start(
 ) -> Start:
     flags = config.checkpoint
     damaged = dict(known_damaged)
-    if flags.save and (own := _newest_whole(Path(flags.save), damaged)):
+    if flags.save and (own := _newest_complete(Path(flags.save), damaged)):
         return dataclasses.replace(_resuming(own, config), is_own=True, damaged=damaged)
     if flags.save:
         _refuse_if_checkpoints_were_lost(Path(flags.save), damaged)
@@ -96,7 +96,7 @@ def _continuing(source: ModelSource, afresh: bool) -> Start:
     return Start(source, progress, continues=True, with_optimizer=not afresh)
 
 
-def _newest_whole(folder: Path, damaged: dict[Path, str]) -> Checkpoint | None:
+def _newest_complete(folder: Path, damaged: dict[Path, str]) -> Checkpoint | None:
     for path in reversed(checkpoint_folders(folder).values()):
         if path not in damaged:
             try:
@@ -125,7 +125,7 @@ def _open_load(
 ) -> ModelSource | None:
     load = Path(flags.load or "")
     if flags.load_tag is None and checkpoint_folders(load):
-        if found := _newest_whole(load, damaged):
+        if found := _newest_complete(load, damaged):
             return found
         raise DamagedCheckpoint(*next(iter(damaged.items())))
     first_launch = is_same_path(load, flags.save) and not find_megatron(load)

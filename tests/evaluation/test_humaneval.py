@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from megatron_lite.evaluation.humaneval import Problem
+from megatron_lite.evaluation.humaneval import CodeProblem
 from megatron_lite.evaluation.sandbox import Sandbox, Verdict
 from megatron_lite.evaluation.scores import pass_at_k
 from tests.evaluation.files import RUN_CODE, read_rows, run, scores_of, write_rows
@@ -125,7 +125,7 @@ def test_unsound_problems_are_refused(tmp_path, capsys, rows, message):
     ],
 )
 def test_code_is_found_in_a_chat_reply(reply):
-    problem = Problem(ADD["prompt"], ADD["test"], "add")
+    problem = CodeProblem(ADD["prompt"], ADD["test"], "add")
     program = problem.program(problem.completion_of(reply))
     assert Sandbox(isolate=False).run(program).failure is None
 

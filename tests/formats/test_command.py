@@ -12,7 +12,7 @@ from megatron_lite.formats import verify
 from megatron_lite.formats.checkpoint.store import write_checkpoint
 from megatron_lite.formats.hf.export import export_hf
 from megatron_lite.formats.hf.source import HfSource
-from megatron_lite.formats.source import Progress
+from megatron_lite.formats.source import HubDetails, Progress
 from megatron_lite.formats.sources import open_source
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import ByteTokenizer
@@ -167,7 +167,7 @@ def test_a_tensor_or_setting_that_changes_on_the_way_is_caught(tmp_path, monkeyp
 
 def test_names_stay_text_in_the_model_card(tmp_path):
     source = RandomModel()
-    source.hub_details = lambda: {"datasets": ["a\n---\n<img src=x>|b"], "licenses": ["mit"]}
+    source.hub_details = lambda: HubDetails(datasets=["a\n---\n<img src=x>|b"], licenses=["mit"])
     export_hf(source, tmp_path / "out")
     card = (tmp_path / "out/README.md").read_text()
     assert "| Data | a --- \\<img src=x\\>\\|b |\n| Licences of the data | mit |" in card

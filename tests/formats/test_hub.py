@@ -31,7 +31,7 @@ def test_only_what_is_read_is_fetched_and_the_cache_then_serves_offline(hub, lla
     hub.repos["them/tiny"] = {"private": False, "files": files_in(llama) | others}
     source = open_source("them/tiny")
     assert source.model_config.num_layers == 2 and hub.downloads == ["config.json"]
-    assert source.hub_details()["base_model"] == "them/tiny"
+    assert source.hub_details().base_model == "them/tiny"
     assert source.tokenizer().eod_id == 256
     assert not [name for name in hub.downloads if "safetensors" in name]
     assert gap(source, load_hf(llama)) < 1e-4

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from megatron_lite.backends.transformers.loading import (
     Recipe,
     load_base,
+    load_complete,
     load_skeleton,
-    load_whole,
     no_progress_bars,
 )
 from megatron_lite.formats.checkpoint.store import Checkpoint
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-RECIPE_KEY = "transformers"  # in a checkpoint's hub_details
 _STAMPED_BYTES = 1 << 20
 
 
@@ -40,7 +39,7 @@ def stamp_of(folder: Path) -> str:
 
 def recipe_of(checkpoint: Checkpoint) -> Recipe:
     """Refuses a checkpoint that needs a base folder which is gone or holds other weights."""
-    recipe = Recipe.from_json(checkpoint.hub_details()[RECIPE_KEY])
+    recipe = Recipe.from_json(checkpoint.hub_details().transformers or {})
     if recipe.stamp and not recipe.configs and stamp_of(Path(recipe.location)) != recipe.stamp:
         raise UserError(
             f"{checkpoint.description} was trained over the model in {recipe.location}, which "
@@ -56,7 +55,7 @@ def recipe_of(checkpoint: Checkpoint) -> Recipe:
 def places_read(source: ModelSource) -> list[str]:
     """The source, and the base model that it cannot do without."""
     if isinstance(source, Checkpoint) and not source.native:
-        recipe = Recipe.from_json(source.hub_details()[RECIPE_KEY])
+        recipe = Recipe.from_json(source.hub_details().transformers or {})
         return [source.description] if recipe.configs else [source.description, recipe.location]
     return [source.description]
 
@@ -67,7 +66,7 @@ def load_transformers_model(
     """The plain model, on the host, with any adapters merged in."""
     recipe = recipe_of(checkpoint)
     if recipe.configs:
-        return load_whole(recipe, _tensors(checkpoint), dtype).eval()
+        return load_complete(recipe, _tensors(checkpoint), dtype).eval()
     if recipe.quantize:
         logger.info("The adapters are merged into the base's original, unquantized weights.")
     network = _with_tensors(load_base(recipe, trust_remote_code, dtype), recipe, checkpoint)

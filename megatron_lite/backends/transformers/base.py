@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.backends.transformers import loading
-from megatron_lite.backends.transformers.adapter import RECIPE_KEY, check_names, recipe_of, stamp_of
+from megatron_lite.backends.transformers.adapter import check_names, recipe_of, stamp_of
 from megatron_lite.backends.transformers.loading import Recipe
 from megatron_lite.config.options import flag, flatten
 from megatron_lite.config.sections.model import ModelConfig
@@ -15,7 +15,7 @@ from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.hf.files import ModelFiles
-from megatron_lite.formats.source import ModelSource
+from megatron_lite.formats.source import HubDetails, ModelSource
 from megatron_lite.runtime.errors import Problems, UserError, listed, require
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 
@@ -93,13 +93,13 @@ class TransformersBase(ModelSource):
         flags = TokenizerConfig(tokenizer_model=self.description, trust_remote_code=self._trust)
         return load_tokenizer(flags)
 
-    def hub_details(self) -> dict[str, Any]:
-        details: dict[str, Any] = {RECIPE_KEY: self._recipe.to_json()}
-        if self._recipe.revision:
-            details["base_model"] = self.description
-        if self._stated.dtype is not None:
-            details["dtype"] = str(self._stated.dtype).removeprefix("torch.")
-        return details
+    def hub_details(self) -> HubDetails:
+        dtype = self._stated.dtype
+        return HubDetails(
+            transformers=self._recipe.to_json(),
+            base_model=self.description if self._recipe.revision else None,
+            dtype=None if dtype is None else str(dtype).removeprefix("torch."),
+        )
 
     def weight(self, name: str) -> "torch.Tensor":
         return self._checkpoint.weight(name) if self._checkpoint else self._starting_weights[name]
@@ -120,7 +120,7 @@ class TransformersBase(ModelSource):
         recipe = self._recipe = self._fitted(config, tokenizer)
         if recipe.configs and self._checkpoint is not None:
             tensors = {name: self.weight(name) for name in self._checkpoint.names}
-            network = loading.load_whole(recipe, tensors, dtype)
+            network = loading.load_complete(recipe, tensors, dtype)
         else:
             # Weights that are trained are read as stored: the master copies keep every bit.
             read_as = dtype if recipe.lora or dtype == torch.float32 else "auto"
@@ -139,7 +139,7 @@ class TransformersBase(ModelSource):
             self._recipe = _with_untrained_rows(recipe, network, config, tokenizer, special_ids)
         network = self._with_adapters(network, config.batch.seed)
         if not recipe.lora:
-            self._recipe = dataclasses.replace(recipe, configs=loading.configs_if_whole(network))
+            self._recipe = dataclasses.replace(recipe, configs=loading.configs_if_complete(network))
         model = TransformersModel(network, dtype)
         if self._checkpoint is not None:
             check_names(self._checkpoint, model.trained_tensors())

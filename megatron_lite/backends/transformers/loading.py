@@ -97,7 +97,7 @@ def load_base(
     return network
 
 
-def load_whole(recipe: Recipe, tensors: dict[str, "torch.Tensor"], dtype: "torch.dtype") -> Any:
+def load_complete(recipe: Recipe, tensors: dict[str, "torch.Tensor"], dtype: "torch.dtype") -> Any:
     """A model all of whose tensors are given. It needs `recipe.configs`, and no base."""
     import transformers
 
@@ -117,7 +117,7 @@ def load_whole(recipe: Recipe, tensors: dict[str, "torch.Tensor"], dtype: "torch
     return network
 
 
-def configs_if_whole(network: Any) -> dict[str, Any] | None:
+def configs_if_complete(network: Any) -> dict[str, Any] | None:
     """None if the model has code of its own, or tensors that are not trained and so not saved."""
     stored = network.state_dict(keep_vars=True).values()
     is_builtin = type(network).__module__.startswith("transformers.models.")
@@ -172,7 +172,7 @@ def _grow_embeddings(network: Any, rows: int) -> None:
 def _refuse_missing(recipe: Recipe, report: Mapping[str, Any]) -> None:
     if missing := report["missing_keys"]:  # transformers would leave them random.
         raise UserError(
-            f"{recipe.location} is no whole language model: it lacks {min(missing)}"
+            f"{recipe.location} is no complete language model: it lacks {min(missing)}"
             f"{f' and {len(missing) - 1} more' * (len(missing) > 1)}. Name another --hf-model."
         )
 

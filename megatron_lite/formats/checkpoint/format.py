@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.formats.source import Progress, SavedOptimizer
+from megatron_lite.formats.source import HubDetails, Progress, SavedOptimizer
 from megatron_lite.runtime.atomic import write_json
 from megatron_lite.runtime.errors import UserError
 
@@ -41,7 +41,7 @@ class Manifest:
     shapes: dict[str, list[int]] = field(default_factory=dict)
     optimizer: SavedOptimizer | None = None
     native: bool = True  # False: the tensors are a transformers model's, or its adapters
-    hub_details: dict[str, Any] = field(default_factory=dict)
+    hub_details: HubDetails = field(default_factory=HubDetails)
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # path -> bytes, sha256
 
 
@@ -76,6 +76,7 @@ def describe_file(path: Path) -> dict[str, Any]:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    content["hub_details"] = manifest.hub_details.to_json()
     write_json(folder / MANIFEST, {**content, "sha256": _checksum(content)})
 
 
@@ -101,6 +102,7 @@ def read_manifest(folder: Path) -> Manifest:
     return Manifest(
         progress=Progress(**progress),
         optimizer=optimizer and SavedOptimizer(**optimizer),
+        hub_details=HubDetails(**content.pop("hub_details")),
         **content,
     )
 

@@ -27,7 +27,7 @@ def last_good(run_folder: Path, now: Progress) -> Path | None:
     """
     later = now
     for folder in reversed(checkpoint_folders(run_folder).values()):
-        if manifest := _manifest_if_whole(folder):
+        if manifest := _manifest_if_complete(folder):
             if later.has_applied_a_step_since(manifest.progress):
                 return folder
             later = manifest.progress
@@ -55,7 +55,7 @@ def prune(
 
 def _delete(folder: Path) -> None:
     """Only the manifest tells which files we wrote, so without it nothing is deleted."""
-    if (manifest := _manifest_if_whole(folder)) is None:
+    if (manifest := _manifest_if_complete(folder)) is None:
         return
     ours = {MANIFEST, ROLLING_MARK, *manifest.files}
     files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
@@ -69,7 +69,7 @@ def _delete(folder: Path) -> None:
     shutil.rmtree(folder.rename(hidden_name(folder)))
 
 
-def _manifest_if_whole(folder: Path) -> Manifest | None:
+def _manifest_if_complete(folder: Path) -> Manifest | None:
     try:
         return read_manifest(folder)
     except (UserError, OSError):

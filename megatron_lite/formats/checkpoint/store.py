@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
@@ -13,7 +13,7 @@ from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.formats.checkpoint import format
 from megatron_lite.formats.checkpoint.format import DamagedCheckpoint, Manifest
 from megatron_lite.formats.checkpoint.writer import CheckpointDraft
-from megatron_lite.formats.source import ModelSource, Progress
+from megatron_lite.formats.source import HubDetails, ModelSource, Progress
 from megatron_lite.model.decoder_spec import tensor_specs
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Checkpoint(ModelSource):
         self.verify(files)
         return open_saved_tokenizer(self.path / format.TOKENIZER_FOLDER) if files else None
 
-    def hub_details(self) -> dict[str, Any]:
+    def hub_details(self) -> HubDetails:
         return self.manifest.hub_details
 
     def files(self, *, with_optimizer: bool = True) -> list[str]:
@@ -84,7 +84,7 @@ class Checkpoint(ModelSource):
 
 
 def is_ours(folder: Path) -> bool:
-    """Whole or damaged. Megatron's folders have the same names, and other contents."""
+    """Complete or damaged. Megatron's folders have the same names, and other contents."""
     if (folder / format.MANIFEST).exists() or (folder / format.WEIGHTS_FOLDER).is_dir():
         return True
     if not _ITERATION_FOLDER.fullmatch(folder.name):
@@ -124,7 +124,7 @@ def write_checkpoint(
     source: ModelSource,
     run_folder: Path,
     tokenizer: "Tokenizer | None",
-    hub_details: dict[str, Any] | None = None,
+    hub_details: HubDetails | None = None,
 ) -> Path:
     """Store any source in our format, with one file's tensors in memory at a time.
 

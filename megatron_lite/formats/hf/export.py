@@ -18,7 +18,14 @@ from megatron_lite.backends.transformers.adapter import (
 from megatron_lite.backends.transformers.peft_folder import PeftFolder
 from megatron_lite.families.names import HfTensor, hf_tensors
 from megatron_lite.families.registry import FAMILIES, read_config, write_config
-from megatron_lite.formats.checkpoint.store import Checkpoint, write_checkpoint
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.exporting import (
+    TOKEN_IDS,
+    checked_tokenizer,
+    details_with,
+    usual_dtype,
+    verify_checksums,
+)
 from megatron_lite.formats.fitting import Fitted
 from megatron_lite.formats.hf.files import is_hub_id
 from megatron_lite.formats.hf.generation_config import (
@@ -29,7 +36,7 @@ from megatron_lite.formats.hf.model_card import merged_model_card, model_card
 from megatron_lite.formats.hf.source import HfSource
 from megatron_lite.formats.output_folder import writing_folder
 from megatron_lite.formats.output_record import Origin
-from megatron_lite.formats.source import ModelSource
+from megatron_lite.formats.source import HubDetails, ModelSource
 from megatron_lite.formats.tensor_files.safetensors import SHARD_BYTES, write_shards
 from megatron_lite.formats.tensor_files.stored import dtype_name
 from megatron_lite.formats.verify import verify
@@ -39,8 +46,6 @@ from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.hf_export import export_tokenizer
 
 logger = logging.getLogger(__name__)
-
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def export_hf(
@@ -69,14 +74,14 @@ def export_hf(
             )
         return [f"Wrote {output}.", *report]
 
-    check_convertible(source)
-    details = _hub_details(source, tokenizer)
+    verify_checksums(source)
+    details = details_with(source, tokenizer)
     tokenizer = checked_tokenizer(source, tokenizer)
     tokenizer = tokenizer and tokenizer.trusting(trust_remote_code)
-    stated = write_config(source.model_config, details.get("family"), details.get("activation"))
+    stated = write_config(source.model_config, details.family, details.activation)
     family = stated["model_type"]
-    if details.get("family", family) != family:
-        logger.warning("The model is written as %s: %s cannot hold it.", family, details["family"])
+    if details.family not in (None, family):
+        logger.warning("The model is written as %s: %s cannot hold it.", family, details.family)
     meant = Fitted(source, read_config(stated, family), dtype or usual_dtype(source))
     layout = hf_tensors(FAMILIES[family].names, meant.model_config)
 
@@ -122,66 +127,6 @@ def export_merged(
     return [f"Wrote {output}.", *report]
 
 
-def export_native(
-    source: ModelSource,
-    output: Path,
-    *,
-    overwrite: bool = False,
-    dtype: str | None = None,
-    tokenizer: Tokenizer | None = None,
-    compare_logits: bool = True,
-) -> list[str]:
-    check_convertible(source, with_optimizer=True)
-    meant = Fitted(source, source.model_config, dtype)
-    details = _hub_details(meant, tokenizer)
-    tokenizer = checked_tokenizer(source, tokenizer)
-    with writing_folder(output, "native", overwrite) as folder:
-        # A checkpoint of ours that is written as it is keeps the options of its run.
-        path = write_checkpoint(meant if dtype else source, folder, tokenizer, details)
-        report = verify(source, meant, Checkpoint(path), compare_logits)
-    state = "with" if source.optimizer else "without"
-    return [f"Wrote {output / path.name}, {state} optimizer state.", *report]
-
-
-def check_convertible(source: ModelSource, *, with_optimizer: bool = False) -> None:
-    """Only our own format has checksums. Its tokenizer's are compared when that is opened."""
-    if not source.native:
-        raise UserError(
-            f"{source.description} holds a transformers model or its adapters, which convert "
-            "only --to hf."
-        )
-    if isinstance(source, Checkpoint):
-        files = source.files(with_optimizer=with_optimizer)
-        source.verify(file for file in files if file.endswith(".safetensors"))
-
-
-def checked_tokenizer(source: ModelSource, given: Tokenizer | None) -> Tokenizer | None:
-    tokenizer = given or source.tokenizer()
-    if tokenizer is None:
-        logger.warning("%s has no tokenizer; --tokenizer-model adds one.", source.description)
-    elif given and given.vocab_size > source.model_config.vocab_size:
-        raise UserError(
-            f"--tokenizer-model has {given.vocab_size:,} tokens, but {source.description} has only "
-            f"{source.model_config.vocab_size:,} embedding rows. Pass the tokenizer it was "
-            "trained with."
-        )
-    return tokenizer
-
-
-def usual_dtype(source: ModelSource) -> str | None:
-    """None, which is "as stored", unless master weights stand for a 16-bit model.
-
-    That is so when a run computed in the dtype that its base model came in. A run in fp32 is
-    not rounded: the export would not be the model that was validated.
-    """
-    original = source.hub_details().get("dtype")
-    if not isinstance(source, Checkpoint) or original not in ("bfloat16", "float16"):
-        return None
-    if "bf16" not in source.config:  # Converted, not trained here: only Megatron's has masters.
-        return None if "family" in source.hub_details() else original
-    return original if source.config.get("bf16" if original == "bfloat16" else "fp16") else None
-
-
 def _has_adapters(source: ModelSource) -> bool:
     return isinstance(source, Checkpoint) and not source.native and bool(recipe_of(source).lora)
 
@@ -215,26 +160,6 @@ def _hf_tensor(source: ModelSource, held: HfTensor) -> Tensor:
     return tensor.T.contiguous() if held.transposed else tensor
 
 
-def _differs(tokenizer: Tokenizer, source: ModelSource) -> bool:
-    try:
-        own = source.tokenizer()
-    except UserError:  # A damaged tokenizer is a good reason to pass another.
-        return False
-    return own is not None and own.fingerprint != tokenizer.fingerprint
-
-
-def _hub_details(source: ModelSource, given: Tokenizer | None) -> dict[str, Any]:
-    """Without the token ids of a tokenizer that `given` replaces."""
-    details = source.hub_details()
-    if given is None or not _differs(given, source):
-        return details
-    return details | {
-        part: {key: value for key, value in details[part].items() if key not in _TOKEN_IDS}
-        for part in ("config", "generation_config")
-        if part in details
-    }
-
-
 def _raise_length_limit(folder: Path, context: int) -> None:
     """Or the base's tokenizer would truncate the texts of a stretched model to the old length."""
     path = folder / "tokenizer_config.json"
@@ -246,18 +171,18 @@ def _raise_length_limit(folder: Path, context: int) -> None:
 def _write_configs(
     folder: Path,
     stated: dict[str, Any],
-    details: dict[str, Any],
+    details: HubDetails,
     tokenizer: Tokenizer | None,
     trained: bool,
 ) -> None:
     # Left out, an id would take the family's default, which is some other tokenizer's.
-    ids: dict[str, Any] = dict.fromkeys(_TOKEN_IDS)
+    ids: dict[str, Any] = dict.fromkeys(TOKEN_IDS)
     if tokenizer is not None:
         ids |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eod_id}
-    config = stated | ids | details.get("config", {}) | stated
-    generation = dict(details.get("generation_config", {}))
+    config = stated | ids | dict(details.config or {}) | stated
+    generation = dict(details.generation_config or {})
     if "eos_token_id" not in generation:
-        generation |= {key: config[key] for key in _TOKEN_IDS if config[key] is not None}
+        generation |= {key: config[key] for key in TOKEN_IDS if config[key] is not None}
     if trained and tokenizer is not None:
         before = generation.get("eos_token_id")
         generation["eos_token_id"] = end_token_ids(before, tokenizer)

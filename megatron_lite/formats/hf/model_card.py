@@ -24,8 +24,9 @@ _OPTIONS = (
 def model_card(source: ModelSource, *, is_adapter: bool = False) -> str:
     details = source.hub_details()
     tags: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers"}
-    tags |= {key: details[key] for key in ("base_model", "datasets") if details.get(key)}
-    facts: dict[str, Any] = {"Base model": details.get("base_model")}
+    credits = {"base_model": details.base_model, "datasets": list(details.datasets)}
+    tags |= {key: value for key, value in credits.items() if value}
+    facts: dict[str, Any] = {"Base model": details.base_model}
     if source.native:
         config = source.model_config
         tags["pipeline_tag"] = "text-generation"
@@ -38,9 +39,8 @@ def model_card(source: ModelSource, *, is_adapter: bool = False) -> str:
         }
     if source.progress:
         facts |= {"Steps": source.progress.iteration, "Tokens": source.progress.consumed_tokens}
-    facts |= {"Data": details.get("datasets"), "Licences of the data": details.get("licenses")}
-    sources = details.get("sources", [])
-    facts["Sources of the data"] = [each for each in sources if not each.startswith(("/", "~"))]
+    facts |= {"Data": details.datasets, "Licences of the data": details.licenses}
+    facts["Sources of the data"] = [at for at in details.sources if not at.startswith(("/", "~"))]
 
     sections = [_table("Model", facts.items())]
     if isinstance(source, Checkpoint):
@@ -88,6 +88,6 @@ def _cell(value: Any) -> str:
         return "yes"
     if isinstance(value, int | float):
         return f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return ", ".join(map(_cell, value))
     return re.sub(r"([\\`*\[\]<>|&~!])", r"\\\1", printable(" ".join(str(value).split())))

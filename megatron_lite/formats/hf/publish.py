@@ -104,8 +104,8 @@ def publish(folder: Path, export: ExportConfig) -> None:
         retry = ["megatron-lite", "publish", "--input", str(folder)]
         retry += ["--push-to-hub", export.push_to_hub, *["--public"] * export.public]
         raise UserError(
-            f"The upload to {export.push_to_hub} failed: {_reason(error)}\nThe model is whole in "
-            f"{folder}. To try again, run: {shlex.join(retry)}"
+            f"The upload to {export.push_to_hub} failed: {_reason(error)}\nThe model is complete "
+            f"in {folder}. To try again, run: {shlex.join(retry)}"
         ) from None
 
 

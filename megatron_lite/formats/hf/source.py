@@ -1,12 +1,12 @@
 """A Hugging Face model, read under our tensor names."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from megatron_lite.families.names import hf_tensors
 from megatron_lite.families.registry import FAMILIES, NoNativeForm, other_keys, read_config
 from megatron_lite.formats.hf.files import ModelFiles
-from megatron_lite.formats.source import ModelSource
+from megatron_lite.formats.source import HubDetails, ModelSource
 from megatron_lite.formats.tensor_files.stored import StoredTensor, check_inventory
 from megatron_lite.runtime.errors import UserError
 
@@ -74,13 +74,12 @@ class HfSource(ModelSource):
             return None
         return open_huggingface(self.description)
 
-    def hub_details(self) -> dict[str, Any]:
-        details = {
-            "family": self.stated["model_type"],
-            "activation": self.family.activation(self.stated),
-            "base_model": self.description if self.files.on_hub else None,
-            "dtype": self.stated.get("dtype") or self.stated.get("torch_dtype"),
-            "config": other_keys(self.stated),
-            "generation_config": self.files.json("generation_config.json"),
-        }
-        return {key: value for key, value in details.items() if value is not None}
+    def hub_details(self) -> HubDetails:
+        return HubDetails(
+            family=self.stated["model_type"],
+            activation=self.family.activation(self.stated),
+            base_model=self.description if self.files.on_hub else None,
+            dtype=self.stated.get("dtype") or self.stated.get("torch_dtype"),
+            config=other_keys(self.stated),
+            generation_config=self.files.json("generation_config.json"),
+        )

@@ -13,6 +13,6 @@ def check_tokenizer_export(
     """`origin` has the weights that the run starts from."""
     model_type = None
     if origin is None or origin.native:
-        family = origin.hub_details().get("family") if origin else None
+        family = origin.hub_details().family if origin else None
         model_type = write_config(model, family)["model_type"]
     check_exportable(tokenizer, model_type)

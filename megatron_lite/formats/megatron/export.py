@@ -13,8 +13,8 @@ import torch
 from megatron_lite.config.options import flag
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.families.equivalence import behaviour, obstacles
+from megatron_lite.formats.exporting import checked_tokenizer, usual_dtype, verify_checksums
 from megatron_lite.formats.fitting import Fitted
-from megatron_lite.formats.hf.export import check_convertible, checked_tokenizer, usual_dtype
 from megatron_lite.formats.megatron.args import read_args, write_args
 from megatron_lite.formats.megatron.layouts import TRACKER, parallel_sizes
 from megatron_lite.formats.megatron.names import megatron_tensors
@@ -58,7 +58,7 @@ def export_megatron(
     tokenizer: Tokenizer | None = None,
     compare_logits: bool = True,
 ) -> list[str]:
-    check_convertible(source)
+    verify_checksums(source)
     tokenizer = checked_tokenizer(source, tokenizer)
     args = write_args(source.model_config)
     config = read_args(args, source.model_config.vocab_size, source.description)

@@ -28,7 +28,7 @@ from megatron_lite.formats.megatron.layouts import (
 )
 from megatron_lite.formats.megatron.names import megatron_tensors
 from megatron_lite.formats.megatron.zero import read_zero_state
-from megatron_lite.formats.source import ModelSource, Progress, SavedOptimizer
+from megatron_lite.formats.source import HubDetails, ModelSource, Progress, SavedOptimizer
 from megatron_lite.formats.tensor_files.stored import ITEM_SIZES, check_inventory, some
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import (
@@ -259,8 +259,8 @@ class MegatronSource(ModelSource):
             places.append(run.parents[len(save.parts) - 1] / named)  # where the job was started
         return next((str(place) for place in places if place.exists()), None)
 
-    def hub_details(self) -> dict[str, Any]:
-        return {"dtype": self._dtype} if self._dtype in ITEM_SIZES else {}
+    def hub_details(self) -> HubDetails:
+        return HubDetails(dtype=self._dtype if self._dtype in ITEM_SIZES else None)
 
 
 def _progress(header: dict[str, Any], args: dict[str, Any]) -> Progress:

@@ -1,0 +1,71 @@
+"""What every conversion asks of its input: checksums, the tokenizer, the dtype and the metadata."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.source import HubDetails, ModelSource
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def verify_checksums(source: ModelSource, *, with_optimizer: bool = False) -> None:
+    """Only our own format has checksums. Its tokenizer's are compared when that is opened."""
+    if not source.native:
+        raise UserError(
+            f"{source.description} holds a transformers model or its adapters, which convert "
+            "only --to hf."
+        )
+    if isinstance(source, Checkpoint):
+        files = source.files(with_optimizer=with_optimizer)
+        source.verify(file for file in files if file.endswith(".safetensors"))
+
+
+def checked_tokenizer(source: ModelSource, given: Tokenizer | None) -> Tokenizer | None:
+    tokenizer = given or source.tokenizer()
+    if tokenizer is None:
+        logger.warning("%s has no tokenizer; --tokenizer-model adds one.", source.description)
+    elif given and given.vocab_size > source.model_config.vocab_size:
+        raise UserError(
+            f"--tokenizer-model has {given.vocab_size:,} tokens, but {source.description} has only "
+            f"{source.model_config.vocab_size:,} embedding rows. Pass the tokenizer it was "
+            "trained with."
+        )
+    return tokenizer
+
+
+def usual_dtype(source: ModelSource) -> str | None:
+    """None, which is "as stored", unless master weights stand for a 16-bit model.
+
+    That is so when a run computed in the dtype that its base model came in. A run in fp32 is
+    not rounded: the export would not be the model that was validated.
+    """
+    original = source.hub_details().dtype
+    if not isinstance(source, Checkpoint) or original not in ("bfloat16", "float16"):
+        return None
+    if "bf16" not in source.config:  # Converted, not trained here: only Megatron's has masters.
+        return None if source.hub_details().family else original
+    return original if source.config.get("bf16" if original == "bfloat16" else "fp16") else None
+
+
+def details_with(source: ModelSource, given: Tokenizer | None) -> HubDetails:
+    """Without the token ids of a tokenizer that `given` replaces."""
+    details = source.hub_details()
+    try:
+        own = given and source.tokenizer()
+    except UserError:  # A damaged tokenizer is a good reason to pass another.
+        return details
+    if not (given and own) or own.fingerprint == given.fingerprint:
+        return details
+
+    def without_ids(stated: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+        return stated and {key: value for key, value in stated.items() if key not in TOKEN_IDS}
+
+    config, generation = without_ids(details.config), without_ids(details.generation_config)
+    return replace(details, config=config, generation_config=generation)
