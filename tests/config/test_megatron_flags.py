@@ -1,13 +1,14 @@
 """Every training flag of Megatron-DeepSpeed and Megatron-LM that we know has one of three fates."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
 from megatron_lite.config.checks import resolve
 from megatron_lite.config.megatron import flags as megatron_flags
-from megatron_lite.config.options import build, options_by_spelling
-from megatron_lite.config.parsing.sources import TrainCommand
+from megatron_lite.config.options import build, options_by_spelling, options_of
+from megatron_lite.config.parsing.sources import CommandOptions, TrainCommand
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.datasets.batch_schedule import BatchSchedule
 from megatron_lite.model.decoder_spec import count_parameters
@@ -118,6 +119,25 @@ def test_the_other_flags_are_refused_by_name():
 
 def test_the_tables_hide_no_option_of_ours():
     assert not any(map(megatron_flags.is_unimplemented, options_by_spelling(TrainCommand)))
+
+
+def test_the_table_has_one_valid_row_a_flag():
+    lines = Path(megatron_flags.__file__).with_suffix(".tsv").read_text().splitlines()
+    assert len(lines) - 1 == len(megatron_flags.FLAGS)
+    for row in megatron_flags.FLAGS.values():
+        assert row.flag.startswith("--") and row.reason and row.values in list("01?*+23"), row
+        assert row.kind in ("spelling", "accepted", "flavor", "refused"), row
+        assert row.only_in in ("", "nvidia", "deepspeed"), row
+        assert not row.default or row.kind == "refused", row
+        assert not row.means or row.kind == "spelling", row
+
+
+def test_the_table_lists_exactly_the_other_spellings_that_are_parsed():
+    ours = {*options_of(TrainConfig), *options_of(CommandOptions)}
+    parsed = {name: o for name, o in options_by_spelling(TrainCommand).items() if name not in ours}
+    counts = {n: "0" if o.kind is bool else "+" if o.is_list else "1" for n, o in parsed.items()}
+    rows = megatron_flags.FLAGS.items()
+    assert counts == {name: row.values for name, row in rows if row.kind == "spelling"}
 
 
 def test_a_refused_flag_is_not_offered_for_a_misspelt_one():

@@ -4,45 +4,16 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_lite.config.megatron.flags import FLAGS
 from megatron_lite.config.options import Config, as_typed, flag, flatten, override
 from megatron_lite.config.sections.flavor import Flavor
 from megatron_lite.runtime.errors import UserError, listed
 
-NAMES = {"nvidia": "NVIDIA Megatron-LM", "deepspeed": "Megatron-DeepSpeed"}
+NAMES: dict[Flavor, str] = {"nvidia": "NVIDIA Megatron-LM", "deepspeed": "Megatron-DeepSpeed"}
 
 # Flags that only one of the two has ever had. Our own options are no sign, although most are named
 # after one Megatron's: people who never used either write --zero-stage and --rotary-base.
-_SIGNS: dict[Flavor, str] = {
-    "nvidia": """
-        use-mcore-models use-legacy-models group-query-attention num-query-groups norm-epsilon
-        position-embedding-type use-rope-scaling rotary-seq-len-interpolation-factor
-        embedding-init-method-std attention-backend apply-query-key-layer-scaling no-rope-fusion
-        no-bias-swiglu-fusion cross-entropy-loss-fusion calculate-per-token-loss ckpt-format
-        auto-detect-ckpt-format async-save context-parallel-size expert-model-parallel-size
-        overlap-grad-reduce overlap-param-gather tp-comm-overlap ddp-bucket-size manual-gc
-        manual-gc-interval num-virtual-stages-per-pipeline-rank decoder-first-pipeline-num-layers
-        decoder-last-pipeline-num-layers iterations-to-skip no-create-attention-mask-in-dataloader
-        no-mmap-bin-files num-dataset-builder-threads log-throughput log-progress log-straggler
-        no-one-logger profile-step-start profile-step-end use-pytorch-profiler muon-num-ns-steps
-        muon-scale-mode muon-fp32-matmul-prec muon-tp-mode muon-use-syrk muon-scalar-optimizer
-        no-use-tokenizer-model-from-checkpoint-args""",
-    "deepspeed": """
-        deepspeed no-pipeline-parallel deepspeed-activation-checkpointing ds-fused-adam
-        cpu-optimizer ds-sequence-parallel-size force-ds-sequence-parallel blend-sample-in-corpus
-        shuffle-sample-in-corpus repeated-dataloader multiprocessing-context train-iters-to-skip
-        use-flash-attn-v1 use-flash-attn-v2 use-flash-attn-triton use-flash-attn-builder
-        disable-mem-efficient-ln partition-activations contigious-checkpointing checkpoint-in-cpu
-        checkpoint-num-layers distribute-checkpointed-activations synchronize-each-layer
-        profile-backward enable-zbh1-pipeline enable-zbh1-exact-semantics zero-reduce-scatter
-        zero-reduce-bucket-size zero-allgather-bucket-size zero-contigious-gradients use-mics
-        use-pin-memory remote-device split-transformers memory-centric-tiled-linear tile-factor
-        topk expert-interval mlp-type use-tutel create-moe-param-group disable-moe-token-dropping
-        disable-moe-top2-2nd-expert-sampling enable-expert-tensor-parallelism no-load-lr-state
-        timescale muonadamw-beta1 muonadamw-beta2 muonadamw-eps muonclip-t muonclip-alpha
-        dshampooadamw-eps dshampooadamw-precondition-freq dshampooadamw-max-preconditioner-dim
-        dshampooadamw-use-decoupled-weight-decay""",
-}
-SIGNS = {flavor: names.replace("-", "_").split() for flavor, names in _SIGNS.items()}
+SIGNS = {flavor: [name for name, row in FLAGS.items() if row.only_in == flavor] for flavor in NAMES}
 
 _NVIDIA_MUON = {
     "muon_momentum": 0.9,

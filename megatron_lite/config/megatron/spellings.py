@@ -1,10 +1,13 @@
 """Megatron's other ways to say what our options say."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from typing import Any, Literal
 
-from megatron_lite.config.options import build, option, options_of
+from megatron_lite.config.megatron.flags import FLAGS, MegatronFlag
+from megatron_lite.config.options import build, flag, option, options_of
+from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import UserError
 
 # Apex's fused Adam decouples its weight decay.
@@ -14,8 +17,8 @@ _LLAMA3_ROPE = {"rope_scaling_factor": 8.0, "rope_original_max_position_embeddin
 
 
 @dataclass(frozen=True)
-class Spellings:
-    """Megatron's other spellings."""
+class _SpellingsWithRules:
+    """Those that depend on other flags, so that a row's `means` cannot describe them."""
 
     group_query_attention: bool = option(False, "Make --num-query-groups count.")
     num_query_groups: int = option(1, "With the above: --num-key-value-heads.", minimum=1)
@@ -24,14 +27,6 @@ class Spellings:
     )
     no_position_embedding: bool = option(False, "No learned positions, which RoPE implies.")
     use_rope_scaling: bool = option(False, "Llama 3's RoPE scaling: by 8, from 8,192 tokens.")
-    rotary_seq_len_interpolation_factor: float | None = option(
-        None, "Linear RoPE scaling by this factor.", minimum=1
-    )
-    embedding_init_method_std: float | None = option(
-        None, "--adjust-word-embedding-init with this deviation.", minimum=0
-    )
-    recompute_activations: bool = option(False, "--recompute-granularity selective.")
-    checkpoint_activations: bool = option(False, "--recompute-granularity full.")
     train_iters_to_skip: tuple[int, ...] = option(
         (),
         "--train-range-to-skip for single steps.",
@@ -46,11 +41,38 @@ class Spellings:
     muonadamw_eps: float | None = option(None, "--adam-eps under --optimizer muon.")
 
 
+def _meanings(row: MegatronFlag, value: Any) -> dict[str, Any]:
+    options = options_of(TrainConfig)
+    texts = {name: text for name, _, text in (word.partition("=") for word in row.means.split())}
+    return {
+        name: options[name].convert(value if text == "VALUE" else text or True)
+        for name, text in texts.items()
+    }
+
+
+def _declare(name: str, row: MegatronFlag) -> tuple[str, Any, Any]:
+    """A switch, or an option that takes what the one behind its VALUE takes."""
+    if not (target := re.search(r"(\w+)=VALUE", row.means)):
+        return name, bool, option(False, row.reason)
+    ours = options_of(TrainConfig)[target[1]]
+    hint = tuple[ours.kind, ...] if ours.is_list else ours.kind  # type: ignore[name-defined]
+    return name, hint | None, option(None, row.reason, minimum=ours.minimum, maximum=ours.maximum)
+
+
+Spellings = make_dataclass(
+    "Spellings",
+    [_declare(name, row) for name, row in FLAGS.items() if row.means],
+    bases=(_SpellingsWithRules,),
+    namespace={"__doc__": "Megatron's other spellings."},
+    frozen=True,
+)
+
+
 def translate(source: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str, Any]:
     """One source's values in our own options. `beneath` is what the sources under it gave."""
     foreign = {name: value for name, value in source.items() if name in options_of(Spellings)}
     values = {name: value for name, value in source.items() if name not in foreign}
-    other = build(Spellings, foreign)
+    other: _SpellingsWithRules = build(Spellings, foreign)
 
     def mean(spelling: str, **meanings: Any) -> None:
         for name, value in meanings.items():
@@ -79,16 +101,9 @@ def translate(source: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str
     if other.use_rope_scaling:
         mean("--use-rope-scaling", rope_scaling_type="llama3")
         values = _LLAMA3_ROPE | values
-    if factor := other.rotary_seq_len_interpolation_factor:
-        spelling = "--rotary-seq-len-interpolation-factor"
-        mean(spelling, rope_scaling_type="linear", rope_scaling_factor=factor)
-    if (std := other.embedding_init_method_std) is not None:
-        spelling = "--embedding-init-method-std"
-        mean(spelling, adjust_word_embedding_init=True, word_embedding_init_std=std)
-    if other.recompute_activations:
-        mean("--recompute-activations", recompute_granularity="selective")
-    if other.checkpoint_activations:
-        mean("--checkpoint-activations", recompute_granularity="full")
+    for name, value in foreign.items():
+        if FLAGS[name].means and value is not None and value is not False:
+            mean(flag(name), **_meanings(FLAGS[name], value))
     if other.train_iters_to_skip:
         pairs = tuple(step for step in other.train_iters_to_skip for _ in range(2))
         values["train_range_to_skip"] = pairs + values.get("train_range_to_skip", ())

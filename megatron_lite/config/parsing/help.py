@@ -3,7 +3,7 @@
 import shutil
 import textwrap
 
-from megatron_lite.config.megatron.flags import NO_EFFECT, READ_BY_FLAVOR, REFUSED
+from megatron_lite.config.megatron.flags import FLAGS
 from megatron_lite.config.options import Option, flag, options_of
 from megatron_lite.config.parsing.sources import TrainCommand
 from megatron_lite.config.parsing.yaml_file import PRESETS, preset_names
@@ -32,10 +32,10 @@ def train_help(word: str = "") -> str:
     sections = {"Presets": [(name, _first_comment(name)) for name in preset_names()]}
     for found in options_of(TrainCommand).values():
         sections.setdefault(found.heading, []).append((_label(found), _text(found)))
-    if word:
-        accepted = READ_BY_FLAVOR | NO_EFFECT
-        sections["Accepted from Megatron"] = [(flag(name), why) for name, why in accepted.items()]
-        sections["Refused"] = [(flag(name), why) for name, why in REFUSED.items()]
+    for row in FLAGS.values() if word else ():
+        if row.kind != "spelling" and not row.default:
+            title = "Refused" if row.kind == "refused" else "Accepted from Megatron"
+            sections.setdefault(title, []).append((row.flag, row.reason))
 
     blocks = []
     wanted = word.lower().replace("_", "-")

@@ -1,4 +1,4 @@
-"""The options that a command line or a YAML file gives, and how one lies over another."""
+"""The options that a command line or a YAML file gives, and how one source overrides another."""
 
 import dataclasses
 import itertools
@@ -22,7 +22,7 @@ from megatron_lite.config.sections.data import TRAINING_SOURCES
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import Problems, UserError, suggest
 
-# YamlSetting one option of a group drops what the sources beneath set of it, so that `--epochs 1`
+# Setting one option of a group drops what the sources beneath set of it, so that `--epochs 1`
 # replaces a preset's train_iters.
 _ALTERNATIVES = (*EXCLUSIVE, LENGTHS, TRAINING_SOURCES)
 # How a run got going. A --load of that run's own checkpoints does not do it over again.
@@ -52,7 +52,7 @@ class TrainCommand:
 
     command: CommandOptions = field(default_factory=CommandOptions)
     run: TrainConfig = field(default_factory=TrainConfig)
-    spellings: Spellings = field(default_factory=Spellings)
+    spellings: Spellings = field(default_factory=Spellings)  # type: ignore[valid-type]
 
 
 @dataclass

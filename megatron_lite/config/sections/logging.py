@@ -23,7 +23,7 @@ class LoggingConfig:
     log_params_norm: bool = option(False, "Log the norm of the weights.")
     log_optimizer_states_to_tensorboard: bool = option(False, "Log norms of the optimizer's state.")
     peak_tflops: float | None = option(
-        None, "One device's peak TFLOP/s, for MFU. Default: that of a known card.", minimum=1e-6
+        None, "One device's peak TFLOP/s, for MFU. Default: that of a known GPU.", minimum=1e-6
     )
     trace_dir: str | None = option(None, "Write a Perfetto trace per rank here.")
     profile_steps: tuple[int, ...] = option(
