@@ -20,6 +20,7 @@ NAMES = NameTable(
         "head.output": "lm_head",
     },
     transposed=True,
+    buffers=(".attn.bias", ".attn.masked_bias"),
 )
 KEYS = {
     "vocab_size": ("vocab_size", 50257),

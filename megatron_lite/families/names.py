@@ -12,6 +12,8 @@ class NameTable:
     base: str  # the prefix that files of the model without its output layer leave out
     modules: dict[str, str]  # ours to theirs; {} is the layer. Modules of one name are joined.
     transposed: bool = False  # whether the layers' matrices are [in, out]
+    # Endings of tensors that older files hold, though every implementation computes them.
+    buffers: tuple[str, ...] = ("rotary_emb.inv_freq",)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from megatron_lite.families.names import hf_tensors
 from megatron_lite.families.registry import FAMILIES, NoNativeForm, other_keys, read_config
 from megatron_lite.formats.hf.files import ModelFiles
 from megatron_lite.formats.source import HubDetails, ModelSource
-from megatron_lite.formats.tensor_files.stored import StoredTensor, check_inventory
+from megatron_lite.formats.tensor_files.stored import Readable, check_inventory
 from megatron_lite.runtime.errors import UserError
 
 if TYPE_CHECKING:
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from megatron_lite.tokenizer import Tokenizer
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
-# Older files hold these buffers, which every implementation computes from the config.
-_BUFFERS = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
 
 
 class HfSource(ModelSource):
@@ -38,13 +36,13 @@ class HfSource(ModelSource):
         self._homes = {ours: name for name, held in self._layout.items() for ours in held.rows}
 
     @cached_property
-    def tensors(self) -> dict[str, StoredTensor]:
+    def tensors(self) -> dict[str, Readable]:
         """By the names that transformers gives them, checked to be just those of the config."""
         base, head = self.family.names.base, self.family.names.modules["head.output"]
         found = {
             name if name.startswith((base, f"{head}.")) else base + name: tensor
             for name, tensor in self.files.tensors().items()
-            if not name.endswith(_BUFFERS)
+            if not name.endswith(self.family.names.buffers)
         }
         if self.model_config.tied and (output := found.pop(f"{head}.weight", None)):
             embedding = found.setdefault(next(iter(self._layout)), output)
@@ -66,6 +64,11 @@ class HfSource(ModelSource):
         parts = (tensor.T if held.transposed else tensor).split(list(held.rows.values()))
         part = parts[list(held.rows).index(name)]
         return part.contiguous() if len(parts) == 1 else part.contiguous().clone()
+
+    def reference_logits(self, tokens: "Tensor", rows: int, dtype: str | None) -> "Tensor":
+        from megatron_lite.formats.hf.reference_logits import transformers_logits
+
+        return transformers_logits(self.stated, self.tensors, tokens, rows, dtype)
 
     def tokenizer(self) -> "Tokenizer | None":
         from megatron_lite.tokenizer.loading import open_huggingface

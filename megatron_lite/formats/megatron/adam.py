@@ -6,7 +6,6 @@ another, and a state whose shapes say otherwise is left unread.
 
 from typing import Any
 
-from megatron_lite.formats.megatron.copies import raw_values
 from megatron_lite.formats.tensor_files.stored import ITEM_SIZES, StoredTensor
 
 MASTER = "master"
@@ -50,4 +49,4 @@ def step_of(state: dict[str, Any], group: dict[str, Any]) -> float | None:
     step = (state if "step" in state else group).get("step")
     if not isinstance(step, StoredTensor):
         return step
-    return raw_values(step).view(step.dtype).item() if step.dtype == "float32" else None
+    return step.bits().view(step.dtype).item() if step.dtype == "float32" else None

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,10 +22,15 @@ EMBEDDING, OUTPUT = "word_embeddings.weight", "output_layer.weight"
 _NO_WEIGHT = re.compile(r"_extra_state|inv_freq$|^(optimizer|rng_state|rerun_state|chained_\d)")
 
 
-@dataclass(frozen=True)
+@dataclass
 class OptimizerState:
-    tensors: dict[str, Ranks]  # by MASTER and ADAM_KEYS, as far as the optimizer has them
-    step: float | None
+    tensor_size: int
+    tensors: dict[str, Ranks] = field(default_factory=dict)  # by MASTER and ADAM_KEYS
+    step: float | None = None
+
+    def add(self, key: str, rank: int, tensors: Iterable[tuple[str, Readable]]) -> None:
+        ranks = self.tensors.setdefault(key, [{} for _ in range(self.tensor_size)])
+        _add_tensors(ranks[rank], tensors)
 
 
 @dataclass
@@ -47,9 +52,10 @@ class Contents:
         return plain_name(self.file_prefixes[number] + rest if number.isdecimal() else name)
 
 
-def add_tensor(rank: dict[str, Readable], name: str, tensor: Readable) -> None:
+def _add_tensors(rank: dict[str, Readable], tensors: Iterable[tuple[str, Readable]]) -> None:
     """A pipeline saves a tied embedding a second time, where it serves as the output layer."""
-    rank.setdefault(OUTPUT if name == EMBEDDING and name in rank else name, tensor)
+    for name, tensor in tensors:
+        rank.setdefault(OUTPUT if name == EMBEDDING and name in rank else name, tensor)
 
 
 def is_step_folder(folder: Path) -> bool:
@@ -110,18 +116,15 @@ def _read_layer_files(folder: Path, tensor_size: int, contents: Contents) -> Non
     contents.ranks = [{} for _ in range(tensor_size)]
     layer_files: list[int] = []
     for number in numbers:
-        names = [
-            f"layer_{number:02}-model_{rank:02}-model_states.pt" for rank in range(tensor_size)
-        ]
-        saved = load_all([folder / name for name in names])
+        pattern = f"layer_{number:02}-model_{{:02}}-model_states.pt"
+        saved = load_all([folder / pattern.format(rank) for rank in range(tensor_size)])
         prefix = "final_layernorm." if "weight" in saved[0] else ""
         if any("query" in name for name in saved[0]):
             prefix = f"layers.{len(layer_files)}."
             layer_files.append(number)
         contents.file_prefixes[str(number)] = prefix
         for rank, tensors in zip(contents.ranks, saved, strict=True):
-            for name, tensor in _flatten(tensors, prefix):
-                add_tensor(rank, name, tensor)
+            _add_tensors(rank, _flatten(tensors, prefix))
     wanted = args_of(contents.header, folder)["num_layers"]
     if len(layer_files) < wanted:
         gaps = [f"layer_{number:02}-*" for number in range(2, wanted + 2) if number not in numbers]
@@ -137,21 +140,18 @@ def _read_rank_folders(folder: Path) -> Contents:
     tensor_size, stage_count = parallel_sizes(args_of(header, folder))
     suffixes = [f"_{stage:03}" for stage in range(stage_count)] if stage_count > 1 else [""]
     ranks: Ranks = [{} for _ in range(tensor_size)]
-    state: dict[str, Ranks] = {}
-    step, is_readable = None, True
+    state, is_readable = OptimizerState(tensor_size), True
     for rank in range(tensor_size):
         stages = load_all([folder / f"mp_rank_{rank:02}{s}/model_optim_rng.pt" for s in suffixes])
         for saved, weights in zip(stages, _weights_by_stage(stages), strict=True):
-            for name, tensor in weights.items():
-                add_tensor(ranks[rank], name, tensor)
+            _add_tensors(ranks[rank], weights.items())
             if (adam := read_adam_state(saved.get("optimizer"), weights)) is None:
                 is_readable = False
                 continue
-            found, step = adam
+            found, state.step = adam
             for key, tensors in found.items():
-                for name, tensor in tensors.items():
-                    add_tensor(state.setdefault(key, [{} for _ in ranks])[rank], name, tensor)
-    return Contents(header, ranks, optimizer=OptimizerState(state, step) if is_readable else None)
+                state.add(key, rank, tensors.items())
+    return Contents(header, ranks, optimizer=state if is_readable else None)
 
 
 def _weights_by_stage(stages: list[dict[str, Any]]) -> list[Named]:
@@ -173,7 +173,7 @@ def _weights_by_stage(stages: list[dict[str, Any]]) -> list[Named]:
 @dataclass(frozen=True)
 class _Chunk:
     path: Path
-    extent: range  # the bytes of a whole torch.save file
+    extent: range  # the bytes of an embedded torch.save file
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
@@ -187,7 +187,7 @@ class _ChunkedTensor:
     layer: int | None = None
 
     def read(self) -> "Tensor":
-        whole = None
+        joined = None
         filled = 0
         for chunk in self.chunks:
             offsets, layer = chunk.offsets, None
@@ -197,13 +197,13 @@ class _ChunkedTensor:
                     continue
             piece = load_torch_file(chunk.path, chunk.extent).read().view(chunk.sizes)
             piece = piece if layer is None else piece[layer]
-            whole = piece.new_empty(self.shape) if whole is None else whole
+            joined = piece.new_empty(self.shape) if joined is None else joined
             place = zip(offsets, piece.shape, strict=True)
-            whole[tuple(slice(start, start + size) for start, size in place)] = piece
+            joined[tuple(slice(start, start + size) for start, size in place)] = piece
             filled += piece.numel()
-        if whole is None or filled != math.prod(self.shape):
+        if joined is None or filled != math.prod(self.shape):
             raise damaged(self.chunks[0].path.with_name(".metadata"), "a tensor has holes")
-        return whole
+        return joined
 
 
 def _read_distributed(folder: Path) -> Contents:
@@ -228,12 +228,8 @@ def _read_distributed(folder: Path) -> Contents:
         if entry.state is None or _NO_WEIGHT.search(key):  # Entries of plain bytes have no state.
             continue
         name, shape = plain_name(key), entry.state["size"]
-        chunks = [
-            _Chunk(
-                *places[key, chunk.state["offsets"]], chunk.state["offsets"], chunk.state["sizes"]
-            )
-            for chunk in entry.state["chunks"]
-        ]
+        stated = [(chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry.state["chunks"]]
+        chunks = [_Chunk(*places[key, offsets], offsets, sizes) for offsets, sizes in stated]
         if re.match(r"layers\.\D", name):
             for layer in range(shape[0]):
                 stacked = _ChunkedTensor(shape[1:], chunks, layer)

@@ -55,7 +55,7 @@ def plain_name(name: str) -> str:
 @dataclass(frozen=True)
 class MegatronTensor:
     rows: dict[str, int]  # the tensors of ours that it fuses, and the rows of each
-    shape: tuple[int, ...]  # whole, with the vocabulary's padding
+    shape: tuple[int, ...]  # unsharded, with the vocabulary's padding
     split_axis: int | None
     # Rows come in groups, each with its share of every fused tensor. Query, key and value have a
     # group for each key/value head. Gate and up have one for each tensor rank (None).
@@ -71,8 +71,8 @@ class MegatronTensor:
         if self.split_axis is None:
             return pieces[0]
         if len(self.rows) == 1:
-            whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.split_axis)
-            return whole[: self.rows[name]]
+            joined = pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.split_axis)
+            return joined[: self.rows[name]]
         groups = self.groups or len(pieces)
         if groups % len(pieces):  # NVIDIA can have more tensor ranks than key/value heads.
             pieces = [torch.cat(pieces)]
@@ -84,15 +84,15 @@ class MegatronTensor:
         """The inverse: each tensor rank's piece, from our tensors in the order of `rows`."""
         import torch
 
-        whole = ours[0]
+        joined = ours[0]
         if self.split_axis is None:
-            return [whole] * ranks
+            return [joined] * ranks
         if len(ours) > 1:
             groups = self.groups or ranks
-            whole = torch.cat([part.unflatten(0, (groups, -1)) for part in ours], 1).flatten(0, 1)
-        elif len(whole) < self.shape[0]:
-            whole = torch.cat([whole, whole.new_zeros(self.shape[0] - len(whole), self.shape[1])])
-        return list(whole.chunk(ranks, self.split_axis))
+            joined = torch.cat([part.unflatten(0, (groups, -1)) for part in ours], 1).flatten(0, 1)
+        elif padding := self.shape[0] - len(joined):
+            joined = torch.cat([joined, joined.new_zeros(padding, self.shape[1])])
+        return list(joined.chunk(ranks, self.split_axis))
 
 
 def megatron_tensors(config: ModelConfig, padded_vocab_size: int) -> dict[str, MegatronTensor]:

@@ -15,7 +15,6 @@ from megatron_lite.formats.megatron.args import (
     has_nvidias_tokenizer,
     read_args,
 )
-from megatron_lite.formats.megatron.copies import differ
 from megatron_lite.formats.megatron.layouts import (
     EMBEDDING,
     OUTPUT,
@@ -29,7 +28,7 @@ from megatron_lite.formats.megatron.layouts import (
 from megatron_lite.formats.megatron.names import megatron_tensors
 from megatron_lite.formats.megatron.zero import read_zero_state
 from megatron_lite.formats.source import HubDetails, ModelSource, Progress, SavedOptimizer
-from megatron_lite.formats.tensor_files.stored import ITEM_SIZES, check_inventory, some
+from megatron_lite.formats.tensor_files.stored import ITEM_SIZES, check_inventory, differ, some
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import (
     Tokenizer,
@@ -131,8 +130,8 @@ class MegatronSource(ModelSource):
         self._weights = contents.ranks
         self._training_state, self._first_copy = training_state, first_copy
 
-        first = (contents.ranks or self._state[MASTER])[0].get(EMBEDDING)
-        rows = first.shape[0] * len(contents.ranks or self._state[MASTER]) if first else 0
+        ranks = contents.ranks or self._state[MASTER]
+        rows = ranks[0][EMBEDDING].shape[0] * len(ranks) if EMBEDDING in ranks[0] else 0
         padded = rows or self.args.get("padded_vocab_size", 0)
         self.model_config = read_args(self.args, self._vocab_size(padded), self.description)
         if self.model_config.tied and not first_copy and _tied_copies_differ(contents.ranks):
@@ -157,8 +156,8 @@ class MegatronSource(ModelSource):
             self.optimizer = SavedOptimizer(name, keys, {"step": step})
 
     def _check(self, ranks: Ranks) -> None:
+        copy = OUTPUT if self.model_config.tied else None  # A last stage has its own.
         for tensors in ranks:
-            copy = OUTPUT if self.model_config.tied else None  # A last stage has its own.
             check_inventory(
                 self.description,
                 {name: tensor.shape for name, tensor in tensors.items() if name != copy},
@@ -280,8 +279,5 @@ def _progress(header: dict[str, Any], args: dict[str, Any]) -> Progress:
 
 
 def _tied_copies_differ(ranks: Ranks) -> bool:
-    return any(
-        differ(rank[EMBEDDING], rank[OUTPUT])
-        for rank in ranks
-        if {EMBEDDING, OUTPUT} <= rank.keys()
-    )
+    with_copy = (rank for rank in ranks if EMBEDDING in rank and OUTPUT in rank)
+    return any(differ(rank[EMBEDDING], rank[OUTPUT]) for rank in with_copy)

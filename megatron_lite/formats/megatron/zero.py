@@ -10,13 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.formats.megatron.adam import ADAM_KEYS, MASTER, step_of
-from megatron_lite.formats.megatron.layouts import (
-    Contents,
-    OptimizerState,
-    Ranks,
-    add_tensor,
-    load_all,
-)
+from megatron_lite.formats.megatron.layouts import Contents, OptimizerState, load_all
 from megatron_lite.formats.tensor_files.stored import StoredTensor
 from megatron_lite.runtime.errors import UserError
 
@@ -33,8 +27,8 @@ class _Scattered:
         import torch
 
         flat = [piece.read() for piece in self.pieces]
-        whole = flat[0] if len(flat) == 1 else torch.cat(flat)
-        return whole[: math.prod(self.shape)].view(self.shape)
+        joined = flat[0] if len(flat) == 1 else torch.cat(flat)
+        return joined[: math.prod(self.shape)].view(self.shape)
 
 
 def read_zero_state(folder: Path, contents: Contents, tensor_size: int) -> OptimizerState | None:
@@ -42,8 +36,7 @@ def read_zero_state(folder: Path, contents: Contents, tensor_size: int) -> Optim
     if first is None:
         return None
     prefix = first.name.partition("zero_pp")[0]
-    tensors: dict[str, Ranks] = {}
-    step = None
+    result = OptimizerState(tensor_size)
     for model_rank, header in enumerate(contents.headers):
         paths = [
             folder / f"{prefix}zero_pp_rank_{rank}_mp_rank_{model_rank:02}_optim_states.pt"
@@ -59,18 +52,15 @@ def read_zero_state(folder: Path, contents: Contents, tensor_size: int) -> Optim
                 else:
                     paddings = states[0].get("param_alignment_paddings")
                     found = _stages_1_and_2(header["param_shapes"], by_rank, paddings)
-                rank = tensors.setdefault(key, [{} for _ in range(tensor_size)])
-                for name, tensor in found.items():
-                    add_tensor(
-                        rank[model_rank % tensor_size], contents.parameter_name(name), tensor
-                    )
+                named = ((contents.parameter_name(name), tensor) for name, tensor in found.items())
+                result.add(key, model_rank % tensor_size, named)
             moments, group = _optimizer(states[0])
-            step = step_of(moments[0] if moments else {}, group)
+            result.step = step_of(moments[0] if moments else {}, group)
         except (KeyError, IndexError, TypeError, AttributeError) as error:
             raise UserError(
                 f"{paths[0]} is not laid out as ZeRO's files are ({error!r})."
             ) from None
-    return OptimizerState(tensors, step)
+    return result
 
 
 def _optimizer(state: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:

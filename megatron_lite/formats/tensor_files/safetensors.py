@@ -1,41 +1,51 @@
-"""Safetensors, one tensor at a time. The library maps a whole file, and writes only whole files."""
+"""Safetensors, one tensor at a time. The library writes only a file that is all in memory."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_lite.formats.tensor_files.stored import StoredTensor, damaged, dtype_name, raw_bytes
+from safetensors import SafetensorError, safe_open
+
+from megatron_lite.formats.tensor_files.stored import damaged, dtype_name, quantized, raw_bytes
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 SHARD_BYTES = 5 * 10**9
-_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_CODES = {name: code for code, name in _DTYPES.items()}
+_CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
-def index_safetensors(path: Path) -> dict[str, StoredTensor]:
-    from safetensors import SafetensorError, safe_open
+@dataclass(frozen=True)
+class SafetensorsEntry:
+    path: Path
+    name: str
+    shape: tuple[int, ...]
 
+    def read(self) -> "Tensor":
+        with _opened(self.path, "pt") as file:
+            if (dtype := file.get_slice(self.name).get_dtype()) not in _CODES.values():
+                raise quantized(self.path, dtype)
+            return file.get_tensor(self.name)
+
+
+@contextmanager
+def _opened(path: Path, framework: str) -> Iterator[Any]:
     try:
-        with safe_open(path, "numpy"):  # Checks the header against the file's size.
-            pass
+        with safe_open(path, framework, backend="pread") as file:  # Mapped pages stay resident.
+            yield file
     except SafetensorError as error:
         raise damaged(path, error) from None
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(size))
-    header.pop("__metadata__", None)
-    return {
-        name: StoredTensor(
-            path,
-            8 + size + entry["data_offsets"][0],
-            _DTYPES.get(entry["dtype"], entry["dtype"]),
-            tuple(entry["shape"]),
-        )
-        for name, entry in header.items()
-    }
+
+
+def index_safetensors(path: Path) -> dict[str, SafetensorsEntry]:
+    with _opened(path, "numpy") as file:  # "pt" would import torch.
+        return {
+            name: SafetensorsEntry(path, name, tuple(file.get_slice(name).get_shape()))
+            for name in file.offset_keys()
+        }
 
 
 def write_shards(

@@ -4,11 +4,13 @@ Files are read, not memory-mapped: mapped pages count as resident memory for as 
 is open, so a conversion's memory would follow the model and not the largest tensor.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from megatron_lite.runtime.errors import Problems, UserError
 
@@ -27,45 +29,58 @@ class Readable(Protocol):
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor in a file of `torch.save`."""
+
     path: Path
     offset: int  # of the first element, in bytes
     dtype: str  # torch's name for it
     shape: tuple[int, ...]
-    strides: tuple[int, ...] | None = None  # None: contiguous
+    strides: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        if not all(isinstance(n, int) and n >= 0 for n in (*self.shape, *(self.strides or ()))):
+        if not all(isinstance(n, int) and n >= 0 for n in (*self.shape, *self.strides)):
             raise ValueError(f"impossible shape {self.shape}")
 
     @property
     def span(self) -> int:
         """Elements from the first to the last, gaps included."""
-        if self.strides is None or 0 in self.shape:
-            return math.prod(self.shape)
+        if 0 in self.shape:
+            return 0
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
     def part(self, start: int, stop: int) -> "StoredTensor":
         """A stretch of a flat tensor."""
         offset = self.offset + start * ITEM_SIZES[self.dtype]
-        return replace(self, offset=offset, shape=(stop - start,), strides=None)
+        return replace(self, offset=offset, shape=(stop - start,), strides=(1,))
+
+    def bits(self) -> np.ndarray:
+        """Each element's bits as an integer. Unlike `read`, this imports no torch."""
+        size = ITEM_SIZES.get(self.dtype, 1)
+        flat = np.fromfile(self.path, f"<i{size}", self.span, offset=self.offset)
+        if len(flat) != self.span:
+            raise damaged(self.path, "a tensor lies beyond its end")
+        return as_strided(flat, self.shape, [step * size for step in self.strides])
 
     def read(self) -> "Tensor":
         import torch
 
         if self.dtype not in ITEM_SIZES:
-            raise UserError(
-                f"{self.path} holds weights of type {self.dtype}. Quantized weights cannot be "
-                "converted: use the model's floating-point release."
-            )
-        raw = torch.empty(self.span * ITEM_SIZES[self.dtype], dtype=torch.uint8)
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            if file.readinto(raw.numpy().data) != len(raw):
-                raise damaged(self.path, "a tensor lies beyond its end")
-        flat = raw.view(getattr(torch, self.dtype))
-        if self.strides is None:
-            return flat.view(self.shape)
-        return flat.as_strided(self.shape, self.strides).contiguous()
+            raise quantized(self.path, self.dtype)
+        return torch.from_numpy(self.bits()).view(getattr(torch, self.dtype)).contiguous()
+
+
+def differ(a: Readable, b: Readable) -> bool:
+    """A dry run compares the copies of a weight that several ranks saved, so without torch."""
+    if isinstance(a, StoredTensor) and isinstance(b, StoredTensor) and a.dtype == b.dtype:
+        return not np.array_equal(a.bits(), b.bits())
+    return not a.read().equal(b.read())
+
+
+def quantized(path: Path, dtype: str) -> UserError:
+    return UserError(
+        f"{path} holds weights of type {dtype}. Quantized weights cannot be converted: use the "
+        "model's floating-point release."
+    )
 
 
 def damaged(path: Path, sign: object) -> UserError:

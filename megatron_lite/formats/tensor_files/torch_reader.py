@@ -25,12 +25,7 @@ STORAGE_CLASSES = {
     "bfloat16": "BFloat16Storage",
 }
 _STORAGE_DTYPES = {name: dtype for dtype, name in STORAGE_CLASSES.items()}
-_ANY_ITEM_SIZE = ITEM_SIZES | {
-    "LongStorage": 8,
-    "IntStorage": 4,
-    "ByteStorage": 1,
-    "BoolStorage": 1,
-}
+_INTEGER_SIZES = {"LongStorage": 8, "IntStorage": 4, "ByteStorage": 1, "BoolStorage": 1}
 _UNZIPPED_MAGIC = 0x1950A86A20F9469CFC6C
 
 # What checkpoints are known to name beside their tensors. Each becomes an Inert class.
@@ -129,7 +124,7 @@ def load_torch_file(path: Path, extent: range | None = None) -> Any:
     """What was saved, with StoredTensor for tensors. `extent`: the bytes of an embedded file."""
     with _reading(path) as file:
         extent = extent or range(path.stat().st_size)
-        window = _Window(file, extent)
+        window = _EmbeddedFile(file, extent)
         if window.read(1) == pickle.PROTO:
             file.seek(extent.start)
             return _load_unzipped(file, path)
@@ -141,9 +136,8 @@ def load_torch_file(path: Path, extent: range | None = None) -> Any:
             if info.compress_type != zipfile.ZIP_STORED:
                 raise ValueError("it was compressed after it was saved")
             window.seek(info.header_offset + 26)  # the lengths of the name and the padding
-            start = (
-                extent.start + info.header_offset + 30 + sum(struct.unpack("<HH", window.read(4)))
-            )
+            lengths = struct.unpack("<HH", window.read(4))
+            start = file.tell() + sum(lengths)
             records[name] = range(start, start + info.file_size)
         return _Unpickler(io.BytesIO(pickled), path, records).load()
 
@@ -157,9 +151,9 @@ def _load_unzipped(file: IO[bytes], path: Path) -> Any:
     start = file.tell()
     survey = _Unpickler(file, path, defaultdict(lambda: range(sys.maxsize)))
     survey.load()
-    records = {}
+    records, item_sizes = {}, ITEM_SIZES | _INTEGER_SIZES
     for key in _Unpickler(file, path, {}).load():
-        size = int.from_bytes(file.read(8), "little") * _ANY_ITEM_SIZE[survey.dtypes[key]]
+        size = int.from_bytes(file.read(8), "little") * item_sizes[survey.dtypes[key]]
         records[f"data/{key}"] = range(file.tell(), file.seek(size, io.SEEK_CUR))
     if file.tell() > path.stat().st_size:
         raise ValueError("it ends early")
@@ -167,7 +161,7 @@ def _load_unzipped(file: IO[bytes], path: Path) -> Any:
     return _Unpickler(file, path, records).load()
 
 
-class _Window(io.RawIOBase):
+class _EmbeddedFile(io.RawIOBase):
     """A stretch of a file, as a file."""
 
     def __init__(self, file: IO[bytes], extent: range) -> None:

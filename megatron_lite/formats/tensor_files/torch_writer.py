@@ -17,9 +17,8 @@ from megatron_lite.formats.tensor_files.torch_reader import STORAGE_CLASSES
 _ALIGNMENT = 64  # PyTorch's, so that tensors can be memory-mapped
 
 
-@dataclass(frozen=True)
-class _Storage:
-    identity: tuple[Any, ...]
+class _Storage(tuple[Any, ...]):
+    """A storage's identity, which is pickled as a persistent id."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class _Written:
 
 class _Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
-        return value.identity if isinstance(value, _Storage) else None
+        return tuple(value) if isinstance(value, _Storage) else None
 
 
 class TorchFileWriter:
