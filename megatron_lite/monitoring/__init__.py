@@ -1,1 +1,1 @@
-"""What a run reports: `reporter` asks the ranks, `metrics` feeds `sinks/`, and `plot` draws it."""
+"""What a run reports: `metrics` feeds `sinks/`, and `plot` draws it."""

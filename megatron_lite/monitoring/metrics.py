@@ -5,21 +5,21 @@ import logging
 import re
 import sys
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from megatron_lite.config.options import build
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.formats.metrics_file import METRICS_FILE
 from megatron_lite.formats.source import Progress
 from megatron_lite.monitoring.flops import flops_per_token, gpu_of_device
 from megatron_lite.monitoring.interval import Interval
 from megatron_lite.monitoring.reports import Evaluation, StepReport
 from megatron_lite.monitoring.sinks.console import LogSink, TerminalSink
-from megatron_lite.monitoring.sinks.entry import LogEntry, Sink, printable_options
-from megatron_lite.monitoring.sinks.jsonl import FILE_NAME, JsonLinesSink
-from megatron_lite.monitoring.sinks.tensorboard import TensorBoardSink
+from megatron_lite.monitoring.sinks.entry import LogEntry, Sink
+from megatron_lite.monitoring.sinks.jsonl import JsonLinesSink
 from megatron_lite.monitoring.sinks.wandb import WandbSink
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import UserError, describe_os_error, printable
@@ -54,15 +54,13 @@ class TrainingMetrics:
         self._recorded: dict[str, float] = {}
         self._failed: set[str] = set()
         self._sinks: dict[str, Sink] = {}
-        for name, open_sink in self._sinks_wanted(start.iteration, total_iterations):
-            with self._surviving(name):
-                self._sinks[name] = open_sink()
+        self._open_sinks(start.iteration, total_iterations)
         self._interval = Interval()
 
     @classmethod
     def in_folder(cls, folder: Path | str, *, resume_after: int = 0, **options: Any) -> Self:
         """For a loop of your own. `options` are those of `train`, such as wandb_project."""
-        if not resume_after and Path(folder, FILE_NAME).exists():
+        if not resume_after and Path(folder, METRICS_FILE).exists():
             raise UserError(f"{folder} holds metrics. Pass resume_after, or choose another folder.")
         config = build(TrainConfig, options | {"save": str(folder)})
         return cls(config, Progress(resume_after), config.batch.train_iters or 0)
@@ -155,23 +153,24 @@ class TrainingMetrics:
                 cause = describe_os_error(error) if isinstance(error, OSError) else repr(error)
                 logger.warning("Logging to %s failed: %s. %s", name, cause.rstrip("."), outcome)
 
-    def _sinks_wanted(self, start: int, total: int) -> Iterator[tuple[str, Callable[[], Sink]]]:
-        config, options = self._config, self._config.logging
+    def _open_sinks(self, start: int, total: int) -> None:
+        config, options, sinks = self._config, self._config.logging, self._sinks
         save = Path(config.checkpoint.save) if config.checkpoint.save else None
         run_id = functools.cache(lambda: _run_id(save))
         if save:
-            yield FILE_NAME, lambda: JsonLinesSink(save, start)
+            with self._surviving(METRICS_FILE):
+                sinks[METRICS_FILE] = JsonLinesSink(save, start)
         if folder := options.tensorboard_dir or (save and save / "tensorboard"):
-            settings = "\n".join(f"{k}: {v}" for k, v in printable_options(config).items())
-            interval = options.tensorboard_log_interval
-            yield (
-                "TensorBoard",
-                lambda: TensorBoardSink(Path(folder), run_id(), start, interval, settings),
-            )
+            with self._surviving("TensorBoard"):
+                # Here, since a dry run should not wait for tensorboard's import.
+                from megatron_lite.monitoring.sinks.tensorboard import TensorBoardSink
+
+                sinks["TensorBoard"] = TensorBoardSink(config, Path(folder), run_id(), start)
         if options.wandb_project:
-            yield "W&B", lambda: WandbSink(config, run_id(), start)
-        on_terminal = sys.stdout.isatty()
-        yield _CONSOLE, lambda: TerminalSink(start, total) if on_terminal else LogSink(total)
+            with self._surviving("W&B"):
+                sinks["W&B"] = WandbSink(config, run_id(), start)
+        with self._surviving(_CONSOLE):
+            sinks[_CONSOLE] = TerminalSink(start, total) if sys.stdout.isatty() else LogSink(total)
 
 
 def read_run_id(path: Path) -> str | None:

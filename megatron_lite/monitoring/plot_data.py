@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_lite.monitoring.sinks.jsonl import FILE_NAME, read_rows
+from megatron_lite.formats.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.runtime.errors import Problems, UserError, printable
 
 _X_KEYS = {"samples": "consumed_samples", "tokens": "consumed_tokens", "time": "seconds_per_step"}
@@ -50,7 +50,7 @@ class Run:
 
 def metrics_files(locations: Sequence[str]) -> list[Path]:
     """`locations` are run folders or metrics files."""
-    return [Path(place, FILE_NAME) if Path(place).is_dir() else Path(place) for place in locations]
+    return [path / METRICS_FILE if path.is_dir() else path for path in map(Path, locations)]
 
 
 def read_runs(locations: Sequence[str], labels: Sequence[str] = ()) -> list[Run]:
@@ -65,16 +65,18 @@ def read_runs(locations: Sequence[str], labels: Sequence[str] = ()) -> list[Run]
 
 def _labels(paths: list[Path]) -> list[str]:
     """What is left of each run's path after the part that they all share."""
-    places = [Path(os.path.abspath(p.parent if p.name == FILE_NAME else p)) for p in paths]
+    places = [Path(os.path.abspath(p.parent if p.name == METRICS_FILE else p)) for p in paths]
     shared = os.path.commonpath([place.parent for place in places])
     return [str(place.relative_to(shared)) for place in places]
 
 
 def _read_columns(path: Path) -> dict[str, np.ndarray]:
     if not path.is_file():
-        raise UserError(f"{path} does not exist. Name a run's --save folder, or its {FILE_NAME}.")
+        raise UserError(
+            f"{path} does not exist. Name a run's --save folder, or its {METRICS_FILE}."
+        )
     points: dict[str, array] = defaultdict(lambda: array("d"))
-    for row, _ in read_rows(path):
+    for row, _ in read_metrics(path):
         values = {key: row.get(key) for key in (*_KEYS, *_X_KEYS.values())}
         if isinstance(by_corpus := row.get("valid_loss_by_corpus"), dict):
             for name, loss in by_corpus.items():

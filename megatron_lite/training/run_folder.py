@@ -15,9 +15,9 @@ from megatron_lite.config.parsing.stored import CONFIG_FILE, stored_values
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.formats.checkpoint.housekeeping import remove_leftovers, set_aside
 from megatron_lite.formats.checkpoint.writer import hidden_name
+from megatron_lite.formats.metrics_file import METRICS_FILE
 from megatron_lite.formats.sources import find_megatron
 from megatron_lite.monitoring.metrics import RUN_ID_FILE, read_run_id
-from megatron_lite.monitoring.sinks.jsonl import FILE_NAME as METRICS_FILE
 from megatron_lite.monitoring.sinks.wandb import SENT_FILE
 from megatron_lite.parallel.agreement import on_every_rank, on_first_rank
 from megatron_lite.parallel.mesh import Mesh

@@ -73,7 +73,7 @@ def test_help_and_a_dry_run_import_neither_torch_nor_deepspeed(corpus, tmp_path)
         "    with contextlib.suppress(SystemExit):\n"
         "        main([command, '--help'])\n"
         "assert main(['train', '--dry-run', *sys.argv[1:]]) == 0\n"
-        "assert not {'torch', 'deepspeed'} & set(sys.modules)\n"
+        "assert not {'torch', 'deepspeed', 'tensorboard'} & set(sys.modules)\n"
     )
     command = [sys.executable, "-c", program, *job(corpus, tmp_path / "run")]
     result = subprocess.run(command, capture_output=True, text=True)

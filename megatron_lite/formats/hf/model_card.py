@@ -1,6 +1,5 @@
 """The README of an exported model, from what its run recorded."""
 
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import yaml
 
 from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.formats.output_record import CARD_MARK
 from megatron_lite.formats.source import ModelSource
 from megatron_lite.model.decoder_spec import count_parameters
@@ -45,7 +45,7 @@ def model_card(source: ModelSource, *, is_adapter: bool = False) -> str:
     sections = [_table("Model", facts.items())]
     if isinstance(source, Checkpoint):
         options = [(name.replace("_", "-"), source.config.get(name)) for name in _OPTIONS]
-        results = _results(source.path.parent / "metrics.jsonl", source.progress.iteration)
+        results = _results(source.path.parent / METRICS_FILE, source.progress.iteration)
         sections += [_table("Training option", options), _table("Result", results.items())]
     return _card(tags, sections)
 
@@ -65,16 +65,10 @@ def _card(tags: dict[str, Any], sections: list[str]) -> str:
 def _results(path: Path, iteration: int) -> dict[str, Any]:
     """The first and last figures up to the checkpoint's step."""
     found: dict[str, list[tuple[int, float]]] = {}
-    if path.is_file():
-        with path.open("rb") as lines:
-            for line in lines:
-                try:
-                    row = json.loads(line)
-                except ValueError:  # A killed job can leave half a line.
-                    continue
-                for key in ("loss", "valid_loss", "valid_ppl", "test_loss", "test_ppl"):
-                    if row.get(key) is not None and row["iteration"] <= iteration:
-                        found[key] = [*found.get(key, [])[:1], (row["iteration"], row[key])]
+    for row, _ in read_metrics(path) if path.is_file() else ():
+        for key in ("loss", "valid_loss", "valid_ppl", "test_loss", "test_ppl"):
+            if row.get(key) is not None and row["iteration"] <= iteration:
+                found[key] = [*found.get(key, [])[:1], (row["iteration"], row[key])]
     return {f"{key} at step {step}": value for key, ends in found.items() for step, value in ends}
 
 

@@ -1,4 +1,4 @@
-"""A log file that only ever grows by whole records, and loses none to a disk that fills up."""
+"""A log file that only ever grows by complete records, and loses none to a disk that fills up."""
 
 import os
 from contextlib import suppress
@@ -17,7 +17,7 @@ class AppendFile:
         self._file.truncate(keep_bytes)
         # A network file system may report a full disk only at the sync, so records wait for that.
         self._unsynced = bytearray()
-        self._synced_size = self._whole_size = keep_bytes
+        self._synced_size = self._complete_size = keep_bytes
         self._written = 0  # bytes of _unsynced
 
     def append(self, record: bytes) -> None:
@@ -37,13 +37,13 @@ class AppendFile:
             while self._written < len(self._unsynced):
                 piece = self._unsynced[self._written : self._written + _MOST_UNSYNCED_BYTES]
                 self._written += self._file.write(piece)
-            self._whole_size = self._synced_size + self._written
+            self._complete_size = self._synced_size + self._written
             if sync:
                 os.fsync(self._file.fileno())
-                self._synced_size, self._written = self._whole_size, 0
+                self._synced_size, self._written = self._complete_size, 0
                 self._unsynced.clear()
         except OSError:
             self._written = 0
             with suppress(OSError):  # Readers should not meet half a record meanwhile.
-                self._file.truncate(self._whole_size)
+                self._file.truncate(self._complete_size)
             raise

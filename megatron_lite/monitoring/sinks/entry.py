@@ -1,5 +1,6 @@
 """What TrainingMetrics hands to each place that it writes to."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -18,14 +19,20 @@ class LogEntry:
     values: dict[str, Any]  # under the keys of metrics.jsonl: numbers, or dicts of numbers
     extras: dict[str, float] = field(default_factory=dict)  # under names that the caller chose
 
-    def numbers(self) -> dict[str, float]:
-        """The values that are known, with those of a dict under `key/name`."""
+    def named(self, names: Mapping[str, str | tuple[str, ...]]) -> dict[str, float]:
+        """The known values under a dashboard's names for their keys, and all extras.
+
+        The numbers of a dict go under `name/its own key`.
+        """
         numbers: dict[str, float] = {}
-        for key, value in self.values.items():
-            if isinstance(value, dict):
-                numbers |= {f"{key}/{name}": number for name, number in value.items()}
-            elif value is not None:
-                numbers[key] = value
+        known = [(key, value) for key, value in self.values.items() if key in names]
+        for key, value in [*known, *self.extras.items()]:
+            name_or_names = names.get(key, key)
+            for name in [name_or_names] if isinstance(name_or_names, str) else name_or_names:
+                if isinstance(value, dict):
+                    numbers |= {f"{name}/{part}": number for part, number in value.items()}
+                elif value is not None:
+                    numbers[name] = value
         return numbers
 
 

@@ -1,57 +1,22 @@
 """metrics.jsonl: one object for each logged step and each evaluation."""
 
 import json
-import logging
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.formats.metrics_file import FORMAT_VERSION, METRICS_FILE, read_metrics
 from megatron_lite.monitoring.sinks.append import AppendFile
 from megatron_lite.monitoring.sinks.entry import LogEntry, Sink
-from megatron_lite.runtime.errors import UserError
-
-logger = logging.getLogger(__name__)
-
-FILE_NAME = "metrics.jsonl"
-FORMAT_VERSION = 1
-
-
-def read_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each object, with the offset at which its line ends. Torn lines are passed over."""
-    has_warned = False
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if not line.strip():
-                continue
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError):
-                row = None
-            if not isinstance(row, dict) or not isinstance(row.get("iteration"), int):
-                if line.endswith(b"\n") and not has_warned:
-                    has_warned = True
-                    logger.warning(
-                        "%s: passing over line %d and others like it, which hold no step.",
-                        path,
-                        number,
-                    )
-                continue
-            if row.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-                raise UserError(
-                    f"{path}, line {number}: format_version is {row['format_version']}, and this "
-                    f"megatron_lite reads version {FORMAT_VERSION}. Upgrade it."
-                )
-            yield row, file.tell()
 
 
 class JsonLinesSink(Sink):
     def __init__(self, folder: Path, start_iteration: int) -> None:
         """Drops what lies after the checkpoint that the run starts from: those steps come again."""
-        path, keep_bytes = folder / FILE_NAME, 0
+        path, keep_bytes = folder / METRICS_FILE, 0
         # The evaluations of the first step may have been made before the last launch ended.
         self._evaluated: set[tuple[int, str]] = set()
-        for row, end in read_rows(path) if path.exists() else ():
+        for row, end in read_metrics(path) if path.exists() else ():
             if row["iteration"] > start_iteration or start_iteration == 0:
                 break
             keep_bytes = end

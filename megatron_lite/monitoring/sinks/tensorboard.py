@@ -1,10 +1,10 @@
 """TensorBoard events under Megatron's tag names, against steps, samples and tokens.
 
-The records are framed here: TensorBoard's own writer takes a quarter of a second to import, cannot
-take back the steps after a checkpoint, and reports a failed write only from its thread.
+TensorBoard frames the records, and an AppendFile stores them: TensorBoard's own file writer loses
+events to a full disk, and cannot take back the steps after a checkpoint.
 """
 
-import functools
+import io
 import struct
 import time
 from collections.abc import Iterator
@@ -13,9 +13,12 @@ from pathlib import Path
 from typing import IO
 
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
+from tensorboard.summary.writer.record_writer import RecordWriter
 
+from megatron_lite.config.train import TrainConfig
 from megatron_lite.monitoring.sinks.append import AppendFile
-from megatron_lite.monitoring.sinks.entry import LogEntry, Sink
+from megatron_lite.monitoring.sinks.entry import LogEntry, Sink, printable_options
 from megatron_lite.runtime.errors import printable
 
 TAGS = {
@@ -50,31 +53,23 @@ _ITERATION_TAG = "steps-vs-samples/y=samples,x=steps"
 
 
 class TensorBoardSink(Sink):
-    def __init__(
-        self, folder: Path, run_id: str, start_iteration: int, interval: int, settings: str
-    ) -> None:
-        self._interval = interval
+    def __init__(self, config: TrainConfig, folder: Path, run_id: str, start: int) -> None:
+        self._interval = config.logging.tensorboard_log_interval
         # The id keeps a resume from touching the files of other runs in the same folder.
         suffix = f".megatron_lite.{run_id}"
         self._written: set[tuple[int, str]] = set()
         for path in folder.glob(f"events.out.tfevents.*{suffix}"):
-            self._take_back(path, start_iteration)
+            self._take_back(path, start)
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         self._file = AppendFile(folder / f"events.out.tfevents.{seconds}.{nanoseconds:09}{suffix}")
         version = Event(wall_time=time.time(), file_version="brain.Event:2")
-        preamble = _frame(version) + _frame(_text("arguments", settings, start_iteration))
         with suppress(OSError):  # The first entry writes it, or reports why it cannot.
-            self._file.append(preamble)
+            self._file.append(_framed(version, _arguments(config, start)))
 
     def write(self, entry: LogEntry) -> None:
         if entry.kind == "tick" and entry.iteration % self._interval:
             return
-        scalars = {}
-        for key, value in entry.numbers().items():
-            head, slash, rest = key.partition("/")
-            if head in TAGS:
-                scalars[TAGS[head] + slash + rest] = value
-        scalars |= {TAGS.get(name, name): value for name, value in entry.extras.items()}
+        scalars = entry.named(TAGS)
         step, samples, tokens = entry.iteration, entry.consumed_samples, entry.consumed_tokens
         scalars = {tag: value for tag, value in scalars.items() if (step, tag) not in self._written}
         by_step = dict(scalars)
@@ -85,8 +80,8 @@ class TensorBoardSink(Sink):
             by_samples["steps-vs-samples/y=steps,x=samples"] = step
             by_tokens["steps-vs-tokens/y=steps,x=tokens"] = step
         if scalars:
-            events = (_scalars(*pair) for pair in [(by_step, step), (by_samples, samples)])
-            self._file.append(b"".join(map(_frame, [*events, _scalars(by_tokens, tokens)])))
+            axes = [(by_step, step), (by_samples, samples), (by_tokens, tokens)]
+            self._file.append(_framed(*(_scalars(*axis) for axis in axes)))
 
     def flush(self) -> None:
         self._file.sync()
@@ -119,44 +114,32 @@ def _scalars(values: dict[str, float], step: int) -> Event:
     return event
 
 
-def _text(tag: str, text: str, step: int) -> Event:
+def _arguments(config: TrainConfig, step: int) -> Event:
     event = Event(wall_time=time.time(), step=step)
-    value = event.summary.value.add(tag=tag)
+    value = event.summary.value.add(tag="arguments")
     value.metadata.plugin_data.plugin_name = "text"
     value.tensor.dtype = "DT_STRING"
     # Indented, so that TensorBoard's Markdown shows it as it is.
-    value.tensor.string_val.append("".join(f"    {line}\n" for line in text.splitlines()).encode())
+    lines = (f"    {name}: {option}\n" for name, option in printable_options(config).items())
+    value.tensor.string_val.append("".join(lines).encode())
     return event
 
 
+def _framed(*events: Event) -> bytes:
+    records = io.BytesIO()
+    for event in events:
+        RecordWriter(records).write(event.SerializeToString())
+    return records.getvalue()
+
+
 def _records(file: IO[bytes]) -> Iterator[bytes]:
-    """Each whole record, up to one that a kill tore or a crash left as zeros."""
-    while len(header := file.read(12)) == 12 and _checksum(header[:8]) == header[8:]:
-        (length,) = struct.unpack("<Q", header[:8])
-        body = file.read(length + 4)
-        if len(body) < length + 4:
+    """Each complete record, up to one that a kill tore or a crash left as zeros.
+
+    TensorBoard's reader also checks each body in pure Python, which would delay a long run's
+    resume by minutes, and does not tell where a record ends.
+    """
+    while len(header := file.read(12)) == 12:
+        length, checksum = struct.unpack("<QI", header)
+        if checksum != masked_crc32c(header[:8]) or len(body := file.read(length + 4)) < length + 4:
             return
         yield body[:length]
-
-
-def _frame(event: Event) -> bytes:
-    body = event.SerializeToString()
-    length = struct.pack("<Q", len(body))
-    return length + _checksum(length) + body + _checksum(body)
-
-
-def _checksum(content: bytes) -> bytes:
-    """TFRecord's masked CRC-32C."""
-    table, crc = _crc_table(), 0xFFFFFFFF
-    for byte in content:
-        crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
-    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-@functools.cache
-def _crc_table() -> list[int]:
-    table = list(range(256))
-    for _ in range(8):
-        table = [(crc >> 1) ^ (0x82F63B78 if crc & 1 else 0) for crc in table]
-    return table

@@ -7,9 +7,9 @@ import os
 from pathlib import Path
 
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.formats.metrics_file import FORMAT_VERSION, read_metrics
 from megatron_lite.monitoring.sinks.append import AppendFile
 from megatron_lite.monitoring.sinks.entry import LogEntry, Sink, printable_options
-from megatron_lite.monitoring.sinks.jsonl import FORMAT_VERSION, read_rows
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import printable
 
@@ -17,34 +17,34 @@ logger = logging.getLogger(__name__)
 
 SENT_FILE = "wandb_sent.jsonl"
 SAME_LOSS = 1e-3  # relative; another layout, or a GPU's kernels, move a loss by less
-KEYS = {
+KEYS: dict[str, str | tuple[str, ...]] = {
     "loss": ("loss/lm loss", "lm-loss-training/lm loss"),
-    "loss_avg": ("loss/lm loss_avg",),
+    "loss_avg": "loss/lm loss_avg",
     "grad_norm": ("loss/grad_norm", "training/grad-norm"),
-    "loss_scale": ("loss/loss_scale",),
+    "loss_scale": "loss/loss_scale",
     "params_norm": ("loss/params_norm", "training/params-norm"),
-    "exp_avg_norm": ("optimizer/momentum_l2",),
-    "exp_avg_sq_norm": ("optimizer/variance_l2",),
-    "lr": ("learning-rate/learning-rate",),
-    "batch_size": ("training/batch_size",),
-    "examples": ("training/examples",),
-    "skipped_steps": ("training/skiped_iterations",),  # Megatron's spelling
-    "nan_steps": ("training/nan_iterations",),
+    "exp_avg_norm": "optimizer/momentum_l2",
+    "exp_avg_sq_norm": "optimizer/variance_l2",
+    "lr": "learning-rate/learning-rate",
+    "batch_size": "training/batch_size",
+    "examples": "training/examples",
+    "skipped_steps": "training/skiped_iterations",  # Megatron's spelling
+    "nan_steps": "training/nan_iterations",
     "seconds_per_step": ("training/iteration_time", "throughput/iteration-time"),
-    "samples_per_second": ("throughput/samples_per_sec",),
-    "tokens_per_second": ("throughput/tokens_per_sec",),
-    "tokens_per_second_per_rank": ("throughput/tokens_per_gpu_per_sec",),
-    "tflops": ("throughput/tflops-lm",),
-    "mfu": ("throughput/mfu",),
-    "peak_memory_gb": ("memory/peak_gb",),
-    "seconds": ("timers",),
-    "slowest_rank": ("timers/slowest_rank",),
-    "valid_loss": ("val/lm loss",),
-    "valid_ppl": ("val/ppl_lm loss",),
-    "valid_loss_by_corpus": ("val/by_corpus",),
-    "test_loss": ("test/lm loss",),
-    "test_ppl": ("test/ppl_lm loss",),
-    "test_loss_by_corpus": ("test/by_corpus",),
+    "samples_per_second": "throughput/samples_per_sec",
+    "tokens_per_second": "throughput/tokens_per_sec",
+    "tokens_per_second_per_rank": "throughput/tokens_per_gpu_per_sec",
+    "tflops": "throughput/tflops-lm",
+    "mfu": "throughput/mfu",
+    "peak_memory_gb": "memory/peak_gb",
+    "seconds": "timers",
+    "slowest_rank": "timers/slowest_rank",
+    "valid_loss": "val/lm loss",
+    "valid_ppl": "val/ppl_lm loss",
+    "valid_loss_by_corpus": "val/by_corpus",
+    "test_loss": "test/lm loss",
+    "test_ppl": "test/ppl_lm loss",
+    "test_loss_by_corpus": "test/by_corpus",
 }
 
 
@@ -79,12 +79,8 @@ class WandbSink(Sink):
             "training/consumed_samples": entry.consumed_samples,
             "training/consumed_tokens": entry.consumed_tokens,
             "lm-loss-training/consumed_train_tokens": entry.consumed_tokens,
+            **entry.named(KEYS),
         }
-        for key, value in entry.numbers().items():
-            head, slash, rest = key.partition("/")
-            row |= {name + slash + rest: value for name in KEYS.get(head, ())}
-        for key, value in entry.extras.items():
-            row |= dict.fromkeys(KEYS.get(key, (key,)), value)
         groups = {key.partition("/")[0] for key in row if "/" in key}
         axes = ["iteration", *(f"{group}/iteration" for group in sorted(groups))]
         self._run.log(row | dict.fromkeys(axes, entry.iteration))
@@ -102,7 +98,7 @@ class SentPoints:
 
     def __init__(self, path: Path, address: str, start_iteration: int) -> None:
         self._address = address
-        rows = [row for row, _ in read_rows(path)] if path.exists() else []
+        rows = [row for row, _ in read_metrics(path)] if path.exists() else []
         self._losses = {
             (row["iteration"], row.get("kind")): row.get("loss")
             for row in rows
