@@ -1,1 +1,1 @@
-"""Fine-tuning rows as examples: templates, loss masks and packing."""
+"""Fine-tuning rows as examples: their forms, chat templates and loss masks."""

@@ -1,6 +1,7 @@
-"""One row to one example: its tokens, and which of them carry loss."""
+"""Rows to examples: their tokens, and which of those carry loss."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_lite.chat import fields
-from megatron_lite.chat.encoding import (
-    ControlledEncoder,
-    Piece,
-    SentencePieceEncoder,
+from megatron_lite.chat.catalog import RowSource
+from megatron_lite.chat.encoding import ControlledEncoder, Piece, SentencePieceEncoder
+from megatron_lite.chat.omissions import (
+    TEMPLATE_DROPS,
+    UNCLEAR_MARK,
+    UNUSED_FIELD,
+    refuse_omissions,
 )
-from megatron_lite.chat.omissions import TEMPLATE_DROPS, UNCLEAR_MARK, UNUSED_FIELD
 from megatron_lite.chat.rows import (
     Conversation,
     FieldMismatch,
@@ -25,7 +28,9 @@ from megatron_lite.chat.rows import (
 )
 from megatron_lite.chat.template import ChatTemplate
 from megatron_lite.chat.template_choice import choose_templates, stop_ids
+from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.config.sections.finetune import FinetuneConfig
+from megatron_lite.corpus.records import RecordReader, with_separator
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import digest
@@ -35,6 +40,7 @@ NOTHING_TO_LEARN = "dropped, with nothing to learn"
 EXCLUDED = "dropped, marked as not to be learned"
 CUT = "cut to --seq-length"
 PROMPT_TOO_LONG = "dropped, with a prompt longer than --seq-length"
+EMPTY_PROMPT = "with an empty prompt"
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,10 @@ class Example:
     tokens: NDArray[np.int64]
     mask: NDArray[np.bool_]
     digest: int = 0  # of the content, however it is rendered: it decides what is held out
+
+
+def empty_source(name: str) -> UserError:
+    return UserError(f"{name} is empty: it has no rows. Write it again, or name other data.")
 
 
 class ExampleMaker:
@@ -62,7 +72,7 @@ class ExampleMaker:
     ) -> None:
         own, tokenizer = tokenizer, tokenizer.as_json()
         self._marker, self._drop = config.response_template, config.drop_fields
-        self._encoder_decoder = encoder_decoder
+        self._encoder_decoder, self.may_drop = encoder_decoder, config.template_may_drop
         if self._marker is not None and not self._marker.strip():
             raise UserError("--response-template is empty. Give the text that precedes an answer.")
         if encoder_decoder and config.chat_template not in (None, "none"):
@@ -93,6 +103,32 @@ class ExampleMaker:
         templates = [template.source for template in self._templates.values()]
         self.settings = [tokenizer.identity, self._marker, encoder_decoder, templates, self._drop]
 
+    def read(
+        self, source: RowSource, reading: ReadingConfig, notes: Counter[str], *, strict: bool = True
+    ) -> Iterator[Example]:
+        """Unless `strict`, content that is left out is only counted."""
+        # With --response-template, each document of a text file is an example.
+        reader, has_rows = RecordReader(with_separator(reading, self.tokenizer)), False
+        for number, record in enumerate(source.records(reader)):
+            has_rows |= not record.is_empty_file
+            own: Counter[str] = Counter()
+            try:
+                example = self.make(source.shape(record), own)
+            except UserError as error:
+                if isinstance(error, FieldMismatch) and number == 0 and not reader.skips:
+                    # Skipping is no advice here: it would most likely skip every row.
+                    raise UserError(f"{record.where}: {error}") from None
+                reader.bad_line(record.where, str(error).removesuffix("."))
+                continue
+            notes.update(+own)
+            if example is not None:
+                if strict:
+                    refuse_omissions(+own, self.may_drop, record.where)
+                yield example
+        if not has_rows and not reader.counts["bad lines"]:
+            raise empty_source(source.location)
+        notes["skipped as unreadable"] += reader.counts["bad lines"]
+
     def make(self, row: Row, notes: Counter[str]) -> Example | None:
         """None where the row has nothing to learn."""
         if self._marker:
@@ -100,18 +136,19 @@ class ExampleMaker:
             pieces, content = self._split_at_marker(row, self._marker), row["text"]
             is_excluded = fields.is_excluded(row)
             pieces = [] if is_excluded else pieces
-            omitted = [UNCLEAR_MARK + name for name in fields.unclear_marks(row)]
+            remarks = [UNCLEAR_MARK + name for name in fields.unclear_marks(row)]
         else:
             conversation = read_conversation(row, self._drop)
             pieces, is_excluded = self._render(conversation, notes), conversation.has_excluded
             content = [conversation.messages, conversation.tools]
-            omitted = [UNCLEAR_MARK + name for name in conversation.unclear]
-            omitted += [UNUSED_FIELD + name for name in conversation.unused]
+            remarks = [UNCLEAR_MARK + name for name in conversation.unclear]
+            remarks += [UNUSED_FIELD + name for name in conversation.unused]
+            remarks += [EMPTY_PROMPT] * conversation.has_empty_prompt
         example = self._encode(pieces) if pieces else None
         if example is None or not example.mask.any():
             notes[EXCLUDED if is_excluded else NOTHING_TO_LEARN] += 1
             return None
-        notes.update(omitted)
+        notes.update(remarks)
         return Example(example.tokens, example.mask, int(digest(content), 16) >> 1)
 
     @property

@@ -1,6 +1,7 @@
 """Content of a row that would not reach the model, and the flags that leave it out on purpose."""
 
 import shlex
+from collections import Counter
 from collections.abc import Collection, Iterable
 
 from megatron_lite.runtime.errors import UserError, listed
@@ -40,6 +41,11 @@ def refuse_omissions(notes: Iterable[str], template_may_drop: Collection[str], w
             )
     if faults:
         raise UserError(f"{where}: {' '.join(faults)}")
+
+
+def describe_notes(notes: Counter[str]) -> str:
+    found = [f"; {count:,} {note}" for note, count in notes.items() if count]
+    return "".join(found[:10]) + "; ..." * (len(found) > 10)
 
 
 def _named(notes: list[str], prefix: str) -> list[str]:

@@ -44,6 +44,12 @@ class Conversation:
     unused: tuple[str, ...] = ()  # fields with content that is in no message
     unclear: tuple[str, ...] = ()  # marks that we cannot follow
 
+    @property
+    def has_empty_prompt(self) -> bool:
+        """Whether a trained answer follows a user's message that has no text."""
+        before = (self.messages[at - 1] for at in self.trained if at)
+        return any(each["role"] == "user" and not each["content"].strip() for each in before)
+
 
 class FieldMismatch(UserError):
     """A row lacks the fields that are looked for, as all the rows of its data set may."""

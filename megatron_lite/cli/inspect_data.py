@@ -1,7 +1,7 @@
 """What `inspect` says of an indexed file or a list."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -145,3 +145,23 @@ def _format_value(value: Any) -> str:
 def for_terminal(text: str) -> str:
     """Control characters in the data would otherwise drive the terminal."""
     return printable(text, keep="\n\t")
+
+
+def print_examples(examples: Sequence[dict[str, Any]]) -> None:
+    """Print them with the trained stretches in green, or in brackets where there is no colour."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(soft_wrap=True)
+    coloured = console.color_system is not None and not console.no_color
+    opening, closing = ("", "") if coloured else ("[[", "]]")
+    legend = "green" if coloured else "[[in brackets]]"
+    for number, example in enumerate(examples, start=1):
+        console.print(Text(f"--- example {number} (trained: {legend})", "bold"))
+        # An escape character in the data would otherwise drive the terminal.
+        text, shown, done = example["text"].replace("\x1b", "\u241b"), Text(), 0
+        for start, stop in example["spans"]:
+            shown.append(text[done:start], "dim")
+            shown.append(opening + text[start:stop] + closing, "bold green")
+            done = stop
+        console.print(shown.append(text[done:], "dim"))

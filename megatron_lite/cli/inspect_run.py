@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.cli.inspect_data import builtin_tokenizer, for_terminal
+from megatron_lite.cli.inspect_data import builtin_tokenizer, for_terminal, print_examples
 from megatron_lite.config.checks import batch_faults
 from megatron_lite.config.options import build, options_of, override
 from megatron_lite.config.parsing.load import TrainRequest, read_train_request
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 def show_examples(count: int, argv: list[str]) -> None:
     request = read_train_request(argv, "inspect")
     config = request.config()
-    if not finetuning.is_finetuning_data(config):
+    if not finetuning.is_finetuning_data(config.data, config.finetuning):
         raise UserError(
             "--examples needs --train-data with chats, prompts and responses, or a "
             "--response-template. For plain text, use --step N."
@@ -46,13 +46,18 @@ def show_examples(count: int, argv: list[str]) -> None:
     # With no tokenizer to be found, load_tokenizer says how to name one.
     tokenizer = _find_tokenizer(config, _find_run(config)) or load_tokenizer(config.tokenizer)
     examples = finetuning.list_examples(
-        config, tokenizer, count, encoder_decoder=_is_encoder_decoder(config)
+        config.data,
+        config.finetuning,
+        tokenizer,
+        count,
+        seq_length=config.batch.seq_length,
+        encoder_decoder=_is_encoder_decoder(config),
     )
     if request.json:
         for example in examples:
             print(json.dumps({name: example[name] for name in example if name != "spans"}))
     else:
-        finetuning.show_examples(examples)
+        print_examples(examples)
 
 
 def show_step(step: int, argv: list[str], max_tokens: int) -> None:
@@ -182,7 +187,7 @@ def _open(
     return open_datasets(
         override(config, eval_iters=0),
         tokenizer,
-        tokens_needed=tokens_needed(config),
+        tokens_needed=tokens_needed(config.batch),
         encoder_decoder=_is_encoder_decoder(config),
         position=position,
     )

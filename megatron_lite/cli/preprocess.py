@@ -10,12 +10,13 @@ from megatron_lite.config.megatron.flavor import preprocess_flags_as_meant
 from megatron_lite.config.options import flag, options_of
 from megatron_lite.config.parsing.flags import parse_config
 from megatron_lite.config.sections.preprocess import MegatronPreprocessFlags, PreprocessConfig
+from megatron_lite.corpus.records import with_separator
 from megatron_lite.corpus.snapshot import Snapshot
 from megatron_lite.corpus.sources import find_shards
 from megatron_lite.data.indexed.file import IndexedFile, Sidecar, beside
 from megatron_lite.data.indexed.tools import check_output_prefix
 from megatron_lite.preprocess import outputs
-from megatron_lite.preprocess.job import Job, describe_skips, usable_cores, with_separator
+from megatron_lite.preprocess.job import Job, describe_skips, usable_cores
 from megatron_lite.preprocess.progress import describe_size
 from megatron_lite.preprocess.ranks import Ranks
 from megatron_lite.runtime.errors import Problems, UserError

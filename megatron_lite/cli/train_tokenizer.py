@@ -7,7 +7,7 @@ from typing import Literal
 
 from megatron_lite.config.options import REQUIRED, option
 from megatron_lite.config.parsing.flags import parse_config
-from megatron_lite.config.sections.preprocess import ReadingConfig
+from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus.records import RecordReader
 from megatron_lite.corpus.sources import find_sources, local_files
 from megatron_lite.corpus.texts import documents
@@ -55,7 +55,7 @@ def run(argv: Sequence[str]) -> None:
         is_ours=lambda path: path.stat().st_size < _LARGEST_MODEL and is_model(path.read_bytes()),
         overwrite=config.overwrite,
     )
-    reader = RecordReader.of(config.reading)
+    reader = RecordReader(config.reading)
     texts = documents(reader.read(config.input), config.reading.json_keys, reader)
     lines = sample_lines((text for _, text in texts), config.sample_lines, config.seed)
     if not lines:

@@ -4,10 +4,11 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-from megatron_lite.config.sections.preprocess import MAX_RECORD_MB, ReadingConfig
+from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus import archives, json_stream, plain_text, streams, tables
 from megatron_lite.corpus.file_names import (
     JSON_SUFFIXES,
@@ -19,6 +20,7 @@ from megatron_lite.corpus.hf_datasets import DatasetShard
 from megatron_lite.corpus.sources import find_shards, find_sources
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.text_file import encoding_of
+from megatron_lite.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -43,28 +45,30 @@ class RawRecord(NamedTuple):
     def where(self) -> str:
         return f"{self.file}, {'row' if self.kind == 'table' else 'line'} {self.line}"
 
+    @property
+    def is_empty_file(self) -> bool:
+        return self.kind == "text" and not self.row["text"]
+
+
+def with_separator(reading: ReadingConfig, tokenizer: Tokenizer) -> ReadingConfig:
+    """With --document-separator spelled out: the tokenizer's end token, unless it was given."""
+    separator = reading.separator(tokenizer.pieces()[tokenizer.eod_id])
+    return replace(reading, document_separator=separator or "none")
+
 
 class RecordReader:
     """Reads shards by one rule for bad lines, and counts in `counts` what it skips."""
 
     def __init__(
-        self,
-        on_bad_line: str = "stop",
-        max_record_mb: float = MAX_RECORD_MB,
-        on_read: Callable[[int], None] = lambda size: None,
-        separator: str | None = None,
+        self, reading: ReadingConfig, on_read: Callable[[int], None] = lambda size: None
     ) -> None:
-        self.skips = on_bad_line == "skip"
-        self.limit = int(max_record_mb * MEGABYTE)
+        self.skips = reading.on_bad_line == "skip"
+        self.limit = int(reading.max_record_mb * MEGABYTE)
         self.too_large = (
-            f"the record is over the limit of {max_record_mb:g} MB. Raise --max-record-mb"
+            f"the record is over the limit of {reading.max_record_mb:g} MB. Raise --max-record-mb"
         )
         self.counts: Counter[str] = Counter()
-        self._on_read, self._separator = on_read, separator
-
-    @classmethod
-    def of(cls, reading: ReadingConfig, on_read: Callable[[int], None] = lambda size: None) -> Self:
-        return cls(reading.on_bad_line, reading.max_record_mb, on_read, reading.separator())
+        self._on_read, self._separator = on_read, reading.separator()
 
     def read(self, sources: Sequence[str], split: str = "train") -> Iterator[RawRecord]:
         for shard in find_shards(find_sources(sources, split), split):

@@ -37,6 +37,9 @@ class SampleStream(Protocol):
     def batch(self, samples: range) -> Batch:
         """These samples, by their number since the start of the run."""
 
+    def token_count(self, samples: range) -> int:
+        """Their tokens, without padding. Any rank can count those of all ranks."""
+
     def state(self, consumed: int) -> dict[str, Any]:
         """JSON from which `resume` goes on after `consumed` samples."""
 

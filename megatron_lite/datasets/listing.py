@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.options import flag
+from megatron_lite.config.sections.batch import BatchConfig
 from megatron_lite.config.sections.data import DEFAULT_SPLIT, DataConfig
-from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.blend.dataset_config import DatasetConfig
 from megatron_lite.data.blend.list_file import read_words
 from megatron_lite.data.blend.parts import BlendSource, cut_files
@@ -39,7 +39,8 @@ class Listing:
 
 
 def list_files(
-    config: TrainConfig,
+    data: DataConfig,
+    batch: BatchConfig,
     tokenizer: Tokenizer | None,
     files: TokenFiles,
     needed: int | None,
@@ -50,34 +51,10 @@ def list_files(
 
     The `first` rank's listing is taken unless this rank's flags may name other paths.
     """
-    if first and first.request == _request(config.data):
+    request, problems = (data, Path.cwd(), os.path.expanduser("~")), Problems()
+    if first and first.request == request:
         files.facts.update(first.facts)
         return first, tokenizer and tokenizer_for_data(tokenizer, first.auto_tokenizer_fingerprint)
-    own, tokenizer = _open_files(config, tokenizer, files, needed, position)
-    if first and _without_paths(own.parts) != _without_paths(first.parts):
-        raise UserError(
-            f"The data flags name other data on the host {socket.gethostname()} than for the "
-            "first rank. Give every host the same files and weights."
-        )
-    return own, tokenizer
-
-
-def _request(data: DataConfig) -> tuple[DataConfig, Path, str]:
-    return data, Path.cwd(), os.path.expanduser("~")
-
-
-def _without_paths(parts: Parts) -> list[object]:
-    return [[(item.part.key, item.part.tokens, item.share) for item in each] for each in parts]
-
-
-def _open_files(
-    config: TrainConfig,
-    tokenizer: Tokenizer | None,
-    files: TokenFiles,
-    needed: int | None,
-    position: dict[str, Any] | None,
-) -> tuple[Listing, Tokenizer | None]:
-    data, problems = config.data, Problems()
     training, fingerprint = None, None
     if not data.train_data:
         with problems.collect():
@@ -97,7 +74,7 @@ def _open_files(
     if tokenizer is not None and (data.train_data or data.valid_data):
         problems.raise_if_any()  # Tokenizing may take hours.
         saved = read_state(position).parts if position and position.get("kind") == "blend" else {}
-        raw_train, raw_valid = open_raw(config, tokenizer, split, needed, list(saved.values()))
+        raw_train, raw_valid = open_raw(data, batch, tokenizer, split, needed, list(saved.values()))
         training = training or raw_train
         if raw_valid is not None:
             split = Split()
@@ -107,17 +84,30 @@ def _open_files(
             train, valid, test = cut_files(training, split, tokenizer, files)
     problems.raise_if_any()
 
-    trained = {item.part.content: item.part.prefix for item in train}
-    for item in (item for sources in own_sets.values() for item in sources):
-        if config.batch.eval_iters and item.part.content in trained:
-            problems.add(
-                f"{item.part.prefix} is for validation or test, but the run would train on the "
-                f"same tokens in {trained[item.part.content]}. Name other data, or use --split."
-            )
-    problems.raise_if_any()
+    if batch.eval_iters:
+        _refuse_trained([item for each in own_sets.values() for item in each], train)
     valid = own_sets.get("valid", valid if split.valid else [])
     test = own_sets.get("test", test if split.test else [])
-    return Listing(_request(data), (train, valid, test), files.facts, fingerprint), tokenizer
+    if first and _without_paths((train, valid, test)) != _without_paths(first.parts):
+        raise UserError(
+            f"The data flags name other data on the host {socket.gethostname()} than for the "
+            "first rank. Give every host the same files and weights."
+        )
+    return Listing(request, (train, valid, test), files.facts, fingerprint), tokenizer
+
+
+def _refuse_trained(held_out: list[BlendSource], train: list[BlendSource]) -> None:
+    trained, problems = {item.part.content: item.part.prefix for item in train}, Problems()
+    for part in (item.part for item in held_out if item.part.content in trained):
+        problems.add(
+            f"{part.prefix} is for validation or test, but the run would train on the same tokens "
+            f"in {trained[part.content]}. Name other data, or use --split."
+        )
+    problems.raise_if_any()
+
+
+def _without_paths(parts: Parts) -> list[object]:
+    return [[(item.part.key, item.part.tokens, item.share) for item in each] for each in parts]
 
 
 def _indexed_set(data: DataConfig) -> DatasetConfig:

@@ -4,24 +4,14 @@ import logging
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from megatron_lite.config.sections.batch import BatchConfig
 from megatron_lite.config.sections.data import DEFAULT_SPLIT, DataConfig
-from megatron_lite.config.train import TrainConfig
-from megatron_lite.corpus.sources import (
-    FOR_VALIDATION,
-    find_sources,
-    has_split,
-    without_held_out,
-)
-from megatron_lite.data.blend.dataset_config import (
-    DatasetConfig,
-    DataSource,
-    without_suffix,
-)
+from megatron_lite.corpus.sources import FOR_VALIDATION, find_sources, without_held_out
+from megatron_lite.data.blend.dataset_config import DatasetConfig, DataSource, without_suffix
 from megatron_lite.data.blend.list_file import read_list
 from megatron_lite.data.blend.parts import FilePart
 from megatron_lite.data.blend.split import Split
@@ -29,7 +19,11 @@ from megatron_lite.data.indexed.file import IndexedFile, IndexedWriter
 from megatron_lite.data.indexed.overlap import shared_sequences
 from megatron_lite.data.indexed.prefixes import find_prefixes
 from megatron_lite.preprocess import release_cache
-from megatron_lite.preprocess.cache import ask_once, cache_entry, tokenize_cached
+from megatron_lite.preprocess.cache import (
+    cache_entry,
+    has_validation_split,
+    tokenize_cached,
+)
 from megatron_lite.runtime.errors import UserError, counted
 from megatron_lite.tokenizer import Tokenizer
 
@@ -39,7 +33,8 @@ _STREAM_MARGIN = 1.05  # The cut between training and validation falls on a docu
 
 
 def open_raw(
-    config: TrainConfig,
+    data: DataConfig,
+    batch: BatchConfig,
     tokenizer: Tokenizer,
     split: Split,
     tokens_needed: int | None,
@@ -49,7 +44,10 @@ def open_raw(
 
     `trained` is what the checkpoint that the run continues has read.
     """
-    data, batch = config.data, config.batch
+
+    def tokenize(names: Sequence[str], split: str, limit: int | None) -> Path:
+        return tokenize_cached(names, tokenizer, data.data_cache_path, data.reading, split, limit)
+
     valid_tokens = (batch.eval_iters * batch.global_batch_size + 1) * batch.seq_length
     # For a stream that is all trained on, and for one from which a share is held out.
     all_limit, share_limit = (
@@ -66,13 +64,12 @@ def open_raw(
             valid = release_cache.validation_entry(data, tokenizer, train, valid_tokens)
     train_sources = [] if train else _without(data.train_data, data.valid_data)
     if not valid and data.valid_data:
-        valid = _tokenize(data, data.valid_data, tokenizer, FOR_VALIDATION, valid_tokens)
+        valid = tokenize(data.valid_data, FOR_VALIDATION, valid_tokens)
     elif not valid and may_have_own and _has_own_validation(data):
         logger.info("Validating on the data's own validation split.")
-        valid = _tokenize(data, data.train_data, tokenizer, "validation", valid_tokens)
+        valid = tokenize(data.train_data, "validation", valid_tokens)
     if train_sources:
-        limit = all_limit if valid else share_limit
-        train = _tokenize(data, train_sources, tokenizer, "train", limit)
+        train = tokenize(train_sources, "train", all_limit if valid else share_limit)
     if train and valid and batch.eval_iters:
         valid = _unseen_rows(data, valid, train)
     return _as_dataset(train), _as_dataset(valid)
@@ -99,11 +96,7 @@ def _as_dataset(prefix: Path | None) -> DatasetConfig | None:
 
 
 def _has_own_validation(data: DataConfig) -> bool:
-    question = ["has split", "validation"]
-    return any(
-        ask_once(name, _cache_dir(data), question, partial(has_split, [name], "validation"))
-        for name in data.train_data
-    )
+    return any(has_validation_split(name, data.data_cache_path) for name in data.train_data)
 
 
 def _without(names: Sequence[str], valid_names: Sequence[str]) -> list[str]:
@@ -128,26 +121,6 @@ def _without(names: Sequence[str], valid_names: Sequence[str]) -> list[str]:
     return kept
 
 
-def _tokenize(
-    data: DataConfig, sources: Sequence[str], tokenizer: Tokenizer, split: str, limit: int | None
-) -> Path:
-    return tokenize_cached(
-        sources,
-        tokenizer,
-        _cache_dir(data),
-        json_keys=data.json_keys,
-        on_bad_line=data.on_bad_line,
-        max_record_mb=data.max_record_mb,
-        document_separator=data.document_separator,
-        split=split,
-        token_limit=limit,
-    )
-
-
-def _cache_dir(data: DataConfig) -> Path | None:
-    return Path(data.data_cache_path) if data.data_cache_path else None
-
-
 def _unseen_rows(data: DataConfig, valid_prefix: Path, train_prefix: Path) -> Path:
     """A copy of the validation file without the documents that the training file has too."""
     with IndexedFile(valid_prefix) as valid, IndexedFile(train_prefix) as train:
@@ -159,7 +132,7 @@ def _unseen_rows(data: DataConfig, valid_prefix: Path, train_prefix: Path) -> Pa
 
         # The folders of cache entries are named for their content.
         key = ["unseen rows", valid_prefix.parent.name, train_prefix.parent.name]
-        prefix = cache_entry(_cache_dir(data), key, build) / "data"
+        prefix = cache_entry(data.data_cache_path, key, build) / "data"
         total = valid.sequence_count
     with IndexedFile(prefix) as unseen:
         if total and not unseen.sequence_count:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from megatron_lite.config.options import flag
-from megatron_lite.config.sections.data import TRAINING_SOURCES, DataConfig
+from megatron_lite.config.options import flag, options_of
+from megatron_lite.config.sections.batch import BatchConfig
+from megatron_lite.config.sections.data import TRAINING_SOURCES, DataConfig, ReadingConfig
+from megatron_lite.config.sections.finetune import FinetuneConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import SampleStream
 from megatron_lite.data.blend.changes import OTHER_VALIDATION
@@ -18,23 +20,19 @@ from megatron_lite.data.blend.steps import batch_history
 from megatron_lite.data.blend.stream import Blend
 from megatron_lite.data.blend.token_files import TokenFiles
 from megatron_lite.datasets.batch_schedule import BatchSchedule
-from megatron_lite.datasets.finetuning import is_finetuning_data, open_finetuning_data
+from megatron_lite.datasets.finetuning import (
+    EXAMPLE_FLAGS,
+    is_finetuning_data,
+    open_finetuning_data,
+)
 from megatron_lite.datasets.listing import Listing, list_files
+from megatron_lite.datasets.packing import ExampleFacts
 from megatron_lite.datasets.raw import refuse_indexed
 from megatron_lite.runtime.errors import Problems, UserError, counted
 from megatron_lite.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 _MASK_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
-_EXAMPLE_FLAGS = (
-    "response_template",
-    "chat_template",
-    "no_packing",
-    "drop_fields",
-    "template_may_drop",
-)
-
-
 Scoring = tuple[SampleStream | None, SampleStream | None]  # validation, test
 
 
@@ -44,6 +42,7 @@ class Datasets:
     valid: SampleStream | None
     test: SampleStream | None
     tokenizer: Tokenizer | None  # the one to train and export with: fine-tuning may add to it
+    examples: ExampleFacts | None = None  # None where the run trains on plain text
     listing: Listing | None = None  # not for raw data, whose cache may be local to a host
     score_without: Callable[[frozenset[str]], Scoring] | None = None  # takes files' contents
 
@@ -60,9 +59,8 @@ class Datasets:
         return replace(self, train=train, valid=valid, test=test)
 
 
-def tokens_needed(config: TrainConfig) -> int | None:
+def tokens_needed(batch: BatchConfig) -> int | None:
     """None where the run's length follows from its data, or is not given."""
-    batch = config.batch
     if batch.epochs or not (batch.train_iters or batch.train_samples or batch.train_tokens):
         return None
     return BatchSchedule(batch).total_samples * batch.seq_length + 1
@@ -86,26 +84,30 @@ def open_datasets(
     `position` is the data state of the checkpoint that the run continues. With another rank's
     `listing`, no file is touched until a sample is read from it.
     """
-    _check_flags(config, tokenizer)
-    if tokenizer is not None and is_finetuning_data(config):
+    data, batch, finetuning = config.data, config.batch, config.finetuning
+    _check_flags(data, finetuning, tokenizer)
+    if tokenizer is not None and is_finetuning_data(data, finetuning):
         train, valid, tokenizer = open_finetuning_data(
-            config, tokenizer, encoder_decoder=encoder_decoder, position=position
+            data, batch, finetuning, tokenizer, encoder_decoder=encoder_decoder, position=position
         )
-        return Datasets(train, valid if config.batch.eval_iters else None, None, tokenizer)
+        return Datasets(train, valid if batch.eval_iters else None, None, tokenizer, train.facts())
     if encoder_decoder:
         raise UserError(
             "An encoder-decoder model trains on prompts and responses, not on plain text. "
             "Give --train-data such rows."
         )
     files = TokenFiles(max(config.model.vocab_size, tokenizer.vocab_size if tokenizer else 0))
-    listing, tokenizer = list_files(config, tokenizer, files, tokens_needed, position, listing)
-    return _open_text(config, tokenizer, files, listing)
+    listing, tokenizer = list_files(data, batch, tokenizer, files, tokens_needed, position, listing)
+    return _open_text(data, batch, tokenizer, files, listing)
 
 
 def _open_text(
-    config: TrainConfig, tokenizer: Tokenizer | None, files: TokenFiles, listing: Listing
+    data: DataConfig,
+    batch: BatchConfig,
+    tokenizer: Tokenizer | None,
+    files: TokenFiles,
+    listing: Listing,
 ) -> Datasets:
-    data, batch = config.data, config.batch
     train, valid, test = listing.parts
     reader = SampleReader(files, batch.seq_length, _masks(data, tokenizer))
 
@@ -145,7 +147,7 @@ def _open_text(
         accepts_changes=data.accept_changed_data,
     )
     shared = None if data.train_data or data.valid_data else listing
-    return Datasets(stream, valid_stream, test_stream, tokenizer, shared, score_without)
+    return Datasets(stream, valid_stream, test_stream, tokenizer, None, shared, score_without)
 
 
 def _masks(data: DataConfig, tokenizer: Tokenizer | None) -> DocumentMasks | None:
@@ -153,8 +155,8 @@ def _masks(data: DataConfig, tokenizer: Tokenizer | None) -> DocumentMasks | Non
     return DocumentMasks(tokenizer.eod_id, *given) if tokenizer and any(given) else None
 
 
-def _check_flags(config: TrainConfig, tokenizer: Tokenizer | None) -> None:
-    data, problems = config.data, Problems()
+def _check_flags(data: DataConfig, finetuning: FinetuneConfig, tokenizer: Tokenizer | None) -> None:
+    problems = Problems()
     given = [flag(name) for name in TRAINING_SOURCES if getattr(data, name)]
     if given == ["--data-file-list", "--data-path"]:
         logger.warning("--data-file-list wins over --data-path, as in Megatron-DeepSpeed.")
@@ -167,11 +169,11 @@ def _check_flags(config: TrainConfig, tokenizer: Tokenizer | None) -> None:
     with problems.collect():
         Split.parse(data.split)
     if not data.train_data and not data.valid_data:
-        for name in ("json_keys", "document_separator", "on_bad_line", "max_record_mb"):
-            if getattr(data, name) != getattr(DataConfig, name):
+        for name in options_of(ReadingConfig):
+            if getattr(data.reading, name) != getattr(ReadingConfig, name):
                 problems.add(f"{flag(name)} is for --train-data and --valid-data. Leave it out.")
-    for name in _EXAMPLE_FLAGS:
-        if getattr(config.finetuning, name) and not data.train_data:
+    for name in ("response_template", *EXAMPLE_FLAGS):
+        if getattr(finetuning, name) and not data.train_data:
             problems.add(
                 f"{flag(name)} is for examples in --train-data; of indexed files every token is "
                 "trained. Pass the rows as --train-data, or leave the flag out."

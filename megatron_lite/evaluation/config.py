@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from megatron_lite.config.options import REQUIRED, option
-from megatron_lite.config.sections.preprocess import MAX_RECORD_MB, SEPARATOR_HELP
+from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.runtime.errors import UserError
 
@@ -95,10 +95,7 @@ class PerplexityConfig:
     stride: int | None = option(
         None, "Tokens between the starts of windows. Default: --seq-length.", minimum=1
     )
-    json_keys: tuple[str, ...] = option(("text",), "The fields of raw rows that hold the text.")
-    document_separator: str | None = option(None, SEPARATOR_HELP)
-    on_bad_line: Literal["stop", "skip"] = option("stop", "What a raw row that is unreadable does.")
-    max_record_mb: float = option(MAX_RECORD_MB, "Largest raw row, in MB.", minimum=0.001)
+    reading: ReadingConfig = field(default_factory=ReadingConfig)
     max_tokens: int | None = option(None, "Score only this many of each source.", minimum=1)
 
 

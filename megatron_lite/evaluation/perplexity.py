@@ -76,17 +76,7 @@ def _prefix(source: str, model: LanguageModel, config: PerplexityConfig, scratch
         return as_prefix(source)
     limit = config.max_tokens and config.max_tokens + 1
     split = held_out_split(source)
-    return tokenize_cached(
-        [source],
-        model.tokenizer,
-        scratch,
-        json_keys=config.json_keys,
-        document_separator=config.document_separator,
-        on_bad_line=config.on_bad_line,
-        max_record_mb=config.max_record_mb,
-        split=split,
-        token_limit=limit,
-    )
+    return tokenize_cached([source], model.tokenizer, scratch, config.reading, split, limit)
 
 
 @torch.inference_mode()

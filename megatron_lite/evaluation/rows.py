@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus.records import RecordReader
 from megatron_lite.corpus.sources import has_split
 from megatron_lite.runtime.errors import UserError, listed
@@ -42,7 +43,7 @@ def held_out_split(source: str) -> str:
 
 def read_rows(source: str, split: str | None = None) -> Iterator[Row]:
     empty = True
-    for record in _StrictReader().read([source], split or held_out_split(source)):
+    for record in _StrictReader(ReadingConfig()).read([source], split or held_out_split(source)):
         if record.kind == "text":
             raise UserError(f"{record.file} is not JSON Lines, JSON or Parquet.")
         empty = False

@@ -2,12 +2,12 @@
 
 import json
 
+from megatron_lite.chat.catalog import find_source
 from megatron_lite.config.checks import resolve
 from megatron_lite.config.options import override
 from megatron_lite.config.parsing.load import TrainRequest
 from megatron_lite.corpus.sources import find_sources
 from megatron_lite.formats.hf.files import is_hub_id
-from megatron_lite.preprocess.catalog import find_source
 
 
 def unchecked_plan(request: TrainRequest, world_size: int) -> str | None:

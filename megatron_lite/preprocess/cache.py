@@ -12,20 +12,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.config.options import build as build_config
-from megatron_lite.config.sections.preprocess import ReadingConfig
+from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus.file_names import format_suffix
 from megatron_lite.corpus.hf_datasets import commit_of
+from megatron_lite.corpus.records import with_separator
 from megatron_lite.corpus.snapshot import Snapshot, strict_stamp
-from megatron_lite.corpus.sources import Dataset, find_shards, hub_dataset, local_files
+from megatron_lite.corpus.sources import Dataset, find_shards, has_split, hub_dataset, local_files
 from megatron_lite.data.indexed.file import Sidecar
-from megatron_lite.preprocess.job import (
-    RULES_VERSION,
-    Job,
-    describe_skips,
-    usable_cores,
-    with_separator,
-)
+from megatron_lite.preprocess.job import RULES_VERSION, Job, describe_skips, usable_cores
 from megatron_lite.preprocess.progress import describe_size
 from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, sync, write_json
 from megatron_lite.runtime.errors import UserError, counted, listed
@@ -35,16 +29,17 @@ from megatron_lite.tokenizer.base import digest
 
 logger = logging.getLogger(__name__)
 
+CacheDir = str | Path | None  # --data-cache-path; None for the default folder
 REMEMBER_HASHES_FROM_BYTES = 64 << 20
 _CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
 
-def cache_folder(cache_dir: Path | None) -> Path:
+def cache_folder(cache_dir: CacheDir) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(cache_dir).expanduser() if cache_dir else home / "megatron_lite" / "data"
 
 
-def keep_private(cache_dir: Path | None) -> None:
+def keep_private(cache_dir: CacheDir) -> None:
     """Tokens decode to the corpus, so the default folder is closed to other users."""
     folder = cache_folder(cache_dir)
     if not cache_dir and folder.is_dir() and os.access(folder, os.W_OK):
@@ -54,7 +49,7 @@ def keep_private(cache_dir: Path | None) -> None:
 
 
 def cache_entry(
-    cache_dir: Path | None,
+    cache_dir: CacheDir,
     key_parts: Any,
     build: Callable[[Path], None],
     resumes_from: Path | None = None,
@@ -110,7 +105,7 @@ def _build_whole(entry: Path, build: Callable[[Path], None]) -> None:
 
 def source_entry(
     sources: Sequence[str],
-    cache_dir: Path | None,
+    cache_dir: CacheDir,
     split: str,
     key_parts: Any,
     build: Callable[[Path], None],
@@ -126,20 +121,25 @@ def source_entry(
     return cache_entry(cache_dir, [content, key_parts], build_unchanged)
 
 
-def ask_once(name: str, cache_dir: Path | None, question: Any, ask: Callable[[], Any]) -> Any:
+def ask_once(name: str, cache_dir: CacheDir, question: Any, ask: Callable[[], Any]) -> Any:
     """The JSON-like answer. For a hub data set it is kept, so that later launches work offline."""
     if hub_dataset(name) is None:
         return ask()
     return _remembered(cache_dir, [RULES_VERSION, name, question], ask)
 
 
-def _remembered(cache_dir: Path | None, key_parts: Any, compute: Callable[[], Any]) -> Any:
+def has_validation_split(name: str, cache_dir: CacheDir) -> bool:
+    question = ["has split", "validation"]
+    return bool(ask_once(name, cache_dir, question, lambda: has_split([name], "validation")))
+
+
+def _remembered(cache_dir: CacheDir, key_parts: Any, compute: Callable[[], Any]) -> Any:
     entry = cache_entry(cache_dir, key_parts, lambda to: write_json(to / "value.json", compute()))
     return json.loads((entry / "value.json").read_bytes())
 
 
 def content_key(
-    found: Sequence[Path | Dataset], cache_dir: Path | None, split: str, rules: int = RULES_VERSION
+    found: Sequence[Path | Dataset], cache_dir: CacheDir, split: str, rules: int = RULES_VERSION
 ) -> str:
     """Follows what the sources hold, and not where they lie. A hub data set counts by its name."""
     labels: list[Any] = []
@@ -154,7 +154,7 @@ def content_key(
     return digest([rules, labels, _hashes(local_files(found), cache_dir)])
 
 
-def _hashes(files: list[Path], cache_dir: Path | None) -> list[str]:
+def _hashes(files: list[Path], cache_dir: CacheDir) -> list[str]:
     if sum(file.stat().st_size for file in files) < REMEMBER_HASHES_FROM_BYTES:
         return [_hash(file) for file in files]
 
@@ -174,17 +174,16 @@ def _hash(path: Path) -> str:
 def tokenize_cached(
     sources: Sequence[str],
     tokenizer: Tokenizer,
-    cache_dir: Path | None,
-    *,
+    cache_dir: CacheDir,
+    reading: ReadingConfig,
     split: str = "train",
     token_limit: int | None = None,
-    **reading_flags: Any,
 ) -> Path:
     """The prefix of one indexed file that has all the documents, each ending in EOD.
 
     `token_limit` ends each data set early; files are always read whole.
     """
-    reading = with_separator(build_config(ReadingConfig, reading_flags), tokenizer)
+    reading = with_separator(reading, tokenizer)
     snapshot = Snapshot(sources, split)
     if all(isinstance(source, Path) for source in snapshot.sources):
         token_limit = None
@@ -219,7 +218,7 @@ def tokenize_cached(
     return cache_entry(cache_dir, key, build, resumes_from=parts_folder) / "data"
 
 
-def _pinned(source: Path | Dataset, cache_dir: Path | None) -> Path | Dataset:
+def _pinned(source: Path | Dataset, cache_dir: CacheDir) -> Path | Dataset:
     """A hub data set stays at the commit of its first use: for each split, and for a longer run."""
     if isinstance(source, Path) or Path(source.location).is_dir():
         return source

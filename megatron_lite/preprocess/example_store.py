@@ -5,27 +5,20 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from megatron_lite.chat.examples import Example, ExampleMaker
-from megatron_lite.chat.omissions import refuse_omissions
-from megatron_lite.chat.packing import ExampleSet
-from megatron_lite.chat.rows import FieldMismatch
+from megatron_lite.chat.catalog import RowSource
+from megatron_lite.chat.examples import ExampleMaker
+from megatron_lite.chat.omissions import describe_notes
 from megatron_lite.config.sections.data import DataConfig
-from megatron_lite.config.sections.preprocess import ReadingConfig
-from megatron_lite.config.train import TrainConfig
-from megatron_lite.corpus.records import RecordReader
+from megatron_lite.corpus.records import with_separator
 from megatron_lite.data.batch import Integers
 from megatron_lite.data.indexed.file import IndexedFile, IndexedWriter, token_dtype
 from megatron_lite.preprocess.cache import source_entry
-from megatron_lite.preprocess.catalog import RowSource
-from megatron_lite.preprocess.job import with_separator
-from megatron_lite.preprocess.release_cache import examples_entry
 from megatron_lite.runtime.atomic import write_json
 from megatron_lite.runtime.errors import UserError, counted
 
@@ -33,6 +26,21 @@ logger = logging.getLogger(__name__)
 
 # Part of the cache key. Raise it whenever a row would give other tokens or another mask.
 FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class ExampleSet:
+    """Some examples of one source. Sequence i of `mask` is 1 where that of `tokens` is trained."""
+
+    name: str
+    tokens: IndexedFile
+    mask: IndexedFile
+    chosen: Integers  # [examples]: sequence numbers
+    sizes: Integers  # [examples]: places that each takes in a row
+    trained_tokens: int
+    fingerprint: str
+    tags: Mapping[str, str] = field(default_factory=dict)  # licence and source, for the model card
+    special_ids: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -66,53 +74,9 @@ class StoredExamples:
         )
 
 
-def cache_of(data: DataConfig) -> Path | None:
-    return Path(data.data_cache_path) if data.data_cache_path else None
-
-
-def _reading(data: DataConfig, maker: ExampleMaker) -> ReadingConfig:
-    """With --response-template, each document of a text file is an example."""
-    reading = ReadingConfig(
-        on_bad_line=data.on_bad_line,
-        max_record_mb=data.max_record_mb,
-        document_separator=data.document_separator,
-    )
-    return with_separator(reading, maker.tokenizer)
-
-
-def read_examples(
-    source: RowSource,
-    maker: ExampleMaker,
-    config: TrainConfig,
-    notes: Counter[str],
-    *,
-    strict: bool = True,
-) -> Iterator[Example]:
-    """Unless `strict`, content that is left out is only counted."""
-    reader = RecordReader.of(_reading(config.data, maker))
-    for number, record in enumerate(source.records(reader)):
-        own: Counter[str] = Counter()
-        try:
-            example = maker.make(source.shape(record), own)
-        except UserError as error:
-            if isinstance(error, FieldMismatch) and number == 0 and not reader.skips:
-                # Skipping is no advice here: it would most likely skip every row.
-                raise UserError(f"{record.where}: {error}") from None
-            reader.bad_line(record.where, str(error).removesuffix("."))
-            continue
-        notes.update(+own)
-        if example is not None:
-            if strict:
-                refuse_omissions(+own, config.finetuning.template_may_drop, record.where)
-            yield example
-    notes["skipped as unreadable"] += reader.counts["bad lines"]
-
-
 def store_examples(
-    source: RowSource, maker: ExampleMaker, config: TrainConfig, *, strict: bool = True
+    source: RowSource, maker: ExampleMaker, data: DataConfig, seq_length: int, *, strict: bool
 ) -> StoredExamples:
-    data, seq_length = config.data, config.batch.seq_length
-
     def build(folder: Path) -> None:
         notes: Counter[str] = Counter()
         table, lengths = [], []
@@ -121,7 +85,7 @@ def store_examples(
             IndexedWriter(folder / "tokens", token_dtype(maker.tokenizer.vocab_size)) as tokens,
             IndexedWriter(folder / "mask", np.uint8) as mask,
         ):
-            for whole in read_examples(source, maker, config, notes, strict=strict):
+            for whole in maker.read(source, data.reading, notes, strict=strict):
                 lengths.append(maker.length(whole))
                 if (example := maker.fit(whole, seq_length, notes)) is None:
                     table.append((whole.digest, seq_length, 0))
@@ -140,30 +104,15 @@ def store_examples(
         np.save(folder / "special.npy", np.intersect1d(used.nonzero(), maker.encoder.added_ids))
         write_json(folder / "notes.json", notes)
 
-    allowed = [config.finetuning.template_may_drop, strict]
-    shaping = [dataclasses.asdict(source.description), source.fields, allowed]
-    reading = dataclasses.asdict(_reading(data, maker))
+    shaping = [dataclasses.asdict(source.description), source.fields, [maker.may_drop, strict]]
+    reading = dataclasses.asdict(with_separator(data.reading, maker.tokenizer))
     key = ["examples", FORMAT_VERSION, reading, shaping, maker.settings, seq_length]
-    folder = source_entry([source.location], cache_of(data), source.split, key, build)
+    folder = source_entry([source.location], data.data_cache_path, source.split, key, build)
     stored = StoredExamples(source, folder, *np.load(folder / "examples.npy"))
     notes = describe_notes(Counter(json.loads((folder / "notes.json").read_bytes())))
     level = logging.WARNING if notes else logging.INFO
     logger.log(level, "%s: %s%s.", source.name, counted(int(stored.fits.sum()), "example"), notes)
     return stored
-
-
-def version_1_examples(
-    sources: list[RowSource], settings: list[Any], config: TrainConfig
-) -> list[StoredExamples]:
-    """Those of the sources that the cache holds as version 1 read them."""
-    data, found = config.data, []
-    for source in sources:
-        reading = [data.on_bad_line, data.max_record_mb]
-        shaping = [dataclasses.asdict(source.description), source.fields, reading]
-        key = [shaping, settings, config.batch.seq_length]
-        if folder := examples_entry(data, source.location, source.split, key):
-            found.append(StoredExamples(source, folder, *np.load(folder / "examples.npy")))
-    return found
 
 
 def _refuse_if_most_are_cut(name: str, lengths: Integers, seq_length: int) -> None:
@@ -177,8 +126,3 @@ def _refuse_if_most_are_cut(name: str, lengths: Integers, seq_length: int) -> No
         f"Pass --seq-length {longest}, which fits all"
         f"{f', or {most}, which fits nine in ten' * (most < longest)}."
     )
-
-
-def describe_notes(notes: Counter[str]) -> str:
-    found = [f"; {count:,} {note}" for note, count in notes.items() if count]
-    return "".join(found[:10]) + "; ..." * (len(found) > 10)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.config.sections.preprocess import ReadingConfig
+from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus.records import MEGABYTE, WHOLE_TEXT_LETTERS
 from megatron_lite.corpus.snapshot import Snapshot, stamp, strict_stamp
 from megatron_lite.corpus.texts import BLANK, MENDED
@@ -39,12 +39,6 @@ def describe_skips(counts: Counter[str]) -> str:
     if counts[MENDED]:
         words.append(f"put U+FFFD for broken surrogates in {counted(counts[MENDED], 'text')}")
     return "; ".join(words)
-
-
-def with_separator(reading: ReadingConfig, tokenizer: Tokenizer) -> ReadingConfig:
-    """With --document-separator spelled out: the tokenizer's end token, unless it was given."""
-    separator = reading.separator(tokenizer.pieces()[tokenizer.eod_id])
-    return dataclasses.replace(reading, document_separator=separator or "none")
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_lite.config.sections.preprocess import ReadingConfig
+from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus.hf_datasets import DatasetShard
 from megatron_lite.data.indexed.file import IndexedWriter, read_chunks
 from megatron_lite.preprocess.encoder import Encoded

@@ -6,16 +6,20 @@ tokens under today's rules.
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from megatron_lite.chat.catalog import RowSource
 from megatron_lite.config.sections.data import DataConfig
 from megatron_lite.corpus import file_names
 from megatron_lite.corpus.hf_datasets import is_dataset_folder
 from megatron_lite.corpus.sources import Dataset, hub_dataset, matches, visible_files
 from megatron_lite.data.blend.parts import FilePart
 from megatron_lite.preprocess import cache
+from megatron_lite.preprocess.example_store import StoredExamples
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.base import digest
 
@@ -30,14 +34,14 @@ def trained_entry(
 ) -> FilePart | None:
     """The part that the run was trained on, if --train-data still holds what it was made from."""
     by_name = {part.prefix.parent.name: part for part in trained}
-    if not by_name or not data.train_data or data.document_separator not in (None, "none"):
+    if not by_name or not data.train_data or data.reading.document_separator not in (None, "none"):
         return None
     names = _entry_names(data, tokenizer, data.train_data, "train", limits, data.valid_data)
     name = next((name for name in names if name in by_name), None)
     if name is None:
         return None
     part = by_name[name]
-    for folder in (cache.cache_folder(_cache_dir(data)) / name, part.prefix.parent):
+    for folder in (cache.cache_folder(data.data_cache_path) / name, part.prefix.parent):
         if folder.is_dir():
             logger.info(
                 f"The run goes on with the tokens that an earlier release made, in {folder}. "
@@ -61,15 +65,19 @@ def validation_entry(
     return folder / "data" if folder.is_dir() else None
 
 
-def examples_entry(data: DataConfig, name: str, split: str, key: list[Any]) -> Path | None:
-    """The folder of one source's fine-tuning examples."""
-    content = cache.content_key(_find([name], split), _cache_dir(data), split, rules=1)
-    folder = cache.cache_folder(_cache_dir(data)) / digest(["examples", 1, content, *key])
-    return folder if folder.is_dir() else None
-
-
-def _cache_dir(data: DataConfig) -> Path | None:
-    return Path(data.data_cache_path) if data.data_cache_path else None
+def examples(
+    data: DataConfig, sources: Sequence[RowSource], settings: list[Any], seq_length: int
+) -> list[StoredExamples]:
+    """Of those fine-tuning sources that have an entry."""
+    reading, found = [data.reading.on_bad_line, data.reading.max_record_mb], []
+    for source in sources:
+        files = _find([source.location], source.split)
+        content = cache.content_key(files, data.data_cache_path, source.split, rules=1)
+        shaping = [asdict(source.description), source.fields, reading]
+        name = digest(["examples", 1, content, shaping, settings, seq_length])
+        if (folder := cache.cache_folder(data.data_cache_path) / name).is_dir():
+            found.append(StoredExamples(source, folder, *np.load(folder / "examples.npy")))
+    return found
 
 
 def _entry_names(
@@ -86,10 +94,10 @@ def _entry_names(
     found = [each for each in found if not isinstance(each, Path) or each.resolve() not in left_out]
     if all(isinstance(source, Path) for source in found):
         limits = [None]
-    content = cache.content_key(found, _cache_dir(data), split, rules=1)
-    settings = [tokenizer.identity, tokenizer.adds_bos, data.json_keys]
+    content = cache.content_key(found, data.data_cache_path, split, rules=1)
+    settings = [tokenizer.identity, tokenizer.adds_bos, data.reading.json_keys]
     works = (digest(["text", content, [*settings, limit]]) for limit in limits)
-    return [digest([work, data.on_bad_line, float(data.max_record_mb)]) for work in works]
+    return [digest([work, data.reading.on_bad_line, data.reading.max_record_mb]) for work in works]
 
 
 def _find(names: Sequence[str], split: str) -> list[Path | Dataset]:

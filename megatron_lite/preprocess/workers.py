@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from megatron_lite.config.sections.preprocess import ReadingConfig
+from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus.records import RecordReader
 from megatron_lite.corpus.texts import BLANK, documents
 from megatron_lite.data.indexed.file import Sidecar, token_dtype
@@ -84,7 +84,7 @@ class Workers:
     ) -> Iterator[_Batch]:
         for part in parts:
             writer = cleanup.enter_context(closing(PartWriter(part)))
-            reader = RecordReader.of(self.reading, self.progress.read)
+            reader = RecordReader(self.reading, self.progress.read)
             for output, texts in self._texts(part, reader):
                 result = pool.submit(self._encode, texts, part)
                 yield _Batch(writer, reader.counts, output, len(texts), result)

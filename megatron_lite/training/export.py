@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_lite.backends.transformers.adapter import places_read
-from megatron_lite.chat.packing import PackedExamples
 from megatron_lite.config.options import override
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.families.registry import write_config
@@ -54,7 +53,7 @@ def settle_export(config: TrainConfig, start: Start, data: "Datasets | None") ->
     if wanted is None and flags.save:
         # Release 0.1.0 stored None where --hf-model implied the export.
         earlier = before.get("hf_model") if before.get("export_hf") is None else before["export_hf"]
-        on_examples = data is not None and isinstance(data.train, PackedExamples)
+        on_examples = data is not None and data.examples is not None
         if flags.hf_model or export.push_to_hub or earlier or own:
             wanted = True
         elif flags.finetune and on_examples:

@@ -171,7 +171,7 @@ def _metrics(plan: RunPlan, mesh: Mesh) -> TrainingMetrics:
         total_iterations=plan.batches.total_iterations,
         world_size=mesh.world.size,
         device_name=devices.device_name(mesh.device),
-        token_work=getattr(plan.datasets.train, "token_work", ()),
+        token_work=examples.token_work if (examples := plan.datasets.examples) else (),
     )
 
 

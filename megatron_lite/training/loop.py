@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NoReturn
 
-from megatron_lite.chat.packing import PackedExamples
 from megatron_lite.data.batch import Batch
 from megatron_lite.data.loader import prefetch
 from megatron_lite.engine.engine import Engine, StepResult
@@ -85,14 +84,9 @@ class Loop:
             limit = norm_limit(progress, config)
             result = self.engine.train_step(batch, samples, iteration, lr, limit)
         size = len(samples) * self.engine.mesh.batch.size
-        tokens = self._token_count(progress.consumed_samples, size)
+        first = progress.consumed_samples
+        tokens = self.plan.datasets.train.token_count(range(first, first + size))
         return after_step(progress, config, size, tokens, result, loss_scale), result
-
-    def _token_count(self, first_sample: int, size: int) -> int:
-        """Without the padding of fine-tuning examples."""
-        if isinstance(stream := self.plan.datasets.train, PackedExamples):
-            return stream.token_count(range(first_sample, first_sample + size))
-        return size * self.plan.config.batch.seq_length
 
     def _evaluate_if_due(self, progress: Progress) -> None:
         if progress.iteration >= self.plan.batches.total_iterations:

@@ -6,7 +6,6 @@ import socket
 import torch
 from torch import Tensor
 
-from megatron_lite.chat.packing import PackedExamples
 from megatron_lite.engine.device import choose_dtype, choose_kernels, missing_compiler
 from megatron_lite.engine.engine import Engine
 from megatron_lite.model.decoder import Decoder
@@ -34,7 +33,7 @@ COMPILE_BACKEND = "inductor"
 def start_engine(plan: RunPlan, mesh: Mesh, tracer: PerformanceTracer) -> Engine:
     config, start = plan.config, plan.start
     dtype = choose_dtype(config.precision, mesh.device)
-    fixed_shapes = plan.base is None and not isinstance(plan.datasets.train, PackedExamples)
+    fixed_shapes = plan.base is None and plan.datasets.examples is None
     choose_kernels(mesh.device, tf32=config.precision.tf32, fixed_shapes=fixed_shapes)
     ranks_on_host = mesh.world.gather_objects(socket.gethostname()).count(socket.gethostname())
     on_every_rank(mesh, lambda: check_state_fits(plan, mesh, dtype, ranks_on_host))
@@ -55,7 +54,7 @@ def start_engine(plan: RunPlan, mesh: Mesh, tracer: PerformanceTracer) -> Engine
 def _own_part_of_model(plan: RunPlan, mesh: Mesh, dtype: torch.dtype) -> TrainableModel:
     config = plan.config
     if plan.base is not None:
-        special_ids = getattr(plan.datasets.train, "special_ids", ())
+        special_ids = plan.datasets.examples.special_ids if plan.datasets.examples else ()
         return plan.base.build(config, plan.tokenizer, dtype, mesh.device, special_ids)
     if plan.start.source is not None:
         plan.start.source.weight("head.norm.weight")  # The first read fetches and checks the files.

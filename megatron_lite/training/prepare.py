@@ -64,7 +64,14 @@ class RunPlan:
     def hub_details(self) -> HubDetails:
         origin = self.base or self.start.source
         details = origin.hub_details() if origin else HubDetails()
-        return dataclasses.replace(details, **getattr(self.datasets.train, "hub_details", {}))
+        if not (facts := self.datasets.examples):
+            return details
+        return dataclasses.replace(
+            details,
+            datasets=facts.datasets or details.datasets,
+            licenses=facts.licenses or details.licenses,
+            sources=facts.sources or details.sources,
+        )
 
 
 def prepare_run(
@@ -105,7 +112,7 @@ def prepare_run(
         data = open_datasets(
             config,
             tokenizer,
-            tokens_needed=tokens_needed(config),
+            tokens_needed=tokens_needed(config.batch),
             encoder_decoder=encoder_decoder,
             position=start.progress.data if start.continues else None,
             listing=listing,

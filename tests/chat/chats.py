@@ -9,6 +9,11 @@ import tokenizers
 
 from megatron_lite.config.options import build
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.datasets.finetuning import (
+    is_finetuning_data,
+    list_examples,
+    open_finetuning_data,
+)
 from megatron_lite.tokenizer import ByteTokenizer
 from megatron_lite.tokenizer.huggingface import JsonTokenizer
 
@@ -72,3 +77,16 @@ def tokenizer_with(template):
     backend.add_special_tokens(["<s>", "</s>", *tags])
     settings = settings | {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
     return JsonTokenizer(backend.to_str(), settings, "test")
+
+
+def holds_examples(config):
+    return is_finetuning_data(config.data, config.finetuning)
+
+
+def open_examples(config, tokenizer, **options):
+    return open_finetuning_data(config.data, config.batch, config.finetuning, tokenizer, **options)
+
+
+def first_examples(config, tokenizer, count, **options):
+    options["seq_length"] = config.batch.seq_length
+    return list_examples(config.data, config.finetuning, tokenizer, count, **options)

@@ -3,7 +3,6 @@
 import pytest
 
 from megatron_lite import main
-from megatron_lite.datasets.finetuning import list_examples, open_finetuning_data
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import ByteTokenizer
 from tests.chat.chats import (
@@ -11,6 +10,8 @@ from tests.chat.chats import (
     call,
     chat,
     config_for,
+    first_examples,
+    open_examples,
     real_template,
     sums,
     tokenizer_with,
@@ -24,7 +25,7 @@ def shown(folder, rows, template=None, **options):
     """`rows` may be a file. `template` is the name of a real one."""
     source = write_rows(folder / "rows.jsonl", rows) if isinstance(rows, list) else rows
     tokenizer = tokenizer_with(real_template(template)) if template else ByteTokenizer()
-    return list_examples(config_for(folder, source, seq_length=0, **options), tokenizer, 10)
+    return first_examples(config_for(folder, source, seq_length=0, **options), tokenizer, 10)
 
 
 def trained(*arguments, **options):
@@ -207,7 +208,7 @@ def test_the_cache_does_not_lift_a_refusal(tmp_path):
 
     def tokenize(**options):
         config = config_for(tmp_path, source, chat_template="none", **lenient | options)
-        return open_finetuning_data(config, ByteTokenizer())[0]
+        return open_examples(config, ByteTokenizer())[0]
 
     assert tokenize().samples_per_epoch == 1
     for name in lenient:
@@ -222,7 +223,7 @@ def test_a_long_prompt_is_dropped_and_most_examples_must_fit(tmp_path, caplog):
         source = write_rows(tmp_path / "a.jsonl", rows)
         options = {"chat_template": "none", "split": "1", "no_packing": True}
         config = config_for(tmp_path, source, seq_length=seq_length, **options)
-        return open_finetuning_data(config, ByteTokenizer())[0]
+        return open_examples(config, ByteTokenizer())[0]
 
     stream = tokenize([*long, *sums(2)], 32)
     rows = stream.batch(range(stream.samples_per_epoch)).tokens.tolist()

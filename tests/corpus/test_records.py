@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite import UserError
+from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus import json_stream, records, streams
 from megatron_lite.corpus.records import RecordReader
 from megatron_lite.corpus.sources import FOR_VALIDATION, has_split
@@ -36,7 +37,7 @@ EACH = [json.dumps(row).encode() for row in ROWS]
 
 
 def texts_of(*sources, split="train", **settings):
-    reader = RecordReader(**settings)
+    reader = RecordReader(ReadingConfig(**settings))
     rows = reader.read([str(source) for source in sources], split)
     return [text for _, text in documents(rows, ["text"], reader)]
 
@@ -161,7 +162,7 @@ def test_a_bad_line_is_named_or_skipped(line, message, before, tmp_path):
 )
 def test_a_huge_record_is_refused_before_it_is_read(name, start, tmp_path):
     read = []
-    reader = RecordReader(max_record_mb=0.1, on_read=read.append)
+    reader = RecordReader(ReadingConfig(max_record_mb=0.1), on_read=read.append)
     with pytest.raises(UserError, match=r"line 1: .*0\.1 MB.*--max-record-mb"):
         list(reader.read_shard(saved(tmp_path, name, start + b"x" * 4_000_000)))
     assert sum(read) < 1_000_000
@@ -185,7 +186,7 @@ def test_a_text_file_is_one_document_until_it_is_large(tmp_path, monkeypatch):
     pieces = texts_of(path)
     assert "".join(pieces) == text and max(map(len, pieces)) <= 1001
     assert all(piece.startswith("paragraph") and piece.endswith("\n\n\n") for piece in pieces[:7])
-    second = list(RecordReader().read([str(path)]))[1]
+    second = list(RecordReader(ReadingConfig()).read([str(path)]))[1]
     assert second.line == pieces[0].count("\n") + 1
 
 
@@ -202,7 +203,7 @@ def test_parquet(tmp_path):
     table = pyarrow.Table.from_pylist([*ROWS, {"id": 9, "text": None}])
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=2)
     assert texts_of(tmp_path) == TEXTS
-    reader = RecordReader()
+    reader = RecordReader(ReadingConfig())
     rows = reader.read_shard(tmp_path / "a.parquet", ["body"])
     with pytest.raises(UserError, match=r"row 1: .*'id', 'text'"):
         list(documents(rows, ["body"], reader))
@@ -262,8 +263,8 @@ def test_a_folders_own_splits(tmp_path, caplog):
     ],
 )
 def test_a_separator_counts_at_the_start_or_end_of_a_line(text, expected, tmp_path):
-    assert texts_of(saved(tmp_path, "a.txt", text.encode()), separator="</s>") == expected
-    assert texts_of(write_jsonl(tmp_path / "a.jsonl", [text]), separator="</s>") == [text]
+    assert texts_of(saved(tmp_path, "a.txt", text.encode()), document_separator="</s>") == expected
+    assert texts_of(write_jsonl(tmp_path / "a.jsonl", [text]), document_separator="</s>") == [text]
 
 
 def test_only_the_large_documents_of_a_text_file_are_cut(tmp_path, monkeypatch):
@@ -271,7 +272,7 @@ def test_only_the_large_documents_of_a_text_file_are_cut(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "TEXT_PIECE_LETTERS", 30)
     small, large = "paragraph\n\n" * 8, "paragraph\n\n" * 20
     path = saved(tmp_path, "a.txt", "==\n".join([small, large, small]).encode())
-    first, *pieces, last = texts_of(path, separator="==")
+    first, *pieces, last = texts_of(path, document_separator="==")
     assert first == last == small and "".join(pieces) == large and max(map(len, pieces)) < 50
 
 
@@ -356,7 +357,7 @@ def test_parquets_json_columns_are_decoded(tmp_path):
     table = pyarrow.table({"text": column(texts), "nested": nested})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     assert texts_of(tmp_path) == [texts[0], "15511210043330985984000000"]
-    rows = [record.row["nested"] for record in RecordReader().read([str(tmp_path)])]
+    rows = [record.row["nested"] for record in RecordReader(ReadingConfig()).read([str(tmp_path)])]
     assert rows == [[{"j": value, "s": '"x"'}] for value in more]
     broken = pyarrow.array(["{", '"good"']).cast(pyarrow.json_())
     pyarrow.parquet.write_table(pyarrow.table({"text": broken}), tmp_path / "a.parquet")

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from megatron_lite import UserError
+from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.data.indexed.file import IndexedFile
 from megatron_lite.preprocess import cache, parts, workers
 from megatron_lite.preprocess.cache import cache_entry, tokenize_cached
@@ -16,10 +17,9 @@ from megatron_lite.tokenizer import ByteTokenizer
 from tests.tokenizer.samples import load_model, our_model, write_jsonl
 
 
-def cached(source, folder, tokenizer=None, **settings):
-    return tokenize_cached(
-        [str(source)], tokenizer or ByteTokenizer(), folder / "cache", **settings
-    )
+def cached(source, folder, tokenizer=None, split="train", token_limit=None, **settings):
+    tokenizer, reading = tokenizer or ByteTokenizer(), ReadingConfig(**settings)
+    return tokenize_cached([str(source)], tokenizer, folder / "cache", reading, split, token_limit)
 
 
 def tokens(prefix):
@@ -111,7 +111,7 @@ def test_the_default_cache_is_closed_to_other_users(is_old, tmp_path, monkeypatc
         (tmp_path / "megatron_lite/data").mkdir(parents=True)
         (tmp_path / "megatron_lite/data").chmod(0o755)
     source = write_jsonl(tmp_path / "a.jsonl", ["private"])
-    prefix = tokenize_cached([str(source)], ByteTokenizer(), None)
+    prefix = tokenize_cached([str(source)], ByteTokenizer(), None, ReadingConfig())
     assert prefix.parent.parent.stat().st_mode & 0o777 == 0o700
 
 

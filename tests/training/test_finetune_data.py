@@ -2,16 +2,21 @@ import json
 
 import pytest
 
-from megatron_lite.datasets.finetuning import (
-    is_finetuning_data,
-    list_examples,
-    open_finetuning_data,
-    show_examples,
-)
-from megatron_lite.preprocess.catalog import find_source
+from megatron_lite.chat.catalog import find_source
+from megatron_lite.cli.inspect_data import print_examples
+from megatron_lite.datasets import open_datasets
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import ByteTokenizer
-from tests.chat.chats import call, chat, config_for, sums, write_rows
+from tests.chat.chats import (
+    call,
+    chat,
+    config_for,
+    first_examples,
+    holds_examples,
+    open_examples,
+    sums,
+    write_rows,
+)
 
 
 def answers(stream):
@@ -22,25 +27,25 @@ def answers(stream):
 
 
 def opened(folder, *sources, **options):
-    return open_finetuning_data(config_for(folder, *sources, **options), ByteTokenizer())[:2]
+    return open_examples(config_for(folder, *sources, **options), ByteTokenizer())[:2]
 
 
 def listed(folder, *sources, **options):
-    return list_examples(config_for(folder, *sources, **options), ByteTokenizer(), 10)
+    return first_examples(config_for(folder, *sources, **options), ByteTokenizer(), 10)
 
 
 def test_the_kind_of_data_is_detected(tmp_path):
     chats = write_rows(tmp_path / "chats.jsonl", [chat("a", "b")])
     text = write_rows(tmp_path / "text.jsonl", [{"text": "a"}])
-    assert is_finetuning_data(config_for(tmp_path, chats))
-    assert is_finetuning_data(config_for(tmp_path, "gsm8k"))
-    assert is_finetuning_data(config_for(tmp_path, text, response_template=":"))
-    assert not is_finetuning_data(config_for(tmp_path, text))
-    assert not is_finetuning_data(config_for(tmp_path, chats, json_keys=["prompt"]))
+    assert holds_examples(config_for(tmp_path, chats))
+    assert holds_examples(config_for(tmp_path, "gsm8k"))
+    assert holds_examples(config_for(tmp_path, text, response_template=":"))
+    assert not holds_examples(config_for(tmp_path, text))
+    assert not holds_examples(config_for(tmp_path, chats, json_keys=["prompt"]))
     with pytest.raises(UserError, match="each kind"):
-        is_finetuning_data(config_for(tmp_path, chats, text))
+        holds_examples(config_for(tmp_path, chats, text))
     with pytest.raises(UserError, match="has no such rows"):
-        is_finetuning_data(config_for(tmp_path, text, no_packing=True))
+        holds_examples(config_for(tmp_path, text, no_packing=True))
 
 
 def test_held_out_examples_are_never_trained_even_where_rows_repeat(tmp_path):
@@ -151,8 +156,8 @@ def test_a_yaml_file_describes_a_data_set(tmp_path):
     examples = listed(tmp_path, tmp_path / "why.yaml")
     assert [e["trained"] for e in examples] == [[f"\\boxed{{{n}}}<|im_end|>"] for n in (0, 1)]
     assert "system\nDry.<|im_end|>\n<|im_start|>user\nQ: Why 0?<|im_end|>" in examples[0]["text"]
-    details = opened(tmp_path, tmp_path / "why.yaml")[0].hub_details
-    assert details == {"licenses": ["mit"], "sources": ["A book"]}
+    facts = opened(tmp_path, tmp_path / "why.yaml")[0].facts()
+    assert (facts.datasets, facts.licenses, facts.sources) == ((), ("mit",), ("A book",))
 
 
 def test_hub_data_sets_are_named_with_their_config_and_splits(tmp_path):
@@ -187,11 +192,41 @@ def test_a_bad_description_is_explained(tmp_path, text, message):
 def test_trained_tokens_are_shown_in_colour_and_text_stays_text(tmp_path, capsys, monkeypatch):
     examples = listed(tmp_path, write_rows(tmp_path / "a.jsonl", [chat("[red]\x1b[2J", "Yes.")]))
     monkeypatch.delenv("FORCE_COLOR", raising=False)
-    show_examples(examples)
+    print_examples(examples)
     plain = capsys.readouterr().out
     assert "[red]" in plain and "[[Yes.<|im_end|>]]" in plain and "\x1b" not in plain
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
-    show_examples(examples)
+    print_examples(examples)
     assert "\x1b[1;32mYes.<|im_end|>\x1b[0m" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("content", ["", "\n\n", "[]"])
+def test_an_empty_file_is_called_empty(tmp_path, content):
+    chats, empty = write_rows(tmp_path / "a.jsonl", sums(3)), tmp_path / "empty.json"
+    empty.write_text(content)
+    (tmp_path / "empty.txt").write_text("\n")
+    (tmp_path / "set.yaml").write_text("path: empty.json")
+    for sources, options in [
+        ([empty], {}),
+        ([empty], {"no_packing": True}),
+        ([chats, empty], {}),
+        ([chats], {"valid_data": [str(empty)]}),
+        ([tmp_path / "set.yaml"], {}),
+        ([tmp_path / "empty.txt"], {"response_template": "A:"}),
+    ]:
+        config = config_for(tmp_path, *sources, **options)
+        with pytest.raises(UserError, match=r"empty\.(json|txt) is empty"):
+            open_datasets(config, ByteTokenizer(), tokens_needed=None)
+    text = write_rows(tmp_path / "text.jsonl", [{"text": "a"}])
+    assert not holds_examples(config_for(tmp_path, text, empty))
+
+
+def test_answers_to_an_empty_prompt_are_trained_and_counted_at_every_start(tmp_path, caplog):
+    rows = [*sums(2), {"prompt": " ", "response": "4"}, chat("Hi.", "Yes?", "", "6")]
+    path = write_rows(tmp_path / "a.jsonl", rows)
+    for _ in range(2):
+        caplog.clear()
+        assert answers(opened(tmp_path, path, split="1")[0]) == [0, 1, 2, 3]
+        assert "4 examples; 2 with an empty prompt." in caplog.text

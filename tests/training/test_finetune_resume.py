@@ -9,11 +9,15 @@ import pytest
 from megatron_lite import main
 from megatron_lite.config.options import build
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.datasets.finetuning import open_finetuning_data
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import ByteTokenizer
 from tests.backends.tiny_transformers import ROWS, job, save_tiny
-from tests.chat.chats import config_for, sums, write_rows
+from tests.chat.chats import (
+    config_for,
+    open_examples,
+    sums,
+    write_rows,
+)
 from tests.support import ROOT, records, series, train
 from tests.tokenizer.samples import PARAGRAPHS, extended, foreign_model, load_model, our_model
 
@@ -31,7 +35,7 @@ def launch(folder, rows, state=None, valid_rows=None, **options):
     if valid_rows:
         options |= {"split": "1", "valid_data": [write_rows(folder / "v.jsonl", valid_rows)]}
     config = config_for(folder, write_rows(folder / "a.jsonl", rows), **options)
-    training, valid, _ = open_finetuning_data(config, ByteTokenizer(), position=state)
+    training, valid, _ = open_examples(config, ByteTokenizer(), position=state)
     return training.resume(state, 3) if state else training, valid
 
 
@@ -91,7 +95,7 @@ def test_a_version_1_run_goes_on_with_its_cache_or_is_refused(run, tmp_path, mon
     def resume(state, **options):
         flags = {"seq_length": 64, "data_cache_path": "cache"} | then["flags"] | options
         config = build(TrainConfig, flags)
-        training, valid, _ = open_finetuning_data(config, ByteTokenizer(), position=state)
+        training, valid, _ = open_examples(config, ByteTokenizer(), position=state)
         return training.resume(state, 3), valid
 
     def hashed(batch):
@@ -123,10 +127,10 @@ def test_a_version_1_run_keeps_the_ids_that_it_derived_from_a_tied_model(tmp_pat
     model = load_model(tmp_path, extended(our_model(), foreign_model(vocab_size=900)))
     rows = [{"prompt": text[:80], "response": text[80:160] + "."} for text in PARAGRAPHS[:60]]
     config = config_for(tmp_path, write_rows(tmp_path / "a.jsonl", rows), chat_template="none")
-    derived = open_finetuning_data(config, model.as_json())[0]
-    assert tokens(open_finetuning_data(config, model)[0]) != tokens(derived)
+    derived = open_examples(config, model.as_json())[0]
+    assert tokens(open_examples(config, model)[0]) != tokens(derived)
     state = VERSION_1 | {"fingerprint": derived.state(3)["fingerprint"]}
-    resumed = open_finetuning_data(config, model, position=state)[0].resume(state, 3)
+    resumed = open_examples(config, model, position=state)[0].resume(state, 3)
     assert tokens(resumed) == tokens(derived)
 
 
@@ -134,7 +138,7 @@ def test_held_out_files_that_the_shell_named_are_not_trained(tmp_path):
     train_file = write_rows(tmp_path / "a.jsonl", sums(20))
     names = [train_file, write_rows(tmp_path / "test.jsonl", sums(20, 100))]
     both, alone = (
-        open_finetuning_data(config_for(tmp_path, *each), ByteTokenizer())[0]
+        open_examples(config_for(tmp_path, *each), ByteTokenizer())[0]
         for each in (names, names[:1])
     )
     assert tokens(both) == tokens(alone)

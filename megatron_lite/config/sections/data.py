@@ -1,10 +1,10 @@
 """Where the data is and how samples are cut from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from megatron_lite.config.options import option
-from megatron_lite.config.sections.preprocess import MAX_RECORD_MB, SEPARATOR_HELP
+from megatron_lite.runtime.errors import UserError
 
 DEFAULT_SPLIT = "969,30,1"
 TRAINING_SOURCES = (
@@ -14,6 +14,31 @@ TRAINING_SOURCES = (
     "train_data_path",
     "train_data",
 )
+
+
+@dataclass(frozen=True)
+class ReadingConfig:
+    """Reading raw data."""
+
+    json_keys: tuple[str, ...] = option(("text",), "Keys or columns that hold the text.")
+    document_separator: str | None = option(
+        None,
+        "Marker between documents in plain text files, or none. Default: the tokenizer's end "
+        "token.",
+    )
+    on_bad_line: Literal["stop", "skip"] = option("stop", "What a line that cannot be read does.")
+    max_record_mb: float = option(64.0, "Largest single record, in MB.", minimum=0.001)
+
+    def separator(self, end_token: str | None = None) -> str | None:
+        """The marker between a text file's documents, if there is one."""
+        given = self.document_separator
+        if given is None:
+            return end_token
+        if not given.strip() or "\n" in given or "\r" in given:
+            raise UserError(
+                f"--document-separator {given!r} must be visible text within one line, or none."
+            )
+        return None if given.lower() == "none" else given.strip()
 
 
 @dataclass(frozen=True)
@@ -35,10 +60,7 @@ class DataConfig:
         (), "Raw files, globs, folders or a data set id, tokenized on first use."
     )
     valid_data: tuple[str, ...] = option((), "Like --train-data, for validation.")
-    json_keys: tuple[str, ...] = option(("text",), "Fields of raw rows that hold the text.")
-    document_separator: str | None = option(None, SEPARATOR_HELP)
-    on_bad_line: Literal["stop", "skip"] = option("stop", "What a raw row that is unreadable does.")
-    max_record_mb: float = option(MAX_RECORD_MB, "Largest raw row, in MB.", minimum=0.001)
+    reading: ReadingConfig = field(default_factory=ReadingConfig)
     data_cache_path: str | None = option(None, "Where tokenized --train-data is kept.")
 
     eod_mask_loss: bool = option(False, "Do not train on the first token of a document.")

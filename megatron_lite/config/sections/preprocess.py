@@ -1,38 +1,11 @@
 """The flags of `megatron-lite preprocess`."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from megatron_lite.config.options import REQUIRED, option
+from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.config.sections.flavor import FlavorConfig
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
-from megatron_lite.runtime.errors import UserError
-
-MAX_RECORD_MB = 64.0
-SEPARATOR_HELP = (
-    "Marker between documents in plain text files, or none. Default: the tokenizer's end token."
-)
-
-
-@dataclass(frozen=True)
-class ReadingConfig:
-    """Reading."""
-
-    json_keys: tuple[str, ...] = option(("text",), "Keys or columns that hold the text.")
-    on_bad_line: Literal["stop", "skip"] = option("stop", "What a line that cannot be read does.")
-    max_record_mb: float = option(MAX_RECORD_MB, "Largest single record, in MB.", minimum=0.001)
-    document_separator: str | None = option(None, SEPARATOR_HELP)
-
-    def separator(self, end_token: str | None = None) -> str | None:
-        """The marker between a text file's documents, if there is one."""
-        given = self.document_separator
-        if given is None:
-            return end_token
-        if not given.strip() or "\n" in given or "\r" in given:
-            raise UserError(
-                f"--document-separator {given!r} must be visible text within one line, or none."
-            )
-        return None if given.lower() == "none" else given.strip()
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,9 @@ class Blend:
         corpora = np.array([self._corpus_numbers[sample.corpus] for sample in located], np.int64)
         return self.reader.batch(located, corpora)
 
+    def token_count(self, samples: range) -> int:
+        return len(samples) * self.order.seq_length
+
     def state(self, consumed: int) -> dict[str, Any]:
         return order_state(self.order) | {
             "batch_sizes": [list(row) for row in self.batch_sizes],

@@ -2,12 +2,17 @@
 
 import pytest
 
+from megatron_lite.chat.catalog import find_source
 from megatron_lite.datasets import open_datasets
-from megatron_lite.datasets.finetuning import list_examples
-from megatron_lite.preprocess.catalog import find_source
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import ByteTokenizer
-from tests.chat.chats import chat, config_for, sums, write_rows
+from tests.chat.chats import (
+    chat,
+    config_for,
+    first_examples,
+    sums,
+    write_rows,
+)
 
 PREFERENCE = {"prompt": "2 + 2?", "chosen": "4", "rejected": "5"}
 
@@ -20,7 +25,7 @@ def described(folder, rows, text):
 
 def texts(source):
     config = config_for(source.parent, source, chat_template="none")
-    examples = list_examples(config, ByteTokenizer(), 10)
+    examples = first_examples(config, ByteTokenizer(), 10)
     return [example["text"].removesuffix("<|endoftext|>") for example in examples]
 
 

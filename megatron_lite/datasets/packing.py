@@ -5,13 +5,13 @@ import copy
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from megatron_lite.data.batch import IGNORED, Batch, Integers
-from megatron_lite.data.indexed.file import IndexedFile
+from megatron_lite.preprocess.example_store import ExampleSet
 from megatron_lite.runtime.errors import UserError, counted
 
 logger = logging.getLogger(__name__)
@@ -21,18 +21,15 @@ LISTED_SOURCES = 20
 
 
 @dataclass(frozen=True)
-class ExampleSet:
-    """Some examples of one source. Sequence i of `mask` is 1 where that of `tokens` is trained."""
+class ExampleFacts:
+    """What the rest of a run needs to know of the examples that it trains on."""
 
-    name: str
-    tokens: IndexedFile
-    mask: IndexedFile
-    chosen: Integers  # [examples]: sequence numbers
-    sizes: Integers  # [examples]: places that each takes in a row
-    trained_tokens: int
-    fingerprint: str
-    tags: Mapping[str, str] = field(default_factory=dict)  # licence and source, for the model card
-    special_ids: frozenset[int] = frozenset()
+    special_ids: frozenset[int]  # the added and control tokens in them
+    # For FLOPs: the length of the average token's example, and the share that is trained.
+    token_work: tuple[float, float]
+    datasets: tuple[str, ...]  # This and the next two are for the model card.
+    licenses: tuple[str, ...]
+    sources: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -120,29 +117,16 @@ class PackedExamples:
     def samples_per_epoch(self) -> int:
         return len(self._row_starts) - 1
 
-    @property
-    def hub_details(self) -> dict[str, list[str]]:
-        """What the model card says of the data."""
-        found = {
-            plural: sorted({each.tags[key] for each in self._sets if key in each.tags})
-            for key, plural in [("id", "datasets"), ("license", "licenses"), ("source", "sources")]
-        }
-        return {key: values for key, values in found.items() if values}
+    def facts(self) -> ExampleFacts:
+        def tagged(key: str) -> tuple[str, ...]:
+            return tuple(sorted({each.tags[key] for each in self._sets if key in each.tags}))
 
-    @property
-    def special_ids(self) -> frozenset[int]:
-        """The added and control tokens that the examples hold."""
-        return frozenset().union(*(each.special_ids for each in self._sets))
-
-    @property
-    def token_work(self) -> tuple[float, float]:
-        """For FLOPs: the length of the average token's example, and the share that is trained."""
-        total = self._sizes.sum()
-        trained = sum(each.trained_tokens for each in self._sets)
-        return float(np.square(self._sizes).sum() / total), float(trained / total)
+        special_ids = frozenset().union(*(each.special_ids for each in self._sets))
+        total, trained = self._sizes.sum(), sum(each.trained_tokens for each in self._sets)
+        work = float(np.square(self._sizes).sum() / total), float(trained / total)
+        return ExampleFacts(special_ids, work, tagged("id"), tagged("license"), tagged("source"))
 
     def token_count(self, samples: range) -> int:
-        """The tokens of these rows, without padding. Any rank can count those of all ranks."""
         return sum(int(self._lengths[self._examples_of(sample)].sum()) for sample in samples)
 
     def batch(self, samples: range) -> Batch:

@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.chat.packing import ExampleSet, PackedExamples, ResumeRules, pack
 from megatron_lite.data.batch import IGNORED
 from megatron_lite.data.indexed.file import IndexedFile, IndexedWriter
+from megatron_lite.datasets.packing import PackedExamples, ResumeRules, pack
+from megatron_lite.preprocess.example_store import ExampleSet
 from megatron_lite.runtime.errors import UserError
 
 

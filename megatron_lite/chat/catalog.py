@@ -4,8 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,6 @@ from megatron_lite.chat.rows import (
 from megatron_lite.config.options import build, option
 from megatron_lite.config.parsing.yaml_file import read_yaml
 from megatron_lite.corpus.records import RawRecord, RecordReader
-from megatron_lite.corpus.sources import has_split
-from megatron_lite.preprocess.cache import ask_once
 from megatron_lite.runtime.errors import UserError, listed, suggest
 
 BUILT_IN = {path.stem: path for path in Path(__file__).parent.glob("*.yaml")}
@@ -76,15 +73,14 @@ class RowSource:
         records = reader.read([self.location], self.split)
         return itertools.islice(records, self.description.max_samples)
 
-    def own_validation(self, cache_dir: Path | None = None) -> "RowSource | None":
+    def own_validation(self) -> "RowSource | None":
+        """Where its validation split would be. A hub data set's description must name it."""
         about = self.description
-        if about.id and about.valid_split:
-            location = _hub_location(about, about.valid_split)
-            return RowSource(self.name, location, "train", about, self.fields)
-        ask = partial(has_split, [self.location], "validation")
-        if not about.id and ask_once(self.location, cache_dir, ["has split", "validation"], ask):
-            return RowSource(self.name, self.location, "validation", about, self.fields)
-        return None
+        if not about.id:
+            return replace(self, split="validation")
+        if not about.valid_split:
+            return None
+        return replace(self, location=_hub_location(about, about.valid_split), split="train")
 
     def shape(self, record: RawRecord) -> Row:
         """The record's row, under the names that `read_conversation` knows."""
