@@ -15,8 +15,7 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.formats.metrics_file import METRICS_FILE
 from megatron_lite.formats.source import Progress
 from megatron_lite.monitoring.flops import flops_per_token, gpu_of_device
-from megatron_lite.monitoring.interval import Interval
-from megatron_lite.monitoring.reports import Evaluation, StepReport
+from megatron_lite.monitoring.reports import Evaluation, Interval, StepReport
 from megatron_lite.monitoring.sinks.console import LogSink, TerminalSink
 from megatron_lite.monitoring.sinks.entry import LogEntry, Sink
 from megatron_lite.monitoring.sinks.jsonl import JsonLinesSink

@@ -1,7 +1,11 @@
-"""What the loop tells TrainingMetrics."""
+"""What the loop tells TrainingMetrics, and its sum over a logging interval."""
 
 import math
+import time
 from dataclasses import dataclass, field
+from typing import Any
+
+_IN_THE_BACKGROUND = {"checkpoint write"}  # spans that hold no step up
 
 
 @dataclass(frozen=True)
@@ -39,3 +43,51 @@ class Evaluation:
     def perplexity(self) -> float:
         """Capped as in Megatron, but a loss that is not finite stays so."""
         return math.exp(min(20.0, self.loss)) if math.isfinite(self.loss) else self.loss
+
+
+class Interval:
+    """The steps since the last logged one, summed up into that line's values."""
+
+    def __init__(self) -> None:
+        self._began = time.perf_counter()
+        self._steps = self._samples = self._tokens = self._skipped = self._not_finite = 0
+        self._losses: list[float] = []
+
+    def add(self, report: StepReport, tokens: int) -> None:
+        self._steps += 1
+        self._skipped += report.skipped
+        if report.loss is None:  # Its data was passed over, so it adds nothing to the throughput.
+            return
+        self._samples += report.batch_size
+        self._tokens += tokens
+        self._not_finite += not math.isfinite(report.loss + (report.grad_norm or 0))
+        if not report.skipped:
+            self._losses.append(report.loss)
+
+    def leave_out(self, seconds: float) -> None:
+        """Do not count this much of the time, such as an evaluation's."""
+        self._began += seconds
+
+    def summary(self, usage: tuple[RankUsage, ...]) -> dict[str, Any]:
+        elapsed = time.perf_counter() - self._began
+        names = sorted({name for rank in usage for name in rank.seconds} - _IN_THE_BACKGROUND)
+        totals = {name: sum(rank.seconds.get(name, 0) for rank in usage) for name in names}
+        values = {
+            "loss_avg": math.fsum(self._losses) / len(self._losses) if self._losses else None,
+            "skipped_steps": self._skipped,
+            "nan_steps": self._not_finite,
+            "seconds_per_step": elapsed / self._steps,
+            "samples_per_second": self._samples / elapsed,
+            "tokens_per_second": self._tokens / elapsed,
+            "tokens_per_second_per_rank": self._tokens / elapsed / len(usage),
+            "peak_memory_gb": max(rank.peak_memory_gb for rank in usage),
+            "seconds": {name: total / len(usage) / self._steps for name, total in totals.items()},
+        }
+        if len(usage) > 1:
+            values["slowest_rank"] = max(range(len(usage)), key=lambda rank: _own_time(usage[rank]))
+        return values
+
+
+def _own_time(usage: RankUsage) -> float:
+    """Ranks wait for the slowest where gradients are summed, so those spans cannot tell it."""
+    return usage.seconds.get("data", 0) + usage.seconds.get("forward", 0)

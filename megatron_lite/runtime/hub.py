@@ -1,4 +1,4 @@
-"""Files from the Hugging Face hub, and what to tell a user whom it turned away."""
+"""Files from the Hugging Face hub, and the messages for a refused download."""
 
 from pathlib import Path
 

@@ -2,7 +2,7 @@
 
 from megatron_lite.tokenizer.added_tokens import add_tokens
 from megatron_lite.tokenizer.base import Tokenizer
-from megatron_lite.tokenizer.from_transformers import from_hf
+from megatron_lite.tokenizer.hf_folder import from_hf
 from megatron_lite.tokenizer.loading import load_tokenizer
 from megatron_lite.tokenizer.saved import is_saved_tokenizer, open_saved_tokenizer
 from megatron_lite.tokenizer.simple import ByteTokenizer

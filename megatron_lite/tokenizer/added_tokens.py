@@ -3,6 +3,8 @@
 import json
 from collections.abc import Sequence
 
+import tokenizers
+
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.base import Tokenizer
 from megatron_lite.tokenizer.huggingface import JsonTokenizer
@@ -30,8 +32,6 @@ def add_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> Tokenizer:
 
 
 def _add_to_json(tokenizer: Tokenizer, tokens: Sequence[str], name: str) -> Tokenizer:
-    import tokenizers
-
     definition, settings = tokenizer.hf_form()
     parsed = json.loads(definition)
     present = {token["content"]: token for token in parsed["added_tokens"]}

@@ -26,7 +26,7 @@ PROBE = (
     "\tdef f(x):\n        return x**2  # \u65e5\u672c\u8a9e \u041f\u0440\u0438\u0432\u0435\u0442 "
     "\ufb01 \U0001f642 end"
 )
-# Where two definitions of one tokenizer tend to part ways.
+# Where two definitions of one tokenizer tend to differ.
 AWKWARD_TEXTS = [
     PROBE,
     " a leading space",
@@ -76,23 +76,28 @@ class Tokenizer(ABC):
     def hf_form(self) -> tuple[str, dict[str, Any]]:
         """The text of an equivalent tokenizer.json, and the settings that go beside it."""
 
-    @abstractmethod
     def _save_files(self, folder: Path) -> dict[str, Any]:
         """Write what `_open` will read, and return the further arguments that it takes."""
+        return {}
 
     @classmethod
-    @abstractmethod
-    def _open(cls, folder: Path, saved: dict[str, Any]) -> "Tokenizer": ...
+    def _open(cls, folder: Path, saved: dict[str, Any]) -> "Tokenizer":
+        return cls()
 
     @cached_property
     def fingerprint(self) -> str:
         """Of the vocabulary and the ids of a probe, so it does not depend on the file format."""
         return digest([self.pieces(), self.encode(self.probe)])
 
+    @property
+    def sample_texts(self) -> list[str]:
+        """For comparing its rules with another definition's."""
+        return AWKWARD_TEXTS if self.probe == PROBE else [self.probe]
+
     @cached_property
     def rules_fingerprint(self) -> str:
         """Tells apart two readings of one folder that share the fingerprint."""
-        return digest(self.encode_batch(AWKWARD_TEXTS if self.probe == PROBE else [self.probe]))
+        return digest(self.encode_batch(self.sample_texts))
 
     @cached_property
     def identity(self) -> str:
@@ -140,8 +145,8 @@ class Tokenizer(ABC):
     def _arrays(self, texts: list[str]) -> list[np.ndarray]:
         rows = self._words.encode(texts) if self._words else [None] * len(texts)
         left = [text for text, row in zip(texts, rows, strict=True) if row is None]
-        whole = iter(self.encode_batch(left))
-        return [np.array(next(whole), np.uint32) if row is None else row for row in rows]
+        uncached = iter(self.encode_batch(left))
+        return [np.array(next(uncached), np.uint32) if row is None else row for row in rows]
 
     @cached_property
     def _words(self) -> WordCache | None:

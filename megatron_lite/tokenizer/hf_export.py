@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron_lite.runtime.atomic import write_json, write_text
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.tokenizer.base import AWKWARD_TEXTS, JSON_FILE, PROBE, SETTINGS_FILE, Tokenizer
+from megatron_lite.tokenizer.base import JSON_FILE, SETTINGS_FILE, Tokenizer
 from megatron_lite.tokenizer.python_code import PythonTokenizer
 from megatron_lite.tokenizer.saved import open_saved_tokenizer
 from megatron_lite.tokenizer.sentencepiece_model import SentencePieceModel
@@ -121,12 +121,11 @@ def _difference(tokenizer: Tokenizer, folder: Path) -> str | None:
         has_our_rules = type(loaded).__name__ == stated
     if not has_our_rules:
         return f"{opened}, with other rules for splitting text"
-    for text in AWKWARD_TEXTS if tokenizer.probe == PROBE else [tokenizer.probe]:
+    for text in tokenizer.sample_texts:
         if loaded.encode(text, add_special_tokens=False, verbose=False) != tokenizer.encode(text):
             return f"{opened}, which differs on {text[:30]!r}"
-    if (
-        loaded.encode("")[:1] == [tokenizer.bos_id]
-    ) != tokenizer.adds_bos and not tokenizer.adds_eod:
+    adds_bos = loaded.encode("")[:1] == [tokenizer.bos_id]
+    if adds_bos != tokenizer.adds_bos and not tokenizer.adds_eod:
         return f"{opened}, which differs in BOS"
     return None
 

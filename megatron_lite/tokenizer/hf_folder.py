@@ -11,10 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.added_tokens import add_tokens
-from megatron_lite.tokenizer.base import JSON_FILE, SETTINGS_FILE, Tokenizer
-from megatron_lite.tokenizer.from_transformers import definition_of, from_hf, roles_of, settings_of
+from megatron_lite.tokenizer.base import AWKWARD_TEXTS, JSON_FILE, SETTINGS_FILE, Tokenizer
 from megatron_lite.tokenizer.hf_export import CLASS_MODULE
 from megatron_lite.tokenizer.huggingface import JsonTokenizer, usual_end
 from megatron_lite.tokenizer.python_code import PythonTokenizer, UntrustedTokenizer
@@ -84,19 +85,12 @@ def _declared(location: str) -> Any:
 
 
 def _from_json(location: str, path: Path) -> Tokenizer:
-    import tokenizers
-
     declared = _declared(location)
     backend = tokenizers.Tokenizer.from_file(str(path))
     own = {token.content for token in backend.get_added_tokens_decoder().values()}
-    backend.add_tokens(
-        [
-            token
-            for _, token in sorted(declared.added_tokens_decoder.items())
-            if str(token) not in own
-        ]
-    )
-    settings = settings_of(declared)
+    added = [token for _, token in sorted(declared.added_tokens_decoder.items())]
+    backend.add_tokens([token for token in added if str(token) not in own])
+    settings = _settings_of(declared)
     if not {"bos_token", "eos_token"} <= declared.init_kwargs.keys():  # GPT-2's names neither.
         implied = {
             role: token
@@ -107,19 +101,19 @@ def _from_json(location: str, path: Path) -> Tokenizer:
         settings |= implied
     if not settings.keys() & {"eos_token", "sep_token"}:
         settings["eos_token"] = usual_end(own)
-    return JsonTokenizer(definition_of(backend), settings, location)
+    return JsonTokenizer(_definition_of(backend), settings, location)
 
 
 def _roles_of_class(location: str) -> dict[str, str]:
     try:
-        return roles_of(load_auto(location))
+        return _roles_of(load_auto(location))
     except UserError:  # No class fits a folder without a model's config.
         return {}
 
 
 def _from_sentencepiece(location: str, model: bytes) -> Tokenizer:
     declared = _declared(location)
-    stated = find_file(location, "tokenizer_config.json")
+    stated = find_file(location, SETTINGS_FILE)
     adds_bos = json.loads(stated.read_bytes()).get("add_bos_token") if stated else None
     plain = SentencePieceModel(model, location, adds_bos=adds_bos is not False)
     pieces = plain.pieces()
@@ -129,5 +123,46 @@ def _from_sentencepiece(location: str, model: bytes) -> Tokenizer:
         if token.special or pieces[id_ : id_ + 1] != [token.content]
     }
     names = {id_: token.content for id_, token in added.items()}
-    tokenizer = plain.with_controls(names, settings_of(declared))
+    tokenizer = plain.with_controls(names, _settings_of(declared))
     return add_tokens(tokenizer, [token.content for token in added.values() if not token.special])
+
+
+def from_hf(loaded: Any, name: str | None = None) -> Tokenizer:
+    """One of transformers' tokenizers as it stands, added tokens and chat template included."""
+    name = name or loaded.name_or_path or type(loaded).__name__
+    if not getattr(loaded, "is_fast", False):
+        return PythonTokenizer(loaded, name)
+    ours = JsonTokenizer(_definition_of(loaded.backend_tokenizer), _settings_of(loaded), name)
+    if is_remote_code(loaded):  # Its methods may do more to a text than its tokenizer.json says.
+        code = PythonTokenizer(loaded, name)
+        if ours.encode_batch(AWKWARD_TEXTS) != code.encode_batch(AWKWARD_TEXTS):
+            return code
+    return ours
+
+
+def _definition_of(backend: Any) -> str:
+    # The backend keeps the truncation and padding of the last call, which are no part of it.
+    definition = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
+    return json.dumps(definition, ensure_ascii=False)
+
+
+def _roles_of(loaded: Any) -> dict[str, Any]:
+    """Such as eos_token."""
+    named = loaded.special_tokens_map.items()
+    return {role: token for role, token in named if isinstance(token, str)}
+
+
+def _settings_of(loaded: Any) -> dict[str, Any]:
+    """What we keep of tokenizer_config.json."""
+    settings = _roles_of(loaded)
+    if others := [token for token in loaded.all_special_tokens if token not in settings.values()]:
+        settings["additional_special_tokens"] = others
+    if loaded.model_max_length < 1e20:  # transformers writes 1e30 for "no limit".
+        settings["model_max_length"] = loaded.model_max_length
+    settings["padding_side"] = loaded.padding_side
+    if isinstance(loaded.chat_template, dict):
+        named = loaded.chat_template.items()
+        settings["chat_template"] = [{"name": key, "template": text} for key, text in named]
+    elif loaded.chat_template:
+        settings["chat_template"] = loaded.chat_template
+    return settings

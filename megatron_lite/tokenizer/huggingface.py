@@ -5,12 +5,13 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.base import JSON_FILE, SETTINGS_FILE, Tokenizer
 from megatron_lite.tokenizer.byte_level_words import word_cache
 from megatron_lite.tokenizer.word_cache import WordCache
 
-_NO_END = "The tokenizer {} has no eos_token to end documents with. Name one in its {}."
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
@@ -28,7 +29,10 @@ def _wrapping(bare: list[int], wrapped: list[int]) -> tuple[list[int], list[int]
 class HuggingFaceTokenizer(Tokenizer):
     def _find_ends(self, wrapped_probe: list[int], bos_id: int | None, eod_id: int | None) -> None:
         if eod_id is None:
-            raise UserError(_NO_END.format(self.name, SETTINGS_FILE))
+            raise UserError(
+                f"The tokenizer {self.name} has no eos_token to end documents with. "
+                f"Name one in its {SETTINGS_FILE}."
+            )
         before, after = _wrapping(self.encode(self.probe), wrapped_probe)
         self.bos_id, self.adds_bos = before[0] if before else bos_id, bool(before)
         self.eod_id, self.adds_eod = eod_id, after == [eod_id]
@@ -40,8 +44,6 @@ class JsonTokenizer(HuggingFaceTokenizer):
     kind = "huggingface"
 
     def __init__(self, definition: str, settings: dict[str, Any], name: str) -> None:
-        import tokenizers
-
         self.definition, self.settings, self.name = definition, settings, name
         try:
             self._backend = tokenizers.Tokenizer.from_str(definition)
@@ -66,8 +68,6 @@ class JsonTokenizer(HuggingFaceTokenizer):
         return word_cache(self.definition, self._encoder)
 
     def _can_cut_texts(self) -> bool:
-        import tokenizers
-
         # A unigram model sums its scores along a word, and how the sums round decides ties.
         splitter = self._backend.pre_tokenizer
         has_words = splitter is not None and len(splitter.pre_tokenize_str("a b")) > 1
@@ -99,8 +99,6 @@ def text_encoder(backend: Any, definition: str) -> Any:
     """`backend`, changed, or its replacement: it encodes all of a text, the same way each time,
     and leaves a typed control token as text.
     """
-    import tokenizers
-
     if isinstance(backend.model, tokenizers.models.Unigram):
         backend = tokenizers.Tokenizer.from_str(_without_controls(definition))
     elif isinstance(backend.model, tokenizers.models.BPE):

@@ -115,7 +115,3 @@ class UntrustedTokenizer(Tokenizer):
     def _save_files(self, folder: Path) -> dict[str, Any]:
         self.save_hf(folder)
         return {"facts": self._facts}
-
-    @classmethod
-    def _open(cls, folder: Path, saved: dict[str, Any]) -> Tokenizer:
-        return PythonTokenizer._open(folder, saved)

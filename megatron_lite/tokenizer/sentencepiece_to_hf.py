@@ -11,12 +11,7 @@ from tokenizers import pre_tokenizers as pre
 from tokenizers.processors import TemplateProcessing
 
 from megatron_lite.runtime.errors import listed
-from megatron_lite.tokenizer.sentencepiece_proto import (
-    SPACE,
-    Piece,
-    TrainerSpec,
-    bpe_merges,
-)
+from megatron_lite.tokenizer.sentencepiece_proto import SPACE, Piece, TrainerSpec
 
 UNREACHABLE = -1e4  # a unigram score that any other way to spell the text beats
 
@@ -45,9 +40,8 @@ def rare_obstacle(proto: Any, processor: Any, definition: str) -> str | None:
         return None if is_exact else "the libraries round sums of its scores differently"
     texts = _self_overlaps(_pieces_of(proto, Piece.NORMAL))
     backend = Tokenizer.from_str(definition)
-    for text, row in zip(
-        texts, backend.encode_batch_fast(texts, add_special_tokens=False), strict=True
-    ):
+    rows = backend.encode_batch_fast(texts, add_special_tokens=False)
+    for text, row in zip(texts, rows, strict=True):
         if row.ids != processor.encode(text):
             return f"no order of merges gives its ids for {text[:30]!r}"
     return None
@@ -59,15 +53,12 @@ def _tied_pieces(proto: Any) -> list[str]:
     by_score = defaultdict(list)
     for piece in proto.pieces:
         by_score[piece.score].append(piece.piece)
-    ties = [
-        [
-            p
-            for p in group
-            if p in normal and any({p[:n], p[n:]} <= normal for n in range(1, len(p)))
-        ]
-        for group in by_score.values()
-        if len(group) > 1
-    ]
+
+    def is_merged(piece: str) -> bool:
+        halves = ({piece[:cut], piece[cut:]} for cut in range(1, len(piece)))
+        return piece in normal and any(pair <= normal for pair in halves)
+
+    ties = [list(filter(is_merged, group)) for group in by_score.values() if len(group) > 1]
     mixed = [group for group in ties if len(group) > 1 and len(set("".join(group))) > 1]
     return max(mixed, key=len, default=[])
 
@@ -111,12 +102,27 @@ def _pieces_of(proto: Any, kind: int) -> list[str]:
 def _bpe(proto: Any) -> Any:
     return models.BPE(
         {piece.piece: id_ for id_, piece in enumerate(proto.pieces)},
-        bpe_merges(proto),
+        _merges(proto),
         unk_token=_pieces_of(proto, Piece.UNKNOWN)[0],
         fuse_unk=True,
         byte_fallback=proto.trainer_spec.byte_fallback,
         ignore_merges=bool(_pieces_of(proto, Piece.USER_DEFINED)),  # No merge leads to those.
     )
+
+
+def _merges(proto: Any) -> list[tuple[str, str]]:
+    """SentencePiece joins any two neighbours that spell a piece, the best score first."""
+    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == Piece.NORMAL}
+    merges = [
+        (left, right)
+        for piece in scores
+        for cut in range(1, len(piece))
+        if (right := piece[cut:]) in scores and (left := piece[:cut]) in scores
+    ]
+    # Among equal scores (Llama 2's runs of spaces) the leftmost pair wins, which is the pair
+    # whose left side has already grown.
+    merges.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0]), -len(pair[1])))
+    return merges
 
 
 def _unigram(proto: Any) -> Any:

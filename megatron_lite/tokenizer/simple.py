@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.base import Tokenizer
@@ -14,8 +15,6 @@ END_OF_TEXT = "<|endoftext|>"
 
 def byte_level_form(vocabulary: dict[str, int], merges: list[Any], *, split_words: bool) -> str:
     """The tokenizer.json of a GPT-2 style tokenizer."""
-    import tokenizers
-
     built = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
     built.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
         add_prefix_space=False, use_regex=split_words
@@ -52,13 +51,6 @@ class ByteTokenizer(Tokenizer):
         vocabulary = {str(piece): id_ for id_, piece in enumerate(self.pieces())}
         return byte_level_form(vocabulary, [], split_words=False), {"eos_token": END_OF_TEXT}
 
-    def _save_files(self, folder: Path) -> dict[str, Any]:
-        return {}
-
-    @classmethod
-    def _open(cls, folder: Path, saved: dict[str, Any]) -> Tokenizer:
-        return cls()
-
 
 class NullTokenizer(Tokenizer):
     """The text is ids already, with spaces between. As in the fork, EOD is one id more."""
@@ -87,8 +79,6 @@ class NullTokenizer(Tokenizer):
         return [*map(str, range(self.eod_id)), END_OF_TEXT]
 
     def hf_form(self) -> tuple[str, dict[str, Any]]:
-        import tokenizers
-
         vocabulary = {str(piece): id_ for id_, piece in enumerate(self.pieces())}
         built = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, END_OF_TEXT))
         built.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

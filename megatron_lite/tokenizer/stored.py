@@ -8,7 +8,7 @@ from megatron_lite.config.options import flatten
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.added_tokens import add_tokens
-from megatron_lite.tokenizer.base import AWKWARD_TEXTS, PROBE, Tokenizer
+from megatron_lite.tokenizer.base import Tokenizer
 from megatron_lite.tokenizer.python_code import UntrustedTokenizer
 from megatron_lite.tokenizer.simple import ByteTokenizer, NullTokenizer
 from megatron_lite.tokenizer.transformers_classes import NeedsTrust
@@ -42,7 +42,7 @@ def tokenizer_for_weights(
     ):
         stored.load_former = given.load_former  # to judge files that join the run's data
         return stored
-    samples = AWKWARD_TEXTS if stored.probe == given.probe == PROBE else [stored.probe]
+    samples = stored.sample_texts if stored.probe == given.probe else [stored.probe]
     if given.encode_batch(samples) != (ids := stored.encode_batch(samples)):
         if given.former and given.former.encode_batch(samples) == ids:
             return given.former
@@ -57,10 +57,8 @@ def tokenizer_for_weights(
 def was_read_by_auto_tokenizer(name: str) -> bool:
     """Whether version 0.1 took the tokenizer of this name from a folder or an id."""
     name = name.removesuffix(" with --add-tokens")
-    return not name.endswith((".model", ".json")) and name not in (
-        ByteTokenizer.name,
-        NullTokenizer.name,
-    )
+    needs_no_file = name in (ByteTokenizer.name, NullTokenizer.name)
+    return not needs_no_file and not name.endswith((".model", ".json"))
 
 
 def differing_former(tokenizer: Tokenizer, fingerprint: str | None) -> Tokenizer | None:

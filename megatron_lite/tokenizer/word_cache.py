@@ -36,7 +36,7 @@ class WordCache:
         separator_id: int,
         normalize: Callable[[str], str] = str,
     ) -> None:
-        """`library` has to take SEPARATOR as a token that parts the text around it."""
+        """`library` has to take SEPARATOR as a token that separates the text around it."""
         self._library, self._separator_id = library, separator_id
         self._normalize = normalize
         self._rows = np.full((1 << ROW_BITS, _ROW), 0xFFFFFFFF, np.uint32)

@@ -70,8 +70,7 @@ class OptionSource:
         if _loads_run_of(values, beneath):
             replaced.update(_HOW_IT_STARTED)
         kept = {name: value for name, value in beneath.values.items() if name not in replaced}
-        unimplemented = beneath.unimplemented | self.unimplemented
-        return OptionSource(kept | values, unimplemented, is_stored=self.is_stored)
+        return OptionSource(kept | values, is_stored=self.is_stored)
 
 
 def _loads_run_of(values: dict[str, Any], beneath: OptionSource) -> bool:
