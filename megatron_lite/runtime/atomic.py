@@ -1,4 +1,4 @@
-"""Files that appear complete or not at all, and scratch folders that a kill does not leave behind."""
+"""Atomic writes of files, and scratch folders that a kill does not leave behind."""
 
 import json
 import os

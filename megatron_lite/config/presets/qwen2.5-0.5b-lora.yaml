@@ -1,4 +1,4 @@
-# LoRA on Qwen2.5-0.5B-Instruct, sized for a 4 GB card. Add --train-data and --save.
+# LoRA on Qwen2.5-0.5B-Instruct, sized for a 4 GB GPU. Add --train-data and --save.
 hf_model: Qwen/Qwen2.5-0.5B-Instruct
 lora_rank: 16
 auto_precision: true
