@@ -70,7 +70,7 @@ def tar_members(stream: Any, name: str) -> Members:
             if tar.offset == end:
                 raise tarfile.ReadError("it has no end mark")
     except tarfile.TarError as error:
-        raise _not_whole(name, error) from None
+        raise _damaged(name, error) from None
 
 
 def zip_members(file: Any, name: str) -> Members:
@@ -83,14 +83,14 @@ def zip_members(file: Any, name: str) -> Members:
     try:
         archive = zipfile.ZipFile(file)
     except zipfile.BadZipFile as error:
-        raise _not_whole(name, error) from None
+        raise _damaged(name, error) from None
     with archive:
         for member in archive.infolist():
             if not member.is_dir():
                 yield member.filename, partial(open_member, member)
 
 
-def _not_whole(name: str, error: Exception) -> UserError:
+def _damaged(name: str, error: Exception) -> UserError:
     return UserError(f"The archive {name} is truncated or damaged ({error}). Copy it again.")
 
 

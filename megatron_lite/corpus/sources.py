@@ -72,10 +72,8 @@ def find_sources(
 
 
 def find_shards(sources: Sequence[Path | Dataset], split: str) -> list[Path | DatasetShard]:
-    shards: list[Path | DatasetShard] = []
-    for source in sources:
-        shards += [source] if isinstance(source, Path) else source.shards(split)
-    return shards
+    found = ([source] if isinstance(source, Path) else source.shards(split) for source in sources)
+    return [shard for shards in found for shard in shards]
 
 
 def has_split(names: Sequence[str], split: str) -> bool:

@@ -28,7 +28,7 @@ def rows(
                 except ValueError as error:
                     yield error
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{name} is not a whole {kind} file ({error}). Copy it again.") from None
+        raise UserError(f"{name} is not a complete {kind} file ({error}). Copy it again.") from None
     except Exception as error:  # The hub's client has its own types.
         raise UserError(f"Cannot read {name}: {error}") from error
 

@@ -69,7 +69,7 @@ def cache_entry(
             (resumes_from or entry).with_suffix(".lock"), f"another process to prepare {entry}"
         ):
             if not entry.is_dir():
-                _build_whole(entry, build)
+                _build_atomically(entry, build)
                 if resumes_from:
                     shutil.rmtree(resumes_from, ignore_errors=True)
     except OSError as error:
@@ -84,7 +84,7 @@ def cache_entry(
     return entry
 
 
-def _build_whole(entry: Path, build: Callable[[Path], None]) -> None:
+def _build_atomically(entry: Path, build: Callable[[Path], None]) -> None:
     """Where locks do not hold, each process builds apart, and the first to finish wins."""
     scratch = entry.with_name(f".{entry.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     scratch.mkdir()

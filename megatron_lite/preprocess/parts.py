@@ -19,7 +19,6 @@ import numpy as np
 from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus.hf_datasets import DatasetShard
 from megatron_lite.data.indexed.file import IndexedWriter, read_chunks
-from megatron_lite.preprocess.encoder import Encoded
 from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, write_json
 
 Shard = Path | DatasetShard
@@ -70,7 +69,7 @@ class JobPart:
         return [folder / f"{output}.{kind}" for output in range(self.outputs) for kind in kinds]
 
     def result(self) -> "Result | None":
-        """None unless the part is finished, whole and still right.
+        """None unless the part is finished, complete and still right.
 
         It stays right when the user follows the advice of a later shard's error, and skips bad
         lines or raises the size limit, unless the part had bad lines itself.
@@ -78,12 +77,14 @@ class JobPart:
         for folder in sorted(self.folder.glob("[!.]*")):
             try:
                 marker = json.loads((folder / _MARKER).read_bytes())
-                is_whole = marker["sizes"] == [file.stat().st_size for file in self.files(folder)]
+                is_complete = marker["sizes"] == [
+                    file.stat().st_size for file in self.files(folder)
+                ]
             except (FileNotFoundError, ValueError):
                 continue
             counts = Counter(marker["counts"])
             is_clean = not counts["bad lines"] and marker["limit"] <= self.reading.max_record_mb
-            if is_whole and (is_clean or folder == self.own_result):
+            if is_complete and (is_clean or folder == self.own_result):
                 return Result(self.files(folder), counts)
         return None
 
@@ -100,6 +101,28 @@ class Result:
         with self.files[2 * output + 1].open("rb") as file:
             for lengths in read_chunks(file, "<i4"):
                 writer.add_index(lengths, np.arange(len(lengths) + 1))
+
+
+@dataclass(frozen=True)
+class Encoded:
+    tokens: np.ndarray  # the documents back to back
+    lengths: np.ndarray
+
+    def framed(self, bos_id: int | None, eod_id: int | None, dtype: np.dtype) -> "Encoded":
+        """With BOS and EOD around each document, and without those that gave no token."""
+        tokens, lengths = self.tokens.astype(dtype), self.lengths[self.lengths > 0]
+        marks = [mark for mark in (bos_id, eod_id) if mark is not None]
+        if marks:
+            ends = np.cumsum(lengths)
+            sides = [(bos_id, ends - lengths), (eod_id, ends)]
+            places = np.stack([side for mark, side in sides if mark is not None], axis=1)
+            tokens = np.insert(tokens, places.ravel(), np.tile(marks, len(lengths)))
+        return Encoded(tokens, lengths + len(marks))
+
+    def first(self, count: int) -> "Encoded":
+        """The fewest whole documents that have this many tokens."""
+        lengths = self.lengths[: np.searchsorted(np.cumsum(self.lengths), count) + 1]
+        return Encoded(self.tokens[: lengths.sum()], lengths)
 
 
 class PartWriter:

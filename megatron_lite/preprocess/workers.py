@@ -10,12 +10,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+import numpy as np
+
 from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus.records import RecordReader
 from megatron_lite.corpus.texts import BLANK, documents
 from megatron_lite.data.indexed.file import Sidecar, token_dtype
-from megatron_lite.preprocess.encoder import Encoded, encode_texts
-from megatron_lite.preprocess.parts import JobPart, PartWriter
+from megatron_lite.preprocess.parts import Encoded, JobPart, PartWriter
 from megatron_lite.preprocess.progress import TokenizingProgress
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import Tokenizer
@@ -55,16 +56,12 @@ class Workers:
                 if token_limit is not None:
                     encoded = encoded.first(token_limit)
                     token_limit -= len(encoded.tokens)
-                self._write(batch, encoded)
+                batch.writer.append(batch.output, encoded)
+                batch.counts.update(documents=len(encoded.lengths), tokens=len(encoded.tokens))
+                self.progress.wrote(len(encoded.lengths), len(encoded.tokens))
                 if token_limit is not None and token_limit <= 0:
                     batch.writer.finish(batch.counts)
                     return
-
-    def _write(self, batch: _Batch, encoded: Encoded) -> None:
-        batch.writer.append(batch.output, encoded)
-        batch.counts["documents"] += len(encoded.lengths)
-        batch.counts["tokens"] += len(encoded.tokens)
-        self.progress.wrote(len(encoded.lengths), len(encoded.tokens))
 
     def _in_order(self, batches: Iterator[_Batch]) -> Iterator[_Batch]:
         """Reads just far enough ahead to keep every thread busy."""
@@ -106,8 +103,8 @@ class Workers:
 
     def _encode(self, texts: list[str], part: JobPart) -> Encoded:
         try:
-            encoded = encode_texts(self.tokenizer, texts)
+            rows = self.tokenizer.encode_arrays(texts)
         except UserError as error:
             raise UserError(f"{listed(part.shards, 3)}: {error}") from None
-        frame = self.frame
+        encoded, frame = Encoded(np.concatenate(rows), np.array([*map(len, rows)])), self.frame
         return encoded.framed(frame.bos_id, frame.eod_id, token_dtype(frame.vocab_size))

@@ -119,7 +119,7 @@ def test_arrays_do_not_depend_on_chunks(rows, size):
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "line 2: the array is cut short"),
         ("a.json", b'[{"text": "a"},\n\n{"text": b}]', "line 3: not valid JSON"),
         ("a.json", b'[{"text": "a"},\n{"text": "\xe9"}]', "line 2: not UTF-8"),
-        ("a.parquet", b"PAR1\x15 cut short", "not a whole Parquet file"),
+        ("a.parquet", b"PAR1\x15 cut short", "not a complete Parquet file"),
         ("a.csv", b"id,text\n1,one\n", "not JSON Lines"),
         ("a.docx", b"PK\3\4\0\0binary", "not JSON Lines"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

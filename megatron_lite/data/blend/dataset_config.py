@@ -8,7 +8,7 @@ import logging
 import os
 import re
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -97,9 +97,7 @@ class DatasetConfig:
 
     @property
     def corpus_shares(self) -> dict[str, float]:
-        shares: dict[str, Fraction] = {}
-        for source in self.sources:
-            shares[source.corpus] = shares.get(source.corpus, 0) + source.share
+        shares = shares_by_corpus((source.corpus, source.share) for source in self.sources)
         return {corpus: float(share) for corpus, share in shares.items()}
 
     def check_files(self) -> None:
@@ -107,6 +105,13 @@ class DatasetConfig:
         problems = Problems()
         _find_missing(self.sources, problems)
         problems.raise_if_any()
+
+
+def shares_by_corpus(files: Iterable[tuple[str, Fraction]]) -> dict[str, Fraction]:
+    shares: dict[str, Fraction] = {}
+    for corpus, share in files:
+        shares[corpus] = shares.get(corpus, 0) + share
+    return shares
 
 
 def without_suffix(name: str) -> str:

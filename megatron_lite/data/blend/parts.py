@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
-from megatron_lite.data.blend.dataset_config import DatasetConfig
+from megatron_lite.data.blend.dataset_config import DatasetConfig, shares_by_corpus
 from megatron_lite.data.blend.split import Split
 from megatron_lite.data.blend.token_files import BeyondVocabulary, TokenFiles
 from megatron_lite.data.indexed.file import IndexedFile
@@ -98,7 +98,8 @@ def long_enough(sources: list[BlendSource], seq_length: int) -> list[BlendSource
     short = [item for item in sources if len(item.part.tokens) <= seq_length]
     if not short:
         return kept
-    wanted, left = _corpus_shares(sources), _corpus_shares(kept)
+    wanted = shares_by_corpus((item.corpus, item.share) for item in sources)
+    left = shares_by_corpus((item.corpus, item.share) for item in kept)
     problems = Problems()
     for item in short:
         if item.corpus not in left:
@@ -115,10 +116,3 @@ def long_enough(sources: list[BlendSource], seq_length: int) -> list[BlendSource
     return [
         replace(item, share=item.share * wanted[item.corpus] / left[item.corpus]) for item in kept
     ]
-
-
-def _corpus_shares(sources: list[BlendSource]) -> dict[str, Fraction]:
-    shares: dict[str, Fraction] = {}
-    for item in sources:
-        shares[item.corpus] = shares.get(item.corpus, 0) + item.share
-    return shares
