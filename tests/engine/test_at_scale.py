@@ -17,7 +17,7 @@ from megatron_lite.engine.patching import patch
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.optim import muon
 from megatron_lite.runtime.errors import RunFailure
-from tests.engine.layouts import PIPELINE, allow_fp16
+from tests.engine.layouts import MODELS, PIPELINE, TENSOR, allow_fp16
 from tests.support import GPT, job, series, train, train_on_ranks, weights, write_corpus
 
 DROPOUT = {"model": GPT, "hidden_dropout": 0.1, "attention_dropout": 0.1, **PIPELINE}
@@ -26,6 +26,8 @@ JOBS = {
     "zero2": {"zero_stage": 2, "micro_batch_size": 4, "eval_iters": 0},
     "compiled": DROPOUT | {"compile": True},
     "eager": DROPOUT,
+    "tensor-compiled": {**MODELS["untied"], **TENSOR, "compile": True},
+    "tensor-eager": {**MODELS["untied"], **TENSOR},
     "many": PIPELINE | {"micro_batch_size": 1, "global_batch_size": 16},
 }
 # As mpiexec leaves it when each task sees one GPU, whose index is 0.
@@ -76,6 +78,11 @@ def test_a_stage_compiles_before_it_waits_for_another_and_that_changes_nothing(f
     assert set(seen(folder, rank, "compiled", "graphs_during")) == {"0"}
     for key in ("loss", "grad_norm", "valid_loss"):
         assert series(folder / "compiled", key) == pytest.approx(series(folder / "eager", key))
+
+
+def test_compiled_collectives_keep_their_gradients(folder):
+    expected = series(folder / "tensor-eager", "grad_norm")
+    assert series(folder / "tensor-compiled", "grad_norm") == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("rank", [0, 1])

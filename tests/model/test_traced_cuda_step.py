@@ -34,6 +34,8 @@ def h100(monkeypatch):
     monkeypatch.setattr(nvidia, "_is_cuda", lambda tensor: tensor.is_meta)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+    if torch.__version__ < "2.12":  # There, addmm with `out_dtype` runs on real tensors only.
+        monkeypatch.setattr(nvidia, "multiplies_into_fp32", lambda _: False)
     torch.compiler.reset()
     counters.clear()
 

@@ -47,6 +47,8 @@ class _Project(torch.autograd.Function):
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(rows, weight)
         dtype = arithmetic_dtype(rows.dtype, rows.device.type)
+        if dtype == rows.dtype:  # Under torch 2.11, compiling a last, idle `.to` zeroes gradients.
+            return nn.functional.linear(rows, weight, bias)
         bias = None if bias is None else bias.to(dtype)
         return nn.functional.linear(rows.to(dtype), weight.to(dtype), bias).to(rows.dtype)
 
