@@ -105,7 +105,7 @@ def _open(config: ConvertConfig, tokenizer: "Tokenizer | None") -> "ModelSource 
 
 
 def _places_read(source: "ModelSource | PeftFolder") -> list[str]:
-    from megatron_lite.backends.transformers.adapter import places_read
+    from megatron_lite.backends.transformers.export import places_read
     from megatron_lite.backends.transformers.peft_folder import PeftFolder
 
     if isinstance(source, PeftFolder):

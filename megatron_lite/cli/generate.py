@@ -14,7 +14,7 @@ from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.text_file import decode_text
 
 if TYPE_CHECKING:
-    from megatron_lite.evaluation.models import LanguageModel
+    from megatron_lite.backends.language_model import LanguageModel
     from megatron_lite.evaluation.prompts import Prompt
 
 logger = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from megatron_lite.backends.language_model import LanguageModel
 from megatron_lite.evaluation.config import SamplingConfig
-from megatron_lite.evaluation.models import LanguageModel
 from megatron_lite.evaluation.prompts import Prompt, shared_length
 from megatron_lite.evaluation.sampling import choose_tokens, seeded_generator
 from megatron_lite.runtime.errors import UserError

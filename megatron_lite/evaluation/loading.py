@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from megatron_lite.backends.transformers.adapter import load_transformers_model
+from megatron_lite.backends.language_model import LanguageModel, NativeModel, TransformersModel
+from megatron_lite.backends.transformers.export import load_transformers_model
 from megatron_lite.backends.transformers.loading import (
     Recipe,
     decoder_start_token,
@@ -15,7 +16,6 @@ from megatron_lite.backends.transformers.loading import (
 from megatron_lite.backends.transformers.peft_folder import find_peft_folder
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.evaluation.config import LoadConfig
-from megatron_lite.evaluation.models import LanguageModel, NativeModel, TransformersModel
 from megatron_lite.formats.checkpoint.pinning import pinned
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.hf.continued import trained_length

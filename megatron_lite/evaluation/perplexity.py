@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
+from megatron_lite.backends.language_model import LanguageModel
 from megatron_lite.data.indexed.file import IndexedFile, as_prefix, beside
 from megatron_lite.evaluation.config import EvaluateConfig, PerplexityConfig
 from megatron_lite.evaluation.loading import load_model
-from megatron_lite.evaluation.models import LanguageModel
 from megatron_lite.evaluation.rows import held_out_split
 from megatron_lite.preprocess.cache import tokenize_cached
 from megatron_lite.runtime.errors import UserError

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from megatron_lite.backends.language_model import LanguageModel
 from megatron_lite.evaluation import gsm8k, humaneval
 from megatron_lite.evaluation.config import EvaluateConfig, PromptingConfig
 from megatron_lite.evaluation.generation import Generator
 from megatron_lite.evaluation.loading import load_model
-from megatron_lite.evaluation.models import LanguageModel
 from megatron_lite.evaluation.output_files import output_files
 from megatron_lite.evaluation.prompts import ChatPrompts, Prompt, has_chat_template, text_prompt
 from megatron_lite.evaluation.reasoning import OPENING

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatron_lite.backends.transformers.adapter import places_read
+from megatron_lite.backends.transformers.export import places_read
 from megatron_lite.config.options import override
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.families.registry import write_config

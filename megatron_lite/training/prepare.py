@@ -39,7 +39,7 @@ from megatron_lite.training.inheritance import check_inherited_mix, under_start
 from megatron_lite.training.start import Start, choose_start
 
 if TYPE_CHECKING:
-    from megatron_lite.backends.transformers.base import TransformersBase
+    from megatron_lite.backends.transformers.backend import TransformersBase
 
 logger = logging.getLogger(__name__)
 
@@ -181,7 +181,7 @@ def _say_how_flags_are_read(request: TrainRequest, notices: list[str]) -> None:
 def _transformers_base(source: ModelSource, config: TrainConfig) -> "TransformersBase | None":
     if source.native:
         return None
-    from megatron_lite.backends.transformers.base import TransformersBase, open_base
+    from megatron_lite.backends.transformers.backend import TransformersBase, open_base
 
     if isinstance(source, Checkpoint):
         return open_base(config, source)

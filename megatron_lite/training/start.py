@@ -144,7 +144,7 @@ def _open_load(
 
 
 def _open_hf_model(location: str, config: TrainConfig) -> ModelSource:
-    from megatron_lite.backends.transformers.base import open_base
+    from megatron_lite.backends.transformers.backend import open_base
 
     if config.finetuning.lora_rank or config.finetuning.quantize:
         return open_base(config, location)

@@ -1,6 +1,6 @@
 import torch
 
-from megatron_lite.evaluation.models import LanguageModel
+from megatron_lite.backends.language_model import LanguageModel
 
 
 class ScriptedModel(LanguageModel):

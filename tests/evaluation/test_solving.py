@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from megatron_lite.backends.language_model import NativeModel
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
-from megatron_lite.evaluation.models import NativeModel
 from megatron_lite.evaluation.prompts import text_prompt
 from megatron_lite.runtime.locks import held
 from megatron_lite.tokenizer import ByteTokenizer, from_hf, load_tokenizer

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.backends.transformers.adapter import (
+from megatron_lite.backends.transformers.export import (
     load_transformers_model,
     recipe_of,
     write_adapter,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.backends.transformers import loading
-from megatron_lite.backends.transformers.adapter import check_names, recipe_of, stamp_of
+from megatron_lite.backends.transformers.export import check_names, recipe_of, stamp_of
 from megatron_lite.backends.transformers.loading import Recipe
 from megatron_lite.config.options import flag, flatten
 from megatron_lite.config.sections.model import ModelConfig
