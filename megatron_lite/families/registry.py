@@ -12,6 +12,8 @@ from megatron_lite.families.equivalence import obstacles
 from megatron_lite.families.family import Family
 from megatron_lite.families.rotary import ATTENTION_KEYS
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer.hf_export import check_exportable
 
 # Keys that an export writes anew, beside the family's own.
 _REWRITTEN = {
@@ -91,3 +93,10 @@ def write_config(
         misfits.append((len(lost), f"{kind} cannot hold {', '.join(lost)}"))
     reasons = "".join(f"\n  {text}" for _, text in sorted(misfits))
     raise UserError(f"No Hugging Face family holds this model exactly:{reasons}")
+
+
+def check_tokenizer(tokenizer: Tokenizer, model_type: str | None) -> None:
+    """None stands for any model: what loads where the class is forced loads anywhere."""
+    forcing = [kind for kind, family in FAMILIES.items() if family.forces_tokenizer_class]
+    model_type = model_type or forcing[0]
+    check_exportable(tokenizer, model_type, forces_class=model_type in forcing)

@@ -15,8 +15,6 @@ from megatron_lite.tokenizer.transformers_classes import load_auto
 from megatron_lite.tokenizer.without_torch import call_in_child, is_torch_unloaded
 
 CLASS_MODULE = "tokenization_exported"
-# For these AutoTokenizer reads a tokenizer.json as it is, which spares a launch the trial export.
-PLAIN_MODEL_TYPES = ("llama", "mistral", "qwen3", "gpt2", "starcoder2", "stablelm")
 
 _CLASS = '''"""Named in auto_map, this keeps AutoTokenizer from the class of the model's type.
 
@@ -53,12 +51,8 @@ def export_tokenizer(tokenizer: Tokenizer, folder: Path) -> str:
     return f"{line}, with a Python class, as no tokenizer.json gives them.{advice}"
 
 
-def check_exportable(tokenizer: Tokenizer, model_type: str | None) -> None:
-    """Before training, so that weeks of it do not end in an export that is refused.
-
-    None stands for any model. What loads beside a qwen2, which forces its class, loads anywhere.
-    """
-    model_type = model_type or "qwen2"
+def check_exportable(tokenizer: Tokenizer, model_type: str, *, forces_class: bool) -> None:
+    """Before training, so that weeks of it do not end in an export that is refused."""
     if tokenizer.is_remote_code:
         return
     if isinstance(tokenizer, SentencePieceModel) and _is_decoded_as_pieces(tokenizer):
@@ -68,7 +62,7 @@ def check_exportable(tokenizer: Tokenizer, model_type: str | None) -> None:
             "`convert --to hf` can later write a folder that decodes with trust_remote_code=True."
         )
     has_json = not isinstance(tokenizer, PythonTokenizer) and not _lacks_json(tokenizer)
-    if has_json and model_type in PLAIN_MODEL_TYPES:
+    if has_json and not forces_class:  # AutoTokenizer then reads tokenizer.json as it is.
         return
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save(Path(folder))
@@ -95,7 +89,7 @@ def _is_decoded_as_pieces(tokenizer: Tokenizer) -> bool:
 
 
 def _pin_class(folder: Path, body: str) -> None:
-    """For some model types, such as qwen2, AutoTokenizer heeds tokenizer_class only beside this."""
+    """For some model types, AutoTokenizer heeds tokenizer_class only beside this."""
     settings = json.loads((folder / SETTINGS_FILE).read_bytes())
     code = _CLASS.format(base=settings["tokenizer_class"], body=body)
     write_text(folder / f"{CLASS_MODULE}.py", code)

@@ -14,7 +14,7 @@ from megatron_lite.config.sections.finetune import FinetuneConfig
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.families.registry import FAMILIES
 from megatron_lite.tokenizer import from_hf, hf_export, load_tokenizer, open_saved_tokenizer
-from megatron_lite.tokenizer.hf_export import PLAIN_MODEL_TYPES, export_tokenizer
+from megatron_lite.tokenizer.hf_export import export_tokenizer
 from tests.chat.chats import chat
 from tests.support import job, train
 from tests.tokenizer.samples import (
@@ -64,7 +64,7 @@ def test_every_model_type_gives_sentencepieces_ids(model_type, tmp_path, module_
     assert len(assert_gives(reference(our_model()), folder)) == 600
     if has_code := any(folder.glob("*.py")):
         assert_gives(reference(our_model()), folder, trust_remote_code=True)
-    assert not (has_code and model_type in PLAIN_MODEL_TYPES)
+    assert not has_code or model_type not in FAMILIES or FAMILIES[model_type].forces_tokenizer_class
 
 
 def test_under_qwen2_only_qwens_own_rules_go_without_a_class_of_their_own(tmp_path):
