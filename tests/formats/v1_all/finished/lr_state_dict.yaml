@@ -1,0 +1,2 @@
+iteration: 4
+lr: 0.01
