@@ -9,14 +9,14 @@ import transformers
 from torch import Tensor
 
 from megatron_lite.formats.fitting import cast
-from megatron_lite.formats.tensor_files.stored import StoredTensor, some
+from megatron_lite.formats.tensor_files.stored import Readable, some
 from megatron_lite.formats.verify import failed_check
 
 
 @torch.no_grad()
 def transformers_logits(
     stated: dict[str, Any],
-    tensors: Mapping[str, StoredTensor],
+    tensors: Mapping[str, Readable],
     tokens: Tensor,
     rows: int,
     dtype: str | None,
