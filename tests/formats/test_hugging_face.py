@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from megatron_lite.formats.hf.export import export_hf
 from megatron_lite.formats.sources import open_source
+from megatron_lite.runtime.errors import UserError
 from tests.formats.models import (
     assert_same_tensors,
     convert,
@@ -73,6 +74,14 @@ def test_a_truncated_shard_is_named(kept, llama, tmp_path, capsys):
     assert f"{shard} is truncated" in refusal(capsys, llama, tmp_path / "out", "native")
 
 
+def test_a_shard_that_is_cut_short_while_the_model_is_read_is_named(llama):
+    source = open_source(str(llama))
+    shard = source.tensors["model.norm.weight"].path
+    shard.write_bytes(shard.read_bytes()[:-1])
+    with pytest.raises(UserError, match=f"{shard.name} is truncated"):
+        source.weight("head.norm.weight")
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -95,13 +104,14 @@ def test_integer_weights_are_not_taken_for_numbers(llama, tmp_path, capsys):
     assert "Quantized weights" in refusal(capsys, llama, tmp_path / "out")
 
 
-def test_reading_a_config_imports_no_torch(saved_llama):
+def test_reading_a_config_and_the_shapes_imports_no_torch(saved_llama):
     program = (
         "import sys; from megatron_lite.formats.sources import open_source; "
-        "print(open_source(sys.argv[1]).model_config.num_layers, 'torch' in sys.modules)"
+        "source = open_source(sys.argv[1]); "
+        "print(source.model_config.num_layers, len(source.tensors), 'torch' in sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", program, saved_llama], text=True)
-    assert output.split() == ["2", "False"]
+    assert output.split() == ["2", "21", "False"]
 
 
 @pytest.mark.slow

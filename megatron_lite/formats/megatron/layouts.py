@@ -180,25 +180,20 @@ class _Chunk:
 
 @dataclass(frozen=True)
 class _ChunkedTensor:
-    """A tensor of a distributed checkpoint, or one layer of a stack of them."""
+    """One layer of a distributed checkpoint's stack of tensors. A lone tensor is a stack of one."""
 
     shape: tuple[int, ...]
     chunks: list[_Chunk]
-    layer: int | None = None
+    layer: int = 0
 
     def read(self) -> "Tensor":
-        joined = None
-        filled = 0
+        joined, filled = None, 0
         for chunk in self.chunks:
-            offsets, layer = chunk.offsets, None
-            if self.layer is not None:
-                offsets, layer = offsets[1:], self.layer - offsets[0]
-                if not 0 <= layer < chunk.sizes[0]:
-                    continue
-            piece = load_torch_file(chunk.path, chunk.extent).read().view(chunk.sizes)
-            piece = piece if layer is None else piece[layer]
+            if not 0 <= (layer := self.layer - chunk.offsets[0]) < chunk.sizes[0]:
+                continue
+            piece = load_torch_file(chunk.path, chunk.extent).read().view(chunk.sizes)[layer]
             joined = piece.new_empty(self.shape) if joined is None else joined
-            place = zip(offsets, piece.shape, strict=True)
+            place = zip(chunk.offsets[1:], piece.shape, strict=True)
             joined[tuple(slice(start, start + size) for start, size in place)] = piece
             filled += piece.numel()
         if joined is None or filled != math.prod(self.shape):
@@ -229,12 +224,13 @@ def _read_distributed(folder: Path) -> Contents:
             continue
         name, shape = plain_name(key), entry.state["size"]
         stated = [(chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry.state["chunks"]]
-        chunks = [_Chunk(*places[key, offsets], offsets, sizes) for offsets, sizes in stated]
         if re.match(r"layers\.\D", name):
+            chunks = [_Chunk(*places[key, at], at, sizes) for at, sizes in stated]
             for layer in range(shape[0]):
                 stacked = _ChunkedTensor(shape[1:], chunks, layer)
                 tensors[name.replace("layers.", f"layers.{layer}.", 1)] = stacked
         else:
+            chunks = [_Chunk(*places[key, at], (0, *at), (1, *sizes)) for at, sizes in stated]
             tensors[name] = _ChunkedTensor(shape, chunks)
     common = places.get(("common_state/shard_0_1", None))
     header = load_torch_file(*common)[0] if common else load_all([folder / "common.pt"])[0]
