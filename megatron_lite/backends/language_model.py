@@ -1,4 +1,4 @@
-"""One face for our decoder and for transformers' models."""
+"""A model that is loaded for generation and scoring."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.model.kv_cache import KeyValueCache
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.source import ModelSource
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 
@@ -72,50 +73,15 @@ class LanguageModel(ABC):
         return tokens.to(self.device), real.to(self.device)
 
 
-class NativeModel(LanguageModel):
-    def logits(self, tokens: Tensor) -> Tensor:
-        return self.network.logits(tokens)
-
-    def extend(self, inputs: list[list[int]], steps: int, choose: Choose) -> None:
-        tokens, real = self._padded(inputs, left=True)
-        cache = KeyValueCache((1 - real).sum(-1))
-        rows = list(range(len(inputs)))
-        for _ in range(steps):
-            chosen, going_on = choose(
-                rows, self.network.logits(tokens, cache, last_only=True)[:, -1]
-            )
-            if not going_on:
-                return
-            if going_on != rows:
-                kept = torch.tensor([rows.index(row) for row in going_on], device=self.device)
-                cache.keep(kept)
-                chosen, rows = chosen[kept], going_on
-            tokens = chosen[:, None]
+def end_tokens(tokenizer: Tokenizer, stated: int | list[int] | None) -> frozenset[int]:
+    return frozenset([tokenizer.eod_id, *([stated] if isinstance(stated, int) else stated or [])])
 
 
-class TransformersModel(LanguageModel):
-    def logits(self, tokens: Tensor) -> Tensor:
-        return self.network(input_ids=tokens, use_cache=False).logits
-
-    def extend(self, inputs: list[list[int]], steps: int, choose: Choose) -> None:
-        """Only transformers' own loop knows each architecture's cache, so we steer that."""
-        tokens, real = self._padded(inputs, left=not self.encoder_decoder)
-        rows = list(range(len(inputs)))
-
-        def force_our_choice(_: Tensor, scores: Tensor) -> Tensor:
-            forced = torch.zeros_like(scores)
-            chosen, going_on = choose(rows, scores[rows])
-            forced[rows, chosen] = 1
-            rows[:] = going_on
-            return forced
-
-        def all_ended(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
-            return torch.full((len(so_far),), not rows, device=so_far.device)
-
-        self.network.generate(
-            input_ids=tokens,
-            attention_mask=real,
-            max_new_tokens=steps,
-            logits_processor=[force_our_choice],
-            stopping_criteria=[all_ended],
-        )
+def tokenizer_of_intact(source: ModelSource, given: Tokenizer | None, trust: bool) -> Tokenizer:
+    """The tokenizer to use with a stored model, whose checksums are compared if it has any."""
+    tokenizer = given or source.tokenizer()
+    if tokenizer is None:
+        raise UserError(f"{source.description} holds no tokenizer. Pass --tokenizer-model.")
+    if isinstance(source, Checkpoint):
+        source.verify(source.files(with_optimizer=False))
+    return tokenizer.trusting(trust)

@@ -4,20 +4,23 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+from megatron_lite.backends.choice import backend_for, open_model
+from megatron_lite.backends.interface import Backend, HfExport
 from megatron_lite.config.options import REQUIRED, flag, option
 from megatron_lite.config.parsing.flags import parse_config
 from megatron_lite.config.sections.export import ExportConfig
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
+from megatron_lite.formats.checkpoint.pinning import pinned
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.hf.publish import check_publishable, publish
 from megatron_lite.formats.output_folder import check_folder
 from megatron_lite.formats.output_record import EXPORT_FOLDER, Origin, origin_of
+from megatron_lite.formats.source import ModelSource
+from megatron_lite.formats.sources import find_megatron, given_tokenizer
 from megatron_lite.runtime.errors import Problems
-
-if TYPE_CHECKING:
-    from megatron_lite.backends.transformers.peft_folder import PeftFolder
-    from megatron_lite.formats.source import ModelSource
-    from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -71,56 +74,31 @@ def run(argv: Sequence[str]) -> None:
     export = ExportConfig(push_to_hub=config.push_to_hub, public=config.public)
     _check(config, output, export)
 
-    from megatron_lite.formats.checkpoint.pinning import pinned
-    from megatron_lite.formats.hf.publish import publish
-    from megatron_lite.formats.sources import given_tokenizer
-
     tokenizer = given_tokenizer(config.tokenizer)
-    with pinned(_open(config, tokenizer)) as source:
-        inputs = _places_read(source)
+    opened = open_model(
+        config.input,
+        config.tokenizer.trust_remote_code,
+        tag=config.load_tag if config.iteration is None else str(config.iteration),
+        tokenizer=tokenizer,
+        training_state=config.to == "native",
+        first_copy=config.first_copy,
+    )
+    with pinned(opened) as source:
+        backend = backend_for(source)
+        inputs = backend.places_read()
         check_folder(output, inputs, overwrite=config.overwrite)
         logger.info("Converting %s", inputs[0])
-        print("\n".join(_write(config, source, output, tokenizer)), flush=True)
+        print("\n".join(_write(config, source, backend, output, tokenizer)), flush=True)
     publish(output, export)
-
-
-def _open(config: ConvertConfig, tokenizer: "Tokenizer | None") -> "ModelSource | PeftFolder":
-    from megatron_lite.backends.transformers.peft_folder import find_peft_folder
-    from megatron_lite.formats.sources import NoNativeForm, open_source
-
-    tag = config.load_tag if config.iteration is None else str(config.iteration)
-    try:
-        return open_source(
-            config.input,
-            tag=tag,
-            tokenizer=tokenizer,
-            training_state=config.to == "native",
-            first_copy=config.first_copy,
-        )
-    except NoNativeForm:
-        trust = config.tokenizer.trust_remote_code
-        if config.merge_lora and (adapter := find_peft_folder(config.input, trust)):
-            return adapter
-        raise
-
-
-def _places_read(source: "ModelSource | PeftFolder") -> list[str]:
-    from megatron_lite.backends.transformers.export import places_read
-    from megatron_lite.backends.transformers.peft_folder import PeftFolder
-
-    if isinstance(source, PeftFolder):
-        return [source.location, source.base.location]
-    return places_read(source)
 
 
 def _write(
     config: ConvertConfig,
-    source: "ModelSource | PeftFolder",
+    source: ModelSource,
+    backend: Backend,
     output: Path,
-    tokenizer: "Tokenizer | None",
+    tokenizer: Tokenizer | None,
 ) -> list[str]:
-    from megatron_lite.backends.transformers.peft_folder import PeftFolder
-    from megatron_lite.formats.hf.export import export_hf, export_merged
     from megatron_lite.formats.megatron.export import choose_layout, export_megatron
     from megatron_lite.formats.native_export import export_native
 
@@ -128,27 +106,23 @@ def _write(
         "overwrite": config.overwrite,
         "dtype": config.dtype and _DTYPES.get(config.dtype, config.dtype),
         "tokenizer": tokenizer,
+        "compare_logits": not config.no_verify,
     }
-    if isinstance(source, PeftFolder):
-        return export_merged(source, output, **settings)
-    settings["compare_logits"] = not config.no_verify
     if config.to == "megatron":
         sizes = (config.tensor_model_parallel_size, config.pipeline_model_parallel_size)
         layout = choose_layout(source, *sizes, config.no_pipeline_parallel)
-        return export_megatron(source, output, layout, **settings)
+        return export_megatron(backend.as_decoder(), output, layout, **settings)
     if config.to == "native":
-        return export_native(source, output, **settings)
+        return export_native(backend.as_decoder(), output, **settings)
     settings["trust_remote_code"] = config.tokenizer.trust_remote_code
     settings["origin"] = _origin(config, source, output, settings["dtype"])
-    return export_hf(source, output, merge_lora=bool(config.merge_lora), **settings)
+    return backend.export_hf(HfExport(output, merge_lora=bool(config.merge_lora), **settings))
 
 
 def _origin(
-    config: ConvertConfig, source: "ModelSource", output: Path, dtype: str | None
+    config: ConvertConfig, source: ModelSource, output: Path, dtype: str | None
 ) -> Origin | None:
     """A run's newest checkpoint, converted into <run>/hf, is that run's export and follows it."""
-    from megatron_lite.formats.checkpoint.store import Checkpoint
-
     chosen = config.iteration is not None or config.load_tag or config.tokenizer.names_a_tokenizer
     in_run = output.resolve() == Path(config.input, EXPORT_FOLDER).expanduser().resolve()
     if isinstance(source, Checkpoint) and in_run and not chosen:
@@ -157,9 +131,6 @@ def _origin(
 
 
 def _check(config: ConvertConfig, output: Path, export: ExportConfig) -> None:
-    from megatron_lite.formats.hf.publish import check_publishable
-    from megatron_lite.formats.sources import find_megatron
-
     problems = Problems()
     only_for = {
         "megatron": (

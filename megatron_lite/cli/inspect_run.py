@@ -2,8 +2,6 @@
 
 import json
 import logging
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from megatron_lite.cli.inspect_data import builtin_tokenizer, for_terminal, print_examples
@@ -24,19 +22,18 @@ from megatron_lite.data.blend.token_files import TokenFiles
 from megatron_lite.data.indexed.file import IndexedFile
 from megatron_lite.datasets import Datasets, finetuning, open_datasets, tokens_needed
 from megatron_lite.datasets.batch_schedule import BatchSchedule
-from megatron_lite.formats.checkpoint.store import Checkpoint, find_checkpoint
-from megatron_lite.formats.hf.files import ModelFiles
-from megatron_lite.formats.source import ModelSource, Progress
-from megatron_lite.formats.sources import find_megatron, open_source
-from megatron_lite.runtime.errors import UserError, counted
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.source import Progress
+from megatron_lite.runtime.errors import Problems, UserError, counted
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
-from megatron_lite.tokenizer.stored import tokenizer_for_weights
+from megatron_lite.training.resolve import open_start, tokenizer_for
+from megatron_lite.training.start import Start
 
 logger = logging.getLogger(__name__)
 
 
 def show_examples(count: int, argv: list[str]) -> None:
-    request = read_train_request(argv, "inspect")
+    request, start, tokenizer = _open_start(argv)
     config = request.config()
     if not finetuning.is_finetuning_data(config.data, config.finetuning):
         raise UserError(
@@ -44,14 +41,14 @@ def show_examples(count: int, argv: list[str]) -> None:
             "--response-template. For plain text, use --step N."
         )
     # With no tokenizer to be found, load_tokenizer says how to name one.
-    tokenizer = _find_tokenizer(config, _find_run(config)) or load_tokenizer(config.tokenizer)
+    tokenizer = tokenizer or load_tokenizer(config.tokenizer)
     examples = finetuning.list_examples(
         config.data,
         config.finetuning,
         tokenizer,
         count,
         seq_length=config.batch.seq_length,
-        encoder_decoder=_is_encoder_decoder(config),
+        encoder_decoder=start.backend.encoder_decoder,
     )
     if request.json:
         for example in examples:
@@ -61,11 +58,10 @@ def show_examples(count: int, argv: list[str]) -> None:
 
 
 def show_step(step: int, argv: list[str], max_tokens: int) -> None:
-    request = read_train_request(argv, "inspect")
-    run = _find_run(request.config())
+    request, start, tokenizer = _open_start(argv)
+    progress = start.progress
+    run = start.source if isinstance(start.source, Checkpoint) and progress.iteration else None
     config = _complete_config(request, run)
-    progress = run.progress if run else _megatron_progress(config)
-    tokenizer = _find_tokenizer(config, run)
     is_past = step <= progress.iteration
     samples = _samples_of(step, config, run, progress)
     logger.info(f"Step {step} takes samples {samples.start:,} to {samples.stop - 1:,}.")
@@ -77,12 +73,12 @@ def show_step(step: int, argv: list[str], max_tokens: int) -> None:
     if is_past and progress.data and progress.data.get("kind") == "blend":
         order = read_state(progress.data)
         if any(request.values.get(name) for name in TRAINING_SOURCES if name != "train_data"):
-            today = _open(config, tokenizer, None).train  # The files may have moved since.
+            today = _open(config, start, tokenizer, None).train  # The files may have moved since.
             order = relocate(order, today.order) if isinstance(today, Blend) else order
         _print_text(order, samples, tokenizer, max_tokens, as_json=request.json)
         return
 
-    datasets = _open(config, tokenizer, progress.data)
+    datasets = _open(config, start, tokenizer, progress.data)
     stream = datasets.train
     if progress.consumed_samples:
         stream = stream.resume(progress.data, progress.consumed_samples)
@@ -100,20 +96,15 @@ def show_step(step: int, argv: list[str], max_tokens: int) -> None:
         _print_rows(stream, samples, datasets.tokenizer, max_tokens, as_json=request.json)
 
 
-def _find_run(config: TrainConfig) -> Checkpoint | None:
-    """The checkpoint that `train` would go on from."""
-    where = config.checkpoint
-    found = find_checkpoint(Path(where.save).expanduser()) if where.save else None
-    if found is None and where.load and not where.finetune:
-        found = find_checkpoint(Path(where.load).expanduser(), where.load_tag)
-    return found if found and found.progress.iteration else None
-
-
-def _megatron_progress(config: TrainConfig) -> Progress:
-    where = config.checkpoint
-    if where.load and not where.finetune and find_megatron(Path(where.load).expanduser()):
-        return open_source(where.load, tag=where.load_tag).progress or Progress()
-    return Progress()
+def _open_start(argv: list[str]) -> tuple[TrainRequest, Start, Tokenizer | None]:
+    """As `train` begins, but without the checks of a model that is not built here."""
+    problems = Problems()
+    request, start, tokenizer = open_start(read_train_request(argv, "inspect"), {}, problems)
+    problems.raise_if_any()
+    assert start is not None
+    if start.source is not None:
+        tokenizer = tokenizer_for(start, tokenizer, request.config())
+    return request, start, tokenizer
 
 
 def _complete_config(request: TrainRequest, run: Checkpoint | None) -> TrainConfig:
@@ -159,36 +150,14 @@ def _samples_of(
     return samples
 
 
-def _find_tokenizer(config: TrainConfig, run: Checkpoint | None) -> Tokenizer | None:
-    where, named = config.checkpoint, config.tokenizer
-    given = load_tokenizer(named, config.model.vocab_size) if named.names_a_tokenizer else None
-    if run and (stored := run.tokenizer()):
-        return tokenizer_for_weights(stored, given, named, run.description, run.config)
-    if given:
-        return given
-    source: ModelSource | None = None
-    if run is None and where.load and where.load != where.save:
-        source = open_source(where.load, tag=where.load_tag, training_state=False)
-    if source and (stored := source.tokenizer()):
-        return tokenizer_for_weights(stored, None, named, source.description, {})
-    if where.hf_model:
-        return load_tokenizer(replace(named, tokenizer_model=where.hf_model))
-    return None
-
-
-def _is_encoder_decoder(config: TrainConfig) -> bool:
-    model = config.checkpoint.hf_model
-    return bool(model and (ModelFiles(model).json("config.json") or {}).get("is_encoder_decoder"))
-
-
 def _open(
-    config: TrainConfig, tokenizer: Tokenizer | None, position: dict[str, Any] | None
+    config: TrainConfig, start: Start, tokenizer: Tokenizer | None, position: dict[str, Any] | None
 ) -> Datasets:
     return open_datasets(
         override(config, eval_iters=0),
         tokenizer,
         tokens_needed=tokens_needed(config.batch),
-        encoder_decoder=_is_encoder_decoder(config),
+        encoder_decoder=start.backend.encoder_decoder,
         position=position,
     )
 

@@ -1,5 +1,6 @@
 """megatron-lite train"""
 
+import functools
 import logging
 import os
 import socket
@@ -58,7 +59,7 @@ def _dry_run(request: TrainRequest, launch: Launch) -> None:
     if launch.rank > 0:
         return
     world_size = request.world_size or launch.world_size
-    if (description := unchecked_plan(request, world_size)) is None:
+    if (description := unchecked_plan(request.config(), world_size, request.json)) is None:
         plan = prepare_run(request, world_size)
         description = describe_plan(plan, as_json=request.json, gpu_type=request.gpu_type)
     print(description)
@@ -69,17 +70,18 @@ def _train(request: TrainRequest, launch: Launch) -> None:
     from megatron_lite.training.stopping import StopConditions
 
     config = request.config()
+    make_plan = functools.partial(prepare_run, request, launch.world_size)
     stop = StopConditions(config.exit)
     with PerformanceTracer(config.logging.trace_dir, launch.rank) as tracer:
         plan = None
         if launch.world_size == 1:
             with tracer.span("dataset"):
-                plan = prepare_run(request, 1)
+                plan = make_plan({}, None)
         from megatron_lite.training.job import run_job
         from megatron_lite.training.memory_check import out_of_memory_explained
 
         with out_of_memory_explained():
-            run_job(request, launch, stop, tracer, plan)
+            run_job(config, make_plan, launch, stop, tracer, plan)
 
 
 def _end_this_rank(error: BaseException, launch: Launch) -> NoReturn:

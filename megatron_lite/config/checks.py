@@ -3,9 +3,18 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from megatron_lite.config.layout import batch_divides, divisors, layout_faults, nearest_layout
+from megatron_lite.config.layout import (
+    Faults,
+    batch_divides,
+    data_parallel_only,
+    decoder_split_faults,
+    divisors,
+    layout_faults,
+    nearest_layout,
+)
 from megatron_lite.config.options import flag, flatten, options_of, override
 from megatron_lite.config.sections.batch import LENGTHS, MAX_RAMP_STEPS, BatchConfig
 from megatron_lite.config.sections.model import OWN_ROPE_OPTIONS, ModelConfig
@@ -47,88 +56,16 @@ _STYLE_OPTIONS = {
 }
 
 
-def resolve(config: TrainConfig, world_size: int, *, native: bool = True) -> TrainConfig:
-    """The config with what follows from it filled in, or an error that lists every problem.
+@dataclass(frozen=True)
+class ModelRules:
+    """What a backend asks of the flags. The defaults suit a model that they do not describe."""
 
-    `native=False` is for a transformers model, whose sizes are not in `config.model`.
-    """
-    config = override(config, zero_stage=max(config.parallel.zero_stage, 1))
-    batch, layout = config.batch, config.parallel
-    replicas = max(layout.data_parallel_size(world_size), 1)
-    filled = override(
-        config,
-        global_batch_size=batch.global_batch_size or batch.micro_batch_size * replicas,
-        max_position_embeddings=config.model.max_position_embeddings or batch.seq_length or None,
-    )
-    problems = Problems()
-    for message in itertools.chain(
-        _missing(config, native),
-        _combinations(config),
-        _model(filled) if native else (),
-        batch_faults(filled.batch),
-        _ranges(config, world_size),
-        zero_tuning_faults(layout.zero_tuning),
-    ):
-        problems.add(message)
-
-    splittable = native and not config.finetuning.lora_rank
-    faults = list(layout_faults(config, world_size, native=splittable))
-    if faults:
-        nearest = nearest_layout(config, world_size, native=splittable)
-        problems.add(f"{' '.join(faults)} The nearest layout that works has {nearest}.")
-    elif batch.micro_batch_size and not batch_divides(filled, world_size):
-        problems.add(_uneven_batch(filled, replicas))
-    problems.raise_if_any()
-    return filled
+    sizes: tuple[str, ...] = ()  # the options that must be given
+    faults: Faults = lambda _: ()
+    split_faults: Faults = data_parallel_only  # of a layout's tensor and pipeline sizes
 
 
-def _missing(config: TrainConfig, native: bool) -> Iterator[str]:
-    values = flatten(config)
-    sizes = ("num_layers", "hidden_size", "num_attention_heads") if native else ()
-    missing = [
-        flag(name) for name in (*sizes, "seq_length", "micro_batch_size") if not values[name]
-    ]
-    if config.schedule.lr is None:
-        missing.append("--lr")
-    if not any(values[name] for name in LENGTHS):
-        missing.append("a length (--train-iters, --train-samples, --train-tokens or --epochs)")
-    if missing:
-        yield f"Missing: {', '.join(missing)}. Pass flags, or start from --preset or --config."
-
-
-def _combinations(config: TrainConfig) -> Iterator[str]:
-    options = options_of(TrainConfig)
-    values: dict[str, Any] = flatten(config)
-    chosen = {name for name, value in values.items() if value and value != options[name].default}
-    for group in EXCLUSIVE:
-        given = [flag(name) for name in group if name in chosen]
-        if len(given) > 1:
-            yield f"{' and '.join(given)} exclude each other. Keep one."
-    for needed, names in _NEEDS.items():
-        for name in sorted(chosen.intersection(names)) if needed not in chosen else ():
-            yield f"{flag(name)} does nothing without {flag(needed)}. Add that, or drop it."
-    schedule = config.schedule
-    for style, names in _STYLE_OPTIONS.items():
-        for name in sorted(chosen.intersection(names)):
-            if not schedule.lr_decay_style.startswith(style):
-                yield (
-                    f"{flag(name)} belongs to --lr-decay-style {style.replace('-', '-*')}, not "
-                    f"{schedule.lr_decay_style}. Change the style, or drop the flag."
-                )
-    for name in ("min_lr", "lr_warmup_init", "cooldown_lr"):
-        if schedule.lr is not None and values[name] > schedule.lr:
-            yield f"{flag(name)} {values[name]:g} is above --lr {schedule.lr:g}. Lower it."
-    if config.precision.min_loss_scale > config.precision.initial_loss_scale:
-        yield "--min-loss-scale is above --initial-loss-scale. Lower it."
-    if config.batch.rampup_batch_size:
-        for name in sorted(chosen & {"lr_warmup_iters", "lr_decay_iters", "lr_wsd_decay_iters"}):
-            yield (
-                f"With --rampup-batch-size steps differ in size, so give {flag(name)} as "
-                f"{flag(name.replace('iters', 'samples'))}."
-            )
-
-
-def _model(config: TrainConfig) -> Iterator[str]:
+def _decoder_faults(config: TrainConfig) -> Iterator[str]:
     model, seq_length = config.model, config.batch.seq_length
     heads = model.num_attention_heads
     if heads and model.hidden_size:
@@ -177,6 +114,87 @@ def _rope_scaling(model: ModelConfig) -> Iterator[str]:
         yield "--rope-high-freq-factor must be above --rope-low-freq-factor."
     if model.rope_beta_fast < model.rope_beta_slow:
         yield "--rope-beta-fast must be at least --rope-beta-slow."
+
+
+DECODER_RULES = ModelRules(
+    ("num_layers", "hidden_size", "num_attention_heads"), _decoder_faults, decoder_split_faults
+)
+
+
+def resolve(config: TrainConfig, world_size: int, rules: ModelRules = DECODER_RULES) -> TrainConfig:
+    """The config with what follows from it filled in, or an error that lists every problem."""
+    config = override(config, zero_stage=max(config.parallel.zero_stage, 1))
+    batch, layout = config.batch, config.parallel
+    replicas = max(layout.data_parallel_size(world_size), 1)
+    filled = override(
+        config,
+        global_batch_size=batch.global_batch_size or batch.micro_batch_size * replicas,
+        max_position_embeddings=config.model.max_position_embeddings or batch.seq_length or None,
+    )
+    problems = Problems()
+    for message in itertools.chain(
+        _missing(config, rules.sizes),
+        _combinations(config),
+        rules.faults(filled),
+        batch_faults(filled.batch),
+        _ranges(config, world_size),
+        zero_tuning_faults(layout.zero_tuning),
+    ):
+        problems.add(message)
+
+    faults = list(layout_faults(config, world_size, rules.split_faults))
+    if faults:
+        nearest = nearest_layout(config, world_size, rules.split_faults)
+        problems.add(f"{' '.join(faults)} The nearest layout that works has {nearest}.")
+    elif batch.micro_batch_size and not batch_divides(filled, world_size):
+        problems.add(_uneven_batch(filled, replicas))
+    problems.raise_if_any()
+    return filled
+
+
+def _missing(config: TrainConfig, sizes: tuple[str, ...]) -> Iterator[str]:
+    values = flatten(config)
+    missing = [
+        flag(name) for name in (*sizes, "seq_length", "micro_batch_size") if not values[name]
+    ]
+    if config.schedule.lr is None:
+        missing.append("--lr")
+    if not any(values[name] for name in LENGTHS):
+        missing.append("a length (--train-iters, --train-samples, --train-tokens or --epochs)")
+    if missing:
+        yield f"Missing: {', '.join(missing)}. Pass flags, or start from --preset or --config."
+
+
+def _combinations(config: TrainConfig) -> Iterator[str]:
+    options = options_of(TrainConfig)
+    values: dict[str, Any] = flatten(config)
+    chosen = {name for name, value in values.items() if value and value != options[name].default}
+    for group in EXCLUSIVE:
+        given = [flag(name) for name in group if name in chosen]
+        if len(given) > 1:
+            yield f"{' and '.join(given)} exclude each other. Keep one."
+    for needed, names in _NEEDS.items():
+        for name in sorted(chosen.intersection(names)) if needed not in chosen else ():
+            yield f"{flag(name)} does nothing without {flag(needed)}. Add that, or drop it."
+    schedule = config.schedule
+    for style, names in _STYLE_OPTIONS.items():
+        for name in sorted(chosen.intersection(names)):
+            if not schedule.lr_decay_style.startswith(style):
+                yield (
+                    f"{flag(name)} belongs to --lr-decay-style {style.replace('-', '-*')}, not "
+                    f"{schedule.lr_decay_style}. Change the style, or drop the flag."
+                )
+    for name in ("min_lr", "lr_warmup_init", "cooldown_lr"):
+        if schedule.lr is not None and values[name] > schedule.lr:
+            yield f"{flag(name)} {values[name]:g} is above --lr {schedule.lr:g}. Lower it."
+    if config.precision.min_loss_scale > config.precision.initial_loss_scale:
+        yield "--min-loss-scale is above --initial-loss-scale. Lower it."
+    if config.batch.rampup_batch_size:
+        for name in sorted(chosen & {"lr_warmup_iters", "lr_decay_iters", "lr_wsd_decay_iters"}):
+            yield (
+                f"With --rampup-batch-size steps differ in size, so give {flag(name)} as "
+                f"{flag(name.replace('iters', 'samples'))}."
+            )
 
 
 def batch_faults(batch: BatchConfig) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from megatron_lite.config.options import as_typed
 from megatron_lite.config.train import TrainConfig
@@ -18,26 +18,25 @@ LAYOUT_OPTIONS = (
 )
 
 
-def layout_faults(config: TrainConfig, world_size: int, *, native: bool = True) -> Iterator[str]:
-    """Each reason why this layout would fail, or would train wrongly without a word."""
+Faults = Callable[[TrainConfig], Iterable[str]]
+
+
+def data_parallel_only(config: TrainConfig) -> Iterator[str]:
+    layout = config.parallel
+    tensor, stages = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
+    if tensor * stages > 1:
+        yield (
+            "LoRA, and a transformers model that has no native form, train with data "
+            f"parallelism only, not with {TENSOR} {tensor} and {PIPELINE} {stages}."
+        )
+
+
+def decoder_split_faults(config: TrainConfig) -> Iterator[str]:
+    if config.finetuning.lora_rank:
+        yield from data_parallel_only(config)
+        return
     model, layout = config.model, config.parallel
     tensor, stages = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
-    if world_size % (tensor * stages):
-        yield (
-            f"{TENSOR} {tensor} x {PIPELINE} {stages} needs a multiple of {tensor * stages} "
-            f"ranks, and there {'is 1' if world_size == 1 else f'are {world_size}'}."
-        )
-    if stages > 1 and layout.zero_stage > 1:
-        yield f"{PIPELINE} {stages} needs --zero-stage 1, not {layout.zero_stage}."
-    if layout.offload_param and layout.zero_stage != 3:
-        yield f"--offload-param needs --zero-stage 3, not {layout.zero_stage}."
-    if not native:
-        if tensor * stages > 1:
-            yield (
-                "LoRA, and a transformers model that has no native form, train with data "
-                f"parallelism only, not with {TENSOR} {tensor} and {PIPELINE} {stages}."
-            )
-        return
     if stages > model.num_layers > 0:
         yield f"{PIPELINE} {stages} is more stages than --num-layers {model.num_layers}."
     split = {
@@ -50,8 +49,24 @@ def layout_faults(config: TrainConfig, world_size: int, *, native: bool = True) 
         yield f"{TENSOR} {tensor} must divide {' and '.join(uneven)}."
 
 
+def layout_faults(config: TrainConfig, world_size: int, split_faults: Faults) -> Iterator[str]:
+    """Each reason why this layout would fail, or would train wrongly without a word."""
+    layout = config.parallel
+    tensor, stages = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
+    if world_size % (tensor * stages):
+        yield (
+            f"{TENSOR} {tensor} x {PIPELINE} {stages} needs a multiple of {tensor * stages} "
+            f"ranks, and there {'is 1' if world_size == 1 else f'are {world_size}'}."
+        )
+    if stages > 1 and layout.zero_stage > 1:
+        yield f"{PIPELINE} {stages} needs --zero-stage 1, not {layout.zero_stage}."
+    if layout.offload_param and layout.zero_stage != 3:
+        yield f"--offload-param needs --zero-stage 3, not {layout.zero_stage}."
+    yield from split_faults(config)
+
+
 def workable_layouts(
-    config: TrainConfig, world_size: int, *, native: bool = True
+    config: TrainConfig, world_size: int, split_faults: Faults = decoder_split_faults
 ) -> Iterator[TrainConfig]:
     """The run under every layout of these ranks that has no fault."""
     sizes = divisors(world_size)
@@ -61,11 +76,11 @@ def workable_layouts(
             changes: dict = dict(zip(LAYOUT_OPTIONS, choice, strict=True))
             layout = dataclasses.replace(config.parallel, **changes)
             candidate = dataclasses.replace(config, parallel=layout)
-            if not any(layout_faults(candidate, world_size, native=native)):
+            if not any(layout_faults(candidate, world_size, split_faults)):
                 yield candidate
 
 
-def nearest_layout(config: TrainConfig, world_size: int, *, native: bool = True) -> str:
+def nearest_layout(config: TrainConfig, world_size: int, split_faults: Faults) -> str:
     """The flags to change so that the layout works: as few as possible, by as little."""
 
     def changed(candidate: TrainConfig) -> dict[str, int]:
@@ -82,7 +97,7 @@ def nearest_layout(config: TrainConfig, world_size: int, *, native: bool = True)
         far = sum(abs(math.log(ratio)) for ratio in ratios)
         return not batch_divides(candidate, world_size), len(changes), far
 
-    nearest = min(workable_layouts(config, world_size, native=native), key=distance)
+    nearest = min(workable_layouts(config, world_size, split_faults), key=distance)
     return " ".join(as_typed(name, value) for name, value in changed(nearest).items())
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from megatron_lite.chat.template_choice import stop_ids
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.source import HubDetails, ModelSource
 from megatron_lite.runtime.errors import UserError
@@ -17,11 +18,6 @@ TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 def verify_checksums(source: ModelSource, *, with_optimizer: bool = False) -> None:
     """Only our own format has checksums. Its tokenizer's are compared when that is opened."""
-    if not source.native:
-        raise UserError(
-            f"{source.description} holds a transformers model or its adapters, which convert "
-            "only --to hf."
-        )
     if isinstance(source, Checkpoint):
         files = source.files(with_optimizer=with_optimizer)
         source.verify(file for file in files if file.endswith(".safetensors"))
@@ -69,3 +65,10 @@ def details_with(source: ModelSource, given: Tokenizer | None) -> HubDetails:
 
     config, generation = without_ids(details.config), without_ids(details.generation_config)
     return replace(details, config=config, generation_config=generation)
+
+
+def end_token_ids(stated: int | list[int] | None, tokenizer: Tokenizer) -> int | list[int] | None:
+    """A base model's `eos_token_id`, with the ends that fine-tuning can have taught it."""
+    ends = [stated] if isinstance(stated, int) else stated or []
+    taught = [index for index in stop_ids(tokenizer) if index not in ends]
+    return [*taught, *ends] if taught else stated

@@ -66,7 +66,6 @@ class ModelSource(ABC):
 
     description: str  # for messages: a path or a hub id
     model_config: ModelConfig
-    native: bool = True  # False: a transformers model, whose tensors have its own names
     progress: Progress | None = None
     optimizer: SavedOptimizer | None = None
 

@@ -1,6 +1,5 @@
 """The checks that a converted model passes before it appears. Each returns a line of the report."""
 
-import copy
 import hashlib
 from dataclasses import replace
 from typing import Any
@@ -9,11 +8,10 @@ import torch
 from torch import Tensor
 
 from megatron_lite.families.equivalence import obstacles
-from megatron_lite.formats.fitting import Fitted, cast
-from megatron_lite.formats.hf.source import HfSource
-from megatron_lite.formats.layerwise_logits import layerwise_logits
+from megatron_lite.formats.fitting import Fitted
 from megatron_lite.formats.source import ModelSource
-from megatron_lite.formats.tensor_files.stored import raw_bytes, some
+from megatron_lite.formats.tensor_files.stored import raw_bytes
+from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.runtime.errors import UserError
 
@@ -52,13 +50,13 @@ def compare_logits(source: ModelSource, written: ModelSource, dtype: str | None)
 
     def our_logits(side: ModelSource) -> Tensor:
         cut = Fitted(side, replace(side.model_config, vocab_size=rows), dtype)
-        return layerwise_logits(cut, tokens)
+        return _layerwise_logits(cut, tokens)
 
-    if isinstance(written, HfSource):
-        ours, theirs = our_logits(source), _transformers_logits(written, tokens, rows, dtype)
+    if (theirs := written.reference_logits(tokens, rows, dtype)) is not None:
+        ours = our_logits(source)
         sides = "our decoder on the input against transformers on the output"
-    elif isinstance(source, HfSource):
-        ours, theirs = our_logits(written), _transformers_logits(source, tokens, rows, dtype)
+    elif (theirs := source.reference_logits(tokens, rows, dtype)) is not None:
+        ours = our_logits(written)
         sides = "transformers on the input against our decoder on the output"
     else:
         ours, theirs = our_logits(source), our_logits(written)
@@ -76,39 +74,17 @@ def compare_logits(source: ModelSource, written: ModelSource, dtype: str | None)
 
 
 @torch.no_grad()
-def _transformers_logits(source: HfSource, tokens: Tensor, rows: int, dtype: str | None) -> Tensor:
-    """transformers' own model of the files, in which a module has its weights only as it runs."""
-    import transformers
+def _layerwise_logits(source: ModelSource, tokens: Tensor) -> Tensor:
+    """[batch, seq, vocabulary], computed in fp32 on the CPU with one layer in memory at a time."""
 
-    try:
-        config = transformers.AutoConfig.for_model(**copy.deepcopy(source.stated))
-    except Exception as error:  # Its validators raise several unrelated types.
-        raise failed_check(f"transformers rejects the config ({error})") from None
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    if rotary := getattr(model.base_model, "rotary_emb", None):
-        model.base_model.rotary_emb = type(rotary)(config)  # Its frequencies are computed.
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    if unmatched := sorted(set(names.values()) ^ set(source.tensors)):
-        raise failed_check(f"transformers and the files disagree about {some(unmatched)}")
+    def part(layers: range, *, embedding: bool = False, head: bool = False) -> Decoder:
+        model = Decoder(source.model_config, layers, with_embedding=embedding, with_head=head)
+        return model.load(source.weight)
 
-    by_token = (model.get_input_embeddings(), model.get_output_embeddings())
-    by_token[0].padding_idx = None  # It may lie beyond `rows`, and only matters to gradients.
-
-    def fill(module: Any, _inputs: Any) -> None:
-        for key, parameter in list(module.named_parameters(recurse=False)):
-            name = names[parameter]
-            weight = source.tensors[name].read()[: rows if module in by_token else None]
-            setattr(module, key, torch.nn.Parameter(cast(weight, dtype, name).float()))
-
-    def empty(module: Any, _inputs: Any, _output: Any) -> None:
-        for key in list(dict(module.named_parameters(recurse=False))):
-            setattr(module, key, None)
-
-    for module in model.modules():
-        module.register_forward_pre_hook(fill)
-        module.register_forward_hook(empty)
-    return model(tokens, use_cache=False).logits
+    hidden = part(range(0), embedding=True).transform(tokens)
+    for index in range(source.model_config.num_layers):
+        hidden = part(range(index, index + 1)).transform(hidden)
+    return part(range(0), head=True).logits(hidden)
 
 
 def verify(source: ModelSource, meant: Fitted, written: ModelSource, logits: bool) -> list[str]:

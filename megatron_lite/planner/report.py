@@ -7,7 +7,6 @@ import psutil
 
 from megatron_lite.config.options import as_typed, flatten
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.model.decoder_spec import count_parameters
 from megatron_lite.model.stage_costs import micro_batches, stage_costs
 from megatron_lite.monitoring.flops import GpuSpec, flops_per_token, gpu_named
 from megatron_lite.monitoring.sinks.console import duration
@@ -32,12 +31,12 @@ def describe_plan(plan: "RunPlan", *, as_json: bool, gpu_type: str | None) -> st
     if gpu and plan.config.precision.bf16 and not gpu.has_bf16:
         raise UserError(f"A {gpu.name} cannot compute in bf16. Pass --fp16 or --auto-precision.")
     facts = _arithmetic(plan)
-    if plan.base is None:
+    if plan.backend.has_block_specs:
         facts |= _estimates(plan, gpu)
     else:
-        whole, trained = plan.base.parameter_count, plan.base.trained_parameter_count
+        total, trained = plan.backend.parameter_counts(plan.config)
         width = weight_bytes(plan.config, gpu)
-        least = least_memory_gb(plan.config, plan.world_size, width, whole, trained)
+        least = least_memory_gb(plan.config, plan.world_size, width, total, trained)
         facts |= {"trained_parameters": trained, "least_memory_per_rank_gb": least}
     if as_json:
         return json.dumps(facts)
@@ -50,7 +49,7 @@ def _arithmetic(plan: "RunPlan") -> dict[str, Any]:
     to_read = range(start.consumed_samples, max(start.consumed_samples, batches.total_samples))
     return {
         "format_version": FORMAT_VERSION,
-        "parameters": plan.base.parameter_count if plan.base else count_parameters(config.model),
+        "parameters": plan.backend.parameter_counts(config)[0],
         "world_size": plan.world_size,
         "data_parallel_size": layout.data_parallel_size(plan.world_size),
         "tensor_model_parallel_size": layout.tensor_model_parallel_size,

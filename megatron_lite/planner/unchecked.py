@@ -3,16 +3,15 @@
 import json
 
 from megatron_lite.chat.catalog import find_source
-from megatron_lite.config.checks import resolve
+from megatron_lite.config.checks import ModelRules, resolve
 from megatron_lite.config.options import override
-from megatron_lite.config.parsing.load import TrainRequest
+from megatron_lite.config.train import TrainConfig
 from megatron_lite.corpus.sources import find_sources
 from megatron_lite.formats.hf.files import is_hub_id
 
 
-def unchecked_plan(request: TrainRequest, world_size: int) -> str | None:
+def unchecked_plan(config: TrainConfig, world_size: int, as_json: bool) -> str | None:
     """None if the model can be read, or if the hub answers that there is no such model."""
-    config = request.config()
     model = config.checkpoint.hf_model
     if not model or config.checkpoint.load or not is_hub_id(model) or not _out_of_reach(model):
         return None
@@ -20,7 +19,7 @@ def unchecked_plan(request: TrainRequest, world_size: int) -> str | None:
     layout = config.parallel
     sizes = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
     replicas = max(1, layout.data_parallel_size(world_size))
-    batch = resolve(override(config, **sizes), replicas, native=False).batch
+    batch = resolve(override(config, **sizes), replicas, ModelRules()).batch
     names = [*config.data.train_data, *config.data.valid_data]
     find_sources([find_source(name).location for name in dict.fromkeys(names)])
     unchecked = (
@@ -28,7 +27,7 @@ def unchecked_plan(request: TrainRequest, world_size: int) -> str | None:
         "checked: its name, its size and context, the layout's fit to it, memory, time, and the "
         f"data's rows. Run `hf download {model}` where there is a network, then try again."
     )
-    if request.json:
+    if as_json:
         facts = {"world_size": world_size, "global_batch_size": batch.global_batch_size}
         return json.dumps({"parameters": None, **facts, "unchecked": unchecked})
     return (

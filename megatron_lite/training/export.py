@@ -4,12 +4,12 @@ import dataclasses
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from megatron_lite.backends.transformers.export import places_read
+from megatron_lite.backends.choice import backend_for
+from megatron_lite.backends.interface import Backend, HfExport
 from megatron_lite.config.options import override
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.families.registry import write_config
+from megatron_lite.datasets import Datasets
 from megatron_lite.formats.checkpoint.store import Checkpoint, find_checkpoint
 from megatron_lite.formats.hf.publish import publish
 from megatron_lite.formats.output_folder import check_folder
@@ -28,24 +28,15 @@ from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.output_guard import refuse_input
 from megatron_lite.training.start import Start
 
-if TYPE_CHECKING:
-    from megatron_lite.datasets import Datasets
-
 logger = logging.getLogger(__name__)
 
 _WAY_OUT = "--save (or pass --no-export-hf)"
 
 
-def wants_export(config: TrainConfig) -> bool:
-    """Of a config that `settle_export` gave."""
-    return bool(config.export.export_hf)
-
-
-def settle_export(config: TrainConfig, start: Start, data: "Datasets | None") -> TrainConfig:
+def settle_export(config: TrainConfig, start: Start, data: Datasets | None) -> TrainConfig:
     """Decide what the run exports. What cannot be is refused now, not after weeks of training."""
     flags, export = config.checkpoint, config.export
     folder = Path(flags.save or "", EXPORT_FOLDER)
-    native = start.source is None or start.source.native
     before = start.source.config if start.is_own and isinstance(start.source, Checkpoint) else {}
     own = _own_export(folder) if start.is_own else None
 
@@ -57,14 +48,13 @@ def settle_export(config: TrainConfig, start: Start, data: "Datasets | None") ->
         if flags.hf_model or export.push_to_hub or earlier or own:
             wanted = True
         elif flags.finetune and on_examples:
-            wanted = _has_hf_form(config) if native else True
+            wanted = _has_hf_form(config, start.backend)
     if export.merge_lora and not (config.finetuning.lora_rank and wanted):
         raise UserError("--merge-lora needs --lora-rank, and --save for the export. Add them.")
     if not wanted:
         return override(config, merge_lora=False)
 
-    if native:
-        write_config(config.model)
+    start.backend.check_export(config.model)
     _check_place(folder, config, start, is_own=own is not None)
     merge = export.merge_lora
     if merge is None and config.finetuning.lora_rank:
@@ -72,12 +62,12 @@ def settle_export(config: TrainConfig, start: Start, data: "Datasets | None") ->
     return override(config, export_hf=True, merge_lora=bool(merge))
 
 
-def _has_hf_form(config: TrainConfig) -> bool | None:
+def _has_hf_form(config: TrainConfig, backend: Backend) -> bool:
     try:
-        write_config(config.model)
+        backend.check_export(config.model)
     except UserError:
         logger.info("No Hugging Face family holds this model, so the run ends without an export.")
-        return None
+        return False
     return True
 
 
@@ -98,7 +88,7 @@ def _check_place(folder: Path, config: TrainConfig, start: Start, *, is_own: boo
         return
     flags = config.checkpoint
     named = [flags.hf_model, flags.load, config.tokenizer.tokenizer_model]
-    inputs = [*filter(None, named), *(places_read(start.source) if start.source else [])]
+    inputs = [*filter(None, named), *start.backend.places_read()]
     refuse_input(folder, inputs, flag=_WAY_OUT)
     _refuse_another(folder, is_own=is_own)
     check_folder(folder, (), overwrite=True, flag=_WAY_OUT)
@@ -126,8 +116,6 @@ def _is_current(folder: Path, own: OutputRecord, origin: Origin, checkpoint: Che
 
 
 def export_run(config: TrainConfig) -> None:
-    from megatron_lite.formats.hf.export import export_hf
-
     run_folder = Path(config.checkpoint.save or "")
     checkpoint = find_checkpoint(run_folder)
     if checkpoint is None:
@@ -144,8 +132,7 @@ def export_run(config: TrainConfig) -> None:
     dtype = own.origin.dtype if own and own.origin else None
     origin = origin_of(checkpoint, dtype, bool(config.export.merge_lora))
     if own is None or not _is_current(folder, own, origin, checkpoint):
-        findings = export_hf(
-            checkpoint,
+        export = HfExport(
             folder,
             overwrite=True,
             dtype=dtype,
@@ -153,7 +140,7 @@ def export_run(config: TrainConfig) -> None:
             trust_remote_code=config.tokenizer.trust_remote_code,
             origin=origin,
         )
-        for line in findings:
+        for line in backend_for(checkpoint).export_hf(export):
             logger.info("%s", line)
     logger.info("The Hugging Face model is in %s", folder)
     publish(folder, config.export)

@@ -35,10 +35,10 @@ _BRANCH_OPTIONS = {
 } - {"vocab_size", "data_cache_path", "accept_changed_data", "override_opt_param_scheduler"}
 
 
-def under_start(request: TrainRequest, start: Start | None) -> tuple[TrainRequest, list[str]]:
-    """The request as it reads beside this start, and notices of what the start changed in it."""
+def under_start(request: TrainRequest, start: Start | None) -> TrainRequest:
+    """The request as it reads beside this start. Its notices say what the start changed in it."""
     if start is None or (source := start.source) is None:
-        return request, []
+        return dataclasses.replace(request, notices=())
     if start.continues and not request.given.get("megatron_flavor"):
         request = dataclasses.replace(request, reading=_reading_of_run(request, source))
     given, notices = dict(request.given), []
@@ -54,24 +54,26 @@ def under_start(request: TrainRequest, start: Start | None) -> tuple[TrainReques
         saved, names = expand_home(source.config), request.inherited & _BRANCH_OPTIONS
         take("The branch", {name: value for name, value in saved.items() if name in names})
     if "use_checkpoint_args" in request.typed and request.reading.flavor:
-        take("--use-checkpoint-args", _checkpoint_args(request, source))
+        take("--use-checkpoint-args", _checkpoint_args(request, start))
     if "openai_gelu" in request.values:  # Megatron's default is for new weights.
         given.setdefault("openai_gelu", source.model_config.openai_gelu)
     typed = request.typed
     if _has_tokenizer_as_named(source, given):
         typed -= {"tokenizer_type"}
-    return dataclasses.replace(request, given=given, typed=typed), notices
+    return dataclasses.replace(request, given=given, typed=typed, notices=tuple(notices))
 
 
-def check_inherited_mix(request: TrainRequest, start: Start, stream: SampleStream) -> None:
+def check_inherited_mix(
+    data: DataConfig, inherited: frozenset[str], start: Start, stream: SampleStream
+) -> None:
     """A list of files may have been edited under its name since the branch's checkpoint."""
-    sources = [name for name in TRAINING_SOURCES if request.given.get(name)]
-    if start.is_own or not request.inherited.issuperset(sources) or not start.progress.data:
+    sources = [name for name in TRAINING_SOURCES if getattr(data, name)]
+    if start.is_own or not inherited.issuperset(sources) or not start.progress.data:
         return
     consumed = start.progress.consumed_samples
     if isinstance(stream, Blend) and consumed and stream.order.phases[-1].start == consumed:
         assert start.source is not None
-        named = as_typed(sources[0], request.given[sources[0]])
+        named = as_typed(sources[0], getattr(data, sources[0]))
         raise UserError(
             f"{named} gives another data mix today than {start.source.description} was trained "
             f"on. Restore it, or pass {flag(sources[0])} as a flag to branch with today's mix."
@@ -93,12 +95,12 @@ def _reading_of_run(request: TrainRequest, source: ModelSource) -> Reading:
     return reading
 
 
-def _checkpoint_args(request: TrainRequest, source: ModelSource) -> dict[str, Any]:
-    if not (source.native and isinstance(source, Checkpoint | MegatronSource)):
+def _checkpoint_args(request: TrainRequest, start: Start) -> dict[str, Any]:
+    source, recorded = start.source, start.backend.recorded_flags()
+    if source is None or recorded is None:
         return {}
     flavor = request.reading.flavor or ""
     values = {name: getattr(source.model_config, name) for name in FORCED_BY_CHECKPOINT[flavor]}
-    recorded = source.config if isinstance(source, Checkpoint) else source.args
     if recorded.get("seq_length") and not request.given.get("seq_length"):
         values["seq_length"] = recorded["seq_length"]
     if flavor == "nvidia" and "no_use_tokenizer_model_from_checkpoint_args" not in request.typed:

@@ -6,58 +6,61 @@ from contextlib import ExitStack, closing
 from datetime import timedelta
 from pathlib import Path
 
-from megatron_lite.config.parsing.load import TrainRequest
+from megatron_lite.config.train import TrainConfig
 from megatron_lite.engine import device as devices
 from megatron_lite.engine.distributed import join, temporary_groups
 from megatron_lite.engine.engine import Engine
 from megatron_lite.engine.gloo import calm_polling_threads
-from megatron_lite.formats.checkpoint.format import DamagedCheckpoint
-from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders
 from megatron_lite.monitoring.metrics import TrainingMetrics
 from megatron_lite.monitoring.profiler import TorchProfiler
-from megatron_lite.parallel.agreement import on_every_rank, on_first_rank
+from megatron_lite.parallel.agreement import on_first_rank
 from megatron_lite.parallel.axes import PIPELINE, TENSOR
-from megatron_lite.parallel.mesh import Group, Mesh, build_mesh
+from megatron_lite.parallel.mesh import Mesh, build_mesh
 from megatron_lite.runtime.errors import counted
 from megatron_lite.runtime.launch import Launch
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training import run_folder
-from megatron_lite.training.export import export_run, wants_export
-from megatron_lite.training.live_start import with_pinned_start
+from megatron_lite.training.export import export_run
 from megatron_lite.training.loop import Loop
 from megatron_lite.training.models import start_engine
 from megatron_lite.training.prepare import RunPlan
 from megatron_lite.training.reporter import Reporter
 from megatron_lite.training.saving import Saver
-from megatron_lite.training.startup import plan_on_every_rank
+from megatron_lite.training.startup import (
+    MakePlan,
+    pinned_start,
+    plan_on_every_rank,
+    with_complete_start,
+)
 from megatron_lite.training.stopping import StopConditions
 
 logger = logging.getLogger(__name__)
 
 
 def run_job(
-    request: TrainRequest,
+    config: TrainConfig,
+    make_plan: MakePlan,
     launch: Launch,
     stop: StopConditions,
     tracer: PerformanceTracer,
     plan: RunPlan | None,
 ) -> None:
     """A single rank comes with its plan made: it can refuse bad input before importing torch."""
-    layout, save = request.config().parallel, request.config().checkpoint.save
+    layout, save = config.parallel, config.checkpoint.save
     ranks = join(launch, timedelta(minutes=layout.distributed_timeout_minutes))
     if ranks.world.from_first(stop.kill_switch_is_set()):
         logger.info("Not starting: --kill-switch-file %s exists.", stop.config.kill_switch_file)
         return
     if plan is None:
         with tracer.span("dataset"):
-            plan = plan_on_every_rank(request, ranks, {})
+            plan = plan_on_every_rank(make_plan, config.data, ranks, {})
 
     with ExitStack() as stack:
         stack.enter_context(stop)
         stack.enter_context(temporary_groups())
         if save:
             stack.enter_context(run_folder.claimed(Path(save), ranks))
-        plan = _with_complete_start(plan, request, ranks)
+        plan = with_complete_start(plan, make_plan, ranks)
         sizes = {
             PIPELINE: layout.pipeline_model_parallel_size,
             TENSOR: layout.tensor_model_parallel_size,
@@ -71,48 +74,6 @@ def run_job(
             finished = _train(plan, mesh, stop, tracer)
         if finished and save:
             on_first_rank(ranks, functools.partial(_finish, Path(save), plan))
-
-
-def _with_complete_start(plan: RunPlan, request: TrainRequest, ranks: Mesh) -> RunPlan:
-    """The plan, made again until it starts from the newest checkpoint that passes its checksums."""
-    damaged = dict(plan.start.damaged)
-    while _is_outdated(plan, damaged, ranks.world) or _finds_damage(plan, damaged, ranks):
-        plan = plan_on_every_rank(request, ranks, damaged)
-        damaged |= plan.start.damaged
-    for path, reason in damaged.items():
-        if path.exists():
-            logger.warning("%s is damaged (%s), so the one before it is used.", path, reason)
-        else:
-            logger.warning("%s is gone, as when its run prunes it, so another is used.", path)
-    return plan
-
-
-def _is_outdated(plan: RunPlan, damaged: dict[Path, str], world: Group) -> bool:
-    """Whether the job before this one saved once more between our planning and our lock."""
-    save, start = plan.config.checkpoint.save, plan.start
-    folders = checkpoint_folders(Path(save)) if save else {}
-    complete = [path for path in folders.values() if path not in damaged]
-    planned = [start.source.path] if start.is_own and isinstance(start.source, Checkpoint) else []
-    return any(world.gather_objects(complete[-1:] != planned))
-
-
-def _finds_damage(plan: RunPlan, damaged: dict[Path, str], ranks: Mesh) -> bool:
-    source, world = plan.start.source, ranks.world
-    if not isinstance(source, Checkpoint):
-        return False
-
-    def damage_in_own_share() -> str | None:
-        files = source.files(with_optimizer=plan.start.with_optimizer)
-        try:
-            source.verify(files[world.rank :: world.size])
-        except DamagedCheckpoint as error:
-            return error.reason
-        return None
-
-    reasons = world.gather_objects(on_every_rank(ranks, damage_in_own_share))
-    if reason := next(filter(None, reasons), None):
-        damaged[source.path] = reason
-    return reason is not None
 
 
 def _introduce(plan: RunPlan, engine: Engine) -> None:
@@ -147,8 +108,8 @@ def _train(plan: RunPlan, mesh: Mesh, stop: StopConditions, tracer: PerformanceT
     config = plan.config
     devices.share_cores(mesh)
     with ExitStack() as stack:
-        with with_pinned_start(plan, mesh.world) as held:
-            engine = stack.enter_context(closing(start_engine(held, mesh, tracer)))
+        with pinned_start(plan.start, mesh.world):
+            engine = stack.enter_context(closing(start_engine(plan, mesh, tracer)))
         _introduce(plan, engine)
         if config.checkpoint.save and mesh.world.rank == 0:
             run_folder.begin_run(Path(config.checkpoint.save), config, plan.start)
@@ -176,6 +137,6 @@ def _metrics(plan: RunPlan, mesh: Mesh) -> TrainingMetrics:
 
 
 def _finish(folder: Path, plan: RunPlan) -> None:
-    if wants_export(plan.config):
+    if plan.config.export.export_hf:
         export_run(plan.config)
     run_folder.mark_finished(folder)

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 
 from megatron_lite.engine.device import device_name, memory_bytes
-from megatron_lite.model.stage_costs import stage_costs
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.training.prepare import RunPlan
@@ -21,10 +20,7 @@ _FOR_STATE = (
 
 def check_state_fits(plan: RunPlan, mesh: Mesh, dtype: torch.dtype, ranks_on_host: int) -> None:
     """Counts only what must be held, so a model that could run is never refused."""
-    if plan.base is None:
-        size = trained = stage_costs(plan.config)[mesh.pipeline.rank].size
-    else:
-        size, trained = plan.base.parameter_count, plan.base.trained_parameter_count
+    size, trained = plan.backend.parameter_counts(plan.config, mesh.pipeline.rank)
     needed = least_memory_gb(plan.config, mesh.shards.size, dtype.itemsize, size, trained)
     on_cpu = mesh.device.type == "cpu"
     available = memory_bytes(mesh.device) / GB / (ranks_on_host if on_cpu else 1)

@@ -77,7 +77,7 @@ class Saver:
             progress=progress,
             shapes=self.state.shapes(),
             optimizer=optimizer,
-            native=self.plan.base is None,
+            native=self.plan.backend.has_our_tensor_names,
             hub_details=self.plan.hub_details(),
         )
         draft = mesh.world.from_first(CheckpointDraft.begin(self.folder, progress.iteration))

@@ -4,8 +4,11 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from megatron_lite.backends.choice import backend_for, open_hf_model
+from megatron_lite.backends.interface import Backend
 from megatron_lite.config.parsing.stored import is_same_path
 from megatron_lite.config.sections.checkpoint import CheckpointConfig
 from megatron_lite.config.train import TrainConfig
@@ -13,7 +16,7 @@ from megatron_lite.formats.checkpoint.format import DamagedCheckpoint, folder_na
 from megatron_lite.formats.checkpoint.housekeeping import DAMAGED_SUFFIX
 from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders
 from megatron_lite.formats.source import ModelSource, Progress
-from megatron_lite.formats.sources import NoNativeForm, find_megatron, open_source
+from megatron_lite.formats.sources import find_megatron, open_source
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import Tokenizer
 
@@ -32,6 +35,10 @@ class Start:
     is_own: bool = False  # whether the source is the newest complete checkpoint in --save
     damaged: Mapping[Path, str] = field(default_factory=dict)  # newer ones, and what ails each
 
+    @cached_property
+    def backend(self) -> Backend:
+        return backend_for(self.source)
+
 
 def choose_start(
     config: TrainConfig, tokenizer: Tokenizer | None, known_damaged: Mapping[Path, str]
@@ -48,7 +55,7 @@ def choose_start(
             return Start(source, damaged=damaged)
         return dataclasses.replace(_continuing(source, flags.no_load_optim), damaged=damaged)
     if flags.hf_model:
-        return Start(_open_hf_model(flags.hf_model, config))
+        return Start(open_hf_model(flags.hf_model, config))
     if flags.finetune:
         raise UserError("--finetune needs weights to start from. Pass --load or --hf-model.")
     return Start()
@@ -141,16 +148,3 @@ def _open_load(
     if isinstance(source, Checkpoint) and source.path in damaged:
         raise DamagedCheckpoint(source.path, damaged[source.path])
     return source
-
-
-def _open_hf_model(location: str, config: TrainConfig) -> ModelSource:
-    from megatron_lite.backends.transformers.backend import open_base
-
-    if config.finetuning.lora_rank or config.finetuning.quantize:
-        return open_base(config, location)
-    try:
-        return open_source(location)
-    except NoNativeForm as reason:
-        base = open_base(config, location)
-        logger.info("Training it as a transformers model, since our decoder cannot: %s", reason)
-        return base

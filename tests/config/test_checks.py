@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.config.checks import resolve
+from megatron_lite.config.checks import DECODER_RULES, ModelRules, resolve
 from megatron_lite.runtime.errors import UserError
 from tests.config.requests import request, resolved
 
@@ -23,7 +23,7 @@ def test_everything_missing_is_named_at_once():
 
 def test_a_transformers_model_needs_no_sizes():
     config = request("--seq-length 8 --micro-batch-size 1 --lr 1 --epochs 1").config()
-    assert resolve(config, 2, native=False).batch.global_batch_size == 2
+    assert resolve(config, 2, ModelRules()).batch.global_batch_size == 2
 
 
 @pytest.mark.parametrize(
@@ -89,14 +89,14 @@ def test_a_refused_layout_names_the_nearest_that_works(line, ranks, cause, fix):
     st.integers(1, 6),
     st.integers(0, 3),
     st.sets(st.sampled_from(["--offload-optimizer", "--offload-param", "--bf16"])),
-    st.booleans(),
+    st.sampled_from([DECODER_RULES, ModelRules()]),
 )
-def test_following_the_advice_always_works(ranks, tensor, stages, zero, switches, native):
+def test_following_the_advice_always_works(ranks, tensor, stages, zero, switches, rules):
     line = f"{TENSOR} {tensor} {PIPELINE} {stages} --zero-stage {zero} {' '.join(switches)}"
     try:
-        config = resolved(line, ranks, native=native)
+        config = resolved(line, ranks, rules=rules)
     except UserError as error:
         advice = str(error).partition(NEAREST)[2].rstrip(".")
-        config = resolved(f"{line} {advice}", ranks, native=native)
+        config = resolved(f"{line} {advice}", ranks, rules=rules)
     layout = config.parallel
     assert ranks % (layout.tensor_model_parallel_size * layout.pipeline_model_parallel_size) == 0

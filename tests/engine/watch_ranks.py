@@ -13,7 +13,7 @@ from torch.distributed.pipelining import Schedule1F1B
 from megatron_lite.engine.forward_backward import ForwardBackward
 from megatron_lite.engine.pipeline import PipelineForwardBackward
 from megatron_lite.engine.pipeline_stage import LeanStage
-from megatron_lite.training import models, startup
+from megatron_lite.training import models, prepare
 from tests.run_jobs import run_jobs
 
 compiler = CompileCounterWithBackend("aot_eager")
@@ -66,7 +66,7 @@ if __name__ == "__main__":
     before(builder, "probe_is_compatible", lambda _: report("probe", 1))
     Schedule1F1B.step = counting_graphs(Schedule1F1B.step)
     before(LeanStage, "backward_one_chunk", watch_buffers)
-    before(startup, "prepare_run", watch_planning)
+    before(prepare, "prepare_run", watch_planning)
     for kind in (ForwardBackward, PipelineForwardBackward):
         before(kind, "train", watch_step)
     for collective in ("all_reduce", "reduce"):

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from megatron_lite.backends.language_model import NativeModel
+from megatron_lite.backends.native.inference import NativeLanguageModel
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.evaluation.prompts import text_prompt
 from megatron_lite.runtime.locks import held
@@ -35,7 +35,7 @@ def use_model(monkeypatch):
 
 def test_a_stopped_job_resumes_to_the_same_file(words, tmp_path, monkeypatch):
     whole = scores_of(tmp_path / "whole.json", *words)
-    extend, sizes = NativeModel.extend, []
+    extend, sizes = NativeLanguageModel.extend, []
 
     def stopped_once(self, inputs, steps, choose):
         sizes.append(len(inputs))
@@ -43,7 +43,7 @@ def test_a_stopped_job_resumes_to_the_same_file(words, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         extend(self, inputs, steps, choose)
 
-    monkeypatch.setattr(NativeModel, "extend", stopped_once)
+    monkeypatch.setattr(NativeLanguageModel, "extend", stopped_once)
     assert run("evaluate", *words, "--batch-size", 2, "--output", tmp_path / "part.json") == 130
     samples = tmp_path / "part.samples.jsonl"
     samples.write_bytes(samples.read_bytes()[:-9])  # as a kill during the write leaves it

@@ -1,32 +1,40 @@
-"""The start of a run on a transformers model: one with no native form, or any under LoRA."""
+"""A transformers model as a backend: one with no native form, or any under LoRA."""
 
 import dataclasses
 import logging
 from collections.abc import Collection
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron_lite.backends.interface import Backend, HfExport
 from megatron_lite.backends.transformers import loading
-from megatron_lite.backends.transformers.export import check_names, recipe_of, stamp_of
 from megatron_lite.backends.transformers.loading import Recipe
+from megatron_lite.backends.transformers.peft_folder import find_peft_folder
+from megatron_lite.backends.transformers.source import (
+    TransformersSource,
+    check_names,
+    recipe_of,
+    stored_recipe,
+)
+from megatron_lite.config.checks import ModelRules
 from megatron_lite.config.options import flag, flatten
 from megatron_lite.config.sections.model import ModelConfig
-from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.families.registry import check_tokenizer
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.hf.files import ModelFiles
 from megatron_lite.formats.source import HubDetails, ModelSource
 from megatron_lite.runtime.errors import Problems, UserError, listed, require
-from megatron_lite.tokenizer import Tokenizer, load_tokenizer
+from megatron_lite.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import torch
 
+    from megatron_lite.backends.language_model import LanguageModel
     from megatron_lite.backends.transformers.model import TransformersModel
+    from megatron_lite.parallel.mesh import Mesh
 
 logger = logging.getLogger(__name__)
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model")
 # What architectures call our two kinds of dropout. T5's dropout_rate is both.
 _DROPOUT_KEYS = {
     "hidden_dropout": (
@@ -38,99 +46,102 @@ _DROPOUT_KEYS = {
 _FREE_FLAGS = (*_DROPOUT_KEYS, "make_vocab_size_divisible_by")
 
 
-def open_base(config: TrainConfig, origin: str | Checkpoint) -> "TransformersBase":
-    _check_flags(config)
-    if isinstance(origin, Checkpoint):
-        return TransformersBase(config, recipe_of(origin), origin)
-    files = ModelFiles(origin)
-    stated = files.find("config.json")
-    if stated is None and files.find("adapter_config.json"):
-        raise UserError(
-            f"{origin} is a LoRA adapter. Go on from its run's folder with --load, or merge it "
-            "(convert --to hf --merge-lora) and pass the result as --hf-model."
+class TransformersBackend(Backend):
+    rules = ModelRules()
+    has_block_specs = has_static_shapes = has_our_tensor_names = False
+
+    def __init__(self, source: Checkpoint | TransformersSource) -> None:
+        self._source = source
+        self._checkpoint = source if isinstance(source, Checkpoint) else None
+        self._is_encoder_decoder: bool | None = None
+
+    @property
+    def encoder_decoder(self) -> bool:
+        if self._is_encoder_decoder is not None:
+            return self._is_encoder_decoder
+        # Without `prepare`, as for `inspect`, the stated config saves building the model.
+        source = self._source
+        recipe = (
+            stored_recipe(source) if isinstance(source, Checkpoint) else Recipe(source.location)
         )
-    if stated is None:
-        raise UserError(f"{origin} has no config.json, so it is no Hugging Face model.")
-    if files.on_hub:
-        files.find("generation_config.json")  # transformers would go without one that it misses.
-        recipe = Recipe(origin, revision=stated.parent.name)
-    else:
-        recipe = Recipe(str(Path(origin).resolve()), stamp=stamp_of(Path(origin)))
-    return TransformersBase(config, recipe, None)
+        stated = (recipe.configs or {}).get("model") or ModelFiles(recipe.location).json(
+            "config.json"
+        )
+        return bool(stated and stated.get("is_encoder_decoder"))
 
-
-class TransformersBase(ModelSource):
-    native = False
-
-    def __init__(self, config: TrainConfig, recipe: Recipe, checkpoint: Checkpoint | None) -> None:
-        self.description = recipe.location
-        self._checkpoint = checkpoint
+    def prepare(self, config: TrainConfig) -> None:
+        _check_flags(config)
+        source = self._source
         self._trust = config.tokenizer.trust_remote_code
-        self._starting_weights: dict[str, torch.Tensor] = {}
         self._recipe = dataclasses.replace(
-            recipe, lora=_lora_settings(config), quantize=config.finetuning.quantize
+            recipe_of(source) if isinstance(source, Checkpoint) else source.recipe(),
+            lora=_lora_settings(config),
+            quantize=config.finetuning.quantize,
         )
+        self._name = self._recipe.location
         # Built without weights, so that a dry run meets whatever transformers or peft refuse.
         skeleton = loading.load_skeleton(self._recipe, self._trust)
         self._stated = skeleton.config.get_text_config()
-        self.encoder_decoder = bool(skeleton.config.is_encoder_decoder)
-        self.parameter_count = sum(parameter.numel() for parameter in skeleton.parameters())
-        self.model_config = ModelConfig(
+        self._is_encoder_decoder = bool(skeleton.config.is_encoder_decoder)
+        self._own = ModelConfig(
             vocab_size=len(skeleton.get_input_embeddings().weight),
             max_position_embeddings=getattr(self._stated, "max_position_embeddings", None),
             hidden_dropout=max(self._dropouts("hidden_dropout").values(), default=0.0),
             attention_dropout=max(self._dropouts("attention_dropout").values(), default=0.0),
         )
         self._check_model(config, skeleton.config)
-        trained = self._with_adapters(skeleton, 0).parameters()
-        self.trained_parameter_count = sum(p.numel() for p in trained if p.requires_grad)
+        total = sum(parameter.numel() for parameter in skeleton.parameters())
+        adapted = self._with_adapters(skeleton, 0).parameters()
+        self._counts = total, sum(p.numel() for p in adapted if p.requires_grad)
+        if isinstance(source, TransformersSource):
+            source.model_config = self._own
+            if source.misfit:
+                logger.info(
+                    "Training it as a transformers model, since our decoder cannot: %s",
+                    source.misfit,
+                )
 
-    def tokenizer(self) -> Tokenizer | None:
-        if self._checkpoint is not None:
-            return self._checkpoint.tokenizer()
-        if not any(map(ModelFiles(self.description).find, _TOKENIZER_FILES)):
-            return None
-        flags = TokenizerConfig(tokenizer_model=self.description, trust_remote_code=self._trust)
-        return load_tokenizer(flags)
+    def parameter_counts(self, config: TrainConfig, stage: int | None = None) -> tuple[int, int]:
+        return self._counts
+
+    def check_export(self, model: ModelConfig, tokenizer: Tokenizer | None = None) -> None:
+        if tokenizer is not None:
+            check_tokenizer(tokenizer, None)
 
     def hub_details(self) -> HubDetails:
         dtype = self._stated.dtype
         return HubDetails(
             transformers=self._recipe.to_json(),
-            base_model=self.description if self._recipe.revision else None,
+            base_model=self._name if self._recipe.revision else None,
             dtype=None if dtype is None else str(dtype).removeprefix("torch."),
         )
-
-    def weight(self, name: str) -> "torch.Tensor":
-        return self._checkpoint.weight(name) if self._checkpoint else self._starting_weights[name]
 
     def build(
         self,
         config: TrainConfig,
-        tokenizer: Tokenizer | None,
+        mesh: "Mesh",
         dtype: "torch.dtype",
-        device: "torch.device",
-        special_ids: Collection[int] = (),
+        tokenizer: Tokenizer | None,
+        special_ids: Collection[int],
     ) -> "TransformersModel":
-        """`special_ids` are the added and control tokens that fine-tuning examples hold."""
         import torch
 
         from megatron_lite.backends.transformers.model import TransformersModel
 
         recipe = self._recipe = self._fitted(config, tokenizer)
         if recipe.configs and self._checkpoint is not None:
-            tensors = {name: self.weight(name) for name in self._checkpoint.names}
+            tensors = {name: self._source.weight(name) for name in self._checkpoint.names}
             network = loading.load_complete(recipe, tensors, dtype)
         else:
             # Weights that are trained are read as stored: the master copies keep every bit.
             read_as = dtype if recipe.lora or dtype == torch.float32 else "auto"
             network = loading.load_base(
-                recipe, self._trust, read_as, device if recipe.quantize else None
+                recipe, self._trust, read_as, mesh.device if recipe.quantize else None
             )
         if recipe.quantize and not any(
             "bitsandbytes" in type(m).__module__ for m in network.modules()
         ):
-            raise UserError(f"--quantize found no layer in {self.description} to quantize.")
+            raise UserError(f"--quantize found no layer in {self._name} to quantize.")
         if dtype == torch.float16 and network._keep_in_fp32_modules:
             logger.warning(
                 "%s is known to overflow in fp16. Prefer --bf16.", network.config.model_type
@@ -143,8 +154,52 @@ class TransformersBase(ModelSource):
         model = TransformersModel(network, dtype)
         if self._checkpoint is not None:
             check_names(self._checkpoint, model.trained_tensors())
-        self._starting_weights = model.starting_weights
+        if isinstance(self._source, TransformersSource):
+            self._source.weights = model.starting_weights
         return model
+
+    def starting_weight(self, config: TrainConfig, name: str) -> "torch.Tensor":
+        return self._source.weight(name)
+
+    def places_read(self) -> list[str]:
+        source = self._source
+        if isinstance(source, Checkpoint):
+            recipe = stored_recipe(source)
+            return [source.description] if recipe.configs else [source.description, recipe.location]
+        adapter = find_peft_folder(source.location, source.trust_remote_code)
+        return [adapter.location, adapter.base.location] if adapter else [source.description]
+
+    def as_decoder(self) -> ModelSource:
+        raise self._no_conversion()
+
+    def export_hf(self, export: HfExport) -> list[str]:
+        from megatron_lite.backends.transformers.export import export_checkpoint, export_merged
+
+        if isinstance(source := self._source, Checkpoint):
+            return export_checkpoint(source, export)
+        adapter = find_peft_folder(source.location, export.trust_remote_code)
+        if not (adapter and export.merge_lora):
+            raise self._no_conversion()
+        return export_merged(adapter, export)
+
+    def load(
+        self,
+        tokenizer: Tokenizer | None,
+        dtype: "torch.dtype",
+        device: "torch.device",
+        trust_remote_code: bool,
+    ) -> "LanguageModel":
+        from megatron_lite.backends.transformers.inference import load_network
+
+        return load_network(self._source, tokenizer, dtype, device, trust_remote_code)
+
+    def _no_conversion(self) -> UserError:
+        if isinstance(self._source, TransformersSource) and self._source.misfit:
+            return self._source.misfit
+        return UserError(
+            f"{self._source.description} holds a transformers model or its adapters, which "
+            "convert only --to hf."
+        )
 
     def _with_adapters(self, network: Any, seed: int) -> Any:
         if not self._recipe.lora:
@@ -157,20 +212,20 @@ class TransformersBase(ModelSource):
         """The recipe with the run's dropout, and with the tokens that its data added."""
         settings = dict(self._recipe.settings)
         for name in _DROPOUT_KEYS:
-            if (rate := getattr(config.model, name)) != getattr(self.model_config, name):
+            if (rate := getattr(config.model, name)) != getattr(self._own, name):
                 if not self._dropouts(name):
-                    raise UserError(f"{self.description} has no {flag(name)}. Leave the flag out.")
+                    raise UserError(f"{self._name} has no {flag(name)}. Leave the flag out.")
                 settings |= dict.fromkeys(self._dropouts(name), rate)
         recipe = dataclasses.replace(self._recipe, settings=settings)
-        rows = self.model_config.vocab_size
+        rows = self._own.vocab_size
         if self._checkpoint is not None and config.model.vocab_size > rows:
             raise UserError(
-                f"The tokenizer has outgrown {self._checkpoint.path}. Convert that with --to hf "
-                "and pass the result as --hf-model."
+                f"The tokenizer has outgrown {self._checkpoint.description}. Convert that with "
+                "--to hf and pass the result as --hf-model."
             )
         if self._checkpoint is not None or tokenizer is None:
             return recipe
-        new_tokens = _new_tokens(self.tokenizer(), tokenizer, rows) if recipe.lora else []
+        new_tokens = _new_tokens(self._source.tokenizer(), tokenizer, rows) if recipe.lora else []
         grown = config.model.vocab_size if config.model.vocab_size > rows else 0
         return dataclasses.replace(recipe, rows=grown, new_tokens=new_tokens)
 
@@ -180,22 +235,22 @@ class TransformersBase(ModelSource):
 
     def _check_model(self, config: TrainConfig, stated: Any) -> None:
         problems = Problems()
-        default, own = flatten(ModelConfig()), flatten(self.model_config)
+        default, own = flatten(ModelConfig()), flatten(self._own)
         for name, value in flatten(config.model).items():
             if value not in (default[name], own[name]) and name not in _FREE_FLAGS:
                 problems.add(
-                    f"{flag(name)} cannot change {self.description}, which trains as transformers "
+                    f"{flag(name)} cannot change {self._name}, which trains as transformers "
                     "builds it. Leave the flag out."
                 )
-        longest = self.model_config.max_position_embeddings
+        longest = self._own.max_position_embeddings
         if longest and config.batch.seq_length > longest:
             problems.add(
                 f"--seq-length {config.batch.seq_length} is more than the {longest} positions of "
-                f"{self.description}. Lower it."
+                f"{self._name}. Lower it."
             )
         if getattr(stated, "quantization_config", None):
             problems.add(
-                f"{self.description} is quantized already. Name the original model, and pass "
+                f"{self._name} is quantized already. Name the original model, and pass "
                 "--quantize with --lora-rank."
             )
         problems.raise_if_any()

@@ -1,68 +1,83 @@
 """Checkpoints of transformers models and of LoRA adapters, to what transformers and peft load."""
 
-import hashlib
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
+from safetensors.torch import load_file
+from transformers import GenerationConfig
+
+from megatron_lite.backends.interface import HfExport
 from megatron_lite.backends.transformers.loading import (
     Recipe,
     load_base,
     load_complete,
     load_skeleton,
     no_progress_bars,
+    read_config,
 )
+from megatron_lite.backends.transformers.peft_folder import PeftFolder
+from megatron_lite.backends.transformers.source import check_names, recipe_of
 from megatron_lite.formats.checkpoint.store import Checkpoint
-from megatron_lite.formats.hf.generation_config import end_token_ids
-from megatron_lite.formats.source import ModelSource
-from megatron_lite.runtime.errors import UserError, require
+from megatron_lite.formats.exporting import checked_tokenizer, end_token_ids, usual_dtype
+from megatron_lite.formats.hf.files import is_hub_id
+from megatron_lite.formats.hf.model_card import merged_model_card, model_card
+from megatron_lite.formats.output_folder import writing_folder
+from megatron_lite.runtime.atomic import write_text
+from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    import torch
+from megatron_lite.tokenizer.hf_export import export_tokenizer
 
 logger = logging.getLogger(__name__)
 
-_STAMPED_BYTES = 1 << 20
 
-
-def stamp_of(folder: Path) -> str:
-    """Tells one model's weight files from another's, without reading them whole."""
-    stamp = hashlib.sha256()
-    for path in sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        with path.open("rb") as file:
-            for eighth in range(8):
-                file.seek(path.stat().st_size * eighth // 8)
-                stamp.update(file.read(_STAMPED_BYTES))
-    return stamp.hexdigest()[:16]
-
-
-def recipe_of(checkpoint: Checkpoint) -> Recipe:
-    """Refuses a checkpoint that needs a base folder which is gone or holds other weights."""
-    recipe = Recipe.from_json(checkpoint.hub_details().transformers or {})
-    if recipe.stamp and not recipe.configs and stamp_of(Path(recipe.location)) != recipe.stamp:
+def export_checkpoint(checkpoint: Checkpoint, export: HfExport) -> list[str]:
+    recipe, merge, trust = recipe_of(checkpoint), export.merge_lora, export.trust_remote_code
+    if merge and not recipe.lora:
         raise UserError(
-            f"{checkpoint.description} was trained over the model in {recipe.location}, which "
-            "is gone or has changed. Put that model back there. If it was a run's export, "
-            f"`convert --input RUN --iteration N --to hf --output {recipe.location} --overwrite` "
-            "does so."
+            f"{checkpoint.description} has no adapters to merge. Leave --merge-lora out."
         )
-    if recipe.lora:
-        require("peft", extra="finetune", needed_for=f"The adapters in {checkpoint.description}")
-    return recipe
+    checkpoint.verify(checkpoint.files(with_optimizer=False))
+    tokenizer = checked_tokenizer(checkpoint, export.tokenizer)
+    tokenizer = tokenizer and tokenizer.trusting(trust)
+    is_adapter = bool(recipe.lora) and not merge
+    with writing_folder(export.output, "hf", export.overwrite, export.origin) as folder:
+        if is_adapter:
+            dtype = getattr(torch, export.dtype or "float32")
+            report = _write_adapter(checkpoint, recipe, folder, trust, dtype)
+            if tokenizer is not None:
+                report += _write_generation_config(recipe, tokenizer, folder, trust)
+        else:
+            dtype = getattr(torch, export.dtype or usual_dtype(checkpoint) or "float32")
+            network = load_trained(checkpoint, trust, dtype)
+            report = _write_model(network, folder, tokenizer, trust, merged=merge)
+        if tokenizer is not None:
+            report.append(export_tokenizer(tokenizer, folder))
+        write_text(folder / "README.md", model_card(checkpoint, None, is_adapter=is_adapter))
+    return [f"Wrote {export.output}.", *report]
 
 
-def places_read(source: ModelSource) -> list[str]:
-    """The source, and the base model that it cannot do without."""
-    if isinstance(source, Checkpoint) and not source.native:
-        recipe = Recipe.from_json(source.hub_details().transformers or {})
-        return [source.description] if recipe.configs else [source.description, recipe.location]
-    return [source.description]
+def export_merged(adapter: PeftFolder, export: HfExport) -> list[str]:
+    """An adapter folder and its base as one plain model, by default in fp32, which rounds least."""
+    from megatron_lite.backends.transformers.lora import merge_adapters
+
+    base = adapter.base.location
+    if getattr(adapter.base_config(), "quantization_config", None):
+        raise UserError(
+            f"{base} is quantized, so merging would round the adapter away. Name the original "
+            f"model as base_model_name_or_path in the adapter_config.json of {adapter.location}."
+        )
+    tokenizer = export.tokenizer or adapter.tokenizer()
+    network = merge_adapters(adapter.load(tokenizer, getattr(torch, export.dtype or "float32")))
+    with writing_folder(export.output, "hf", export.overwrite) as folder:
+        report = _write_model(network, folder, tokenizer, adapter.trust_remote_code, merged=True)
+        report.append(export_tokenizer(tokenizer, folder))
+        write_text(folder / "README.md", merged_model_card(base if is_hub_id(base) else None))
+    return [f"Wrote {export.output}.", *report]
 
 
-def load_transformers_model(
-    checkpoint: Checkpoint, trust_remote_code: bool, dtype: "torch.dtype"
-) -> Any:
+def load_trained(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype) -> Any:
     """The plain model, on the host, with any adapters merged in."""
     recipe = recipe_of(checkpoint)
     if recipe.configs:
@@ -77,11 +92,14 @@ def load_transformers_model(
     return network.eval()
 
 
-def write_adapter(
-    checkpoint: Checkpoint, folder: Path, trust_remote_code: bool, dtype: "torch.dtype"
+def _write_adapter(
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    folder: Path,
+    trust_remote_code: bool,
+    dtype: torch.dtype,
 ) -> list[str]:
     """Returns the lines that say what it is."""
-    recipe = recipe_of(checkpoint)
     # The adapter's files need only the base's layer names, so its weights are not read.
     network = _with_tensors(load_skeleton(recipe, trust_remote_code), recipe, checkpoint)
     network.to(dtype).save_pretrained(folder, save_embedding_layers=False)
@@ -95,13 +113,28 @@ def write_adapter(
     return lines
 
 
-def write_model(
-    network: Any,
-    folder: Path,
-    tokenizer: Tokenizer | None,
-    trust_remote_code: bool,
-    *,
-    merged: bool,
+def _write_generation_config(
+    base: Recipe, tokenizer: Tokenizer, folder: Path, trust_remote_code: bool
+) -> list[str]:
+    """peft generates with the base's settings. Returns the line that says so, where it matters."""
+    try:
+        settings = GenerationConfig.from_pretrained(base.location, revision=base.revision)
+    except OSError:  # Many models have no such file, and transformers then does this too.
+        settings = GenerationConfig.from_model_config(read_config(base, trust_remote_code))
+    stated = settings.eos_token_id
+    settings.eos_token_id = ends = end_token_ids(stated, tokenizer)
+    write_text(folder / "generation_config.json", settings.to_json_string())
+    if ends == stated:
+        return []
+    return [
+        "The base does not stop where this adapter ends a turn, and peft reads only the base's "
+        "settings: set model.generation_config = GenerationConfig.from_pretrained(this folder), "
+        "or export with --merge-lora."
+    ]
+
+
+def _write_model(
+    network: Any, folder: Path, tokenizer: Tokenizer | None, trust: bool, *, merged: bool
 ) -> list[str]:
     """Returns the lines that say what it is."""
     if tokenizer is not None:
@@ -109,18 +142,16 @@ def write_model(
         settings.eos_token_id = end_token_ids(settings.eos_token_id, tokenizer)
     with no_progress_bars():
         network.save_pretrained(folder)
-    _check_model(network, folder, trust_remote_code)
+    _check_model(network, folder, trust)
     how = ", with the adapters merged in" if merged else ""
     return [f"It is a {type(network).__name__}{how}, and transformers reads it back equal."]
 
 
-def _tensors(checkpoint: Checkpoint) -> dict[str, "torch.Tensor"]:
+def _tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     return {name: checkpoint.weight(name) for name in checkpoint.names}
 
 
 def _with_tensors(network: Any, recipe: Recipe, checkpoint: Checkpoint) -> Any:
-    import torch
-
     if recipe.lora:
         from megatron_lite.backends.transformers.lora import add_adapters
 
@@ -134,19 +165,7 @@ def _with_tensors(network: Any, recipe: Recipe, checkpoint: Checkpoint) -> Any:
     return network
 
 
-def check_names(checkpoint: Checkpoint, trained: dict[str, Any]) -> None:
-    shapes = {name: list(tensor.shape) for name, tensor in trained.items()}
-    saved = checkpoint.manifest.shapes
-    if odd := [name for name in shapes | saved if shapes.get(name) != saved.get(name)]:
-        raise UserError(
-            f"{checkpoint.description} and the model that transformers builds disagree on "
-            f"{odd[0]}. Use the versions of transformers and peft that the run was trained with."
-        )
-
-
-def _check_adapter(checkpoint: Checkpoint, folder: Path, dtype: "torch.dtype") -> None:
-    from safetensors.torch import load_file
-
+def _check_adapter(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
     def digests(tensors: Any) -> set[tuple[Any, ...]]:  # peft renames what it saves.
         return {(*tensor.shape, float(tensor.to(dtype).double().sum())) for tensor in tensors}
 

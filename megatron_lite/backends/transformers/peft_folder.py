@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError
 
 from megatron_lite.backends.transformers.loading import Recipe, load_base, read_config
-from megatron_lite.config.sections.tokenizer import TokenizerConfig
+from megatron_lite.backends.transformers.source import tokenizer_at
 from megatron_lite.formats.hf.files import ModelFiles
 from megatron_lite.runtime.errors import UserError, require
-from megatron_lite.tokenizer import Tokenizer, load_tokenizer
+from megatron_lite.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import torch
@@ -28,9 +28,8 @@ class PeftFolder:
     def tokenizer(self) -> Tokenizer:
         """Its own, or else the base's."""
         has_own = ModelFiles(self.location).find("tokenizer_config.json")
-        home = self.location if has_own else self.base.location
-        return load_tokenizer(
-            TokenizerConfig(tokenizer_model=home, trust_remote_code=self.trust_remote_code)
+        return tokenizer_at(
+            self.location if has_own else self.base.location, self.trust_remote_code
         )
 
     def load(self, tokenizer: Tokenizer, dtype: "torch.dtype") -> Any:
@@ -54,7 +53,7 @@ class PeftFolder:
 
 
 def find_peft_folder(location: str, trust_remote_code: bool) -> PeftFolder | None:
-    """None for a whole model."""
+    """None for a model that is no adapter."""
     files = ModelFiles(location)
     stated = None if files.find("config.json") else files.json("adapter_config.json")
     if stated is None:

@@ -33,7 +33,6 @@ class Checkpoint(ModelSource):
         self.description = str(path)
         self.manifest = format.read_manifest(self.path)
         self.config = self.manifest.config
-        self.native = self.manifest.native
         self.names = list(self.manifest.shapes)
         self.progress = self.manifest.progress
         self.optimizer = self.manifest.optimizer

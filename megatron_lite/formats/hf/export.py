@@ -1,4 +1,4 @@
-"""Write any stored model as a Hugging Face folder, or as a checkpoint of ours."""
+"""Write a model of our decoder as a Hugging Face folder in the family that holds it."""
 
 import json
 import logging
@@ -9,30 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.backends.transformers.export import (
-    load_transformers_model,
-    recipe_of,
-    write_adapter,
-    write_model,
-)
-from megatron_lite.backends.transformers.peft_folder import PeftFolder
 from megatron_lite.families.names import HfTensor, hf_tensors
 from megatron_lite.families.registry import FAMILIES, read_config, write_config
-from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.exporting import (
     TOKEN_IDS,
     checked_tokenizer,
     details_with,
+    end_token_ids,
     usual_dtype,
     verify_checksums,
 )
 from megatron_lite.formats.fitting import Fitted
-from megatron_lite.formats.hf.files import is_hub_id
-from megatron_lite.formats.hf.generation_config import (
-    end_token_ids,
-    write_adapter_generation_config,
-)
-from megatron_lite.formats.hf.model_card import merged_model_card, model_card
+from megatron_lite.formats.hf.model_card import model_card
 from megatron_lite.formats.hf.source import HfSource
 from megatron_lite.formats.output_folder import writing_folder
 from megatron_lite.formats.output_record import Origin
@@ -41,7 +29,6 @@ from megatron_lite.formats.tensor_files.safetensors import SHARD_BYTES, write_sh
 from megatron_lite.formats.tensor_files.stored import dtype_name
 from megatron_lite.formats.verify import verify
 from megatron_lite.runtime.atomic import write_json, write_text
-from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.hf_export import export_tokenizer
 
@@ -56,24 +43,11 @@ def export_hf(
     dtype: str | None = None,
     tokenizer: Tokenizer | None = None,
     compare_logits: bool = True,
-    merge_lora: bool = False,
     trust_remote_code: bool = False,
     shard_bytes: int = SHARD_BYTES,
     origin: Origin | None = None,
 ) -> list[str]:
     """Returns the lines that say what was checked. `tokenizer` replaces the source's."""
-    if merge_lora and not _has_adapters(source):
-        raise UserError(f"{source.description} has no adapters to merge. Leave --merge-lora out.")
-    if isinstance(source, Checkpoint) and not source.native:
-        source.verify(source.files(with_optimizer=False))
-        tokenizer = checked_tokenizer(source, tokenizer)
-        tokenizer = tokenizer and tokenizer.trusting(trust_remote_code)
-        with writing_folder(output, "hf", overwrite, origin) as folder:
-            report = _write_transformers(
-                source, folder, tokenizer, dtype, merge_lora, trust_remote_code
-            )
-        return [f"Wrote {output}.", *report]
-
     verify_checksums(source)
     details = details_with(source, tokenizer)
     tokenizer = checked_tokenizer(source, tokenizer)
@@ -92,66 +66,13 @@ def export_hf(
         stated |= {"dtype": stored, "torch_dtype": stored}
         trained = bool(source.progress and source.progress.iteration)
         _write_configs(folder, stated, details, tokenizer, trained)
-        write_text(folder / "README.md", model_card(source))
+        write_text(folder / "README.md", model_card(source, source.model_config))
         report = verify(source, meant, HfSource(str(folder)), compare_logits)
         if tokenizer is not None:
             report.append(export_tokenizer(tokenizer, folder))
             if trained:
                 _raise_length_limit(folder, stated.get("max_position_embeddings", 0))
     return [f"Wrote {output}: {stated['architectures'][0]} in {stored}.", *report]
-
-
-def export_merged(
-    adapter: PeftFolder,
-    output: Path,
-    *,
-    overwrite: bool = False,
-    dtype: str | None = None,
-    tokenizer: Tokenizer | None = None,
-) -> list[str]:
-    """An adapter folder and its base as one plain model, by default in fp32, which rounds least."""
-    from megatron_lite.backends.transformers.lora import merge_adapters
-
-    base = adapter.base.location
-    if getattr(adapter.base_config(), "quantization_config", None):
-        raise UserError(
-            f"{base} is quantized, so merging would round the adapter away. Name the original "
-            f"model as base_model_name_or_path in the adapter_config.json of {adapter.location}."
-        )
-    tokenizer = tokenizer or adapter.tokenizer()
-    network = merge_adapters(adapter.load(tokenizer, getattr(torch, dtype or "float32")))
-    with writing_folder(output, "hf", overwrite) as folder:
-        report = write_model(network, folder, tokenizer, adapter.trust_remote_code, merged=True)
-        report.append(export_tokenizer(tokenizer, folder))
-        write_text(folder / "README.md", merged_model_card(base if is_hub_id(base) else None))
-    return [f"Wrote {output}.", *report]
-
-
-def _has_adapters(source: ModelSource) -> bool:
-    return isinstance(source, Checkpoint) and not source.native and bool(recipe_of(source).lora)
-
-
-def _write_transformers(
-    source: Checkpoint,
-    folder: Path,
-    tokenizer: Tokenizer | None,
-    dtype: str | None,
-    merge: bool,
-    trust: bool,
-) -> list[str]:
-    is_adapter = _has_adapters(source) and not merge
-    if is_adapter:
-        report = write_adapter(source, folder, trust, getattr(torch, dtype or "float32"))
-        if tokenizer is not None:
-            report += write_adapter_generation_config(recipe_of(source), tokenizer, folder, trust)
-    else:
-        stored = getattr(torch, dtype or usual_dtype(source) or "float32")
-        network = load_transformers_model(source, trust, stored)
-        report = write_model(network, folder, tokenizer, trust, merged=merge)
-    if tokenizer is not None:
-        report.append(export_tokenizer(tokenizer, folder))
-    write_text(folder / "README.md", model_card(source, is_adapter=is_adapter))
-    return report
 
 
 def _hf_tensor(source: ModelSource, held: HfTensor) -> Tensor:

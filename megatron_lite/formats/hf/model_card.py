@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.formats.output_record import CARD_MARK
@@ -21,14 +22,14 @@ _OPTIONS = (
 )
 
 
-def model_card(source: ModelSource, *, is_adapter: bool = False) -> str:
+def model_card(source: ModelSource, config: ModelConfig | None, *, is_adapter: bool = False) -> str:
+    """`config` is the architecture, where our options describe it."""
     details = source.hub_details()
     tags: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers"}
     credits = {"base_model": details.base_model, "datasets": list(details.datasets)}
     tags |= {key: value for key, value in credits.items() if value}
     facts: dict[str, Any] = {"Base model": details.base_model}
-    if source.native:
-        config = source.model_config
+    if config is not None:
         tags["pipeline_tag"] = "text-generation"
         facts |= {
             "Parameters": count_parameters(config),

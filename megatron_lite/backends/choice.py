@@ -1,0 +1,38 @@
+"""The one place that decides which backend a model gets."""
+
+from typing import Any
+
+from megatron_lite.backends.interface import Backend
+from megatron_lite.backends.native.backend import NativeBackend
+from megatron_lite.backends.transformers.backend import TransformersBackend
+from megatron_lite.backends.transformers.source import TransformersSource
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.families.registry import NoNativeForm
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.source import ModelSource
+from megatron_lite.formats.sources import open_source
+
+
+def open_model(location: str, trust_remote_code: bool, **options: Any) -> ModelSource:
+    """As `open_source` with these options, but what our decoder cannot hold is transformers'."""
+    try:
+        return open_source(location, **options)
+    except NoNativeForm as reason:
+        return TransformersSource(location, trust_remote_code, reason)
+
+
+def open_hf_model(location: str, config: TrainConfig) -> ModelSource:
+    """For a run. LoRA and quantization are peft's, so they need a transformers model."""
+    trust = config.tokenizer.trust_remote_code
+    if config.finetuning.lora_rank or config.finetuning.quantize:
+        return TransformersSource(location, trust)
+    return open_model(location, trust)
+
+
+def backend_for(source: ModelSource | None) -> Backend:
+    """None stands for random weights."""
+    if isinstance(source, TransformersSource) or (
+        isinstance(source, Checkpoint) and not source.manifest.native
+    ):
+        return TransformersBackend(source)
+    return NativeBackend(source)

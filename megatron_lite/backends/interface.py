@@ -1,0 +1,114 @@
+"""What training, the planner, conversion and evaluation ask of a model, whoever builds it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_lite.config.checks import ModelRules
+from megatron_lite.config.options import override
+from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.formats.output_record import Origin
+from megatron_lite.formats.source import HubDetails, ModelSource
+from megatron_lite.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import torch
+
+    from megatron_lite.backends.language_model import LanguageModel
+    from megatron_lite.model.trainable import TrainableModel
+    from megatron_lite.parallel.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class HfExport:
+    output: Path
+    overwrite: bool
+    dtype: str | None
+    merge_lora: bool
+    trust_remote_code: bool
+    origin: Origin | None
+    tokenizer: Tokenizer | None = None  # in place of the model's own
+    compare_logits: bool = True
+
+
+class Backend(ABC):
+    """One model: a stored one, or for a new run none yet. Making a backend reads nothing."""
+
+    rules: ModelRules  # what the flags must say of the model, and how ranks can split it
+    has_block_specs: bool  # from which time and activation memory are estimated
+    has_static_shapes: bool  # on plain text, so that kernels can be chosen once for them
+    has_our_tensor_names: bool  # which a checkpoint records as `native`
+
+    @property
+    def encoder_decoder(self) -> bool:
+        """Whether an example is a source and a target, and not one sequence."""
+        return False
+
+    # Planning a run. `prepare` comes before the other methods here and in the next part.
+
+    def prepare(self, config: TrainConfig) -> None:  # noqa: B027
+        """Read what the model is, without its weights, and refuse flags that it cannot follow."""
+
+    def fit(self, stored: ModelConfig, given: Mapping[str, Any], seq_length: int) -> ModelConfig:
+        """The model to train, if the flags in `given` are laid over the stored one."""
+        return override(stored, **given)
+
+    @abstractmethod
+    def parameter_counts(self, config: TrainConfig, stage: int | None = None) -> tuple[int, int]:
+        """All parameters and the trained ones: of the model, or of one rank of a pipeline stage."""
+
+    @abstractmethod
+    def check_export(self, model: ModelConfig, tokenizer: Tokenizer | None = None) -> None:
+        """Refuse a model, or its tokenizer, that no Hugging Face folder could hold."""
+
+    # Training.
+
+    @abstractmethod
+    def build(
+        self,
+        config: TrainConfig,
+        mesh: "Mesh",
+        dtype: "torch.dtype",
+        tokenizer: Tokenizer | None,
+        special_ids: Collection[int],
+    ) -> "TrainableModel":
+        """This rank's part. `special_ids` are the added and control tokens that examples hold."""
+
+    @abstractmethod
+    def starting_weight(self, config: TrainConfig, name: str) -> "torch.Tensor":
+        """Unsharded, for a trained tensor of what `build` gave."""
+
+    @abstractmethod
+    def hub_details(self) -> HubDetails:
+        """For the run's checkpoints."""
+
+    # The stored model.
+
+    def recorded_flags(self) -> Mapping[str, Any] | None:
+        """The flags that made it, if they describe it, for --use-checkpoint-args."""
+        return None
+
+    @abstractmethod
+    def places_read(self) -> list[str]:
+        """The model, and any other that it cannot do without. No output may replace them."""
+
+    @abstractmethod
+    def as_decoder(self) -> ModelSource:
+        """Under our tensor names, which the formats `native` and `megatron` are written from."""
+
+    @abstractmethod
+    def export_hf(self, export: HfExport) -> list[str]:
+        """Returns the lines that say what was written and checked."""
+
+    @abstractmethod
+    def load(
+        self,
+        tokenizer: Tokenizer | None,
+        dtype: "torch.dtype",
+        device: "torch.device",
+        trust_remote_code: bool,
+    ) -> "LanguageModel":
+        """For generation and scoring. `tokenizer` replaces the model's own."""

@@ -1,0 +1,1 @@
+"""Our own decoder, which every parallel layout can split."""

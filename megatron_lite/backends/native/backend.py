@@ -1,0 +1,128 @@
+"""Our decoder as a backend. Only the methods that need weights import torch."""
+
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from megatron_lite.backends.interface import Backend, HfExport
+from megatron_lite.config.checks import DECODER_RULES
+from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.families.registry import check_tokenizer, write_config
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.hf.continued import continued_model_config
+from megatron_lite.formats.megatron.source import MegatronSource
+from megatron_lite.formats.source import HubDetails, ModelSource
+from megatron_lite.model.decoder_spec import VOCABULARY_TENSORS, count_parameters
+from megatron_lite.model.stage_costs import stage_costs
+from megatron_lite.model.stages import split_layers
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import torch
+
+    from megatron_lite.backends.language_model import LanguageModel
+    from megatron_lite.model.decoder import Decoder
+    from megatron_lite.parallel.mesh import Mesh
+
+logger = logging.getLogger(__name__)
+
+
+def _faults(config: TrainConfig) -> Iterator[str]:
+    yield from DECODER_RULES.faults(config)
+    tuning = config.finetuning
+    if (tuning.lora_rank or tuning.quantize) and not config.checkpoint.hf_model:
+        yield "--lora-rank and --quantize need --hf-model. Convert a checkpoint with --to hf first."
+
+
+class NativeBackend(Backend):
+    rules = replace(DECODER_RULES, faults=_faults)
+    has_block_specs = has_static_shapes = has_our_tensor_names = True
+
+    def __init__(self, source: ModelSource | None) -> None:
+        self._source = source
+
+    def fit(self, stored: ModelConfig, given: Mapping[str, Any], seq_length: int) -> ModelConfig:
+        return continued_model_config(stored, given, seq_length)
+
+    def parameter_counts(self, config: TrainConfig, stage: int | None = None) -> tuple[int, int]:
+        size = count_parameters(config.model) if stage is None else stage_costs(config)[stage].size
+        return round(size), round(size)
+
+    def check_export(self, model: ModelConfig, tokenizer: Tokenizer | None = None) -> None:
+        family = write_config(model, self.hub_details().family)["model_type"]
+        if tokenizer is not None:
+            check_tokenizer(tokenizer, family)
+
+    def build(
+        self,
+        config: TrainConfig,
+        mesh: "Mesh",
+        dtype: "torch.dtype",
+        tokenizer: Tokenizer | None,
+        special_ids: Collection[int],
+    ) -> "Decoder":
+        from megatron_lite.model.decoder import Decoder
+        from megatron_lite.model.tensor_parallel import apply_tensor_parallelism
+
+        if self._source is not None:
+            self._source.weight("head.norm.weight")  # The first read fetches and checks the files.
+        stages = split_layers(config.model, config.batch.seq_length, mesh.pipeline.size)
+        if len(stages) > 1:
+            logger.info("Layers by pipeline stage: %s", ", ".join(str(len(s)) for s in stages))
+        model = Decoder(
+            config.model,
+            stages[mesh.pipeline.rank],
+            with_embedding=mesh.is_first_stage,
+            with_head=mesh.is_last_stage,
+        )
+        apply_tensor_parallelism(model, mesh.tensor)
+        self._specs = model.specs
+        return model
+
+    def starting_weight(self, config: TrainConfig, name: str) -> "torch.Tensor":
+        from megatron_lite.model.initial_weights import initial_weight, with_rows_for_new_tokens
+
+        if self._source is None:
+            return initial_weight(self._specs[name], config.batch.seed, name)
+        if name in VOCABULARY_TENSORS:
+            return with_rows_for_new_tokens(self._source.weight(name), config.model.vocab_size)
+        return self._source.weight(name)
+
+    def hub_details(self) -> HubDetails:
+        return self._source.hub_details() if self._source else HubDetails()
+
+    def recorded_flags(self) -> Mapping[str, Any] | None:
+        if isinstance(self._source, Checkpoint):
+            return self._source.config
+        return self._source.args if isinstance(self._source, MegatronSource) else None
+
+    def places_read(self) -> list[str]:
+        return [self._source.description] if self._source else []
+
+    def as_decoder(self) -> ModelSource:
+        assert self._source is not None
+        return self._source
+
+    def export_hf(self, export: HfExport) -> list[str]:
+        from megatron_lite.formats.hf.export import export_hf
+
+        source, options = self.as_decoder(), dict(vars(export))
+        if options.pop("merge_lora"):
+            raise UserError(
+                f"{source.description} has no adapters to merge. Leave --merge-lora out."
+            )
+        return export_hf(source, **options)
+
+    def load(
+        self,
+        tokenizer: Tokenizer | None,
+        dtype: "torch.dtype",
+        device: "torch.device",
+        trust_remote_code: bool,
+    ) -> "LanguageModel":
+        from megatron_lite.backends.native.inference import load_decoder
+
+        return load_decoder(self.as_decoder(), tokenizer, dtype, device, trust_remote_code)

@@ -1,0 +1,58 @@
+"""Generating with our decoder."""
+
+import torch
+from torch import Tensor
+
+from megatron_lite.backends.language_model import (
+    Choose,
+    LanguageModel,
+    end_tokens,
+    tokenizer_of_intact,
+)
+from megatron_lite.formats.hf.continued import trained_length
+from megatron_lite.formats.source import ModelSource
+from megatron_lite.model.decoder import Decoder
+from megatron_lite.model.kv_cache import KeyValueCache
+from megatron_lite.tokenizer import Tokenizer
+
+
+class NativeLanguageModel(LanguageModel):
+    def logits(self, tokens: Tensor) -> Tensor:
+        return self.network.logits(tokens)
+
+    def extend(self, inputs: list[list[int]], steps: int, choose: Choose) -> None:
+        tokens, real = self._padded(inputs, left=True)
+        cache = KeyValueCache((1 - real).sum(-1))
+        rows = list(range(len(inputs)))
+        for _ in range(steps):
+            chosen, going_on = choose(
+                rows, self.network.logits(tokens, cache, last_only=True)[:, -1]
+            )
+            if not going_on:
+                return
+            if going_on != rows:
+                kept = torch.tensor([rows.index(row) for row in going_on], device=self.device)
+                cache.keep(kept)
+                chosen, rows = chosen[kept], going_on
+            tokens = chosen[:, None]
+
+
+def load_decoder(
+    source: ModelSource,
+    given: Tokenizer | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    trust: bool,
+) -> LanguageModel:
+    tokenizer = tokenizer_of_intact(source, given, trust)
+    details = source.hub_details()
+    generation = details.generation_config or details.config or {}  # as transformers
+    return NativeLanguageModel(
+        source.description,
+        Decoder(source.model_config).load(source.weight, dtype, device),
+        tokenizer,
+        device,
+        source.model_config.vocab_size,
+        trained_length(source.model_config),
+        end_tokens(tokenizer, generation.get("eos_token_id")),
+    )

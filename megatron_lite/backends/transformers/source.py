@@ -1,0 +1,103 @@
+"""A Hugging Face model that is left to transformers, and where a run's checkpoint finds it."""
+
+import hashlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_lite.backends.transformers.loading import Recipe
+from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.config.sections.tokenizer import TokenizerConfig
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.hf.files import ModelFiles
+from megatron_lite.formats.source import ModelSource
+from megatron_lite.runtime.errors import UserError, require
+from megatron_lite.tokenizer import Tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    import torch
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model")
+_STAMPED_BYTES = 1 << 20
+
+
+class TransformersSource(ModelSource):
+    """Only transformers reads it, so the backend fills in `model_config` and `weights`."""
+
+    def __init__(
+        self, location: str, trust_remote_code: bool, misfit: UserError | None = None
+    ) -> None:
+        self.location, self.trust_remote_code = location, trust_remote_code
+        self.misfit = misfit  # why our decoder cannot hold it, if that was tried
+        self.files = ModelFiles(location)
+        self.description = (
+            location if self.files.on_hub else str(Path(self.files.location).resolve())
+        )
+        self.model_config = ModelConfig()
+        self.weights: dict[str, torch.Tensor] = {}
+
+    def weight(self, name: str) -> "torch.Tensor":
+        return self.weights[name]
+
+    def tokenizer(self) -> Tokenizer | None:
+        if not any(map(self.files.find, _TOKENIZER_FILES)):
+            return None
+        return tokenizer_at(self.description, self.trust_remote_code)
+
+    def recipe(self) -> Recipe:
+        stated = self.files.find("config.json")
+        if stated is None and self.files.find("adapter_config.json"):
+            raise UserError(
+                f"{self.location} is a LoRA adapter. Go on from its run's folder with --load, or "
+                "merge it (convert --to hf --merge-lora) and pass the result as --hf-model."
+            )
+        if stated is None:
+            raise UserError(f"{self.location} has no config.json, so it is no Hugging Face model.")
+        if not self.files.on_hub:
+            return Recipe(self.description, stamp=_stamp_of(Path(self.description)))
+        self.files.find("generation_config.json")  # transformers would go without a missed one.
+        return Recipe(self.location, revision=stated.parent.name)
+
+
+def tokenizer_at(location: str, trust_remote_code: bool) -> Tokenizer:
+    flags = TokenizerConfig(tokenizer_model=location, trust_remote_code=trust_remote_code)
+    return load_tokenizer(flags)
+
+
+def stored_recipe(checkpoint: Checkpoint) -> Recipe:
+    return Recipe.from_json(checkpoint.hub_details().transformers or {})
+
+
+def _stamp_of(folder: Path) -> str:
+    """Tells one model's weight files from another's, without reading all of them."""
+    stamp = hashlib.sha256()
+    for path in sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with path.open("rb") as file:
+            for eighth in range(8):
+                file.seek(path.stat().st_size * eighth // 8)
+                stamp.update(file.read(_STAMPED_BYTES))
+    return stamp.hexdigest()[:16]
+
+
+def recipe_of(checkpoint: Checkpoint) -> Recipe:
+    """Refuses a checkpoint that needs a base folder which is gone or holds other weights."""
+    recipe = stored_recipe(checkpoint)
+    if recipe.stamp and not recipe.configs and _stamp_of(Path(recipe.location)) != recipe.stamp:
+        raise UserError(
+            f"{checkpoint.description} was trained over the model in {recipe.location}, which "
+            "is gone or has changed. Put that model back there. If it was a run's export, "
+            f"`convert --input RUN --iteration N --to hf --output {recipe.location} --overwrite` "
+            "does so."
+        )
+    if recipe.lora:
+        require("peft", extra="finetune", needed_for=f"The adapters in {checkpoint.description}")
+    return recipe
+
+
+def check_names(checkpoint: Checkpoint, trained: dict[str, Any]) -> None:
+    shapes = {name: list(tensor.shape) for name, tensor in trained.items()}
+    saved = checkpoint.manifest.shapes
+    if odd := [name for name in shapes | saved if shapes.get(name) != saved.get(name)]:
+        raise UserError(
+            f"{checkpoint.description} and the model that transformers builds disagree on "
+            f"{odd[0]}. Use the versions of transformers and peft that the run was trained with."
+        )

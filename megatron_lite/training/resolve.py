@@ -1,0 +1,184 @@
+"""From a command line to its start, its tokenizer and its complete config.
+
+This and `inheritance` are all that know which flags were given. What follows gets the config.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from megatron_lite.config.checks import resolve
+from megatron_lite.config.megatron.flavor import describe
+from megatron_lite.config.options import as_typed, flatten, options_of, override
+from megatron_lite.config.request import TrainRequest
+from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.datasets import (
+    open_datasets,
+)
+from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.hf.publish import check_publishable
+from megatron_lite.formats.source import ModelSource
+from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
+from megatron_lite.runtime.errors import Problems, UserError, listed, require, suggest
+from megatron_lite.tokenizer import Tokenizer, load_tokenizer
+from megatron_lite.tokenizer.simple import NullTokenizer
+from megatron_lite.tokenizer.stored import tokenizer_for_weights
+from megatron_lite.training.inheritance import under_start
+from megatron_lite.training.start import Start, choose_start
+
+logger = logging.getLogger(__name__)
+
+
+def resolve_request(
+    request: TrainRequest, world_size: int, damaged: Mapping[Path, str]
+) -> tuple[TrainConfig, Start, Tokenizer | None]:
+    """Or an error that lists every problem."""
+    problems = Problems()
+    request, start, tokenizer = open_start(request, damaged, problems)
+    config = request.config()
+    with problems.collect():
+        _say_how_flags_are_read(request)
+    with problems.collect():
+        if start:  # Without one, the sizes that it would have given would be called missing.
+            start.backend.prepare(_without_derived_sizes(request))
+            if start.source:
+                config = _under_stored_model(request, start)
+                tokenizer = tokenizer_for(start, tokenizer, config)
+            config = resolve(config, world_size, start.backend.rules)
+    _check_extras(config, problems)
+    if problems.messages and not config.data.train_data:
+        _add_faults_of_indexed_data(config, tokenizer, problems)
+    problems.raise_if_any()
+    assert start is not None
+    return config, start, tokenizer
+
+
+def open_start(
+    request: TrainRequest, damaged: Mapping[Path, str], problems: Problems
+) -> tuple[TrainRequest, Start | None, Tokenizer | None]:
+    """The request as it reads beside its start, that start, and the tokenizer that it names."""
+
+    def attempt(config: TrainConfig) -> tuple[Start | None, Tokenizer | None, Problems]:
+        start, tokenizer, found = None, None, Problems()
+        with found.collect():
+            if config.tokenizer.names_a_tokenizer:
+                tokenizer = load_tokenizer(config.tokenizer, vocab_size=config.model.vocab_size)
+        with found.collect():
+            start = choose_start(config, tokenizer, damaged)
+        return start, tokenizer, found
+
+    asked = request.config()
+    start, tokenizer, found = attempt(asked)
+    request = under_start(request, start)
+    config = request.config()
+    if (config.tokenizer, config.model.vocab_size) != (asked.tokenizer, asked.model.vocab_size):
+        start, tokenizer, found = attempt(config)
+    with problems.collect():
+        found.raise_if_any()
+    return request, start, tokenizer
+
+
+def _without_derived_sizes(request: TrainRequest) -> TrainConfig:
+    """A run's config.yaml holds the sizes that the run worked out. They ask nothing of its base."""
+    unset = {"vocab_size": 0, "max_position_embeddings": None}
+    return override(request.config(), **{name: unset[name] for name in request.stored & {*unset}})
+
+
+def _say_how_flags_are_read(request: TrainRequest) -> None:
+    if request.reading.reason:
+        logger.info("%s", describe(request.reading, request.given, request.typed))
+    for notice in request.notices:
+        logger.info("%s", notice)
+    optimizer = request.config().optimizer
+    if not request.reading.flavor and optimizer.optimizer == "adam" and optimizer.weight_decay:
+        logger.warning(
+            "--optimizer adam adds the weight decay to the gradient (coupled L2), as "
+            "Megatron-DeepSpeed does. For decoupled decay, which is what NVIDIA's Megatron-LM "
+            "calls adam, pass --optimizer adamw."
+        )
+
+
+def _under_stored_model(request: TrainRequest, start: Start) -> TrainConfig:
+    """The flags, with the stored model's settings wherever they are silent."""
+    assert start.source is not None
+    stored, config = start.source.model_config, request.config()
+    given = {name: v for name, v in request.values.items() if name in options_of(ModelConfig)}
+    # The vocabulary may have grown past the flag, which for NullTokenizer also leaves out the EOD.
+    if start.continues or config.tokenizer.tokenizer_type == "NullTokenizer":
+        given.pop("vocab_size", None)
+    model = override(stored, **given)
+    if not (start.continues and model == stored):
+        try:
+            model = start.backend.fit(stored, given, config.batch.seq_length)
+        except UserError as error:
+            way_out = " For a new run, choose another --save." if start.is_own else ""
+            origin = f"The stored weights are those of {start.source.description}.{way_out}"
+            raise UserError(f"{error}\n{origin}") from None
+    if "num_layers" in given:  # The flags seem to describe the model, so say where they do not.
+        _name_inherited_settings(model, config.model, start.source)
+    config = dataclasses.replace(config, model=model)
+
+    saved = start.source.config if isinstance(start.source, Checkpoint) and start.continues else {}
+    if saved.get("global_batch_size") and not config.batch.global_batch_size:
+        # The default follows the rank count, and a new layout must not change the result.
+        config = override(config, global_batch_size=saved["global_batch_size"])
+    return config
+
+
+def _name_inherited_settings(model: ModelConfig, flags: ModelConfig, source: ModelSource) -> None:
+    inherited = [
+        as_typed(name, value)
+        for name, value in flatten(model).items()
+        # Sizes that are unset in the flags are derived, here as there.
+        if (given := getattr(flags, name)) != value
+        and (given or given is False)
+        and name != "vocab_size"
+    ]
+    if inherited:
+        logger.warning(
+            "The flags leave out what %s has, so that is kept: %s.",
+            source.description,
+            listed(inherited, limit=10),
+        )
+
+
+def tokenizer_for(start: Start, given: Tokenizer | None, config: TrainConfig) -> Tokenizer | None:
+    source = start.source
+    assert source is not None
+    resumed = source.config if isinstance(source, Checkpoint) and start.continues else {}
+    stored = source.tokenizer()
+    are_null = isinstance(given, NullTokenizer) and isinstance(stored, NullTokenizer)
+    if resumed and given and stored and are_null and given.eod_id != stored.eod_id:
+        raise UserError(
+            f"The flags end documents with id {given.eod_id}, but {source.description} was "
+            f"trained with {stored.eod_id}. Keep --vocab-size and --megatron-flavor as they were."
+        )
+    return tokenizer_for_weights(stored, given, config.tokenizer, source.description, resumed)
+
+
+def _check_extras(config: TrainConfig, problems: Problems) -> None:
+    name = config.optimizer.optimizer
+    if name not in OPTIMIZER_FACTORIES:
+        problems.add(
+            f"Unknown --optimizer {name}.{suggest(name, OPTIMIZER_FACTORIES)} The choices are "
+            f"{', '.join(OPTIMIZER_FACTORIES)}, and what you add to OPTIMIZER_FACTORIES."
+        )
+    with problems.collect():
+        if name == "adamw8bit":
+            require("bitsandbytes", extra="finetune", needed_for="--optimizer adamw8bit")
+    with problems.collect():
+        check_publishable(config.export)
+    with problems.collect():
+        if config.logging.wandb_project:
+            require("wandb", extra="wandb", needed_for="--wandb-project")
+
+
+def _add_faults_of_indexed_data(
+    config: TrainConfig, tokenizer: Tokenizer | None, problems: Problems
+) -> None:
+    """Opening indexed files is quick, so their faults join the report on the flags."""
+    if config.batch.seq_length and (config.data.data_file_list or config.data.data_path):
+        with problems.collect():
+            open_datasets(config, tokenizer, tokens_needed=None)
