@@ -210,12 +210,10 @@ def test_refusals(flags, message, tmp_path, monkeypatch):
 
 
 def test_a_mistyped_path_that_could_be_a_hub_id_is_told_of_both(tmp_path, monkeypatch):
-    from transformers import AutoTokenizer
-
     def no_such_repository(*arguments, **settings):
         raise OSError("no such repository")
 
-    monkeypatch.setattr(AutoTokenizer, "from_pretrained", no_such_repository)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", no_such_repository)
     monkeypatch.chdir(tmp_path)
     ByteTokenizer().save_hf(tmp_path / "models/bytes")
     with pytest.raises(UserError, match=r"no file or folder.*mean models/bytes\?.*hub \(no such"):

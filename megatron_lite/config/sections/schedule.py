@@ -14,7 +14,7 @@ DecayStyle = Literal[
     "infinite-cosine",
     "infinite-inv-square-root",
 ]
-FallShape = Literal["exponential", "linear", "cosine", "minus_sqrt"]
+CooldownStyle = Literal["exponential", "linear", "cosine", "minus_sqrt"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ScheduleConfig:
 
     lr_wsd_decay_iters: int | None = option(None, "WSD: steps of the closing decay.", minimum=1)
     lr_wsd_decay_samples: int | None = option(None, "WSD: the same in samples.", minimum=1)
-    lr_wsd_decay_style: FallShape = option("exponential", "WSD: its shape.")
+    lr_wsd_decay_style: CooldownStyle = option("exponential", "WSD: its shape.")
     lr_constant_plus_cooldown: bool = option(False, "constant: end with a fall to --min-lr.")
     lr_constant_plus_cooldown_frac: float = option(
         0.05, "constant: that fall's share of the length.", minimum=0, maximum=1
@@ -58,6 +58,6 @@ class ScheduleConfig:
         None, "Over the run's last N steps, fall from wherever the schedule stands.", minimum=1
     )
     cooldown_lr: float = option(0.0, "Rate at the end of --cooldown-iters.", minimum=0)
-    cooldown_style: FallShape = option("minus_sqrt", "Shape of --cooldown-iters.")
+    cooldown_style: CooldownStyle = option("minus_sqrt", "Shape of --cooldown-iters.")
     override_opt_param_scheduler: bool = option(False, "On resume, these flags win.")
     use_checkpoint_opt_param_scheduler: bool = option(False, "On resume, the saved schedule wins.")
