@@ -12,7 +12,7 @@ from pathlib import Path
 import runs
 
 SHORT_ROW = 512
-JOB = {"train_iters": 1, "bf16": True, "recompute_granularity": "full", "compile": False}
+JOB = {"train_iters": 1, "auto_precision": True, "recompute_granularity": "full", "compile": False}
 
 
 def peak_gb(folder: Path, layers: int, rows: int, length: int) -> float:

@@ -17,7 +17,7 @@ LAYOUTS = {
     "tensor 2": (2, {"tensor_model_parallel_size": 2}),
 }
 # 16 micro-batches in a step, with the tokens of benchmarks/trainer.py's step.
-JOB = {"seq_length": 512, "micro_batch_size": 1, "global_batch_size": 16, "bf16": True}
+JOB = {"seq_length": 512, "micro_batch_size": 1, "global_batch_size": 16, "auto_precision": True}
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import runs
 
-JOB = {"seq_length": 512, "micro_batch_size": 4, "global_batch_size": 16, "bf16": True}
+JOB = {"seq_length": 512, "micro_batch_size": 4, "global_batch_size": 16, "auto_precision": True}
 # An operator belongs to the first kind that has a part of its name.
 KINDS = {
     "attention": ("attention",),
