@@ -10,8 +10,9 @@ from megatron_lite.config.checks import ModelRules
 from megatron_lite.config.options import override
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.formats.output_record import Origin
+from megatron_lite.formats.exporting import ExportOptions
 from megatron_lite.formats.source import HubDetails, ModelSource
+from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -23,15 +24,17 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class HfExport:
-    output: Path
-    overwrite: bool
-    dtype: str | None
-    merge_lora: bool
+class LoadOptions:
+    dtype: "torch.dtype"
+    device: "torch.device"
+    tokenizer: Tokenizer | None  # in place of the model's own
     trust_remote_code: bool
-    origin: Origin | None
-    tokenizer: Tokenizer | None = None  # in place of the model's own
-    compare_logits: bool = True
+
+    def tokenizer_for(self, source: ModelSource) -> Tokenizer:
+        tokenizer = self.tokenizer or source.tokenizer()
+        if tokenizer is None:
+            raise UserError(f"{source.description} holds no tokenizer. Pass --tokenizer-model.")
+        return tokenizer.trusting(self.trust_remote_code)
 
 
 class Backend(ABC):
@@ -41,11 +44,7 @@ class Backend(ABC):
     has_block_specs: bool  # from which time and activation memory are estimated
     has_static_shapes: bool  # on plain text, so that kernels can be chosen once for them
     has_our_tensor_names: bool  # which a checkpoint records as `native`
-
-    @property
-    def encoder_decoder(self) -> bool:
-        """Whether an example is a source and a target, and not one sequence."""
-        return False
+    encoder_decoder: bool = False  # whether an example is a source and a target, not one sequence
 
     # Planning a run. `prepare` comes before the other methods here and in the next part.
 
@@ -100,15 +99,9 @@ class Backend(ABC):
         """Under our tensor names, which the formats `native` and `megatron` are written from."""
 
     @abstractmethod
-    def export_hf(self, export: HfExport) -> list[str]:
+    def export_hf(self, output: Path, options: ExportOptions) -> list[str]:
         """Returns the lines that say what was written and checked."""
 
     @abstractmethod
-    def load(
-        self,
-        tokenizer: Tokenizer | None,
-        dtype: "torch.dtype",
-        device: "torch.device",
-        trust_remote_code: bool,
-    ) -> "LanguageModel":
-        """For generation and scoring. `tokenizer` replaces the model's own."""
+    def load(self, options: LoadOptions) -> "LanguageModel":
+        """For generation and scoring."""

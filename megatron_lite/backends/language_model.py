@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.formats.checkpoint.store import Checkpoint
-from megatron_lite.formats.source import ModelSource
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 
@@ -75,13 +73,3 @@ class LanguageModel(ABC):
 
 def end_tokens(tokenizer: Tokenizer, stated: int | list[int] | None) -> frozenset[int]:
     return frozenset([tokenizer.eod_id, *([stated] if isinstance(stated, int) else stated or [])])
-
-
-def tokenizer_of_intact(source: ModelSource, given: Tokenizer | None, trust: bool) -> Tokenizer:
-    """The tokenizer to use with a stored model, whose checksums are compared if it has any."""
-    tokenizer = given or source.tokenizer()
-    if tokenizer is None:
-        raise UserError(f"{source.description} holds no tokenizer. Pass --tokenizer-model.")
-    if isinstance(source, Checkpoint):
-        source.verify(source.files(with_optimizer=False))
-    return tokenizer.trusting(trust)

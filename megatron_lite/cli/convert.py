@@ -4,19 +4,20 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from megatron_lite.backends.choice import backend_for, open_model
-from megatron_lite.backends.interface import Backend, HfExport
+from megatron_lite.backends.interface import Backend
 from megatron_lite.config.options import REQUIRED, flag, option
 from megatron_lite.config.parsing.flags import parse_config
 from megatron_lite.config.sections.export import ExportConfig
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.formats.checkpoint.pinning import pinned
 from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.exporting import ExportOptions
 from megatron_lite.formats.hf.publish import check_publishable, publish
 from megatron_lite.formats.output_folder import check_folder
-from megatron_lite.formats.output_record import EXPORT_FOLDER, Origin, origin_of
+from megatron_lite.formats.output_record import EXPORT_FOLDER, origin_of
 from megatron_lite.formats.source import ModelSource
 from megatron_lite.formats.sources import find_megatron, given_tokenizer
 from megatron_lite.runtime.errors import Problems
@@ -88,46 +89,46 @@ def run(argv: Sequence[str]) -> None:
         inputs = backend.places_read()
         check_folder(output, inputs, overwrite=config.overwrite)
         logger.info("Converting %s", inputs[0])
-        print("\n".join(_write(config, source, backend, output, tokenizer)), flush=True)
+        options = _options(config, source, output, tokenizer)
+        print("\n".join(_write(config, backend, output, options)), flush=True)
     publish(output, export)
 
 
 def _write(
-    config: ConvertConfig,
-    source: ModelSource,
-    backend: Backend,
-    output: Path,
-    tokenizer: Tokenizer | None,
+    config: ConvertConfig, backend: Backend, output: Path, options: ExportOptions
 ) -> list[str]:
+    if config.to == "hf":
+        return backend.export_hf(output, options)
     from megatron_lite.formats.megatron.export import choose_layout, export_megatron
     from megatron_lite.formats.native_export import export_native
 
-    settings: dict[str, Any] = {
-        "overwrite": config.overwrite,
-        "dtype": config.dtype and _DTYPES.get(config.dtype, config.dtype),
-        "tokenizer": tokenizer,
-        "compare_logits": not config.no_verify,
-    }
-    if config.to == "megatron":
-        sizes = (config.tensor_model_parallel_size, config.pipeline_model_parallel_size)
-        layout = choose_layout(source, *sizes, config.no_pipeline_parallel)
-        return export_megatron(backend.as_decoder(), output, layout, **settings)
+    source = backend.as_decoder()
     if config.to == "native":
-        return export_native(backend.as_decoder(), output, **settings)
-    settings["trust_remote_code"] = config.tokenizer.trust_remote_code
-    settings["origin"] = _origin(config, source, output, settings["dtype"])
-    return backend.export_hf(HfExport(output, merge_lora=bool(config.merge_lora), **settings))
+        return export_native(source, output, options)
+    sizes = (config.tensor_model_parallel_size, config.pipeline_model_parallel_size)
+    layout = choose_layout(source, *sizes, config.no_pipeline_parallel)
+    return export_megatron(source, output, layout, options)
 
 
-def _origin(
-    config: ConvertConfig, source: ModelSource, output: Path, dtype: str | None
-) -> Origin | None:
-    """A run's newest checkpoint, converted into <run>/hf, is that run's export and follows it."""
+def _options(
+    config: ConvertConfig, source: ModelSource, output: Path, tokenizer: Tokenizer | None
+) -> ExportOptions:
+    dtype = _DTYPES.get(config.dtype, config.dtype) if config.dtype else None
+    merge, origin = bool(config.merge_lora), None
+    # A run's newest checkpoint, converted into <run>/hf, is that run's export and follows it.
     chosen = config.iteration is not None or config.load_tag or config.tokenizer.names_a_tokenizer
     in_run = output.resolve() == Path(config.input, EXPORT_FOLDER).expanduser().resolve()
     if isinstance(source, Checkpoint) and in_run and not chosen:
-        return origin_of(source, dtype, bool(config.merge_lora))
-    return None
+        origin = origin_of(source, dtype, merge)
+    return ExportOptions(
+        overwrite=config.overwrite,
+        dtype=dtype,
+        tokenizer=tokenizer,
+        compare_logits=not config.no_verify,
+        merge_lora=merge,
+        trust_remote_code=config.tokenizer.trust_remote_code,
+        origin=origin,
+    )
 
 
 def _check(config: ConvertConfig, output: Path, export: ExportConfig) -> None:

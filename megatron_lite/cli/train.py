@@ -78,10 +78,8 @@ def _train(request: TrainRequest, launch: Launch) -> None:
             with tracer.span("dataset"):
                 plan = make_plan({}, None)
         from megatron_lite.training.job import run_job
-        from megatron_lite.training.memory_check import out_of_memory_explained
 
-        with out_of_memory_explained():
-            run_job(config, make_plan, launch, stop, tracer, plan)
+        run_job(config, make_plan, launch, stop, tracer, plan)
 
 
 def _end_this_rank(error: BaseException, launch: Launch) -> NoReturn:

@@ -1,10 +1,12 @@
 """HumanEval and GSM8K from end to end: problems, samples, verdicts, scores."""
 
 import logging
+import math
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from megatron_lite.evaluation import gsm8k, humaneval
@@ -12,7 +14,6 @@ from megatron_lite.evaluation.config import EvaluateConfig, ExecutionConfig
 from megatron_lite.evaluation.output_files import output_files
 from megatron_lite.evaluation.samples import json_lines, read_samples
 from megatron_lite.evaluation.sandbox import Sandbox
-from megatron_lite.evaluation.scores import check_enough_samples, mean_pass_at_k
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import UserError, counted, listed
 
@@ -37,7 +38,7 @@ def run_benchmark(config: EvaluateConfig) -> dict[str, Any] | None:
     if config.samples:
         completions = _given_samples(config.samples, all_problems, problems)
         counts = {task_id: len(texts) for task_id, texts in completions.items()}
-        check_enough_samples(counts, max(config.k, default=1))
+        _check_enough_samples(counts, max(config.k, default=1))
         details = {"samples_file": config.samples}
     else:
         from megatron_lite.evaluation.solving import solve  # Scoring a file needs no torch.
@@ -69,6 +70,26 @@ def run_benchmark(config: EvaluateConfig) -> dict[str, Any] | None:
         "passed": sum(map(sum, passed)),
     }
     return scores | counted | details
+
+
+def pass_at_k(samples: int, right: int, k: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold a right one."""
+    draws = math.comb(samples, k)
+    return (draws - math.comb(samples - right, k)) / draws
+
+
+def mean_pass_at_k(verdicts: Iterable[list[bool]], k: int) -> float:
+    """Each problem counts once, however many samples it has."""
+    return fmean(pass_at_k(len(passed), sum(passed), k) for passed in verdicts)
+
+
+def _check_enough_samples(counts: Mapping[str, int], k: int) -> None:
+    task_id = min(counts, key=counts.__getitem__)
+    if counts[task_id] < k:
+        raise UserError(
+            f"pass@{k} needs at least {k} samples of every problem, and task {task_id} has "
+            f"{counts[task_id]}. Lower --k, or generate more samples."
+        )
 
 
 def _run_programs(

@@ -84,7 +84,7 @@ def open_saved_samples(
             _check_same_settings(path, files.settings, settings)
         else:
             write_json(files.settings, {"version": VERSION} | settings)
-        yield SavedSamples(files, _whole_rows(path) if path.exists() else {})
+        yield SavedSamples(files, _complete_rows(path) if path.exists() else {})
 
 
 def _check_same_settings(path: Path, settings_path: Path, settings: dict[str, Any]) -> None:
@@ -106,7 +106,7 @@ def _check_same_settings(path: Path, settings_path: Path, settings: dict[str, An
         raise UserError(f"{path} holds samples made with {', '.join(changes)}. {START_AFRESH}")
 
 
-def _whole_rows(path: Path) -> dict[str, dict[str, Any]]:
+def _complete_rows(path: Path) -> dict[str, dict[str, Any]]:
     *lines, unfinished = path.read_bytes().split(b"\n")
     rows = {}
     for number, line in enumerate(lines, start=1):

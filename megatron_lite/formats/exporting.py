@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron_lite.chat.template_choice import stop_ids
 from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.output_record import Origin
 from megatron_lite.formats.source import HubDetails, ModelSource
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
@@ -14,6 +15,18 @@ from megatron_lite.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    overwrite: bool = False
+    dtype: str | None = None
+    tokenizer: Tokenizer | None = None  # in place of the model's own
+    compare_logits: bool = True
+    # For Hugging Face folders only.
+    merge_lora: bool = False
+    trust_remote_code: bool = False
+    origin: Origin | None = None
 
 
 def verify_checksums(source: ModelSource, *, with_optimizer: bool = False) -> None:

@@ -1,13 +1,13 @@
 """A converted model's folder: it appears complete, and replaces only files that we wrote."""
 
 import filecmp
-import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from megatron_lite.formats.checkpoint.housekeeping import unused_name
 from megatron_lite.formats.output_record import (
     RECORD_FILE,
     Origin,
@@ -70,7 +70,7 @@ def writing_folder(
             scratch.rename(target)
         else:
             # Under a name that no clean-up takes, so that a kill loses none of the user's files.
-            old = target.rename(_previous_name(target))
+            old = target.rename(unused_name(target, ".previous"))
             scratch.rename(target)
             sync(target.parent)
             _carry_over(old, record, target)
@@ -91,7 +91,7 @@ def _carry_over(old: Path, record: OutputRecord, new: Path) -> None:
     for path in sorted(old.iterdir(), reverse=True):  # NAME.previous first, so it keeps its name
         place = new / path.name
         if path.name in record.files or os.path.lexists(place):
-            place = _previous_name(place)
+            place = unused_name(place, ".previous")
             logger.warning("%s may hold your edits, so it is kept as %s.", path.name, place)
         path.rename(place)
     old.rmdir()
@@ -99,8 +99,3 @@ def _carry_over(old: Path, record: OutputRecord, new: Path) -> None:
 
 def _same_content(first: Path, second: Path) -> bool:
     return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
-
-
-def _previous_name(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.previous{n or ''}") for n in itertools.count())
-    return next(name for name in names if not os.path.lexists(name))

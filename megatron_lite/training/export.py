@@ -6,11 +6,12 @@ import os
 from pathlib import Path
 
 from megatron_lite.backends.choice import backend_for
-from megatron_lite.backends.interface import Backend, HfExport
+from megatron_lite.backends.interface import Backend
 from megatron_lite.config.options import override
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.datasets import Datasets
 from megatron_lite.formats.checkpoint.store import Checkpoint, find_checkpoint
+from megatron_lite.formats.exporting import ExportOptions
 from megatron_lite.formats.hf.publish import publish
 from megatron_lite.formats.output_folder import check_folder
 from megatron_lite.formats.output_record import (
@@ -132,15 +133,14 @@ def export_run(config: TrainConfig) -> None:
     dtype = own.origin.dtype if own and own.origin else None
     origin = origin_of(checkpoint, dtype, bool(config.export.merge_lora))
     if own is None or not _is_current(folder, own, origin, checkpoint):
-        export = HfExport(
-            folder,
+        options = ExportOptions(
             overwrite=True,
             dtype=dtype,
             merge_lora=origin.merge_lora,
             trust_remote_code=config.tokenizer.trust_remote_code,
             origin=origin,
         )
-        for line in backend_for(checkpoint).export_hf(export):
+        for line in backend_for(checkpoint).export_hf(folder, options):
             logger.info("%s", line)
     logger.info("The Hugging Face model is in %s", folder)
     publish(folder, config.export)

@@ -22,7 +22,7 @@ from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training import run_folder
 from megatron_lite.training.export import export_run
 from megatron_lite.training.loop import Loop
-from megatron_lite.training.models import start_engine
+from megatron_lite.training.models import out_of_memory_explained, start_engine
 from megatron_lite.training.prepare import RunPlan
 from megatron_lite.training.reporter import Reporter
 from megatron_lite.training.saving import Saver
@@ -37,6 +37,7 @@ from megatron_lite.training.stopping import StopConditions
 logger = logging.getLogger(__name__)
 
 
+@out_of_memory_explained()
 def run_job(
     config: TrainConfig,
     make_plan: MakePlan,

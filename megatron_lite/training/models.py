@@ -1,17 +1,28 @@
-"""Building this rank's part of the model, and giving the engine its starting values."""
+"""Building this rank's part of the model, if it fits, and giving it to the engine."""
 
 import logging
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from megatron_lite.engine.device import choose_dtype, choose_kernels, missing_compiler
+import torch
+
+from megatron_lite.engine.device import (
+    choose_dtype,
+    choose_kernels,
+    device_name,
+    memory_bytes,
+    missing_compiler,
+)
 from megatron_lite.engine.engine import Engine
 from megatron_lite.model.recompute import wrap_blocks
 from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.parallel.mesh import Mesh
+from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.tracer import PerformanceTracer
-from megatron_lite.training.memory_check import check_state_fits
 from megatron_lite.training.prepare import RunPlan
 from megatron_lite.training.startup import asking_hub_once_a_host
+from megatron_lite.training.state_memory import GB, least_memory_gb
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +30,11 @@ logger = logging.getLogger(__name__)
 COMPILE_FROM_FLOP_ON_CPU = 1e14
 COMPILE_FROM_FLOP_ON_ACCELERATOR = 1e17
 COMPILE_BACKEND = "inductor"
+_FOR_STATE = (
+    "Make the model smaller (--num-layers, --hidden-size), or spread it over more devices with "
+    "--zero-stage 3, --tensor-model-parallel-size or --pipeline-model-parallel-size. "
+    "--dry-run --world-size N --gpu-type TYPE lists the layouts that fit."
+)
 
 
 def start_engine(plan: RunPlan, mesh: Mesh, tracer: PerformanceTracer) -> Engine:
@@ -27,7 +43,7 @@ def start_engine(plan: RunPlan, mesh: Mesh, tracer: PerformanceTracer) -> Engine
     fixed_shapes = backend.has_static_shapes and examples is None
     choose_kernels(mesh.device, tf32=config.precision.tf32, fixed_shapes=fixed_shapes)
     ranks_on_host = mesh.world.gather_objects(socket.gethostname()).count(socket.gethostname())
-    on_every_rank(mesh, lambda: check_state_fits(plan, mesh, dtype, ranks_on_host))
+    on_every_rank(mesh, lambda: _check_state_fits(plan, mesh, dtype, ranks_on_host))
 
     special_ids = examples.special_ids if examples else ()
     model = asking_hub_once_a_host(
@@ -62,3 +78,32 @@ def _should_compile(plan: RunPlan, mesh: Mesh) -> bool:
         return False
     logger.info("Compiling the layers, so the first step is slow (--no-compile turns this off).")
     return True
+
+
+def _check_state_fits(plan: RunPlan, mesh: Mesh, dtype: torch.dtype, ranks_on_host: int) -> None:
+    """Counts only what must be held, so a model that could run is never refused."""
+    size, trained = plan.backend.parameter_counts(plan.config, mesh.pipeline.rank)
+    needed = least_memory_gb(plan.config, mesh.shards.size, dtype.itemsize, size, trained)
+    on_cpu = mesh.device.type == "cpu"
+    available = memory_bytes(mesh.device) / GB / (ranks_on_host if on_cpu else 1)
+    if needed > available:
+        place = "this host" if on_cpu else f"its {device_name(mesh.device)}"
+        raise UserError(
+            f"The model does not fit in memory: a rank needs {needed:,.1f} GB for weights, "
+            f"gradients and optimizer state, and has {available:,.1f} GB on {place}. {_FOR_STATE}"
+        )
+
+
+@contextmanager
+def out_of_memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not (is_memory or "can't allocate memory" in str(error)):
+            raise
+        cause = ". ".join(str(error).split(". ")[:3]).strip()
+        raise UserError(
+            "The run is out of memory. Lower --micro-batch-size, or pass --recompute-granularity "
+            f"full; neither changes the result. If that is not enough: {_FOR_STATE} ({cause})"
+        ) from None

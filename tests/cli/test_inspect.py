@@ -50,7 +50,7 @@ def step_places(inspect, words):
     return [("abc".index(Path(row["file"]).name), row["offset"]) for row in rows]
 
 
-def train(steps, progress=None, **values):
+def train(steps, progress=None, save=True, **values):
     """Read batches as the loop does, and save the place. Returns what each step read."""
     config = build(TrainConfig, {"seq_length": 4, "seed": 5} | values)
     stream = open_datasets(config, None, tokens_needed=None).train
@@ -63,8 +63,9 @@ def train(steps, progress=None, **values):
         read.append(places(stream, range(consumed, consumed + size)))
         consumed += size
     progress = Progress(progress.iteration + steps, consumed, data=stream.state(consumed))
-    with CheckpointDraft.begin(Path("run"), progress.iteration) as draft:
-        draft.commit(Manifest(flatten(config), progress, {"w": [2, 3]}))
+    if save:
+        with CheckpointDraft.begin(Path("run"), progress.iteration) as draft:
+            draft.commit(Manifest(flatten(config), progress, {"w": [2, 3]}))
     return read, progress
 
 
@@ -145,6 +146,14 @@ def test_a_past_step_follows_moved_data_and_notices_changed_data(inspect):
     assert f"\n{offset} {offset + 1} " in inspect("run --step 1 --data-path new/a")
     write_numbered("a", 9, [10] * 100)
     assert "has changed" in inspect("run --step 1", 2)
+
+
+def test_a_step_follows_the_checkpoint_that_train_would_resume(inspect):
+    _, progress = train(2, data_path="1 a 1 b", global_batch_size=2)
+    train(1, progress, data_path="1 a 1 b", global_batch_size=5)
+    Path("run/iter_0000003/checkpoint.json").write_text("cut short")
+    [expected], _ = train(1, progress, data_path="1 a 1 b", global_batch_size=2, save=False)
+    assert step_places(inspect, "--save run --step 3") == expected
 
 
 def test_a_step_as_text(inspect):

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from megatron_lite.evaluation.benchmark import pass_at_k
 from megatron_lite.evaluation.humaneval import CodeProblem
 from megatron_lite.evaluation.sandbox import Sandbox, Verdict
-from megatron_lite.evaluation.scores import pass_at_k
 from tests.evaluation.files import RUN_CODE, read_rows, run, scores_of, write_rows
 
 ADD = {

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from megatron_lite.families.llama import NAMES
 from megatron_lite.formats import verify
 from megatron_lite.formats.checkpoint.store import write_checkpoint
+from megatron_lite.formats.exporting import ExportOptions
 from megatron_lite.formats.hf.export import export_hf
 from megatron_lite.formats.hf.source import HfSource
 from megatron_lite.formats.source import HubDetails, Progress
@@ -49,7 +50,7 @@ def test_a_weight_that_overflows_the_dtype_is_refused(tmp_path):
     source = RandomModel()
     source.weights["layers.1.mlp.up.weight"][0, 0] = -1e5
     with pytest.raises(UserError, match=r"layers.1.mlp.up.weight has values too large for float16"):
-        export_hf(source, tmp_path / "out", dtype="float16")
+        export_hf(source, tmp_path / "out", ExportOptions(dtype="float16"))
 
 
 def test_iteration_chooses_the_checkpoint(tmp_path, capsys):
@@ -154,7 +155,7 @@ def test_a_tensor_or_setting_that_changes_on_the_way_is_caught(tmp_path, monkeyp
     source, read, opened = RandomModel(**LLAMA), HfSource.weight, HfSource.__init__
     with monkeypatch.context() as patch, pytest.raises(UserError, match="was not read back"):
         patch.setattr(HfSource, "weight", lambda self, name: read(self, name) * 1.000001)
-        export_hf(source, tmp_path / "out", compare_logits=False)
+        export_hf(source, tmp_path / "out", ExportOptions(compare_logits=False))
 
     def open_with_another_base(self, location):
         opened(self, location)
@@ -162,7 +163,7 @@ def test_a_tensor_or_setting_that_changes_on_the_way_is_caught(tmp_path, monkeyp
 
     monkeypatch.setattr(HfSource, "__init__", open_with_another_base)
     with pytest.raises(UserError, match="lost --layernorm-epsilon"):
-        export_hf(source, tmp_path / "out", compare_logits=False)
+        export_hf(source, tmp_path / "out", ExportOptions(compare_logits=False))
 
 
 def test_names_stay_text_in_the_model_card(tmp_path):

@@ -3,21 +3,23 @@
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_lite.backends.interface import Backend, HfExport
+from megatron_lite.backends.interface import Backend, LoadOptions
 from megatron_lite.config.checks import DECODER_RULES
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.families.registry import check_tokenizer, write_config
 from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.exporting import ExportOptions
 from megatron_lite.formats.hf.continued import continued_model_config
 from megatron_lite.formats.megatron.source import MegatronSource
 from megatron_lite.formats.source import HubDetails, ModelSource
 from megatron_lite.model.decoder_spec import VOCABULARY_TENSORS, count_parameters
+from megatron_lite.model.spec import TensorSpec
 from megatron_lite.model.stage_costs import stage_costs
 from megatron_lite.model.stages import split_layers
-from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -43,6 +45,7 @@ class NativeBackend(Backend):
 
     def __init__(self, source: ModelSource | None) -> None:
         self._source = source
+        self._specs: dict[str, TensorSpec] = {}  # of the part that was built
 
     def fit(self, stored: ModelConfig, given: Mapping[str, Any], seq_length: int) -> ModelConfig:
         return continued_model_config(stored, given, seq_length)
@@ -106,23 +109,12 @@ class NativeBackend(Backend):
         assert self._source is not None
         return self._source
 
-    def export_hf(self, export: HfExport) -> list[str]:
+    def export_hf(self, output: Path, options: ExportOptions) -> list[str]:
         from megatron_lite.formats.hf.export import export_hf
 
-        source, options = self.as_decoder(), dict(vars(export))
-        if options.pop("merge_lora"):
-            raise UserError(
-                f"{source.description} has no adapters to merge. Leave --merge-lora out."
-            )
-        return export_hf(source, **options)
+        return export_hf(self.as_decoder(), output, options)
 
-    def load(
-        self,
-        tokenizer: Tokenizer | None,
-        dtype: "torch.dtype",
-        device: "torch.device",
-        trust_remote_code: bool,
-    ) -> "LanguageModel":
+    def load(self, options: LoadOptions) -> "LanguageModel":
         from megatron_lite.backends.native.inference import load_decoder
 
-        return load_decoder(self.as_decoder(), tokenizer, dtype, device, trust_remote_code)
+        return load_decoder(self.as_decoder(), options)

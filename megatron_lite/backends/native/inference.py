@@ -3,17 +3,16 @@
 import torch
 from torch import Tensor
 
+from megatron_lite.backends.interface import LoadOptions
 from megatron_lite.backends.language_model import (
     Choose,
     LanguageModel,
     end_tokens,
-    tokenizer_of_intact,
 )
 from megatron_lite.formats.hf.continued import trained_length
 from megatron_lite.formats.source import ModelSource
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.kv_cache import KeyValueCache
-from megatron_lite.tokenizer import Tokenizer
 
 
 class NativeLanguageModel(LanguageModel):
@@ -37,21 +36,15 @@ class NativeLanguageModel(LanguageModel):
             tokens = chosen[:, None]
 
 
-def load_decoder(
-    source: ModelSource,
-    given: Tokenizer | None,
-    dtype: torch.dtype,
-    device: torch.device,
-    trust: bool,
-) -> LanguageModel:
-    tokenizer = tokenizer_of_intact(source, given, trust)
+def load_decoder(source: ModelSource, options: LoadOptions) -> LanguageModel:
+    tokenizer = options.tokenizer_for(source)
     details = source.hub_details()
     generation = details.generation_config or details.config or {}  # as transformers
     return NativeLanguageModel(
         source.description,
-        Decoder(source.model_config).load(source.weight, dtype, device),
+        Decoder(source.model_config).load(source.weight, options.dtype, options.device),
         tokenizer,
-        device,
+        options.device,
         source.model_config.vocab_size,
         trained_length(source.model_config),
         end_tokens(tokenizer, generation.get("eos_token_id")),

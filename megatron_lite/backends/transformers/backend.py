@@ -3,15 +3,17 @@
 import dataclasses
 import logging
 from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_lite.backends.interface import Backend, HfExport
+from megatron_lite.backends.interface import Backend, LoadOptions
 from megatron_lite.backends.transformers import loading
 from megatron_lite.backends.transformers.loading import Recipe
-from megatron_lite.backends.transformers.peft_folder import find_peft_folder
 from megatron_lite.backends.transformers.source import (
     TransformersSource,
     check_names,
+    find_peft_folder,
     recipe_of,
     stored_recipe,
 )
@@ -21,9 +23,10 @@ from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.families.registry import check_tokenizer
 from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.exporting import ExportOptions
 from megatron_lite.formats.hf.files import ModelFiles
 from megatron_lite.formats.source import HubDetails, ModelSource
-from megatron_lite.runtime.errors import Problems, UserError, listed, require
+from megatron_lite.runtime.errors import Problems, UserError, require
 from megatron_lite.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -53,20 +56,17 @@ class TransformersBackend(Backend):
     def __init__(self, source: Checkpoint | TransformersSource) -> None:
         self._source = source
         self._checkpoint = source if isinstance(source, Checkpoint) else None
-        self._is_encoder_decoder: bool | None = None
 
-    @property
-    def encoder_decoder(self) -> bool:
-        if self._is_encoder_decoder is not None:
-            return self._is_encoder_decoder
-        # Without `prepare`, as for `inspect`, the stated config saves building the model.
-        source = self._source
+    @cached_property
+    def encoder_decoder(self) -> bool:  # type: ignore[override]
+        """As config.json states it, which serves `inspect`. `prepare` asks the model itself."""
         recipe = (
-            stored_recipe(source) if isinstance(source, Checkpoint) else Recipe(source.location)
+            stored_recipe(self._checkpoint)
+            if self._checkpoint
+            else Recipe(self._source.description)
         )
-        stated = (recipe.configs or {}).get("model") or ModelFiles(recipe.location).json(
-            "config.json"
-        )
+        configs = recipe.configs
+        stated = configs["model"] if configs else ModelFiles(recipe.location).json("config.json")
         return bool(stated and stated.get("is_encoder_decoder"))
 
     def prepare(self, config: TrainConfig) -> None:
@@ -82,7 +82,7 @@ class TransformersBackend(Backend):
         # Built without weights, so that a dry run meets whatever transformers or peft refuse.
         skeleton = loading.load_skeleton(self._recipe, self._trust)
         self._stated = skeleton.config.get_text_config()
-        self._is_encoder_decoder = bool(skeleton.config.is_encoder_decoder)
+        self.encoder_decoder = bool(skeleton.config.is_encoder_decoder)
         self._own = ModelConfig(
             vocab_size=len(skeleton.get_input_embeddings().weight),
             max_position_embeddings=getattr(self._stated, "max_position_embeddings", None),
@@ -147,7 +147,12 @@ class TransformersBackend(Backend):
                 "%s is known to overflow in fp16. Prefer --bf16.", network.config.model_type
             )
         if recipe.lora and self._checkpoint is None and tokenizer is not None:
-            self._recipe = _with_untrained_rows(recipe, network, config, tokenizer, special_ids)
+            from megatron_lite.backends.transformers.lora import new_tokens, tokens_to_train
+
+            added, rows = set(config.tokenizer.add_tokens), self._own.vocab_size
+            new = new_tokens(self._source.tokenizer(), tokenizer, rows)
+            tokens = tokens_to_train(network, tokenizer, new, added, special_ids)
+            self._recipe = dataclasses.replace(recipe, new_tokens=tokens)
         network = self._with_adapters(network, config.batch.seed)
         if not recipe.lora:
             self._recipe = dataclasses.replace(recipe, configs=loading.configs_if_complete(network))
@@ -172,26 +177,20 @@ class TransformersBackend(Backend):
     def as_decoder(self) -> ModelSource:
         raise self._no_conversion()
 
-    def export_hf(self, export: HfExport) -> list[str]:
+    def export_hf(self, output: Path, options: ExportOptions) -> list[str]:
         from megatron_lite.backends.transformers.export import export_checkpoint, export_merged
 
         if isinstance(source := self._source, Checkpoint):
-            return export_checkpoint(source, export)
-        adapter = find_peft_folder(source.location, export.trust_remote_code)
-        if not (adapter and export.merge_lora):
+            return export_checkpoint(source, output, options)
+        adapter = find_peft_folder(source.location, options.trust_remote_code)
+        if not (adapter and options.merge_lora):
             raise self._no_conversion()
-        return export_merged(adapter, export)
+        return export_merged(adapter, output, options)
 
-    def load(
-        self,
-        tokenizer: Tokenizer | None,
-        dtype: "torch.dtype",
-        device: "torch.device",
-        trust_remote_code: bool,
-    ) -> "LanguageModel":
+    def load(self, options: LoadOptions) -> "LanguageModel":
         from megatron_lite.backends.transformers.inference import load_network
 
-        return load_network(self._source, tokenizer, dtype, device, trust_remote_code)
+        return load_network(self._source, options)
 
     def _no_conversion(self) -> UserError:
         if isinstance(self._source, TransformersSource) and self._source.misfit:
@@ -225,9 +224,8 @@ class TransformersBackend(Backend):
             )
         if self._checkpoint is not None or tokenizer is None:
             return recipe
-        new_tokens = _new_tokens(self._source.tokenizer(), tokenizer, rows) if recipe.lora else []
         grown = config.model.vocab_size if config.model.vocab_size > rows else 0
-        return dataclasses.replace(recipe, rows=grown, new_tokens=new_tokens)
+        return dataclasses.replace(recipe, rows=grown)
 
     def _dropouts(self, name: str) -> dict[str, float]:
         found = {key: getattr(self._stated, key, None) for key in _DROPOUT_KEYS[name]}
@@ -285,31 +283,3 @@ def _lora_settings(config: TrainConfig) -> dict[str, Any] | None:
         "lora_dropout": tuning.lora_dropout,
         "target_modules": list(tuning.lora_target_modules),
     }
-
-
-def _with_untrained_rows(
-    recipe: Recipe,
-    network: Any,
-    config: TrainConfig,
-    tokenizer: Tokenizer,
-    special_ids: Collection[int],
-) -> Recipe:
-    """Only those that the data uses: trained rows slow a step, and some servers refuse them."""
-    from megatron_lite.backends.transformers.lora import untrained_tokens
-
-    pieces, asked = tokenizer.pieces(), set(config.tokenizer.add_tokens)
-    used = {*(special_ids or [tokenizer.eod_id]), *(i for i, t in enumerate(pieces) if t in asked)}
-    tokens = sorted({*recipe.new_tokens, *untrained_tokens(network, used - {*recipe.new_tokens})})
-    if tokens:
-        names = listed(pieces[index] for index in tokens)
-        logger.info("The base has not learned %s, so those rows train beside the adapters.", names)
-    return dataclasses.replace(recipe, new_tokens=tokens)
-
-
-def _new_tokens(original: Tokenizer | None, tokenizer: Tokenizer, rows: int) -> list[int]:
-    """Those that were added, and ChatML's two if the model was not taught them by its template."""
-    new = set(range(original.vocab_size if original else rows, tokenizer.vocab_size))
-    old_template = str(original.as_json().hf_form()[1].get("chat_template")) if original else ""
-    template = str(tokenizer.as_json().hf_form()[1].get("chat_template"))
-    taught = {t for t in ("<|im_start|>", "<|im_end|>") if t in template and t not in old_template}
-    return sorted(new | {index for index, t in enumerate(tokenizer.pieces()) if t in taught})

@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 from transformers import GenerationConfig
 
-from megatron_lite.backends.interface import HfExport
 from megatron_lite.backends.transformers.loading import (
     Recipe,
     load_base,
@@ -17,10 +16,14 @@ from megatron_lite.backends.transformers.loading import (
     no_progress_bars,
     read_config,
 )
-from megatron_lite.backends.transformers.peft_folder import PeftFolder
-from megatron_lite.backends.transformers.source import check_names, recipe_of
+from megatron_lite.backends.transformers.source import PeftFolder, check_names, recipe_of
 from megatron_lite.formats.checkpoint.store import Checkpoint
-from megatron_lite.formats.exporting import checked_tokenizer, end_token_ids, usual_dtype
+from megatron_lite.formats.exporting import (
+    ExportOptions,
+    checked_tokenizer,
+    end_token_ids,
+    usual_dtype,
+)
 from megatron_lite.formats.hf.files import is_hub_id
 from megatron_lite.formats.hf.model_card import merged_model_card, model_card
 from megatron_lite.formats.output_folder import writing_folder
@@ -32,33 +35,33 @@ from megatron_lite.tokenizer.hf_export import export_tokenizer
 logger = logging.getLogger(__name__)
 
 
-def export_checkpoint(checkpoint: Checkpoint, export: HfExport) -> list[str]:
-    recipe, merge, trust = recipe_of(checkpoint), export.merge_lora, export.trust_remote_code
+def export_checkpoint(checkpoint: Checkpoint, output: Path, options: ExportOptions) -> list[str]:
+    recipe, merge, trust = recipe_of(checkpoint), options.merge_lora, options.trust_remote_code
     if merge and not recipe.lora:
         raise UserError(
             f"{checkpoint.description} has no adapters to merge. Leave --merge-lora out."
         )
     checkpoint.verify(checkpoint.files(with_optimizer=False))
-    tokenizer = checked_tokenizer(checkpoint, export.tokenizer)
+    tokenizer = checked_tokenizer(checkpoint, options.tokenizer)
     tokenizer = tokenizer and tokenizer.trusting(trust)
     is_adapter = bool(recipe.lora) and not merge
-    with writing_folder(export.output, "hf", export.overwrite, export.origin) as folder:
+    with writing_folder(output, "hf", options.overwrite, options.origin) as folder:
         if is_adapter:
-            dtype = getattr(torch, export.dtype or "float32")
+            dtype = getattr(torch, options.dtype or "float32")
             report = _write_adapter(checkpoint, recipe, folder, trust, dtype)
             if tokenizer is not None:
                 report += _write_generation_config(recipe, tokenizer, folder, trust)
         else:
-            dtype = getattr(torch, export.dtype or usual_dtype(checkpoint) or "float32")
+            dtype = getattr(torch, options.dtype or usual_dtype(checkpoint) or "float32")
             network = load_trained(checkpoint, trust, dtype)
             report = _write_model(network, folder, tokenizer, trust, merged=merge)
         if tokenizer is not None:
             report.append(export_tokenizer(tokenizer, folder))
         write_text(folder / "README.md", model_card(checkpoint, None, is_adapter=is_adapter))
-    return [f"Wrote {export.output}.", *report]
+    return [f"Wrote {output}.", *report]
 
 
-def export_merged(adapter: PeftFolder, export: HfExport) -> list[str]:
+def export_merged(adapter: PeftFolder, output: Path, options: ExportOptions) -> list[str]:
     """An adapter folder and its base as one plain model, by default in fp32, which rounds least."""
     from megatron_lite.backends.transformers.lora import merge_adapters
 
@@ -68,13 +71,13 @@ def export_merged(adapter: PeftFolder, export: HfExport) -> list[str]:
             f"{base} is quantized, so merging would round the adapter away. Name the original "
             f"model as base_model_name_or_path in the adapter_config.json of {adapter.location}."
         )
-    tokenizer = export.tokenizer or adapter.tokenizer()
-    network = merge_adapters(adapter.load(tokenizer, getattr(torch, export.dtype or "float32")))
-    with writing_folder(export.output, "hf", export.overwrite) as folder:
+    tokenizer = options.tokenizer or adapter.tokenizer()
+    network = merge_adapters(adapter.load(tokenizer, getattr(torch, options.dtype or "float32")))
+    with writing_folder(output, "hf", options.overwrite) as folder:
         report = _write_model(network, folder, tokenizer, adapter.trust_remote_code, merged=True)
         report.append(export_tokenizer(tokenizer, folder))
         write_text(folder / "README.md", merged_model_card(base if is_hub_id(base) else None))
-    return [f"Wrote {export.output}.", *report]
+    return [f"Wrote {output}.", *report]
 
 
 def load_trained(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype) -> Any:

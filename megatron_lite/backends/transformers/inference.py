@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from megatron_lite.backends.interface import LoadOptions
 from megatron_lite.backends.language_model import (
     Choose,
     LanguageModel,
     end_tokens,
-    tokenizer_of_intact,
 )
 from megatron_lite.backends.transformers.export import load_trained
 from megatron_lite.backends.transformers.loading import (
@@ -19,8 +19,11 @@ from megatron_lite.backends.transformers.loading import (
     load_base,
     without_peft,
 )
-from megatron_lite.backends.transformers.peft_folder import find_peft_folder
-from megatron_lite.backends.transformers.source import TransformersSource, tokenizer_at
+from megatron_lite.backends.transformers.source import (
+    TransformersSource,
+    find_peft_folder,
+    tokenizer_at,
+)
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.tokenizer import Tokenizer
 
@@ -53,15 +56,11 @@ class TransformersLanguageModel(LanguageModel):
         )
 
 
-def load_network(
-    source: Checkpoint | TransformersSource,
-    given: Tokenizer | None,
-    dtype: torch.dtype,
-    device: torch.device,
-    trust: bool,
-) -> LanguageModel:
+def load_network(source: Checkpoint | TransformersSource, options: LoadOptions) -> LanguageModel:
+    given, dtype, device = options.tokenizer, options.dtype, options.device
+    trust = options.trust_remote_code
     if isinstance(source, Checkpoint):
-        tokenizer = tokenizer_of_intact(source, given, trust)
+        tokenizer = options.tokenizer_for(source)
         return _wrap(source.description, load_trained(source, trust, dtype), tokenizer, device)
     name = source.location
     if adapter := find_peft_folder(name, trust):

@@ -1,5 +1,6 @@
 """LoRA adapters, through peft."""
 
+import logging
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
@@ -11,7 +12,10 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import TrainableTokensWrapper
 
 from megatron_lite.backends.transformers.loading import Recipe
-from megatron_lite.runtime.errors import UserError, suggest
+from megatron_lite.runtime.errors import UserError, listed, suggest
+from megatron_lite.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 # Rows that training never reached are zero, or near copies of each other. The bounds are relative
 # to the row's norm and to a typical row's. ChatML's rows are 0.02 from another row in SmolLM2's
@@ -46,8 +50,35 @@ def add_adapters(network: Any, recipe: Recipe, seed: int = 0) -> Any:
     return adapted
 
 
+def new_tokens(original: Tokenizer | None, tokenizer: Tokenizer, rows: int) -> set[int]:
+    """Those that were added, and ChatML's two if the model was not taught them by its template."""
+    new = set(range(original.vocab_size if original else rows, tokenizer.vocab_size))
+    old_template = str(original.as_json().hf_form()[1].get("chat_template")) if original else ""
+    template = str(tokenizer.as_json().hf_form()[1].get("chat_template"))
+    taught = {t for t in ("<|im_start|>", "<|im_end|>") if t in template and t not in old_template}
+    return new | {index for index, t in enumerate(tokenizer.pieces()) if t in taught}
+
+
+def tokens_to_train(
+    network: Any,
+    tokenizer: Tokenizer,
+    new: set[int],
+    asked: Collection[str],
+    special: Collection[int],
+) -> list[int]:
+    """The new ones, and of the untrained only those in use: rows slow a step, and some servers
+    refuse them.
+    """
+    pieces = tokenizer.pieces()
+    used = {*(special or [tokenizer.eod_id]), *(i for i, t in enumerate(pieces) if t in asked)}
+    if tokens := sorted(new | _untrained_tokens(network, used - new)):
+        names = listed(pieces[index] for index in tokens)
+        logger.info("The base has not learned %s, so those rows train beside the adapters.", names)
+    return tokens
+
+
 @torch.no_grad()
-def untrained_tokens(network: Any, tokens: Collection[int]) -> set[int]:
+def _untrained_tokens(network: Any, tokens: Collection[int]) -> set[int]:
     """Those that the model cannot tell from another token, which no adapter could mend."""
     found: set[int] = set()
     layers = filter(None, [network.get_input_embeddings(), network.get_output_embeddings()])

@@ -60,7 +60,7 @@ def _delete(folder: Path) -> None:
     ours = {MANIFEST, ROLLING_MARK, *manifest.files}
     files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     if others := sorted({path.relative_to(folder).as_posix() for path in files} - ours):
-        kept = _unused_name(folder, ".kept")
+        kept = unused_name(folder, ".kept")
         for name in others:
             (kept / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).rename(kept / name)
@@ -92,9 +92,9 @@ def remove_leftovers(run_folder: Path, names: Iterable[str] = ()) -> None:
 
 
 def set_aside(path: Path, suffix: str = DAMAGED_SUFFIX) -> Path:
-    return path.rename(_unused_name(path, suffix))
+    return path.rename(unused_name(path, suffix))
 
 
-def _unused_name(path: Path, suffix: str) -> Path:
+def unused_name(path: Path, suffix: str) -> Path:
     paths = (path.with_name(f"{path.name}{suffix}{number or ''}") for number in itertools.count())
     return next(each for each in paths if not os.path.lexists(each))

@@ -13,6 +13,7 @@ from megatron_lite.families.names import HfTensor, hf_tensors
 from megatron_lite.families.registry import FAMILIES, read_config, write_config
 from megatron_lite.formats.exporting import (
     TOKEN_IDS,
+    ExportOptions,
     checked_tokenizer,
     details_with,
     end_token_ids,
@@ -23,43 +24,41 @@ from megatron_lite.formats.fitting import Fitted
 from megatron_lite.formats.hf.model_card import model_card
 from megatron_lite.formats.hf.source import HfSource
 from megatron_lite.formats.output_folder import writing_folder
-from megatron_lite.formats.output_record import Origin
 from megatron_lite.formats.source import HubDetails, ModelSource
 from megatron_lite.formats.tensor_files.safetensors import SHARD_BYTES, write_shards
 from megatron_lite.formats.tensor_files.stored import dtype_name
 from megatron_lite.formats.verify import verify
 from megatron_lite.runtime.atomic import write_json, write_text
+from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.hf_export import export_tokenizer
 
 logger = logging.getLogger(__name__)
 
+_DEFAULTS = ExportOptions()
+
 
 def export_hf(
     source: ModelSource,
     output: Path,
-    *,
-    overwrite: bool = False,
-    dtype: str | None = None,
-    tokenizer: Tokenizer | None = None,
-    compare_logits: bool = True,
-    trust_remote_code: bool = False,
+    options: ExportOptions = _DEFAULTS,
     shard_bytes: int = SHARD_BYTES,
-    origin: Origin | None = None,
 ) -> list[str]:
-    """Returns the lines that say what was checked. `tokenizer` replaces the source's."""
+    """Returns the lines that say what was checked."""
+    if options.merge_lora:
+        raise UserError(f"{source.description} has no adapters to merge. Leave --merge-lora out.")
     verify_checksums(source)
-    details = details_with(source, tokenizer)
-    tokenizer = checked_tokenizer(source, tokenizer)
-    tokenizer = tokenizer and tokenizer.trusting(trust_remote_code)
+    details = details_with(source, options.tokenizer)
+    tokenizer = checked_tokenizer(source, options.tokenizer)
+    tokenizer = tokenizer and tokenizer.trusting(options.trust_remote_code)
     stated = write_config(source.model_config, details.family, details.activation)
     family = stated["model_type"]
     if details.family not in (None, family):
         logger.warning("The model is written as %s: %s cannot hold it.", family, details.family)
-    meant = Fitted(source, read_config(stated, family), dtype or usual_dtype(source))
+    meant = Fitted(source, read_config(stated, family), options.dtype or usual_dtype(source))
     layout = hf_tensors(FAMILIES[family].names, meant.model_config)
 
-    with writing_folder(output, "hf", overwrite, origin) as folder:
+    with writing_folder(output, "hf", options.overwrite, options.origin) as folder:
         makers = {name: partial(_hf_tensor, meant, held) for name, held in layout.items()}
         write_shards(folder, makers, shard_bytes)
         stored = dtype_name(meant.weight("layers.0.attention.key.weight"))
@@ -67,7 +66,7 @@ def export_hf(
         trained = bool(source.progress and source.progress.iteration)
         _write_configs(folder, stated, details, tokenizer, trained)
         write_text(folder / "README.md", model_card(source, source.model_config))
-        report = verify(source, meant, HfSource(str(folder)), compare_logits)
+        report = verify(source, meant, HfSource(str(folder)), options.compare_logits)
         if tokenizer is not None:
             report.append(export_tokenizer(tokenizer, folder))
             if trained:

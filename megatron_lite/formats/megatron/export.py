@@ -13,7 +13,12 @@ import torch
 from megatron_lite.config.options import flag
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.families.equivalence import behaviour, obstacles
-from megatron_lite.formats.exporting import checked_tokenizer, usual_dtype, verify_checksums
+from megatron_lite.formats.exporting import (
+    ExportOptions,
+    checked_tokenizer,
+    usual_dtype,
+    verify_checksums,
+)
 from megatron_lite.formats.fitting import Fitted
 from megatron_lite.formats.megatron.args import read_args, write_args
 from megatron_lite.formats.megatron.layouts import TRACKER, parallel_sizes
@@ -24,7 +29,6 @@ from megatron_lite.formats.source import ModelSource, Progress
 from megatron_lite.formats.tensor_files.torch_writer import TorchFileWriter
 from megatron_lite.formats.verify import verify
 from megatron_lite.runtime.errors import Problems, UserError
-from megatron_lite.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -49,24 +53,17 @@ def choose_layout(
 
 
 def export_megatron(
-    source: ModelSource,
-    output: Path,
-    layout: MegatronLayout,
-    *,
-    overwrite: bool = False,
-    dtype: str | None = None,
-    tokenizer: Tokenizer | None = None,
-    compare_logits: bool = True,
+    source: ModelSource, output: Path, layout: MegatronLayout, options: ExportOptions
 ) -> list[str]:
     verify_checksums(source)
-    tokenizer = checked_tokenizer(source, tokenizer)
+    tokenizer = checked_tokenizer(source, options.tokenizer)
     args = write_args(source.model_config)
     config = read_args(args, source.model_config.vocab_size, source.description)
     _check(source.model_config, config, layout)
-    meant = Fitted(source, config, dtype or usual_dtype(source))
+    meant = Fitted(source, config, options.dtype or usual_dtype(source))
     header = _header(meant, args, layout)
     tag = f"global_step{header['iteration']}"
-    with writing_folder(output, "megatron", overwrite) as folder:
+    with writing_folder(output, "megatron", options.overwrite) as folder:
         (folder / tag).mkdir()
         _write_files(meant, folder / tag, layout, header)
         (folder / "latest").write_text(tag)
@@ -74,7 +71,7 @@ def export_megatron(
         if tokenizer is not None:
             (folder / "tokenizer").mkdir()
             tokenizer.save(folder / "tokenizer")
-        report = verify(source, meant, MegatronSource(folder), compare_logits)
+        report = verify(source, meant, MegatronSource(folder), options.compare_logits)
     flags = " ".join(_flags(config, layout))
     return [f"Wrote {output}, without optimizer state. Load it with: {flags}", *report]
 
