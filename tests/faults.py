@@ -19,7 +19,7 @@ def inject(setattr, faults, rank=0):
     A fault is a factor on that rank's loss, "raise", a signal's name, or "overdue": by that rank's
     clock alone, a rolling checkpoint is due.
     """
-    train_step, loss, is_overdue = Engine.train_step, Decoder.loss, Saver.is_overdue
+    train_step, forward, is_overdue = Engine.train_step, Decoder.forward, Saver.is_overdue
     factor, overdue = [1.0], [False]
 
     def faulty_step(engine, batch, samples, iteration, *rest):
@@ -32,12 +32,14 @@ def inject(setattr, faults, rank=0):
         factor[0] = fault if where == rank and isinstance(fault, float) else 1.0
         return train_step(engine, batch, samples, iteration, *rest)
 
-    def faulty_loss(model, *arguments):
-        total, by_token = loss(model, *arguments)
-        return total * factor[0], by_token
+    def faulty_forward(model, *arguments):
+        output = forward(model, *arguments)
+        return output._replace(
+            sums={name: total * factor[0] for name, total in output.sums.items()}
+        )
 
     setattr(Engine, "train_step", faulty_step)
-    setattr(Decoder, "loss", faulty_loss)
+    setattr(Decoder, "forward", faulty_forward)
     setattr(Saver, "is_overdue", lambda saver: overdue[0] or is_overdue(saver))
 
 

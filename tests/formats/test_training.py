@@ -169,12 +169,13 @@ def test_pruning_spares_megatrons_iter_folders(reference_data, tmp_path):
     run = shutil.copytree(reference_data / "megatron/legacy-tp2", tmp_path / "run")
     run.chmod(0o700)
     theirs = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
-    flags = {"load": run, "save_interval": 1, "keep_last": 1, "exit_interval": 4, "lr": 1e-3}
+    flags = {"load": run, "save_interval": 1, "keep_last": 1, "exit_interval": 5, "lr": 1e-3}
     flags |= {"global_batch_size": 2, "lr_decay_style": "linear", "vocab_size": 299}
     train(job(write_corpus(tmp_path / "corpus"), run, {}, **flags))
-    assert sorted(path.name for path in run.glob("iter_*")) == ["iter_0000002", "iter_0000004"]
+    kept = ["iter_0000002", "iter_0000004", "iter_0000005"]  # theirs, the last good, the newest
+    assert sorted(path.name for path in run.glob("iter_*")) == kept
     assert all(path.read_bytes() == content for path, content in theirs.items())
-    assert open_source(str(run)).progress.iteration == 4
+    assert open_source(str(run)).progress.iteration == 5
     assert open_source(str(run), tag="2").progress.iteration == 2
 
 

@@ -289,6 +289,10 @@ def test_a_loaded_checkpoint_that_its_run_prunes_is_not_called_damaged(
         shutil.rmtree(newest)
         start(*arguments)
 
+    def forbidden(*_):  # With hard links the run would go on: see test_live_start.py.
+        raise PermissionError
+
+    monkeypatch.setattr(os, "link", forbidden)
     monkeypatch.setattr(Engine, "__init__", pruning)
     assert main(["train", *flags(load=live)]) == 2
-    assert f"{newest} was removed while it was read" in capsys.readouterr().err
+    assert f"The run pruned {newest} while it was read" in capsys.readouterr().err

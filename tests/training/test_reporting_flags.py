@@ -45,7 +45,7 @@ def test_a_steps_time_counts_saving_and_nothing_of_an_evaluation(tmp_path, monke
         return state(stream, samples)
 
     def slow_to_evaluate(engine, batch):
-        with engine._passes.tracer.span("forward"):  # as a pipeline's passes are traced
+        with engine._forward_backward.tracer.span("forward"):  # as a pipeline's passes are traced
             clock[0] += 100 * 10**9
         return evaluate(engine, batch)
 
