@@ -82,6 +82,12 @@ def test_plain_text_gives_the_native_decoders_loss(tmp_path, apart):
     assert series(tmp_path / "lora") == pytest.approx(series(tmp_path / "native"), abs=1e-5)
 
 
+def test_lora_is_not_ignored_where_load_comes_before_hf_model(tmp_path, capsys):
+    folder = save_tiny(tmp_path / "model", "llama")
+    assert main(["train", *job(folder, tmp_path / "run", lora_rank=2, load=folder)]) == 2
+    assert "need --hf-model as the only start" in capsys.readouterr().err
+
+
 def test_lora_over_a_frozen_embedding_trains_the_same_under_zero_3(tmp_path):
     folder = save_tiny(tmp_path / "model", "llama")
     train(job(folder, tmp_path / "plain", lora_rank=2))

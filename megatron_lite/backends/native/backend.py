@@ -35,8 +35,11 @@ logger = logging.getLogger(__name__)
 def _faults(config: TrainConfig) -> Iterator[str]:
     yield from DECODER_RULES.faults(config)
     tuning = config.finetuning
-    if (tuning.lora_rank or tuning.quantize) and not config.checkpoint.hf_model:
-        yield "--lora-rank and --quantize need --hf-model. Convert a checkpoint with --to hf first."
+    if tuning.lora_rank or tuning.quantize:
+        yield (
+            "--lora-rank and --quantize need --hf-model as the only start: no --load, and a new "
+            "--save. Convert a checkpoint with --to hf first."
+        )
 
 
 class NativeBackend(Backend):
