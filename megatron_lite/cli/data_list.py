@@ -85,22 +85,19 @@ def _is_list(path: Path) -> bool:
 
 def _find_corpora(config: DataListConfig) -> dict[str, dict[Path, int]]:
     problems = Problems()
-    corpora: dict[str, dict[Path, int]] = {}
+    found: dict[Path, tuple[str, int]] = {}  # each file's corpus and tokens
     seen: dict[Path, Path] = {}
     by_name: dict[str, Path] = {}
-    empty = []
     for word in [match for given in config.folders for match in _matches(given)]:
         folder = Path(word).expanduser()
         prefixes = find_prefixes("**", folder) if folder.is_dir() else []
-        if not prefixes:
-            if folder.is_file():
-                problems.add(f"Name folders, not files: {folder.parent} in place of its files.")
-                continue
+        if folder.is_file():
+            problems.add(f"Name folders, not files: {folder.parent} in place of its files.")
+        elif not prefixes:
             state = "holds no .bin and .idx files" if folder.is_dir() else "is not a folder"
             problems.add(f"{word} {state}. Name folders that `preprocess` wrote to.")
-            continue
         name = folder.name if folder.name not in ("", "..") else folder.resolve().name
-        if config.corpus_by == "folder" and by_name.setdefault(name, folder) != folder:
+        if config.corpus_by == "folder" and prefixes and by_name.setdefault(name, folder) != folder:
             logger.warning(f"{by_name[name]} and {folder} have one name, so they are one corpus.")
         for prefix in prefixes:
             if prefix in seen:
@@ -108,22 +105,18 @@ def _find_corpora(config: DataListConfig) -> dict[str, dict[Path, int]]:
                 continue
             seen[prefix] = folder
             with problems.collect():
-                if tokens := token_count(prefix):
-                    corpus = name if config.corpus_by == "folder" else series_name(prefix)
-                    corpora.setdefault(corpus, {})[prefix] = tokens
-                else:
-                    empty.append(prefix)
+                corpus = name if config.corpus_by == "folder" else series_name(prefix)
+                found[prefix] = corpus, token_count(prefix)
     problems.raise_if_any()
-    if empty:
+    if empty := [prefix for prefix, (_, tokens) in found.items() if not tokens]:
         logger.warning(f"Leaving out what holds no tokens: {listed(empty)}.")
+    corpora: dict[str, dict[Path, int]] = {}
+    for prefix in without_earlier_merges([prefix for prefix in found if found[prefix][1]]):
+        corpus, tokens = found[prefix]
+        corpora.setdefault(corpus, {})[prefix] = tokens
     if not corpora:
         raise UserError("Every file is empty, so there is nothing to list.")
-    kept = set(without_earlier_merges([prefix for files in corpora.values() for prefix in files]))
-    corpora = {
-        corpus: {prefix: tokens for prefix, tokens in files.items() if prefix in kept}
-        for corpus, files in corpora.items()
-    }
-    return {corpus: files for corpus, files in corpora.items() if files}
+    return corpora
 
 
 def _matches(word: str) -> list[str]:

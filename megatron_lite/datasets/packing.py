@@ -13,11 +13,11 @@ import numpy as np
 from megatron_lite.data.batch import IGNORED, Batch, Integers
 from megatron_lite.preprocess.example_store import ExampleSet
 from megatron_lite.runtime.errors import UserError, counted
+from megatron_lite.runtime.table import cut_short
 
 logger = logging.getLogger(__name__)
 
 STATE_VERSION = 2
-LISTED_SOURCES = 20
 
 
 @dataclass(frozen=True)
@@ -219,11 +219,9 @@ class PackedExamples:
         lines += [
             f"  {each.name}: {counted(len(each.sizes), 'example')}, "
             f"{counted(int(each.sizes.sum()), 'token')}, {each.trained_tokens:,} trained"
-            for each in self._sets[:LISTED_SOURCES]
+            for each in self._sets
         ]
-        if (more := len(self._sets) - LISTED_SOURCES) > 0:
-            lines.append(f"  and {counted(more, 'more source')}")
-        return "\n".join(lines)
+        return "\n".join(cut_short(lines))
 
     def _examples_of(self, sample: int) -> Integers:
         epoch, place = divmod(sample - self._first_sample, self.samples_per_epoch)

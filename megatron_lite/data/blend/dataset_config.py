@@ -3,7 +3,6 @@
 import difflib
 import functools
 import glob
-import itertools
 import logging
 import os
 import re
@@ -17,12 +16,12 @@ from typing import Self
 from megatron_lite.data.blend.list_file import ListEntry, parse_words, read_list
 from megatron_lite.data.indexed.file import SUFFIXES, IndexedFile
 from megatron_lite.data.indexed.prefixes import absent_halves, absolute, find_prefixes, names_in
-from megatron_lite.runtime.errors import Problems, UserError, counted, listed, suggest
+from megatron_lite.runtime.errors import Problems, UserError, listed, suggest
 
 logger = logging.getLogger(__name__)
 # Beyond this many files without a corpus name, a corpus for each would drown the logs.
 _MOST_UNNAMED_CORPORA = 20
-_MOST_WARNINGS = 10
+_MOST_HINTS = 10
 
 
 @dataclass(frozen=True)
@@ -70,11 +69,10 @@ class DatasetConfig:
             found = [each for at in folders if (each := find_prefixes(pattern, at, cached_names))]
             if found[1:] and not found[0][0].parent.samefile(found[1][0].parent):
                 ambiguous.append(f"{entry.origin} ({pattern})")
+            if not found and glob.has_magic(pattern):
+                problems.add(f"{entry.origin}: no .bin and .idx files match {entry.pattern}.")
+                continue
             with problems.collect():
-                if not found and glob.has_magic(pattern):
-                    raise UserError(
-                        f"{entry.origin}: no .bin and .idx files match {entry.pattern}."
-                    )
                 prefixes = found[0] if found else [absolute(folders[0] / pattern)]
                 sources += _expand(entry, prefixes, is_alone=len(entries) == 1)
         if ambiguous:
@@ -85,11 +83,9 @@ class DatasetConfig:
         if problems.messages or not all(source.share for source in sources):
             _find_missing(sources, problems)
         problems.raise_if_any()
-        near = _near_names({entry.corpus for entry in entries if entry.corpus})
-        for first, second in itertools.islice(near, _MOST_WARNINGS):
+        if near := list(_near_names({entry.corpus for entry in entries if entry.corpus})):
             logger.warning(
-                f"{where}: the corpus names {first} and {second} nearly match. "
-                "They count as two corpora."
+                f"{where}: names that nearly match count as two corpora: {listed(near)}."
             )
         total = sum(source.share for source in sources)
         named = _name_corpora(_merge_repeats(sources))
@@ -163,7 +159,7 @@ def _find_missing(sources: Sequence[DataSource], problems: Problems) -> None:
         if len(absent) == 1:
             problems.add(f"{source.origin}: {prefix}{absent[0]} is missing.")
         elif absent:  # A hint searches the folder, which is too slow for thousands of files.
-            hint = _hint(prefix) if len(problems.messages) < _MOST_WARNINGS else ""
+            hint = _hint(prefix) if len(problems.messages) < _MOST_HINTS else ""
             problems.add(f"{source.origin}: {prefix}.bin and .idx are missing.{hint}")
 
 
@@ -180,23 +176,17 @@ def _hint(prefix: Path) -> str:
 def _merge_repeats(sources: list[DataSource]) -> list[DataSource]:
     """Two readers of one file would repeat each other's samples."""
     merged: dict[Path, DataSource] = {}
-    repeats = 0
+    repeats = []
     for source in sources:
-        first = merged.get(source.prefix)
-        merged[source.prefix] = (
-            replace(first, share=first.share + source.share) if first else source
+        if first := merged.get(source.prefix):
+            repeats.append(f"{source.prefix} ({first.origin} and {source.origin})")
+            source = replace(first, share=first.share + source.share)
+        merged[source.prefix] = source
+    if repeats:
+        logger.warning(
+            "A file that is listed twice gets the sum of its weights, in its first corpus: "
+            f"{listed(repeats)}."
         )
-        repeats += first is not None
-        if first and repeats <= _MOST_WARNINGS:
-            moved = (
-                f", in the corpus {first.corpus}" if first.corpus not in ("", source.corpus) else ""
-            )
-            logger.warning(
-                f"{source.origin}: {source.prefix} is listed twice (first at {first.origin}). "
-                f"It gets the sum of its weights{moved}."
-            )
-    if repeats > _MOST_WARNINGS:
-        logger.warning(f"The same holds for {counted(repeats - _MOST_WARNINGS, 'more file')}.")
     return list(merged.values())
 
 
@@ -223,7 +213,7 @@ def _short_name(name: str, folder: Path) -> str:
     return re.sub(r"_?text_document$", "", name).strip("-_.") or folder.name or "data"
 
 
-def _near_names(names: set[str]) -> Iterator[tuple[str, str]]:
+def _near_names(names: set[str]) -> Iterator[str]:
     # Names that differ in their numbers (cc-2019, cc-2020) differ on purpose.
     by_numbers: dict[tuple[str, ...], deque[tuple[str, str]]] = {}
     for name in sorted(names, key=lambda name: (name.casefold(), name)):
@@ -231,5 +221,5 @@ def _near_names(names: set[str]) -> Iterator[tuple[str, str]]:
         earlier = by_numbers.setdefault(tuple(re.findall(r"\d+", name)), deque(maxlen=20))
         plain, neighbours = re.sub(r"[-_ .]", "", name.casefold()), dict(earlier)
         for near in difflib.get_close_matches(plain, neighbours, n=1, cutoff=0.87):
-            yield neighbours[near], name
+            yield f"{neighbours[near]} and {name}"
         earlier.append((plain, name))

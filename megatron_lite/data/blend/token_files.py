@@ -7,11 +7,10 @@ import os
 import socket
 import threading
 import time
-import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -65,9 +64,8 @@ class TokenFiles:
         self._vocab_size = vocab_size
         self._created_ns = time.time_ns()
         self._verified: dict[Path, tuple[int, int, int]] = {}  # mtime, ctime, size
-        self._open_files: OrderedDict[Path, io.FileIO | Index] = OrderedDict()
+        self._open = functools.lru_cache(MOST_OPEN_FILES)(_open)  # What it drops is closed.
         self._lock = threading.Lock()
-        weakref.finalize(self, _close_all, self._open_files)
 
     def add(self, file: IndexedFile) -> FileFacts:
         """Collect a file's facts, after which it can be read."""
@@ -99,8 +97,7 @@ class TokenFiles:
     def read(self, prefix: Path, start: int, stop: int) -> Integers:
         facts, path = self.facts_of(prefix), beside(prefix, ".bin")
         with self._lock:
-            file = self._open(path, lambda: io.FileIO(path))
-            assert isinstance(file, io.FileIO)
+            file = self._open(prefix, ".bin")
             read = functools.partial(_read, file, facts.dtype)
             ids = read(start, stop)
             status = os.fstat(file.fileno())  # After the read, so that it vouches for these ids.
@@ -119,25 +116,12 @@ class TokenFiles:
                 status = path.stat()  # Before the read: a mapped file that shrank would crash it.
             except FileNotFoundError:
                 raise _missing(path) from None
-            index = self._open(path, lambda: Index(prefix))
-            assert isinstance(index, Index)
+            index = self._open(prefix, ".idx")
             sizes = (index.token_count, index.sequence_count)
             self._verify(
                 path, status, facts.modified_ns[1], lambda: sizes == (facts.tokens, facts.sequences)
             )
             return index.document_starts(start, stop)
-
-    def _open(self, path: Path, open_file: Callable[[], io.FileIO | Index]) -> io.FileIO | Index:
-        if path in self._open_files:
-            self._open_files.move_to_end(path)
-            return self._open_files[path]
-        if len(self._open_files) >= MOST_OPEN_FILES:
-            _close_all(dict([self._open_files.popitem(last=False)]))
-        try:
-            self._open_files[path] = open_file()
-        except (FileNotFoundError, NotADirectoryError):
-            raise _missing(path) from None
-        return self._open_files[path]
 
     def _verify(
         self, path: Path, status: os.stat_result, modified_ns: int, is_same: Callable[[], bool]
@@ -176,6 +160,18 @@ class TokenFiles:
         return ids
 
 
+class _DataFile(io.FileIO):
+    def __del__(self) -> None:
+        self.close()  # as an Index does, and without a ResourceWarning
+
+
+def _open(prefix: Path, suffix: str) -> Any:
+    try:
+        return Index(prefix) if suffix == ".idx" else _DataFile(beside(prefix, suffix))
+    except (FileNotFoundError, NotADirectoryError):
+        raise _missing(beside(prefix, suffix)) from None
+
+
 def _read(file: io.FileIO, dtype: np.dtype, start: int, stop: int) -> Integers:
     """Zeros stand for what lies beyond the file's end, which its size then gives away."""
     stored = np.zeros(stop - start, dtype)
@@ -195,9 +191,3 @@ def _missing(path: Path) -> UserError:
         f"{path} is missing on the host {socket.gethostname()}, but was there for the first rank "
         "at the start. Restore it, or put it where every host sees it, and run again."
     )
-
-
-def _close_all(files: Mapping[Path, io.FileIO | Index]) -> None:
-    for file in files.values():
-        if isinstance(file, io.FileIO):  # An index closes when it is dropped.
-            file.close()
