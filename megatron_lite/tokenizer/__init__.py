@@ -4,8 +4,8 @@ from megatron_lite.tokenizer.added_tokens import add_tokens
 from megatron_lite.tokenizer.base import Tokenizer
 from megatron_lite.tokenizer.hf_folder import from_hf
 from megatron_lite.tokenizer.loading import load_tokenizer
-from megatron_lite.tokenizer.saved import is_saved_tokenizer, open_saved_tokenizer
 from megatron_lite.tokenizer.simple import ByteTokenizer
+from megatron_lite.tokenizer.stored import is_saved_tokenizer, open_saved_tokenizer
 
 __all__ = [
     "ByteTokenizer",

@@ -9,10 +9,10 @@ from megatron_lite.runtime.atomic import write_json, write_text
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.base import JSON_FILE, SETTINGS_FILE, Tokenizer
 from megatron_lite.tokenizer.python_code import PythonTokenizer
-from megatron_lite.tokenizer.saved import open_saved_tokenizer
 from megatron_lite.tokenizer.sentencepiece_model import SentencePieceModel
+from megatron_lite.tokenizer.stored import open_saved_tokenizer
 from megatron_lite.tokenizer.transformers_classes import load_auto
-from megatron_lite.tokenizer.without_torch import call_in_child, is_torch_unloaded
+from megatron_lite.tokenizer.without_torch import call_in_child
 
 CLASS_MODULE = "tokenization_exported"
 
@@ -66,7 +66,7 @@ def check_exportable(tokenizer: Tokenizer, model_type: str, *, forces_class: boo
         return
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save(Path(folder))
-        if not (is_torch_unloaded() and call_in_child(try_export, folder, model_type)):
+        if not call_in_child(try_export, folder, model_type):
             try_export(folder, model_type)
 
 

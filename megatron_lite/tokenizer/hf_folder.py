@@ -19,8 +19,8 @@ from megatron_lite.tokenizer.base import AWKWARD_TEXTS, JSON_FILE, SETTINGS_FILE
 from megatron_lite.tokenizer.hf_export import CLASS_MODULE
 from megatron_lite.tokenizer.huggingface import JsonTokenizer, usual_end
 from megatron_lite.tokenizer.python_code import PythonTokenizer, UntrustedTokenizer
-from megatron_lite.tokenizer.saved import is_saved_tokenizer, open_saved_tokenizer
 from megatron_lite.tokenizer.sentencepiece_model import MODEL_FILE, SentencePieceModel, is_model
+from megatron_lite.tokenizer.stored import is_saved_tokenizer, open_saved_tokenizer
 from megatron_lite.tokenizer.transformers_classes import (
     NeedsTrust,
     find_file,
@@ -28,7 +28,7 @@ from megatron_lite.tokenizer.transformers_classes import (
     load_auto,
     load_generic,
 )
-from megatron_lite.tokenizer.without_torch import call_in_child, is_torch_unloaded
+from megatron_lite.tokenizer.without_torch import call_in_child
 
 _OPTIONAL = (SETTINGS_FILE, "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
 
@@ -44,11 +44,10 @@ def load_folder(location: str, *, trust_remote_code: bool) -> Tokenizer:
 
 
 def _apart(read: Callable[[str], Tokenizer], location: str) -> Tokenizer:
-    if is_torch_unloaded():
-        with tempfile.TemporaryDirectory() as folder:
-            call_in_child(save_if_plain, read.__name__, location, folder)
-            if is_saved_tokenizer(Path(folder)):
-                return open_saved_tokenizer(Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        call_in_child(save_if_plain, read.__name__, location, folder)
+        if is_saved_tokenizer(Path(folder)):
+            return open_saved_tokenizer(Path(folder))
     return read(location)
 
 

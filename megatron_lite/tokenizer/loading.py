@@ -12,7 +12,6 @@ from megatron_lite.tokenizer.base import JSON_FILE, SETTINGS_FILE, Tokenizer
 from megatron_lite.tokenizer.hf_folder import load_folder
 from megatron_lite.tokenizer.huggingface import JsonTokenizer, usual_end
 from megatron_lite.tokenizer.python_code import UntrustedTokenizer
-from megatron_lite.tokenizer.saved import is_saved_tokenizer, open_saved_tokenizer
 from megatron_lite.tokenizer.sentencepiece_model import MODEL_FILE, SentencePieceModel
 from megatron_lite.tokenizer.simple import (
     END_OF_TEXT,
@@ -20,6 +19,7 @@ from megatron_lite.tokenizer.simple import (
     NullTokenizer,
     byte_level_form,
 )
+from megatron_lite.tokenizer.stored import is_saved_tokenizer, open_saved_tokenizer
 from megatron_lite.tokenizer.transformers_classes import NeedsTrust
 
 _SENTENCEPIECE_TYPES = ("Llama2Tokenizer", "GPTSentencePieceTokenizer", "SentencePieceTokenizer")

@@ -6,10 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import sentencepiece
+
 from megatron_lite.runtime.atomic import atomic_file
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.base import Tokenizer, refuse_lfs_pointer, write_settings
 from megatron_lite.tokenizer.huggingface import JsonTokenizer
+from megatron_lite.tokenizer.sentencepiece_proto import SPACE, ModelProto, Piece
+from megatron_lite.tokenizer.sentencepiece_to_hf import convert, obstacle, rare_obstacle
+from megatron_lite.tokenizer.sentencepiece_words import word_cache
 from megatron_lite.tokenizer.word_cache import WordCache
 
 MODEL_FILE = "tokenizer.model"
@@ -17,8 +22,6 @@ MODEL_FILE = "tokenizer.model"
 
 def _load(model: bytes) -> Any:
     """None if it is no model."""
-    import sentencepiece
-
     processor = sentencepiece.SentencePieceProcessor()
     try:
         processor.LoadFromSerializedProto(model)
@@ -53,21 +56,14 @@ class SentencePieceModel(Tokenizer):
                 "tokenizer, pass its folder or id with --tokenizer-type HFTokenizer."
             )
         self.vocab_size = self._processor.vocab_size()
-        bos_id = self._id_of("bos_token", self._processor.bos_id())
+        roles = self.settings.keys() & {"bos_token", "eos_token"}
+        named = {role: self._processor.piece_to_id(self.settings[role]) for role in roles}
+        bos_id = named.get("bos_token", self._processor.bos_id())
         self.bos_id = bos_id if bos_id >= 0 else None
         self.adds_bos = adds_bos and self.bos_id is not None
-        self.eod_id = (
-            self._id_of("eos_token", self._processor.eos_id()) if eod_id is None else eod_id
-        )
-
-    def _id_of(self, role: str, default: int) -> int:
-        return (
-            self._processor.piece_to_id(self.settings[role]) if role in self.settings else default
-        )
+        self.eod_id = named.get("eos_token", self._processor.eos_id()) if eod_id is None else eod_id
 
     def _proto(self) -> Any:
-        from megatron_lite.tokenizer.sentencepiece_proto import ModelProto
-
         return ModelProto.FromString(self.model)
 
     def with_controls(self, names: Mapping[int, str], settings: Mapping[str, Any]) -> Self:
@@ -83,8 +79,6 @@ class SentencePieceModel(Tokenizer):
 
     def with_symbols(self, texts: Sequence[str], name: str) -> Self:
         """With each text as a user-defined symbol, which SentencePiece keeps whole."""
-        from megatron_lite.tokenizer.sentencepiece_proto import SPACE, Piece
-
         proto = self._proto()
         present = {piece.piece: piece for piece in proto.pieces}
         for text in dict.fromkeys(text.replace(" ", SPACE) for text in texts):
@@ -109,7 +103,7 @@ class SentencePieceModel(Tokenizer):
         for piece in wanted:
             if piece not in pieces:
                 pieces.append(piece)
-                proto.pieces.add(piece=piece, type=proto.SentencePiece.CONTROL)
+                proto.pieces.add(piece=piece, type=Piece.CONTROL)
         model = proto.SerializeToString()
         return type(self)(model, self.name, adds_bos=False, eod_id=pieces.index("<EOD>"))
 
@@ -122,8 +116,6 @@ class SentencePieceModel(Tokenizer):
         return found["ids"], [(start, max(stop, start + 1)) for start, stop in found["offsets"]]
 
     def _new_word_cache(self) -> WordCache | None:
-        from megatron_lite.tokenizer.sentencepiece_words import word_cache
-
         return word_cache(self._proto(), self._processor)
 
     def _can_cut_texts(self) -> bool:
@@ -139,21 +131,15 @@ class SentencePieceModel(Tokenizer):
 
     @cached_property
     def _json(self) -> str:
-        from megatron_lite.tokenizer.sentencepiece_to_hf import convert
-
         return convert(self._proto(), self.bos_id if self.adds_bos else None)
 
     @cached_property
     def why_no_json(self) -> str | None:
         """None if a tokenizer.json gives this model's ids for every text."""
-        from megatron_lite.tokenizer.sentencepiece_to_hf import obstacle, rare_obstacle
-
         proto = self._proto()
         return obstacle(proto) or rare_obstacle(proto, self._processor, self._json)
 
     def hf_form(self) -> tuple[str, dict[str, Any]]:
-        from megatron_lite.tokenizer.sentencepiece_to_hf import obstacle
-
         if reason := obstacle(self._proto()):
             raise UserError(
                 f"This needs a tokenizer.json, and none gives the ids of {self.name}: {reason}. "

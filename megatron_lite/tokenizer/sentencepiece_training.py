@@ -5,7 +5,10 @@ import random
 import re
 from collections.abc import Iterable
 
+import sentencepiece
+
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer.sentencepiece_proto import ModelProto
 
 # SentencePiece drops longer lines without a word, so they are cut, at a space if there is one.
 _LINE = re.compile(r"[^\n]{1,1000}(?=[ \n]|\Z)|[^\n]{1,1000}")
@@ -25,8 +28,6 @@ def sample_lines(texts: Iterable[str], count: int, seed: int) -> list[str]:
 
 
 def train(lines: list[str], vocab_size: int, model_type: str, threads: int) -> bytes:
-    import sentencepiece
-
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -59,8 +60,6 @@ def _with_exact_scores(model: bytes) -> bytes:
     """Unigram scores rounded so that their sums are exact. Otherwise SentencePiece, in float32,
     and Hugging Face, in float64, break ties such as 4+1 against 1+4 spaces differently.
     """
-    from megatron_lite.tokenizer.sentencepiece_proto import ModelProto
-
     proto = ModelProto.FromString(model)
     for piece in proto.pieces:
         piece.score = round(piece.score * 16) / 16

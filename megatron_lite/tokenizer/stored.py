@@ -1,19 +1,46 @@
-"""Which tokenizer goes with stored weights, and with stored data."""
+"""Opening a saved tokenizer, and which one goes with stored weights and with stored data."""
 
+import json
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.options import flatten
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.added_tokens import add_tokens
-from megatron_lite.tokenizer.base import Tokenizer
-from megatron_lite.tokenizer.python_code import UntrustedTokenizer
+from megatron_lite.tokenizer.base import MANIFEST, MANIFEST_VERSION, Tokenizer
+from megatron_lite.tokenizer.huggingface import JsonTokenizer
+from megatron_lite.tokenizer.python_code import PythonTokenizer, UntrustedTokenizer
+from megatron_lite.tokenizer.sentencepiece_model import SentencePieceModel
 from megatron_lite.tokenizer.simple import ByteTokenizer, NullTokenizer
 from megatron_lite.tokenizer.transformers_classes import NeedsTrust
 
 logger = logging.getLogger(__name__)
+
+_KINDS: dict[str, type[Tokenizer]] = {
+    kind.kind: kind
+    for kind in (ByteTokenizer, NullTokenizer, SentencePieceModel, JsonTokenizer, PythonTokenizer)
+}
+
+
+def is_saved_tokenizer(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def open_saved_tokenizer(folder: Path) -> Tokenizer:
+    """Runs no code from the folder; see `Tokenizer.trusting`."""
+    try:
+        saved = json.loads((folder / MANIFEST).read_bytes())
+        if saved["version"] > MANIFEST_VERSION:
+            raise UserError(f"{folder} was written by a newer megatron_lite. Upgrade to read it.")
+        return _KINDS[saved["kind"]]._open(folder, saved)
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"The tokenizer in {folder} is missing or damaged ({error}). "
+            "Name it with --tokenizer-model."
+        ) from None
 
 
 def tokenizer_for_weights(

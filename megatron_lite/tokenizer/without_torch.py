@@ -15,12 +15,10 @@ _CHILD = (
 )
 
 
-def is_torch_unloaded() -> bool:
-    return "torch" not in sys.modules and "transformers" not in sys.modules
-
-
 def call_in_child(function: Callable[..., object], *arguments: str) -> bool:
     """Whether it ran to its end in a process that cannot see torch. A UserError is passed on."""
+    if "torch" in sys.modules or "transformers" in sys.modules:  # There is nothing left to spare.
+        return False
     with tempfile.TemporaryDirectory() as folder:
         home, refusal = str(Path(__file__).parents[2]), Path(folder, "refusal")
         words = [home, str(refusal), function.__module__, function.__name__, *arguments]

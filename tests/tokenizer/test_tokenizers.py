@@ -215,7 +215,7 @@ def test_a_mistyped_path_that_could_be_a_hub_id_is_told_of_both(tmp_path, monkey
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", no_such_repository)
     # A child process would not see the patch.
-    monkeypatch.setattr("megatron_lite.tokenizer.hf_folder.is_torch_unloaded", lambda: False)
+    monkeypatch.setattr("megatron_lite.tokenizer.hf_folder.call_in_child", lambda *_: False)
     monkeypatch.chdir(tmp_path)
     ByteTokenizer().save_hf(tmp_path / "models/bytes")
     with pytest.raises(UserError, match=r"no file or folder.*mean models/bytes\?.*hub \(no such"):
