@@ -1,6 +1,5 @@
 """The data files inside a tar or zip archive. Nothing is unpacked to disk."""
 
-import logging
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -9,9 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from megatron_lite.corpus import file_names
-from megatron_lite.runtime.errors import UserError, counted, listed
-
-logger = logging.getLogger(__name__)
+from megatron_lite.runtime.errors import UserError
 
 Members = Iterator[tuple[str, Callable[[], Any] | None]]  # a link has nothing to open
 _LARGEST_HEADER = 1 << 20
@@ -28,7 +25,7 @@ def is_tar(head: bytes) -> bool:
 def data_members(members: Members, archive: str) -> Iterator[tuple[str, Any]]:
     """The name and the open file of each member that would be read if it lay in a folder."""
     wants_all = file_names.split_of(PurePosixPath(archive).name) != "train"
-    left_out: dict[str, list[str]] = {}
+    left_out: file_names.LeftOut = {}
     has_data = False
     for name, open_member in members:
         path = PurePosixPath(name)
@@ -44,17 +41,12 @@ def data_members(members: Members, archive: str) -> Iterator[tuple[str, Any]]:
             has_data = True
             with open_member() as file:
                 yield f"{archive}/{path}", file
-    notes = [
-        f"{counted(len(names), 'file')} {reason}: {listed(names, 3)}"
-        for reason, names in left_out.items()
-    ]
     if not has_data:
+        held = "; ".join(["no file to read", *file_names.describe_left_out(left_out)])
         raise UserError(
-            f"The archive {archive} holds {'; '.join(['no file to read', *notes])}. "
-            "Unpack it, and name its files with a glob."
+            f"The archive {archive} holds {held}. Unpack it, and name its files with a glob."
         )
-    for note in notes:
-        logger.info(f"{archive}: leaving out {note}")
+    file_names.log_left_out(archive, left_out)
 
 
 def tar_members(stream: Any, name: str) -> Members:

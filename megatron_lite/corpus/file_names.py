@@ -1,7 +1,13 @@
 """What a file's name says: its format, and the split that it belongs to."""
 
+import logging
 import re
 from pathlib import PurePath
+from typing import Any
+
+from megatron_lite.runtime.errors import counted, listed
+
+logger = logging.getLogger(__name__)
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 TEXT_SUFFIXES = (".txt", ".text")
@@ -14,6 +20,8 @@ SPLIT_WORDS = {
     "validation": ("validation", "valid", "val", "dev"),
     "test": ("test", "testing", "eval", "evaluation"),
 }
+FOR_VALIDATION = "valid-data"  # in place of a split's name, for what --valid-data names
+LeftOut = dict[str, list[Any]]  # files that are not read, by the reason
 HELD_OUT = "of a validation or test split"
 UNKNOWN_FORMAT = "of no known data format"
 _SPLIT_OF_WORD = {
@@ -60,3 +68,13 @@ def splits_named(path: PurePath | str) -> list[str]:
 def split_of(path: PurePath | str) -> str:
     """The last word that names a split decides: training_data/test.jsonl is a test file."""
     return ["train", *splits_named(path)][-1]
+
+
+def describe_left_out(left_out: LeftOut) -> list[str]:
+    some = ((reason, files) for reason, files in left_out.items() if files)
+    return [f"{counted(len(files), 'file')} {reason}: {listed(files, 3)}" for reason, files in some]
+
+
+def log_left_out(name: str, left_out: LeftOut) -> None:
+    for note in describe_left_out(left_out):
+        logger.info(f"{name}: leaving out {note}")

@@ -1,11 +1,10 @@
 """Asking the `datasets` library which files a data set has. Our own reader reads them."""
 
 import io
-import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,12 +12,16 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from megatron_lite.config.parsing.yaml_file import parse_yaml
-from megatron_lite.corpus.file_names import HELD_OUT, split_of
-from megatron_lite.runtime.errors import UserError, counted, listed, require
+from megatron_lite.corpus.file_names import (
+    FOR_VALIDATION,
+    HELD_OUT,
+    SPLIT_WORDS,
+    log_left_out,
+    split_of,
+)
+from megatron_lite.runtime.errors import UserError, listed, require
 from megatron_lite.runtime.hub import refuse_if_gated
 from megatron_lite.runtime.text_file import decode_text
-
-logger = logging.getLogger(__name__)
 
 # The builders whose files we read, each with the options that a card must leave unset for that.
 _OUR_FORMATS = {"json": ["field"], "text": [], "parquet": ["columns", "filters"], "arrow": []}
@@ -79,38 +82,40 @@ def commit_of(name: str, revision: str | None) -> str:
         return str(HfApi().dataset_info(name, revision=revision, expand=["sha"]).sha)
 
 
-def open_dataset(
-    location: str,
-    revision: str | None,
-    config: str | None,
-    splits: Sequence[str],
-    *,
-    required: bool,
-    as_listed: bool,
-) -> list[DatasetShard]:
-    """The shards of the first of `splits` that the data set has.
+@dataclass(frozen=True)
+class Dataset:
+    """A hub id or a folder whose files the `datasets` library lists."""
 
-    Unless `as_listed`, files that are named as a validation or test split are left out.
-    """
-    folder = Path(location)
-    card = decode_text(_card_header(folder), folder / "README.md")
-    parse_yaml(card, f"{folder / 'README.md'}")  # `datasets` sets no limit on nested aliases.
-    builder, files = _list_files(location, revision, config)
-    split = next((name for name in splits if name in files), None)
-    if split is None:
-        if not required:
+    location: str
+    revision: str | None = None
+    config: str | None = None
+    split: str | None = None  # given by the user, in place of the one that the reader wants
+
+    def shards(self, wanted: str) -> list[DatasetShard]:
+        is_main = wanted in ("train", FOR_VALIDATION)
+        if self.split and not is_main:
             return []
-        fix = f"{location}:{config or ''}:SPLIT"
-        if folder.is_dir():
-            fix = f"its folder, {location}/SPLIT" if builder is None else "its files, with a glob"
-        raise UserError(
-            f"{location} has no split {splits[0]}, only {listed(files)}. Name one: {fix}"
-        )
-    chosen = files[split] if as_listed else _without_held_out(files[split], card, location)
-    name = f"{location}{'@' + revision if revision else ''}:{config or ''}:{split}"
-    if builder is None or _is_our_format(builder):
-        return [DatasetShard(name, file) for file in chosen]
-    return [DatasetShard(name, file, partial(_rows, builder, split, file), card) for file in chosen]
+        location, folder, config = self.location, Path(self.location), self.config or ""
+        card = decode_text(_card_header(folder), folder / "README.md")
+        parse_yaml(card, folder / "README.md")  # `datasets` sets no limit on nested aliases.
+        builder, files = _list_files(location, self.revision, self.config)
+        names = (self.split,) if self.split else SPLIT_WORDS["train" if is_main else wanted]
+        split = next((name for name in names if name in files), None)
+        if split is None:
+            if not is_main:
+                return []
+            fix = f"{location}:{config}:SPLIT"
+            if folder.is_dir():
+                fix = "its files, with a glob" if builder else f"its folder, {location}/SPLIT"
+            raise UserError(
+                f"{location} has no split {names[0]}, only {listed(files)}. Name one: {fix}"
+            )
+        as_listed = self.split or wanted != "train"
+        chosen = files[split] if as_listed else _without_held_out(files[split], card, location)
+        name = f"{location}{'@' + self.revision if self.revision else ''}:{config}:{split}"
+        if builder is None or _is_our_format(builder):
+            return [DatasetShard(name, file) for file in chosen]
+        return [DatasetShard(name, at, partial(_rows, builder, split, at), card) for at in chosen]
 
 
 def _list_files(
@@ -140,9 +145,7 @@ def _without_held_out(files: list[str], card: str, location: str) -> list[str]:
     kept = [file for file, name in names.items() if split_of(name) == "train" or name in card]
     if not kept:  # The data set says that these are its training files, and it has no others.
         return files
-    if others := sorted(names[file] for file in names.keys() - kept):
-        count = counted(len(others), "file")
-        logger.info(f"{location}: leaving out {count} {HELD_OUT}: {listed(others, 3)}")
+    log_left_out(location, {HELD_OUT: sorted(names[file] for file in names.keys() - kept)})
     return kept
 
 

@@ -4,41 +4,19 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_lite.corpus import file_names
-from megatron_lite.corpus.file_names import SPLIT_WORDS, split_of
-from megatron_lite.corpus.hf_datasets import DatasetShard, is_dataset_folder, open_dataset
+from megatron_lite.corpus.file_names import FOR_VALIDATION, LeftOut, split_of
+from megatron_lite.corpus.hf_datasets import Dataset, DatasetShard, is_dataset_folder
 from megatron_lite.runtime.errors import Problems, UserError, counted, listed
 
 logger = logging.getLogger(__name__)
 
-FOR_VALIDATION = "valid-data"  # in place of a split's name, for what --valid-data names
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([^:]+))?(?::([^:]*))?(?::([^:]+))?")
 _WILDCARD = re.compile(r"[*?[]")
-Report = Callable[[Sequence[Path], str], None]  # takes files that are left out, and why
-
-
-@dataclass(frozen=True)
-class Dataset:
-    """A hub id or a folder whose files the `datasets` library lists."""
-
-    location: str
-    revision: str | None = None
-    config: str | None = None
-    split: str | None = None  # given by the user, in place of the one that the reader wants
-
-    def shards(self, split: str) -> list[DatasetShard]:
-        is_main = split in ("train", FOR_VALIDATION)
-        if self.split and not is_main:
-            return []
-        wanted = (self.split,) if self.split else SPLIT_WORDS["train" if is_main else split]
-        as_listed = bool(self.split) or split != "train"
-        return open_dataset(
-            self.location, self.revision, self.config, wanted, required=is_main, as_listed=as_listed
-        )
 
 
 def find_sources(
@@ -52,18 +30,15 @@ def find_sources(
     found: dict[object, Path | Dataset] = {}
     repeated: list[Path | Dataset] = []
     for name in without_held_out(names, quiet=quiet) if split == "train" else names:
-
-        def report(files: Sequence[Path], reason: str, name: str = name) -> None:
-            if files and not quiet and split in ("train", FOR_VALIDATION):
-                some = listed(files, 3)
-                logger.info(f"{name}: leaving out {counted(len(files), 'file')} {reason}: {some}")
-
+        left_out: LeftOut = defaultdict(list)
         with problems.collect():
-            for source in _expand(name, split, report):
+            for source in _expand(name, split, left_out):
                 identity = source.resolve() if isinstance(source, Path) else source
                 if identity in found:
                     repeated.append(source)
                 found.setdefault(identity, source)
+        if not quiet and split in ("train", FOR_VALIDATION):
+            file_names.log_left_out(name, left_out)
     problems.raise_if_any()
     if repeated and not quiet:
         some = listed((each if isinstance(each, Path) else each.location for each in repeated), 3)
@@ -120,7 +95,7 @@ def matches(name: str) -> list[Path]:
     return found
 
 
-def _expand(name: str, split: str, report: Report) -> list[Path | Dataset]:
+def _expand(name: str, split: str, left_out: LeftOut) -> list[Path | Dataset]:
     if dataset := hub_dataset(name):
         return [dataset]
     given, paths = Path(os.path.expanduser(name)), matches(name)
@@ -133,7 +108,7 @@ def _expand(name: str, split: str, report: Report) -> list[Path | Dataset]:
         if path.is_dir() and is_dataset_folder(path):
             splits[Dataset(str(path))] = None
             continue
-        for file in _files_at(path, report):
+        for file in _files_at(path, left_out):
             is_data = file_names.is_data(file) or file_names.is_archive(file)  # unlike test_a.py
             own = split_of(Path(*file.parts[fixed:])) if is_data else "train"
             splits[file] = "train" if own in asked_for else own
@@ -148,11 +123,11 @@ def _expand(name: str, split: str, report: Report) -> list[Path | Dataset]:
             f"{name} has only files {file_names.HELD_OUT}: {listed(others, 3)}. To read them all "
             "the same, name them alone, or put the split's word into a glob, as in '*test*'."
         )
-    report(others, file_names.HELD_OUT if split == "train" else "of other splits")
+    left_out[file_names.HELD_OUT if split == "train" else "of other splits"] += others
     return chosen
 
 
-def _files_at(path: Path, report: Report) -> list[Path]:
+def _files_at(path: Path, left_out: LeftOut) -> list[Path]:
     if not path.is_dir():
         if not path.is_file():
             raise UserError(f"{path} is a pipe or a broken link. Name the files themselves.")
@@ -161,13 +136,13 @@ def _files_at(path: Path, report: Report) -> list[Path]:
     archives = [file for file in everything if file_names.is_archive(file)]
     files = [file for file in everything if file_names.is_data(file)]
     if files:
-        report(archives, "in archive format, which the other files may have come from")
+        left_out["in archive format, which the other files may have come from"] += archives
     elif not archives:
         raise UserError(
             f"{path} holds no {', '.join(file_names.DATA_SUFFIXES)} file. "
             f"To read other files as text, name them with a glob such as '{path}/**/*.md'."
         )
-    report(sorted(set(everything).difference(files, archives)), file_names.UNKNOWN_FORMAT)
+    left_out[file_names.UNKNOWN_FORMAT] += sorted(set(everything).difference(files, archives))
     return files or archives
 
 

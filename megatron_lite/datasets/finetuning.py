@@ -17,8 +17,9 @@ from megatron_lite.config.options import flag
 from megatron_lite.config.sections.batch import BatchConfig
 from megatron_lite.config.sections.data import DEFAULT_SPLIT, DataConfig, ReadingConfig
 from megatron_lite.config.sections.finetune import FinetuneConfig
+from megatron_lite.corpus.file_names import FOR_VALIDATION
 from megatron_lite.corpus.records import RecordReader
-from megatron_lite.corpus.sources import FOR_VALIDATION, without_held_out
+from megatron_lite.corpus.sources import without_held_out
 from megatron_lite.data.batch import Integers
 from megatron_lite.data.blend.split import Split
 from megatron_lite.datasets.packing import PackedExamples, ResumeRules, began_at_version_1

@@ -10,7 +10,8 @@ import numpy as np
 
 from megatron_lite.config.sections.batch import BatchConfig
 from megatron_lite.config.sections.data import DEFAULT_SPLIT, DataConfig
-from megatron_lite.corpus.sources import FOR_VALIDATION, find_sources, without_held_out
+from megatron_lite.corpus.file_names import FOR_VALIDATION
+from megatron_lite.corpus.sources import find_sources, without_held_out
 from megatron_lite.data.blend.dataset_config import DatasetConfig, DataSource, without_suffix
 from megatron_lite.data.blend.list_file import read_list
 from megatron_lite.data.blend.parts import FilePart

@@ -14,10 +14,10 @@ from typing import Any
 
 from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus.file_names import format_suffix
-from megatron_lite.corpus.hf_datasets import commit_of
+from megatron_lite.corpus.hf_datasets import Dataset, commit_of
 from megatron_lite.corpus.records import with_separator
 from megatron_lite.corpus.snapshot import Snapshot, strict_stamp
-from megatron_lite.corpus.sources import Dataset, find_shards, has_split, hub_dataset, local_files
+from megatron_lite.corpus.sources import find_shards, has_split, hub_dataset, local_files
 from megatron_lite.data.indexed.file import Sidecar
 from megatron_lite.preprocess.job import RULES_VERSION, Job, describe_skips, usable_cores
 from megatron_lite.preprocess.progress import describe_size

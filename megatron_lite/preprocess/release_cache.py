@@ -15,8 +15,8 @@ import numpy as np
 from megatron_lite.chat.catalog import RowSource
 from megatron_lite.config.sections.data import DataConfig
 from megatron_lite.corpus import file_names
-from megatron_lite.corpus.hf_datasets import is_dataset_folder
-from megatron_lite.corpus.sources import Dataset, hub_dataset, matches, visible_files
+from megatron_lite.corpus.hf_datasets import Dataset, is_dataset_folder
+from megatron_lite.corpus.sources import hub_dataset, matches, visible_files
 from megatron_lite.data.blend.parts import FilePart
 from megatron_lite.preprocess import cache
 from megatron_lite.preprocess.example_store import StoredExamples

@@ -19,8 +19,9 @@ from hypothesis import strategies as st
 from megatron_lite import UserError
 from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus import json_stream, records, streams
+from megatron_lite.corpus.file_names import FOR_VALIDATION
 from megatron_lite.corpus.records import RecordReader
-from megatron_lite.corpus.sources import FOR_VALIDATION, has_split
+from megatron_lite.corpus.sources import has_split
 from megatron_lite.corpus.texts import documents
 from tests.support import ROOT
 from tests.tokenizer.samples import write_jsonl
