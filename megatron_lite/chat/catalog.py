@@ -20,9 +20,10 @@ from megatron_lite.chat.rows import (
     without,
 )
 from megatron_lite.config.options import build, option
-from megatron_lite.config.parsing.yaml_file import read_yaml
+from megatron_lite.config.parsing.yaml_file import parse_yaml
 from megatron_lite.corpus.records import RawRecord, RecordReader
 from megatron_lite.runtime.errors import UserError, listed, suggest
+from megatron_lite.runtime.text_file import read_text
 
 BUILT_IN = {path.stem: path for path in Path(__file__).parent.glob("*.yaml")}
 FIELDS = ("prompt", "response", "system", "messages", "tools", "text")
@@ -111,7 +112,7 @@ def find_source(name: str, split: str = "train") -> RowSource:
     if not is_described(name):
         return RowSource(name, name, split)
     path = BUILT_IN.get(name) or Path(name).expanduser()
-    values = read_yaml(path, given_as="The data set")
+    values = parse_yaml(read_text(path, "The data set"), path)
     try:
         about, fields = _read_description(values)
     except UserError as error:

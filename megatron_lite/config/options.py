@@ -24,25 +24,9 @@ LARGEST_WHOLE_NUMBER = 2**63 - 1
 _SHOWN_WORDS = 6
 
 
-def option(
-    default: Any,
-    help: str,
-    *,
-    aliases: tuple[str, ...] = (),
-    minimum: float | None = None,
-    maximum: float | None = None,
-    positional: bool = False,
-    repeatable: bool = False,
-) -> Any:
-    """Declare an option. `aliases` are further names; a `repeatable` list grows with each flag."""
-    details = {
-        "help": help,
-        "aliases": aliases,
-        "minimum": minimum,
-        "maximum": maximum,
-        "positional": positional,
-        "repeatable": repeatable,
-    }
+def option(default: Any, help: str, **details: Any) -> Any:
+    """Declare an option. `details` are those fields of Option that have a default."""
+    details["help"] = help
     if default is REQUIRED:
         return dataclasses.field(kw_only=True, metadata=details)
     return dataclasses.field(default=default, metadata=details)
@@ -82,11 +66,11 @@ class Option:
     is_list: bool
     is_optional: bool
     help: str
-    aliases: tuple[str, ...]
-    minimum: float | None
-    maximum: float | None
-    positional: bool
-    repeatable: bool
+    aliases: tuple[str, ...] = ()  # further names
+    minimum: float | None = None
+    maximum: float | None = None
+    positional: bool = False
+    repeatable: bool = False  # whether its list grows with each flag
 
     @property
     def label(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from megatron_lite.config.megatron.flags import FLAGS
 from megatron_lite.config.options import Config, as_typed, flag, flatten, override
 from megatron_lite.config.sections.flavor import Flavor
+from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import UserError, listed
 
 NAMES: dict[Flavor, str] = {"nvidia": "NVIDIA Megatron-LM", "deepspeed": "Megatron-DeepSpeed"}
@@ -37,6 +38,11 @@ FORCED_BY_CHECKPOINT = {
         *("num_key_value_heads", "rotary_position_embeddings_theta", "add_qkv_bias"),
         *("normalization", "attention_dropout", "hidden_dropout"),
     ),
+}
+# What attends causally whatever the mask says.
+_MASKLESS = {
+    "deepspeed": "flash attention, the fused softmax or its pipeline engine",
+    "nvidia": "Transformer Engine's attention or the fused softmax",
 }
 
 
@@ -153,3 +159,35 @@ def describe(reading: Reading, given: Mapping[str, Any], typed: Collection[str])
 def _line(whose: str, reading: Reading, meant: Mapping[str, Any]) -> str:
     values = " ".join(as_typed(name, value) for name, value in meant.items())
     return f"Reading the flags as {whose} ({reading.reason})" + (f": {values}." if meant else ".")
+
+
+def trap_warnings(config: TrainConfig, given: Collection[str]) -> Iterator[str]:
+    """For flags that do less in Megatron than here. `given` names those set, as spelled."""
+    model, optimizer = config.model, config.optimizer
+    if (
+        "adjust_word_embedding_init" in given
+        and model.adjust_word_embedding_init
+        and model.word_embedding_init_std != model.init_method_std
+    ):
+        yield (
+            "--adjust-word-embedding-init draws word embeddings with deviation "
+            f"{model.word_embedding_init_std:g}. Megatron-DeepSpeed's GPT scripts ignore it and "
+            f"use {model.init_method_std:g}: drop the flag for that."
+        )
+    if optimizer.optimizer == "sophiag" and "sophiag_hessian_interval" not in given:
+        yield (
+            f"sophiag estimates the Hessian every {optimizer.sophiag_hessian_interval} steps, as "
+            "its paper does. Megatron-DeepSpeed never does, which makes it sign momentum: pass "
+            "--sophiag-hessian-interval 0 for that."
+        )
+    if "deepspeed" in given and config.checkpoint.no_load_optim:
+        yield (
+            "--no-load-optim starts the optimizer and the schedule afresh. Megatron-DeepSpeed "
+            "ignores it under --deepspeed: drop the flag for that."
+        )
+    flavor = config.megatron.megatron_flavor
+    if flavor and "reset_attention_mask" in given and config.data.reset_attention_mask:
+        yield (
+            f"--reset-attention-mask keeps documents apart. {NAMES[flavor]} ignores it with "
+            f"{_MASKLESS[flavor]}: drop the flag for that."
+        )

@@ -1,11 +1,11 @@
-"""Command-line flags and --help, derived from a config dataclass."""
+"""Command-line flags, derived from a config dataclass."""
 
 import argparse
-import inspect
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from megatron_lite.config.options import REQUIRED, Config, Option, build, flag, opposite, options_of
+from megatron_lite.config.options import Config, Option, build, flag, opposite, options_of
+from megatron_lite.config.parsing.help import command_help
 from megatron_lite.runtime.errors import Problems, UserError, suggest
 
 
@@ -20,19 +20,18 @@ def parse_config(config_class: type[Config], argv: Sequence[str], command: str) 
 
 def parse_flags(config_class: type, argv: Sequence[str], command: str) -> dict[str, Any]:
     """The typed values of just those options that `argv` gives."""
+    if {"-h", "--help"} & set(argv):
+        print(command_help(config_class, command))
+        raise SystemExit(0)
     parser = _Parser(
-        prog=f"megatron-lite {command}",
-        usage=f"%(prog)s {_usage(config_class)}",
-        description=inspect.getdoc(config_class),
+        f"megatron-lite {command}",
+        add_help=False,
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
     options = options_of(config_class)
-    groups: dict[type, Any] = {config_class: parser}
     for found in options.values():
-        if found.section not in groups:
-            groups[found.section] = parser.add_argument_group(found.heading)
-        _add_argument(groups[found.section], found)
+        _add_argument(parser, found)
 
     given, unknown = parser.parse_known_args([with_dashes(word) for word in argv])
     problems = Problems()
@@ -58,47 +57,17 @@ def with_dashes(word: str) -> str:
     return name.replace("_", "-") + equals + value
 
 
-def _usage(config_class: type) -> str:
-    words = [
-        found.label if found.positional else f"{found.label} {found.name.upper()}"
-        for found in options_of(config_class).values()
-        if found.positional or found.default is REQUIRED
-    ]
-    return " ".join([*words, "[flags]"])
-
-
 def _spellings(found: Option) -> list[str]:
     return [flag(name) for name in (found.name, *found.aliases)]
 
 
-def _add_argument(group: Any, found: Option) -> None:
-    text = found.help
-    if found.default is REQUIRED:
-        text += " Required."
-    elif found.kind is not bool and found.default not in (None, ()):
-        shown = " ".join(map(str, found.default)) if found.is_list else found.default
-        text += f" Default: {shown}."
-    text = text.replace("%", "%%")
-    metavar = "{" + ",".join(found.choices) + "}" if found.choices else found.kind.__name__.upper()
-
+def _add_argument(parser: _Parser, found: Option) -> None:
     if found.positional:
-        count = "*" if found.is_list else "?"
-        group.add_argument(found.name, nargs=count, metavar=found.label, help=text, default=[])
+        parser.add_argument(found.name, nargs="*" if found.is_list else "?", default=[])
     elif found.kind is bool:
+        parser.add_argument(*_spellings(found), dest=found.name, action="store_true")
         # The opposite switch lets a flag undo what a preset or YAML file turned on.
-        group.add_argument(*_spellings(found), dest=found.name, action="store_true", help=text)
-        group.add_argument(
-            flag(opposite(found.name)),
-            dest=found.name,
-            action="store_false",
-            help=argparse.SUPPRESS,
-        )
+        parser.add_argument(flag(opposite(found.name)), dest=found.name, action="store_false")
     else:
-        group.add_argument(
-            *_spellings(found),
-            dest=found.name,
-            action="extend" if found.repeatable else "store",
-            nargs="+" if found.is_list else None,
-            metavar=metavar,
-            help=text,
-        )
+        action, count = "extend" if found.repeatable else "store", "+" if found.is_list else None
+        parser.add_argument(*_spellings(found), dest=found.name, action=action, nargs=count)

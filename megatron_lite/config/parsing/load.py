@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.megatron import flags as megatron_flags
-from megatron_lite.config.megatron.flavor import read_signs
+from megatron_lite.config.megatron.flavor import read_signs, trap_warnings
 from megatron_lite.config.megatron.spellings import translate
-from megatron_lite.config.megatron.traps import trap_warnings
 from megatron_lite.config.options import build, flag, options_of
 from megatron_lite.config.parsing.ds_config import (
     ACCUMULATION,
@@ -18,11 +17,12 @@ from megatron_lite.config.parsing.ds_config import (
     add_zero_tuning,
     read_ds_config,
 )
-from megatron_lite.config.parsing.help import train_help
+from megatron_lite.config.parsing.help import format_sections, sections_of
 from megatron_lite.config.parsing.paths import check_literal_home
 from megatron_lite.config.parsing.sources import (
     CommandOptions,
     OptionSource,
+    TrainCommand,
     flag_source,
     yaml_source,
 )
@@ -33,6 +33,23 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import Problems, UserError, counted, suggest
 from megatron_lite.runtime.launch import detect_launch
 from megatron_lite.runtime.output_guard import check_writable
+
+_HELP = """\
+usage: megatron-lite train [--preset NAME] [--config FILE.yaml] [flags]
+
+Pretrain, continue or fine-tune a model. Flags win over the YAML file, and that over the preset.
+
+  megatron-lite train --preset shakespeare-char --train-data plays.txt --save run
+  megatron-lite train --preset llama2-7b --dry-run --world-size 64 --gpu-type h100
+  megatron-lite train --hf-model HuggingFaceTB/SmolLM2-135M --train-data 'shards/*.jsonl' \\
+      --seq-length 1024 --micro-batch-size 4 --lr 1e-4 --epochs 1 --save run
+  deepspeed --num_gpus 8 pretrain.py --config run.yaml
+
+{}
+
+A switch is undone by its opposite (--no-swiglu). Megatron's other flags are accepted with a notice
+where they change no result, and refused by name where they would.
+`--help WORD` shows only the flags that mention WORD, such as `--help checkpoint`."""
 
 
 def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequest:
@@ -119,8 +136,25 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
 def _answer_help(argv: Sequence[str]) -> None:
     for word, following in zip(argv, [*argv[1:], ""], strict=False):
         if word in ("-h", "--help"):
-            print(train_help(following))
+            print(_help(following))
             raise SystemExit(0)
+
+
+def _help(word: str) -> str:
+    sections = {"Presets": [(name, _first_comment(name)) for name in preset_names()]}
+    sections |= sections_of(TrainCommand)
+    if not word:
+        return _HELP.format(format_sections(sections))
+    for row in megatron_flags.FLAGS.values():
+        if row.kind != "spelling" and not row.default:
+            title = "Refused" if row.kind == "refused" else "Accepted from Megatron"
+            sections.setdefault(title, []).append((row.flag, row.reason))
+    return format_sections(sections, word)
+
+
+def _first_comment(preset: str) -> str:
+    first_line = (PRESETS / f"{preset}.yaml").read_text(encoding="utf-8").partition("\n")[0]
+    return first_line.removeprefix("#").strip() if first_line.startswith("#") else ""
 
 
 def _only(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,12 +30,8 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
-def read_yaml(path: Path, given_as: str) -> Any:
-    """Dicts, lists, strings and None. Errors name the file and the line."""
-    return parse_yaml(read_text(path, given_as), path)
-
-
 def parse_yaml(text: str, name: str | Path) -> Any:
+    """Dicts, lists, strings and None. Errors name the file and the line."""
     root = _compose(text, name)
     return root and _plain(root, name)
 
