@@ -115,14 +115,14 @@ def as_text(value: Any, name: str) -> str:
         return json.dumps(value)
     if isinstance(value, list):
         return "".join(_part_text(part, name) for part in value)
-    raise UserError(f"{name} must be text or a list of text parts, not {_shown(value)}.")
+    raise UserError(f"{name} must be text or a list of text parts, not {value!r:.80}.")
 
 
 def _part_text(part: Any, name: str) -> str:
     text = part.get("text") if isinstance(part, dict) else None
     if not isinstance(text, str):
         raise UserError(
-            f"{name} holds {_shown(part)}. Only parts like "
+            f"{name} holds {part!r:.80}. Only parts like "
             '{"type": "text", "text": "..."} can be trained on.'
         )
     return text
@@ -157,17 +157,17 @@ def _likely_pair(row: Row) -> tuple[str, ...] | None:
 
 
 def _explain_keys(row: Row) -> str:
-    if (pair := _likely_pair(row)) and not _is_preference(row):
-        return (
-            f"the row has the keys {listed(row, 10)}. To fine-tune on it, give --train-data a "
-            f"YAML file with the lines `path: FILE` and `fields: {{prompt: {pair[0]}, response: "
-            f"{pair[1]}}}`. To train on it as plain text, name the fields with --json-keys."
-        )
     if _is_preference(row):
         return (
             "the row is a preference pair (chosen and rejected), and there is no preference "
             "training. To fine-tune on the chosen side, describe the data set in a YAML file with "
             "`fields: {response: chosen}`, or `{messages: chosen}` if that is the whole chat."
+        )
+    if pair := _likely_pair(row):
+        return (
+            f"the row has the keys {listed(row, 10)}. To fine-tune on it, give --train-data a "
+            f"YAML file with the lines `path: FILE` and `fields: {{prompt: {pair[0]}, response: "
+            f"{pair[1]}}}`. To train on it as plain text, name the fields with --json-keys."
         )
     return (
         f"the row has the keys {listed(row, 10) or '(none)'}, and not messages, conversations, "
@@ -188,7 +188,7 @@ def _history(row: Row) -> list[Message]:
     if _is_message_list(history):
         return _objects(history, "history")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise UserError(f"history must hold [prompt, response] pairs, not {_shown(history)}.")
+        raise UserError(f"history must hold [prompt, response] pairs, not {history!r:.80}.")
     return [
         {"role": role, "content": text}
         for pair in history
@@ -225,14 +225,14 @@ def _response(row: Row) -> list[Message]:
 def _message(raw: Message) -> Message:
     spelling = str(raw.get("role") or raw.get("from")).strip().lower()
     if spelling not in _ROLE_OF:
-        raise UserError(f"the message {_shown(raw)} needs a role among {', '.join(ROLES)}.")
+        raise UserError(f"the message {raw!r:.80} needs a role among {', '.join(ROLES)}.")
     role = _ROLE_OF[spelling]
     content = raw.get(_first_key(raw, ("content", "value")) or "")
     calls = raw.get("tool_calls") or raw.get("function_call")
     if spelling == "function_call":
         content, calls = None, content
     elif not calls and len(raw) > 1 and "content" not in raw and "value" not in raw:
-        raise UserError(f"the message {_shown(raw)} needs its text under the key content.")
+        raise UserError(f"the message {raw!r:.80} needs its text under the key content.")
     if role == "tool" and _is_structured(content):
         content = json.dumps(content, ensure_ascii=False)
 
@@ -281,7 +281,7 @@ def _tool_call(raw: dict[str, Any]) -> dict[str, Any]:
     function = _wrapped(raw, "tool call")["function"]
     arguments = _decoded(function.get("arguments") or function.get("parameters") or {}, "arguments")
     if not isinstance(arguments, dict):
-        raise UserError(f"a tool call's arguments must be an object, not {_shown(arguments)}.")
+        raise UserError(f"a tool call's arguments must be an object, not {arguments!r:.80}.")
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     return call | ({"id": raw["id"]} if raw.get("id") else {})
 
@@ -291,7 +291,7 @@ def _wrapped(raw: dict[str, Any], name: str) -> dict[str, Any]:
     wrapped = raw if "function" in raw else {"type": "function", "function": raw}
     function = _decoded(wrapped["function"], name)
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise UserError(f"the {name} {_shown(raw)} has no name.")
+        raise UserError(f"the {name} {raw!r:.80} has no name.")
     return wrapped | {"function": function}
 
 
@@ -305,7 +305,7 @@ def _objects(value: Any, name: str) -> list[dict[str, Any]]:
         )
     items = [_decoded(item, name) for item in items]
     if not all(isinstance(item, dict) for item in items):
-        raise UserError(f"{name} must be a list of objects, not {_shown(value)}.")
+        raise UserError(f"{name} must be a list of objects, not {value!r:.80}.")
     return items
 
 
@@ -316,9 +316,4 @@ def _decoded(value: Any, name: str) -> Any:
     try:
         return json_stream.parse(value)
     except ValueError as error:
-        raise UserError(f"{name} holds {_shown(value)}: {json_stream.reason(error)}.") from None
-
-
-def _shown(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 80 else text[:77] + "..."
+        raise UserError(f"{name} holds {value!r:.80}: {json_stream.reason(error)}.") from None

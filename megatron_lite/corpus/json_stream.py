@@ -12,25 +12,27 @@ from typing import Any
 
 from megatron_lite.runtime.errors import UserError
 
-_LENIENT = json.JSONDecoder(strict=False)
 _BETWEEN_VALUES = re.compile(r"[ \t\r\n\ufeff]*")
 _LONGEST_WORD = 16  # such as -Infinity or an escaped pair, which the end of a chunk may cut
 DEEPEST = 128  # Code that walks a row, as a chat template does, then stays within Python's stack.
 TOO_DEEP = f"lists and objects are nested deeper than the limit of {DEEPEST} levels"
 
 
-class TooDeep(ValueError):
-    pass
+class _Decoder(json.JSONDecoder):
+    def raw_decode(self, s: str, idx: int = 0) -> tuple[Any, int]:
+        try:
+            return super().raw_decode(s, idx)
+        except RecursionError:
+            raise ValueError(TOO_DEEP) from None
+
+
+_LENIENT = _Decoder(strict=False)
 
 
 def parse(text: str) -> Any:
     """One value. Raises ValueError, which `reason` puts into words."""
-    try:
-        value = _LENIENT.decode(text)
-    except RecursionError:
-        raise TooDeep(TOO_DEEP) from None
-    if is_too_deep(value):
-        raise TooDeep(TOO_DEEP)
+    if is_too_deep(value := _LENIENT.decode(text)):
+        raise ValueError(TOO_DEEP)
     return value
 
 
@@ -53,10 +55,7 @@ def values_in(line: str) -> list[Any]:
     found = []
     position = _skip_space(line, 0)
     while position < len(line):
-        try:
-            value, position = _LENIENT.raw_decode(line, position)
-        except RecursionError:
-            raise TooDeep(TOO_DEEP) from None
+        value, position = _LENIENT.raw_decode(line, position)
         found.append(value)
         position = _skip_space(line, position)
     return found
@@ -84,7 +83,7 @@ def values(
 def reason(error: ValueError) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1})"
-    return str(error) if isinstance(error, TooDeep) else f"not valid JSON ({error})"
+    return str(error)  # nesting, or a number with more digits than Python takes
 
 
 def _skip_space(text: str, position: int) -> int:
@@ -136,8 +135,6 @@ class _Cursor:
                     raise failure from None  # More text would not help.
             except ValueError as error:
                 raise self.broken(reason(error), self.line) from None
-            except RecursionError:
-                raise self.broken(TOO_DEEP, self.line) from None
             if end - self._position > limit:
                 raise UserError(f"{self._name}, line {self.line}: {too_large}.")
             if failure is None:

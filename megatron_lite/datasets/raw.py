@@ -64,9 +64,10 @@ def open_raw(
         if data.valid_data or may_have_own:
             valid = release_cache.validation_entry(data, tokenizer, train, valid_tokens)
     train_sources = [] if train else _without(data.train_data, data.valid_data)
+    has_own = (has_validation_split(name, data.data_cache_path) for name in data.train_data)
     if not valid and data.valid_data:
         valid = tokenize(data.valid_data, FOR_VALIDATION, valid_tokens)
-    elif not valid and may_have_own and _has_own_validation(data):
+    elif not valid and may_have_own and any(has_own):
         logger.info("Validating on the data's own validation split.")
         valid = tokenize(data.train_data, "validation", valid_tokens)
     if train_sources:
@@ -94,10 +95,6 @@ def refuse_indexed(source: str, flag: str) -> None:
 
 def _as_dataset(prefix: Path | None) -> DatasetConfig | None:
     return DatasetConfig((DataSource(Fraction(1), prefix.absolute(), CORPUS),)) if prefix else None
-
-
-def _has_own_validation(data: DataConfig) -> bool:
-    return any(has_validation_split(name, data.data_cache_path) for name in data.train_data)
 
 
 def _without(names: Sequence[str], valid_names: Sequence[str]) -> list[str]:

@@ -109,7 +109,9 @@ def _open_text(
     listing: Listing,
 ) -> Datasets:
     train, valid, test = listing.parts
-    reader = SampleReader(files, batch.seq_length, _masks(data, tokenizer))
+    given = [getattr(data, name) for name in _MASK_FLAGS]
+    masks = DocumentMasks(tokenizer.eod_id, *given) if tokenizer and any(given) else None
+    reader = SampleReader(files, batch.seq_length, masks)
 
     def evaluation(sources: list[BlendSource], unscored: frozenset[str]) -> Blend | None:
         clean = [item for item in sources if item.part.content not in unscored]
@@ -148,11 +150,6 @@ def _open_text(
     )
     shared = None if data.train_data or data.valid_data else listing
     return Datasets(stream, valid_stream, test_stream, tokenizer, None, shared, score_without)
-
-
-def _masks(data: DataConfig, tokenizer: Tokenizer | None) -> DocumentMasks | None:
-    given = [getattr(data, name) for name in _MASK_FLAGS]
-    return DocumentMasks(tokenizer.eod_id, *given) if tokenizer and any(given) else None
 
 
 def _check_flags(data: DataConfig, finetuning: FinetuneConfig, tokenizer: Tokenizer | None) -> None:

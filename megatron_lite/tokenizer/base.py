@@ -150,9 +150,6 @@ class Tokenizer(ABC):
 
     @cached_property
     def _words(self) -> WordCache | None:
-        return self._new_word_cache()
-
-    def _new_word_cache(self) -> WordCache | None:
         """None unless a text's ids are sure to be those of its words."""
         return None
 

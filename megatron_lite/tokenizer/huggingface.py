@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,8 @@ class JsonTokenizer(HuggingFaceTokenizer):
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         return [row.ids for row in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def _new_word_cache(self) -> WordCache | None:
+    @cached_property
+    def _words(self) -> WordCache | None:
         return word_cache(self.definition, self._encoder)
 
     def _can_cut_texts(self) -> bool:

@@ -115,7 +115,8 @@ class SentencePieceModel(Tokenizer):
         found = self._processor.encode(text, return_type="offset_mapping")
         return found["ids"], [(start, max(stop, start + 1)) for start, stop in found["offsets"]]
 
-    def _new_word_cache(self) -> WordCache | None:
+    @cached_property
+    def _words(self) -> WordCache | None:
         return word_cache(self._proto(), self._processor)
 
     def _can_cut_texts(self) -> bool:

@@ -89,10 +89,6 @@ def quote(word: str) -> str:
 
 
 def _read_lines(path: Path) -> list[str]:
-    if not path.exists() or path.is_dir():
-        raise UserError(
-            f"The data list {path} {'is a folder' if path.exists() else 'does not exist'}."
-        )
     text = read_text(path, "The data list")
     if "\0" in text or text.lstrip().startswith('{"'):
         raise UserError(
