@@ -32,8 +32,9 @@ ROOT = Path(__file__).resolve().parents[1]
 WARM_UP_STEPS, TIMED_STEPS = 2, 4
 STEPS = WARM_UP_STEPS + TIMED_STEPS
 KERNELS_SHOWN = 20
-LOSS_TOLERANCE = 0.02  # of a run's last losses in bf16, against fp32's or another layout's
+TOLERANCE = 0.02  # of a run in 16 bits, against fp32 or another layout
 PACKED = {"reset_attention_mask": True, "reset_position_ids": True}
+TIED = {"untie_embeddings_and_output_weights": False}  # so that two stages share a weight
 LAYOUTS = {
     "ZeRO-1": {},
     "ZeRO-2": {"zero_stage": 2},
@@ -74,6 +75,11 @@ class Machine:
     def is_cpu(self) -> bool:
         return self.name == "cpu"
 
+    @property
+    def precision(self) -> dict[str, Any]:
+        """A GPU without bf16 gets fp16, where a scale that is still settling would skip steps."""
+        return {"bf16": True} if self.is_cpu else {"auto_precision": True, "loss_scale": 128}
+
 
 def find_machine(rehearse: bool) -> Machine:
     if rehearse:
@@ -111,8 +117,7 @@ class Check:
             "micro_batch_size": work.micro_batch_size,
             "global_batch_size": work.micro_batch_size * work.accumulation * ranks,
             "train_iters": 10**4,  # The job is ended before that, and so writes no checkpoint.
-            "auto_precision": not self.machine.is_cpu,
-            "bf16": self.machine.is_cpu,
+            **self.machine.precision,
             "compile": work.compile,
         }
         return runs.timed_llama(self.folder, work.model, **job | options)
@@ -238,10 +243,17 @@ def kernels(check: Check) -> Result:
     return {"busy_seconds": seconds.total(), "kernels": rows}
 
 
-def agreement(losses: Sequence[float], expected: Sequence[float]) -> Result:
-    difference = abs(statistics.mean(losses[-5:]) / statistics.mean(expected[-5:]) - 1)
-    status = {} if difference < LOSS_TOLERANCE else {"status": "failed"}
-    return {"final_loss": losses[-1], "loss_difference": difference, **status}
+def agreement(lines: list[dict[str, Any]], expected: list[dict[str, Any]]) -> Result:
+    """The last losses, and the first gradient norm, which the same weights and data give."""
+    found, wanted = (statistics.mean(row["loss"] for row in run[-5:]) for run in (lines, expected))
+    differences = {
+        "loss_difference": abs(found / wanted - 1),
+        "grad_norm_difference": abs(lines[0]["grad_norm"] / expected[0]["grad_norm"] - 1),
+    }
+    status = (
+        {} if all(value < TOLERANCE for value in differences.values()) else {"status": "failed"}
+    )
+    return {"final_loss": lines[-1]["loss"], **differences, **status}
 
 
 def loss_curve(check: Check) -> Result:
@@ -258,16 +270,17 @@ def loss_curve(check: Check) -> Result:
     common |= {"seq_length": work.seq_length, "micro_batch_size": work.micro_batch_size}
     common |= {"train_iters": steps + 1, "log_interval": 1, "eval_iters": 0}
     common |= {"data_cache_path": check.folder / "cache"}
-    tuned = {"bf16" if check.machine.is_cpu else "auto_precision": True, "compile": work.compile}
+    tuned = check.machine.precision | {"compile": work.compile}
     first, second = (
         training_job(runs.flags(**common | options), check.folder / name)
         for name, options in (("tuned", tuned), ("fp32", {"compile": False}))
     )
     with check.started(first) as wait_first, check.started(second) as wait_second:
-        losses, expected = ([row["loss"] for row in w(steps)] for w in (wait_first, wait_second))
+        both = wait_first(steps), wait_second(steps)
+    losses, expected = ([row["loss"] for row in lines] for lines in both)
     if not expected[-1] < expected[0]:
         sys.exit(f"The fp32 run did not learn: its losses are {expected}")
-    return agreement(losses, expected) | {"losses": losses, "fp32_losses": expected}
+    return agreement(*both) | {"losses": losses, "fp32_losses": expected}
 
 
 def tests(check: Check) -> Result:
@@ -279,10 +292,10 @@ def tests(check: Check) -> Result:
 
 
 def layouts(check: Check) -> Result:
-    """The same steps on all GPUs. Every layout must have the first one's losses."""
+    """The same steps on all GPUs. Every layout must have the first one's losses and gradients."""
     ranks, rows, expected = check.machine.devices // 2 * 2, [], None
     for name, layout in LAYOUTS.items():
-        job = training_job(check.arguments("layouts", ranks, **layout), check.folder / name)
+        job = training_job(check.arguments("layouts", ranks, **layout | TIED), check.folder / name)
         job.ranks = ranks
         try:
             lines = check.lines(job, STEPS)
@@ -290,10 +303,9 @@ def layouts(check: Check) -> Result:
             reason = f"{type(failure).__name__}: {str(failure)[-1000:]}"
             rows.append({"layout": name, "status": "failed", "reason": reason})
             continue
-        losses = [line["loss"] for line in lines]
-        expected = expected or losses
-        speed = speed_of(check, planned(check.arguments("layouts", ranks)), lines, ranks)
-        rows.append({"layout": name, **speed, **agreement(losses, expected)})
+        expected = expected or lines
+        speed = speed_of(check, planned(check.arguments("layouts", ranks, **TIED)), lines, ranks)
+        rows.append({"layout": name, **speed, **agreement(lines, expected)})
     failed = any("status" in row for row in rows)
     return {"status": "failed" if failed else "ok", "ranks": ranks, "layouts": rows}
 

@@ -26,6 +26,7 @@ from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.optim.muon import Muon
 from megatron_lite.optim.sophia import Sophia
 from megatron_lite.parallel.mesh import Mesh
+from megatron_lite.runtime.errors import RunFailure
 from megatron_lite.runtime.seeds import derive_seed
 from megatron_lite.runtime.tracer import PerformanceTracer
 
@@ -124,6 +125,10 @@ class Engine:
         """One step of the optimizer on these terms, each divided by its count."""
         factors = {term.name: term.weight / count for term, count in counts.items()}
         outputs = self._forward_backward.train(batches, factors)
+        if unknown := outputs[0].sums.keys() - {term.name for term in self._loss_terms}:
+            raise RunFailure(
+                f"The model gives a sum for {min(unknown)}, which its loss_terms lack."
+            )
         if self._scaler is not None:
             self._scaler.after_step()
         return outputs

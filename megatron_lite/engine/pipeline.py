@@ -60,6 +60,8 @@ class PipelineForwardBackward(ForwardBackward):
         self.model: TrainableModel = engine.module[0]  # beside its placeholders
         self.mesh, self.width = mesh, width
         self._rehearsed: set[bool] = set()
+        # NCCL needs all of a group's ranks for its first operation, and a schedule pairs them.
+        mesh.total([0], mesh.pipeline)
 
     def train(self, batches: list[MicroBatch], factors: Mapping[str, float]) -> list[Output]:
         engine = self.engine

@@ -17,14 +17,22 @@ ROPE_OPTIONS: dict[str, tuple[str, ...]] = {
     for kind, own in OWN_ROPE_OPTIONS.items()
 }
 
+# Any other option, and so each new one, must come back from a format as it went in.
+_NOT_ALWAYS_COMPARED = {
+    # These decide no logit, or only whether a bias is zero.
+    *("hidden_dropout", "attention_dropout", "make_vocab_size_divisible_by", "init_method_std"),
+    *("adjust_word_embedding_init", "word_embedding_init_std", "disable_bias_norm"),
+    # `behaviour` and `obstacles` compare these by their effect.
+    *("openai_gelu", "rotary_position_embeddings_theta", "rotary_percent", "rope_scaling_type"),
+    *(name for names in ROPE_OPTIONS.values() for name in names),
+    *("num_key_value_heads", "disable_bias_linear"),
+    *("add_qkv_bias", "add_attention_output_bias", "add_mlp_bias"),
+}
+
 
 def behaviour(config: ModelConfig) -> dict[str, Any]:
     """By option, all that decides the logits, apart from the biases and the key/value heads."""
-    names = [
-        *("num_layers", "hidden_size", "num_attention_heads", "vocab_size", "swiglu"),
-        *("normalization", "layernorm_epsilon", "qk_layernorm", "max_position_embeddings"),
-        *("untie_embeddings_and_output_weights", "use_rotary_position_embeddings"),
-    ]
+    names = [name for name in flatten(config) if name not in _NOT_ALWAYS_COMPARED]
     if not config.swiglu:
         names.append("openai_gelu")
     if config.use_rotary_position_embeddings:

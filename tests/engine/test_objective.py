@@ -6,9 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from megatron_lite import main
 from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.model.blocks.layer import TransformerLayer
 from megatron_lite.training.prepare import prepare_run
-from tests.engine.extra_term import TERM
+from tests.engine.extra_term import TERM, forward
 from tests.engine.layouts import OFFLOAD, PIPELINE, TENSOR
 from tests.reference import random_decoder
 from tests.support import GPT, job, series, train_on_ranks, weights, write_corpus
@@ -35,6 +37,12 @@ def folder(tmp_path_factory):
     jobs = [job(corpus, folder / name, **STEP | layout) for name, layout in LAYOUTS.items()]
     train_on_ranks(2, jobs, folder / "logs", Path(__file__).with_name("extra_term.py"))
     return folder
+
+
+def test_a_sum_that_no_term_declares_is_not_dropped(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(TransformerLayer, "forward", forward)
+    assert main(["train", *job(write_corpus(tmp_path / "corpus"), tmp_path / "run", **STEP)]) == 1
+    assert "a sum for activation, which its loss_terms lack" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -65,9 +65,10 @@ def test_a_layer_with_a_window_costs_less_than_its_neighbour_without():
 
 @each_model
 @pytest.mark.parametrize("dropout", [0, 0.1])
-def test_the_activation_bytes_are_what_autograd_keeps(config, dropout):
+@pytest.mark.parametrize("index", range(3))
+def test_the_activation_bytes_are_what_autograd_keeps(config, dropout, index):
     config = replace(config, sliding_window=None, hidden_dropout=dropout, attention_dropout=dropout)
-    layer, kept = random_decoder(config).layers["0"], {}
+    layer, kept = random_decoder(config).layers[str(index)], {}
     rotation = rotation_at(config, torch.arange(LENGTH)[None])
     given = {tensor.untyped_storage().data_ptr() for tensor in (*layer.parameters(), *rotation)}
 
@@ -79,5 +80,5 @@ def test_the_activation_bytes_are_what_autograd_keeps(config, dropout):
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         layer(hidden, rotation, seed=torch.tensor([0]) if dropout else None)
     measured = sum(storage.nbytes() for place, storage in kept.items() if place not in given)
-    expected = LENGTH * layer_costs(config, Setting(LENGTH))[0].activation_bytes
+    expected = LENGTH * layer_costs(config, Setting(LENGTH))[index].activation_bytes
     assert measured == pytest.approx(expected, rel=0.1)
