@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -36,9 +36,9 @@ def run_benchmark(config: EvaluateConfig) -> dict[str, Any] | None:
 
     details: dict[str, Any]
     if config.samples:
-        completions = _given_samples(config.samples, all_problems, problems)
-        counts = {task_id: len(texts) for task_id, texts in completions.items()}
-        _check_enough_samples(counts, max(config.k, default=1))
+        completions = _given_samples(
+            config.samples, all_problems, problems, max(config.k, default=1)
+        )
         details = {"samples_file": config.samples}
     else:
         from megatron_lite.evaluation.solving import solve  # Scoring a file needs no torch.
@@ -62,7 +62,10 @@ def run_benchmark(config: EvaluateConfig) -> dict[str, Any] | None:
     passed = [[failure is None for failure in of_task] for of_task in failures.values()]
     ks = {"accuracy": 1} if config.task == "gsm8k" else {}
     ks |= {f"pass@{k}": k for k in sorted(config.k)}
-    scores = {name: mean_pass_at_k(passed, k) for name, k in (ks or {"pass@1": 1}).items()}
+    scores = {  # Each problem counts once, however many samples it has.
+        name: fmean(pass_at_k(len(of_task), sum(of_task), k) for of_task in passed)
+        for name, k in (ks or {"pass@1": 1}).items()
+    }
     counted = {
         "problems": len(passed),
         "problems_in_file": len(all_problems),
@@ -76,20 +79,6 @@ def pass_at_k(samples: int, right: int, k: int) -> float:
     """The chance that k of the samples, drawn without replacement, hold a right one."""
     draws = math.comb(samples, k)
     return (draws - math.comb(samples - right, k)) / draws
-
-
-def mean_pass_at_k(verdicts: Iterable[list[bool]], k: int) -> float:
-    """Each problem counts once, however many samples it has."""
-    return fmean(pass_at_k(len(passed), sum(passed), k) for passed in verdicts)
-
-
-def _check_enough_samples(counts: Mapping[str, int], k: int) -> None:
-    task_id = min(counts, key=counts.__getitem__)
-    if counts[task_id] < k:
-        raise UserError(
-            f"pass@{k} needs at least {k} samples of every problem, and task {task_id} has "
-            f"{counts[task_id]}. Lower --k, or generate more samples."
-        )
 
 
 def _run_programs(
@@ -141,7 +130,7 @@ def _write_verdicts(path: Path, failures: Failures, task: str) -> None:
 
 
 def _given_samples(
-    source: str, all_problems: Mapping[str, Any], problems: Mapping[str, Any]
+    source: str, all_problems: Mapping[str, Any], problems: Mapping[str, Any], k: int
 ) -> dict[str, list[str]]:
     found = read_samples(source, all_problems)
     if missing := [task_id for task_id in problems if task_id not in found]:
@@ -151,5 +140,11 @@ def _given_samples(
             f"{source} has no sample of {len(missing):,} of the {counted(len(problems), 'problem')}"
             f": {listed(missing)}. Add them (an empty completion counts as wrong), or score only "
             f"the first problems with {limit}."
+        )
+    fewest = min(problems, key=lambda task_id: len(found[task_id]))
+    if len(found[fewest]) < k:
+        raise UserError(
+            f"pass@{k} needs at least {k} samples of every problem, and task {fewest} has "
+            f"{len(found[fewest])}. Lower --k, or generate more samples."
         )
     return {task_id: found[task_id] for task_id in problems}

@@ -6,8 +6,8 @@ from megatron_lite.backends.choice import backend_for, open_model
 from megatron_lite.backends.interface import LoadOptions
 from megatron_lite.backends.language_model import LanguageModel
 from megatron_lite.evaluation.config import LoadConfig
-from megatron_lite.formats.checkpoint.pinning import pinned
-from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.checkpoint.store import pinned
+from megatron_lite.formats.exporting import verify_checksums
 from megatron_lite.formats.sources import given_tokenizer
 from megatron_lite.runtime.errors import UserError
 
@@ -26,8 +26,7 @@ def load_model(config: LoadConfig) -> LanguageModel:
         config.model, trust, tag=config.load_tag, tokenizer=tokenizer, training_state=False
     )
     with pinned(source) as held:
-        if isinstance(held, Checkpoint):
-            held.verify(held.files(with_optimizer=False))
+        verify_checksums(held)
         return backend_for(held).load(LoadOptions(dtype, device, tokenizer, trust))
 
 

@@ -89,15 +89,12 @@ def _is_settings(path: Path) -> bool:
 
 def _is_samples(path: Path, settings: Path) -> bool:
     """A kill can cut the first row short, and the settings are written before it."""
-    return path.exists() and (_is_settings(settings) or "prompt_digest" in _first_row(path))
+    first_row = _object_in(path, first_line=True)
+    return path.exists() and (_is_settings(settings) or "prompt_digest" in first_row)
 
 
 def _is_verdicts(path: Path) -> bool:
-    return _first_row(path).keys() == {"task_id", "sample", "passed", "failure"}
-
-
-def _first_row(path: Path) -> dict[str, Any]:
-    return _object_in(path, first_line=True)
+    return _object_in(path, first_line=True).keys() == {"task_id", "sample", "passed", "failure"}
 
 
 def _object_in(path: Path, *, first_line: bool = False) -> dict[str, Any]:

@@ -3,7 +3,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from megatron_lite.evaluation.config import SamplingConfig
-from megatron_lite.evaluation.sampling import choose_tokens, seeded_generator
+from megatron_lite.evaluation.generation import choose_tokens, seeded_generator
 
 
 @pytest.mark.parametrize(

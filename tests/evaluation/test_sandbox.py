@@ -8,8 +8,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from megatron_lite.evaluation.sandbox import Sandbox
-from megatron_lite.evaluation.visible_files import readable_paths
+from megatron_lite.evaluation.sandbox import Sandbox, readable_paths
 from megatron_lite.runtime.errors import UserError
 from tests.support import ROOT
 
@@ -37,7 +36,7 @@ def test_a_program_neither_sees_home_nor_changes_any_file(sandbox, tmp_path, mon
     (tmp_path / "link").symlink_to(home)
     monkeypatch.setenv("HOME", str(tmp_path / "link"))
     # Only its being home hides it here, and not that it is in a temporary folder.
-    monkeypatch.setattr("megatron_lite.evaluation.visible_files._PRIVATE", ())
+    monkeypatch.setattr("megatron_lite.evaluation.sandbox._PRIVATE", ())
     monkeypatch.delenv("TMPDIR", raising=False)
     attempts = [
         *("open(home + '/file')", "os.listdir(home)", "os.remove(home + '/file')"),
