@@ -12,9 +12,8 @@ from megatron_lite.config.options import REQUIRED, flag, option
 from megatron_lite.config.parsing.flags import parse_config
 from megatron_lite.config.sections.export import ExportConfig
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
-from megatron_lite.formats.checkpoint.pinning import pinned
-from megatron_lite.formats.checkpoint.store import Checkpoint
-from megatron_lite.formats.exporting import ExportOptions
+from megatron_lite.formats.checkpoint.store import Checkpoint, pinned
+from megatron_lite.formats.exporting import ExportOptions, export_native
 from megatron_lite.formats.hf.publish import check_publishable, publish
 from megatron_lite.formats.output_folder import check_folder
 from megatron_lite.formats.output_record import EXPORT_FOLDER, origin_of
@@ -100,7 +99,6 @@ def _write(
     if config.to == "hf":
         return backend.export_hf(output, options)
     from megatron_lite.formats.megatron.export import choose_layout, export_megatron
-    from megatron_lite.formats.native_export import export_native
 
     source = backend.as_decoder()
     if config.to == "native":
@@ -134,17 +132,15 @@ def _options(
 def _check(config: ConvertConfig, output: Path, export: ExportConfig) -> None:
     problems = Problems()
     only_for = {
-        "megatron": (
-            "tensor_model_parallel_size",
-            "pipeline_model_parallel_size",
-            "no_pipeline_parallel",
-        ),
-        "hf": ("push_to_hub", "merge_lora"),
+        "tensor_model_parallel_size": "megatron",
+        "pipeline_model_parallel_size": "megatron",
+        "no_pipeline_parallel": "megatron",
+        "push_to_hub": "hf",
+        "merge_lora": "hf",
     }
-    for target, names in only_for.items():
-        for name in names:
-            if config.to != target and getattr(config, name) is not None:
-                problems.add(f"{flag(name)} is only for --to {target}.")
+    for name, target in only_for.items():
+        if config.to != target and getattr(config, name) is not None:
+            problems.add(f"{flag(name)} is only for --to {target}.")
     if config.first_copy and not find_megatron(Path(config.input).expanduser()):
         problems.add("--first-copy is only for an --input that Megatron wrote.")
     if config.iteration is not None and config.load_tag is not None:

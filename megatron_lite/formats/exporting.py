@@ -1,14 +1,16 @@
-"""What every conversion asks of its input: checksums, the tokenizer, the dtype and the metadata."""
+"""What every conversion asks of its input, and the plainest conversion: to our own format."""
 
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from megatron_lite.chat.template_choice import stop_ids
-from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.checkpoint.store import Checkpoint, write_checkpoint
+from megatron_lite.formats.output_folder import writing_folder
 from megatron_lite.formats.output_record import Origin
-from megatron_lite.formats.source import HubDetails, ModelSource
+from megatron_lite.formats.source import Fitted, HubDetails, ModelSource
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 
@@ -85,3 +87,19 @@ def end_token_ids(stated: int | list[int] | None, tokenizer: Tokenizer) -> int |
     ends = [stated] if isinstance(stated, int) else stated or []
     taught = [index for index in stop_ids(tokenizer) if index not in ends]
     return [*taught, *ends] if taught else stated
+
+
+def export_native(source: ModelSource, output: Path, options: ExportOptions) -> list[str]:
+    """Write any stored model as a checkpoint of ours."""
+    from megatron_lite.formats.verify import verify  # It imports torch, which a dry run must not.
+
+    verify_checksums(source, with_optimizer=True)
+    meant = Fitted(source, source.model_config, options.dtype)
+    details = details_with(meant, options.tokenizer)
+    tokenizer = checked_tokenizer(source, options.tokenizer)
+    with writing_folder(output, "native", options.overwrite) as folder:
+        # A checkpoint of ours that is written as it is keeps the options of its run.
+        path = write_checkpoint(meant if options.dtype else source, folder, tokenizer, details)
+        report = verify(source, meant, Checkpoint(path), options.compare_logits)
+    state = "with" if source.optimizer else "without"
+    return [f"Wrote {output / path.name}, {state} optimizer state.", *report]

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from megatron_lite.formats.checkpoint.housekeeping import unused_name
 from megatron_lite.formats.output_record import (
     RECORD_FILE,
     Origin,
@@ -16,7 +15,7 @@ from megatron_lite.formats.output_record import (
     read_record,
     write_record,
 )
-from megatron_lite.runtime.atomic import scratch_directory, sync
+from megatron_lite.runtime.atomic import scratch_directory, sync, unused_name
 from megatron_lite.runtime.errors import UserError, listed, naming
 from megatron_lite.runtime.output_guard import check_model_path, check_output
 

@@ -1,6 +1,8 @@
 """The checks that a converted model passes before it appears. Each returns a line of the report."""
 
+import copy
 import hashlib
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +10,11 @@ import torch
 from torch import Tensor
 
 from megatron_lite.families.equivalence import obstacles
-from megatron_lite.formats.fitting import Fitted
-from megatron_lite.formats.source import ModelSource
-from megatron_lite.formats.tensor_files.stored import raw_bytes
+from megatron_lite.formats.source import Fitted, ModelSource, cast
+from megatron_lite.formats.tensor_files.stored import Readable, raw_bytes
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.decoder_spec import tensor_specs
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, listed
 
 # As a share of the largest logit. fp32 rounding stays far below, and a misplaced tensor far above.
 LOGIT_TOLERANCE = 2e-4
@@ -92,3 +93,45 @@ def verify(source: ModelSource, meant: Fitted, written: ModelSource, logits: boo
     if not logits:
         return [*lines, "Logits: not compared (--no-verify)."]
     return [*lines, compare_logits(source, written, meant.dtype)]
+
+
+@torch.no_grad()
+def transformers_logits(
+    stated: dict[str, Any],
+    tensors: Mapping[str, Readable],
+    tokens: Tensor,
+    rows: int,
+    dtype: str | None,
+) -> Tensor:
+    """`stated` is the config.json. A module has its weights only as it runs."""
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(stated))
+    except Exception as error:  # Its validators raise several unrelated types.
+        raise failed_check(f"transformers rejects the config ({error})") from None
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    if rotary := getattr(model.base_model, "rotary_emb", None):
+        model.base_model.rotary_emb = type(rotary)(config)  # Its frequencies are computed.
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    if unmatched := sorted(set(names.values()) ^ set(tensors)):
+        raise failed_check(f"transformers and the files disagree about {listed(unmatched)}")
+
+    by_token = (model.get_input_embeddings(), model.get_output_embeddings())
+    by_token[0].padding_idx = None  # It may lie beyond `rows`, and only matters to gradients.
+
+    def fill(module: Any, _inputs: Any) -> None:
+        for key, parameter in list(module.named_parameters(recurse=False)):
+            name = names[parameter]
+            weight = tensors[name].read()[: rows if module in by_token else None]
+            setattr(module, key, torch.nn.Parameter(cast(weight, dtype, name).float()))
+
+    def empty(module: Any, _inputs: Any, _output: Any) -> None:
+        for key in list(dict(module.named_parameters(recurse=False))):
+            setattr(module, key, None)
+
+    for module in model.modules():
+        module.register_forward_pre_hook(fill)
+        module.register_forward_hook(empty)
+    return model(tokens, use_cache=False).logits

@@ -6,7 +6,7 @@ import re
 import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -29,7 +29,7 @@ RUN_ID_FILE = "run_id.txt"
 _CONSOLE = "the console"
 
 
-class TrainingMetrics:
+class TrainingMetrics(AbstractContextManager["TrainingMetrics"]):
     """A context manager for rank 0. A logger that fails is reported once, and ends nothing."""
 
     def __init__(
@@ -63,9 +63,6 @@ class TrainingMetrics:
             raise UserError(f"{folder} holds metrics. Pass resume_after, or choose another folder.")
         config = build(TrainConfig, options | {"save": str(folder)})
         return cls(config, Progress(resume_after), config.batch.train_iters or 0)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, error_type: type | None, *details: object) -> None:
         self._failed &= {_CONSOLE}  # What a file still lacks is lost from here on: say so.

@@ -1,8 +1,9 @@
 """The torch profiler, switched on for the steps of --profile-steps."""
 
 import logging
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from megatron_lite.config.sections.logging import LoggingConfig
 from megatron_lite.runtime.tracer import unused_path
@@ -10,7 +11,7 @@ from megatron_lite.runtime.tracer import unused_path
 logger = logging.getLogger(__name__)
 
 
-class TorchProfiler:
+class TorchProfiler(AbstractContextManager["TorchProfiler"]):
     def __init__(self, config: LoggingConfig, rank: int) -> None:
         chosen = config.profile_steps and rank in config.profile_ranks
         first, last = config.profile_steps if chosen else (1, 0)
@@ -19,10 +20,7 @@ class TorchProfiler:
         self._stem = f"rank{rank}.torch-steps{first}-{last}"
         self._profile: Any = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, *_: object) -> None:
         self._finish()
 
     def step(self, iteration: int) -> None:

@@ -1,6 +1,8 @@
 """Atomic writes of files, and scratch folders that a kill does not leave behind."""
 
+import itertools
 import json
+import logging
 import os
 import shutil
 import uuid
@@ -11,6 +13,8 @@ from typing import IO, Any
 
 from megatron_lite.runtime.errors import UserError, naming
 from megatron_lite.runtime.locks import held, is_held
+
+logger = logging.getLogger(__name__)
 
 PARTIAL_SUFFIX = ".partial"
 _STAGING_SUFFIX = ".staging"
@@ -27,15 +31,25 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _scratch_beside(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
+def hidden_name(path: Path) -> Path:
+    """Beside `path`. The random part keeps out any process of a killed job that still writes."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+
+
+def unused_name(path: Path, suffix: str) -> Path:
+    paths = (path.with_name(f"{path.name}{suffix}{number or ''}") for number in itertools.count())
+    return next(each for each in paths if not os.path.lexists(each))
+
+
+def set_aside(path: Path, suffix: str = ".previous") -> None:
+    logger.warning("Kept %s aside as %s.", path, path.rename(unused_name(path, suffix)).name)
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     """A binary file that replaces `path` when the block ends without an error."""
-    scratch = _scratch_beside(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = hidden_name(path)
     try:
         with naming(path), scratch.open("wb") as file:
             yield file
@@ -61,7 +75,7 @@ def write_json(path: Path, value: Any) -> None:
 def scratch_directory(beside: Path) -> Iterator[Path]:
     """A hidden folder that lives as long as the block. Other jobs remove it only after a kill."""
     remove_abandoned(beside.parent)
-    scratch = _scratch_beside(beside).with_suffix(_STAGING_SUFFIX)
+    scratch = hidden_name(beside).with_suffix(_STAGING_SUFFIX)
     lock = _lock_of(scratch)
     with ExitStack() as stack:
         try:
@@ -70,7 +84,7 @@ def scratch_directory(beside: Path) -> Iterator[Path]:
             lock.unlink(missing_ok=True)
         stack.callback(lock.unlink, missing_ok=True)
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        scratch.mkdir()
+        scratch.mkdir(parents=True)
         yield scratch
 
 

@@ -6,14 +6,14 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any
 
 logger = logging.getLogger(__name__)
 
 
-class PerformanceTracer:
+class PerformanceTracer(AbstractContextManager["PerformanceTracer"]):
     """Times named spans, from any thread.
 
     With a `trace_dir` it also writes them, in Chrome's trace format, to `rank<N>.trace.json`.
@@ -32,9 +32,6 @@ class PerformanceTracer:
             self._file = unused_path(Path(trace_dir), f"rank{rank}").open("x", encoding="utf-8")
             name = {"name": "process_name", "ph": "M", "args": {"name": f"rank {rank}"}}
             self._file.write("[" + json.dumps(name | {"pid": rank}))
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:

@@ -172,16 +172,13 @@ def _check_megatrons_split(source: MegatronSource, data: DataConfig, problems: P
 def _check_optimizer(start: Start, name: str, problems: Problems) -> None:
     assert start.source is not None
     saved = start.source.optimizer
-    if saved is None and start.progress.iteration and isinstance(start.source, Checkpoint):
+    if saved is None and start.progress.iteration:
+        readable = " that we can read, which is Adam's in ZeRO's files or in model_optim_rng.pt"
         problems.add(
-            f"{start.source.description} has no optimizer state. Pass --no-load-optim to go on "
-            "without it, or --finetune with another --save to count from step 0."
-        )
-    elif saved is None and start.progress.iteration:
-        problems.add(
-            f"{start.source.description} has no optimizer state that we can read, which is Adam's "
-            "in ZeRO's files or in model_optim_rng.pt. Pass --no-load-optim to go on from its step "
-            "with a new optimizer and a new warm-up, or --finetune to count from step 0."
+            f"{start.source.description} has no optimizer state"
+            f"{'' if isinstance(start.source, Checkpoint) else readable}. Pass --no-load-optim to "
+            "go on from its step with a new optimizer and a new warm-up, or --finetune with "
+            "another --save to count from step 0."
         )
     elif saved is not None and not shares_state(saved.name, name):
         problems.add(

@@ -11,10 +11,10 @@ from megatron_lite.data.loader import prefetch
 from megatron_lite.engine.engine import Engine, StepResult
 from megatron_lite.formats.source import Progress
 from megatron_lite.monitoring.profiler import TorchProfiler
+from megatron_lite.runtime.errors import RunFailure, counted
 from megatron_lite.runtime.tracer import PerformanceTracer
-from megatron_lite.training import divergence
 from megatron_lite.training.prepare import RunPlan
-from megatron_lite.training.progress import after_step, norm_limit
+from megatron_lite.training.progress import after_step, bad_last_step, norm_limit
 from megatron_lite.training.reporter import Reporter
 from megatron_lite.training.saving import Saver
 from megatron_lite.training.stopping import URGENT_REASONS, StopConditions
@@ -120,22 +120,29 @@ class Loop:
         )
 
     def _fail_if_stuck(self, progress: Progress) -> None:
-        if cause := divergence.stuck(progress, self.plan.config.optimizer.max_skipped_steps):
-            self._fail(progress, cause)
+        if progress.skipped_in_a_row >= self.plan.config.optimizer.max_skipped_steps:
+            skipped = f"{counted(progress.skipped_in_a_row, 'step')} in a row"
+            cause = f"{skipped}, up to step {progress.iteration}, had a bad gradient"
+            self._fail(progress, f"{cause}, which reaches --max-skipped-steps.")
 
     def _check_last_step(
         self, before: Progress, after: Progress, batch: Batch, result: StepResult | None
     ) -> None:
-        if cause := divergence.bad_last_step(before, after, result):
+        if cause := bad_last_step(before, after, result):
             is_lone = before.recent_grad_norms and not before.skipped_in_a_row
             if is_lone and self.saver is not None and self.saver.saved_step < before.iteration:
                 # It may be one bad batch. The step changed no weight, so the work is still here.
                 self.saver.save(self._with_states(before), rolling=True)
             self._fail(after, cause)
-        divergence.fail_if_untrained(after)
+        if after.skipped_steps == after.iteration:
+            raise RunFailure(
+                "Nothing was trained: the fp16 gradient overflowed in the run's "
+                f"{counted(after.iteration, 'step')}. Lower --initial-loss-scale, or pass --bf16."
+            )
         if self.plan.datasets.valid is None and self.plan.datasets.test is None:
             # No evaluation will show what the last update did to the weights.
-            self._check_final_loss(after, divergence.loss_of(self.engine, batch))
+            mesh, own = self.engine.mesh, float(self.engine.evaluate(batch).sum())
+            self._check_final_loss(after, mesh.total([own], mesh.world)[0])
 
     def _check_final_loss(self, progress: Progress, loss: float) -> None:
         if not math.isfinite(loss):
@@ -143,8 +150,19 @@ class Loop:
             self._fail(progress, f"The run is not finished: the loss after step {step} is {loss}.")
 
     def _fail(self, progress: Progress, cause: str) -> NoReturn:
+        """All ranks come to the same verdict, and name the same checkpoint to go back to."""
         start = self.plan.start
-        good = self.saver.last_good(progress) if self.saver else None
+        good: object = self.saver.last_good(progress) if self.saver else None
         if good is None and start.source is not None and start.continues and not start.is_own:
-            raise divergence.failure(cause, start.source.description)
-        raise divergence.failure(cause, good)
+            good = start.source.description
+        way_out = "start again, in a new --save with a lower --lr"
+        if good is not None:
+            cause += f" The last good checkpoint is {good}."
+            way_out = (
+                "go back to that checkpoint with --load, a new --save, a lower --lr and "
+                "--override-opt_param-scheduler"
+            )
+        raise RunFailure(
+            f"{cause} If bad data is the cause, run the same command with --train-range-to-skip "
+            f"FIRST LAST. Otherwise {way_out}."
+        )

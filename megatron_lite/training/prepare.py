@@ -10,12 +10,7 @@ from megatron_lite.backends.interface import Backend
 from megatron_lite.config.options import override
 from megatron_lite.config.request import TrainRequest
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.datasets import (
-    Datasets,
-    names_training_data,
-    open_datasets,
-    tokens_needed,
-)
+from megatron_lite.datasets import Datasets, names_training_data, open_datasets, tokens_needed
 from megatron_lite.datasets.batch_schedule import BatchSchedule
 from megatron_lite.datasets.listing import Listing
 from megatron_lite.formats.megatron.source import MegatronSource

@@ -49,3 +49,14 @@ def after_step(
         return progress
     norms = (*progress.recent_grad_norms, result.grad_norm)[-NORM_HISTORY:]
     return replace(progress, skipped_in_a_row=0, recent_grad_norms=norms)
+
+
+def bad_last_step(before: Progress, after: Progress, result: StepResult | None) -> str | None:
+    """A run can end before it has skipped enough steps to count as stuck."""
+    if result is None or result.applied:
+        return None
+    is_counted = after.skipped_in_a_row > before.skipped_in_a_row  # Else fp16's scale is settling.
+    if not math.isfinite(result.loss) or (is_counted and not math.isfinite(result.grad_norm)):
+        what = "gradient" if math.isfinite(result.loss) else "loss"
+        return f"The run is not finished: the {what} of step {after.iteration} is not finite."
+    return None

@@ -14,9 +14,7 @@ from megatron_lite.config.options import as_typed, flatten, options_of, override
 from megatron_lite.config.request import TrainRequest
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.datasets import (
-    open_datasets,
-)
+from megatron_lite.datasets import open_datasets
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.hf.publish import check_publishable
 from megatron_lite.formats.source import ModelSource
@@ -48,8 +46,11 @@ def resolve_request(
                 tokenizer = tokenizer_for(start, tokenizer, config)
             config = resolve(config, world_size, start.backend.rules)
     _check_extras(config, problems)
-    if problems.messages and not config.data.train_data:
-        _add_faults_of_indexed_data(config, tokenizer, problems)
+    data = config.data
+    is_indexed = (data.data_file_list or data.data_path) and not data.train_data
+    if problems.messages and is_indexed and config.batch.seq_length:
+        with problems.collect():  # Opening indexed files is quick, so their faults join the report.
+            open_datasets(config, tokenizer, tokens_needed=None)
     problems.raise_if_any()
     assert start is not None
     return config, start, tokenizer
@@ -173,12 +174,3 @@ def _check_extras(config: TrainConfig, problems: Problems) -> None:
     with problems.collect():
         if config.logging.wandb_project:
             require("wandb", extra="wandb", needed_for="--wandb-project")
-
-
-def _add_faults_of_indexed_data(
-    config: TrainConfig, tokenizer: Tokenizer | None, problems: Problems
-) -> None:
-    """Opening indexed files is quick, so their faults join the report on the flags."""
-    if config.batch.seq_length and (config.data.data_file_list or config.data.data_path):
-        with problems.collect():
-            open_datasets(config, tokenizer, tokens_needed=None)

@@ -1,10 +1,9 @@
 """The --save folder: claiming it, and the small files that stand beside the checkpoints."""
 
-import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,21 +12,18 @@ import yaml
 
 from megatron_lite.config.parsing.stored import CONFIG_FILE, stored_values
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.formats.checkpoint.housekeeping import remove_leftovers, set_aside
-from megatron_lite.formats.checkpoint.writer import hidden_name
+from megatron_lite.formats.checkpoint.housekeeping import DAMAGED_SUFFIX, remove_leftovers
 from megatron_lite.formats.metrics_file import METRICS_FILE
 from megatron_lite.formats.sources import find_megatron
 from megatron_lite.monitoring.metrics import RUN_ID_FILE, read_run_id
 from megatron_lite.monitoring.sinks.wandb import SENT_FILE
 from megatron_lite.parallel.agreement import on_every_rank, on_first_rank
 from megatron_lite.parallel.mesh import Mesh
-from megatron_lite.runtime.atomic import write_text
+from megatron_lite.runtime.atomic import hidden_name, set_aside, write_text
 from megatron_lite.runtime.errors import UserError, describe_os_error
 from megatron_lite.runtime.locks import held
 from megatron_lite.runtime.output_guard import check_model_path, check_output
 from megatron_lite.training.start import LR_STATE_FILE, Start
-
-logger = logging.getLogger(__name__)
 
 FINISHED_FILE = "finished"
 LOCK_WAIT_SECONDS = 5  # for a job that was killed a moment ago to be gone
@@ -113,12 +109,14 @@ def _as_save_problem(folder: Path) -> Iterator[None]:
 
 
 def begin_run(folder: Path, config: TrainConfig, start: Start) -> None:
-    _set_aside_damaged(folder, start.damaged)
+    for path in start.damaged:
+        if path.parent == folder and os.path.lexists(path):
+            set_aside(path, DAMAGED_SUFFIX)
     resolved = yaml.safe_dump(stored_values(config), sort_keys=False)
     if not start.is_own:
         _clear_earlier_attempt(folder, resolved)
     elif _is_annotated(folder / CONFIG_FILE):
-        _keep_as_previous(folder / CONFIG_FILE)
+        set_aside(folder / CONFIG_FILE)
     write_text(folder / CONFIG_FILE, resolved)
     (folder / FINISHED_FILE).unlink(missing_ok=True)
 
@@ -131,7 +129,7 @@ def _clear_earlier_attempt(folder: Path, resolved: str) -> None:
         return
     for path in (config_file, metrics):
         if path.exists():
-            _keep_as_previous(path)
+            set_aside(path)
 
 
 def _is_annotated(path: Path) -> bool:
@@ -139,16 +137,6 @@ def _is_annotated(path: Path) -> bool:
     if not path.exists():
         return False
     return path.read_bytes() != yaml.safe_dump(_read_config(path), sort_keys=False).encode()
-
-
-def _keep_as_previous(path: Path) -> None:
-    logger.warning("Kept the earlier %s as %s.", path, set_aside(path, ".previous").name)
-
-
-def _set_aside_damaged(folder: Path, damaged: Mapping[Path, str]) -> None:
-    for path in damaged:
-        if path.parent == folder and os.path.lexists(path):
-            logger.warning("Kept %s aside as %s.", path, set_aside(path).name)
 
 
 def write_lr_state(folder: Path, iteration: int, lr: float | None) -> None:

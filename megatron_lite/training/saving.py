@@ -10,19 +10,20 @@ import os
 import time
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
 
 from torch import Tensor
 
 from megatron_lite.config.options import flatten
 from megatron_lite.engine.engine import Engine
 from megatron_lite.formats.checkpoint.format import Manifest, plan_files
-from megatron_lite.formats.checkpoint.housekeeping import last_good, prune, set_aside
+from megatron_lite.formats.checkpoint.housekeeping import last_good, prune
 from megatron_lite.formats.checkpoint.writer import CheckpointDraft, Files
 from megatron_lite.formats.source import Progress
 from megatron_lite.parallel.agreement import on_every_rank
+from megatron_lite.runtime.atomic import set_aside
 from megatron_lite.runtime.errors import RunFailure, describe_os_error
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training.prepare import RunPlan
@@ -38,7 +39,7 @@ class _Pending:
     writes: list[Future[Files]]
 
 
-class Saver:
+class Saver(AbstractContextManager["Saver"]):
     """All ranks call each method at the same step."""
 
     def __init__(self, folder: Path, plan: RunPlan, engine: Engine, tracer: PerformanceTracer):
@@ -52,9 +53,6 @@ class Saver:
         self._saved_at = time.monotonic()
         # The newest checkpoint, until a step is applied after it and the one before it can go.
         self._unproven = plan.start.progress if plan.start.is_own else None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._disk.shutdown(cancel_futures=True)
@@ -169,8 +167,7 @@ class Saver:
     def _publish(self, draft: CheckpointDraft, manifest: Manifest) -> None:
         try:
             if os.path.lexists(draft.destination):
-                kept = set_aside(draft.destination, ".previous")
-                logger.warning("%s was in the way, and is kept as %s.", draft.destination, kept)
+                set_aside(draft.destination)
             logger.info("Saved %s", draft.commit(manifest))
         except OSError as error:
             draft.discard()

@@ -12,8 +12,7 @@ from huggingface_hub import constants as hub
 from megatron_lite.config.sections.data import DataConfig
 from megatron_lite.datasets import Listing
 from megatron_lite.formats.checkpoint.format import DamagedCheckpoint
-from megatron_lite.formats.checkpoint.pinning import pinned
-from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders
+from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders, pinned
 from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.parallel.mesh import Group, Mesh
 from megatron_lite.training.prepare import RunPlan

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -47,11 +47,9 @@ class StopConditions:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    @contextmanager
-    def catching_ctrl_c(self) -> Iterator[None]:
+    def catching_ctrl_c(self) -> AbstractContextManager[None]:
         """For the steps. Before and after them nothing is unsaved, and Ctrl-C leaves at once."""
-        with _handling(("SIGINT",), self._note_ctrl_c):
-            yield
+        return _handling(("SIGINT",), self._note_ctrl_c)
 
     def kill_switch_is_set(self) -> bool:
         return bool(self.config.kill_switch_file and Path(self.config.kill_switch_file).exists())

@@ -44,8 +44,9 @@ def test_what_is_no_weight_crosses_our_format(llama, tmp_path):
     )
 
 
-def test_shards_are_written_so_that_transformers_loads_them(llama, tmp_path):
-    export_hf(open_source(str(llama)), tmp_path / "out", shard_bytes=30_000)
+def test_shards_are_written_so_that_transformers_loads_them(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("megatron_lite.formats.tensor_files.safetensors.SHARD_BYTES", 30_000)
+    export_hf(open_source(str(llama)), tmp_path / "out")
     assert len(list(tmp_path.glob("out/model-*-of-*.safetensors"))) > 2
     assert gap(load_hf(tmp_path / "out"), load_hf(llama)) == 0
 

@@ -4,11 +4,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.backends.interface import LoadOptions
-from megatron_lite.backends.language_model import (
-    Choose,
-    LanguageModel,
-    end_tokens,
-)
+from megatron_lite.backends.language_model import Choose, LanguageModel, end_tokens
 from megatron_lite.formats.hf.continued import trained_length
 from megatron_lite.formats.source import ModelSource
 from megatron_lite.model.decoder import Decoder

@@ -60,11 +60,8 @@ class TransformersBackend(Backend):
     @cached_property
     def encoder_decoder(self) -> bool:  # type: ignore[override]
         """As config.json states it, which serves `inspect`. `prepare` asks the model itself."""
-        recipe = (
-            stored_recipe(self._checkpoint)
-            if self._checkpoint
-            else Recipe(self._source.description)
-        )
+        saved = self._checkpoint
+        recipe = stored_recipe(saved) if saved else Recipe(self._source.description)
         configs = recipe.configs
         stated = configs["model"] if configs else ModelFiles(recipe.location).json("config.json")
         return bool(stated and stated.get("is_encoder_decoder"))
@@ -130,8 +127,7 @@ class TransformersBackend(Backend):
 
         recipe = self._recipe = self._fitted(config, tokenizer)
         if recipe.configs and self._checkpoint is not None:
-            tensors = {name: self._source.weight(name) for name in self._checkpoint.names}
-            network = loading.load_complete(recipe, tensors, dtype)
+            network = loading.load_complete(recipe, self._checkpoint.weights(), dtype)
         else:
             # Weights that are trained are read as stored: the master copies keep every bit.
             read_as = dtype if recipe.lora or dtype == torch.float32 else "auto"
@@ -215,17 +211,14 @@ class TransformersBackend(Backend):
                 if not self._dropouts(name):
                     raise UserError(f"{self._name} has no {flag(name)}. Leave the flag out.")
                 settings |= dict.fromkeys(self._dropouts(name), rate)
-        recipe = dataclasses.replace(self._recipe, settings=settings)
-        rows = self._own.vocab_size
-        if self._checkpoint is not None and config.model.vocab_size > rows:
+        grown = config.model.vocab_size if config.model.vocab_size > self._own.vocab_size else 0
+        if self._checkpoint is not None and grown:
             raise UserError(
                 f"The tokenizer has outgrown {self._checkpoint.description}. Convert that with "
                 "--to hf and pass the result as --hf-model."
             )
-        if self._checkpoint is not None or tokenizer is None:
-            return recipe
-        grown = config.model.vocab_size if config.model.vocab_size > rows else 0
-        return dataclasses.replace(recipe, rows=grown)
+        rows = grown if self._checkpoint is None and tokenizer is not None else self._recipe.rows
+        return dataclasses.replace(self._recipe, settings=settings, rows=rows)
 
     def _dropouts(self, name: str) -> dict[str, float]:
         found = {key: getattr(self._stated, key, None) for key in _DROPOUT_KEYS[name]}

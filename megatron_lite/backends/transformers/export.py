@@ -23,6 +23,7 @@ from megatron_lite.formats.exporting import (
     checked_tokenizer,
     end_token_ids,
     usual_dtype,
+    verify_checksums,
 )
 from megatron_lite.formats.hf.files import is_hub_id
 from megatron_lite.formats.hf.model_card import merged_model_card, model_card
@@ -41,14 +42,13 @@ def export_checkpoint(checkpoint: Checkpoint, output: Path, options: ExportOptio
         raise UserError(
             f"{checkpoint.description} has no adapters to merge. Leave --merge-lora out."
         )
-    checkpoint.verify(checkpoint.files(with_optimizer=False))
+    verify_checksums(checkpoint)
     tokenizer = checked_tokenizer(checkpoint, options.tokenizer)
     tokenizer = tokenizer and tokenizer.trusting(trust)
     is_adapter = bool(recipe.lora) and not merge
     with writing_folder(output, "hf", options.overwrite, options.origin) as folder:
         if is_adapter:
-            dtype = getattr(torch, options.dtype or "float32")
-            report = _write_adapter(checkpoint, recipe, folder, trust, dtype)
+            report = _write_adapter(checkpoint, recipe, folder, options)
             if tokenizer is not None:
                 report += _write_generation_config(recipe, tokenizer, folder, trust)
         else:
@@ -84,7 +84,7 @@ def load_trained(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.d
     """The plain model, on the host, with any adapters merged in."""
     recipe = recipe_of(checkpoint)
     if recipe.configs:
-        return load_complete(recipe, _tensors(checkpoint), dtype).eval()
+        return load_complete(recipe, checkpoint.weights(), dtype).eval()
     if recipe.quantize:
         logger.info("The adapters are merged into the base's original, unquantized weights.")
     network = _with_tensors(load_base(recipe, trust_remote_code, dtype), recipe, checkpoint)
@@ -96,15 +96,12 @@ def load_trained(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.d
 
 
 def _write_adapter(
-    checkpoint: Checkpoint,
-    recipe: Recipe,
-    folder: Path,
-    trust_remote_code: bool,
-    dtype: torch.dtype,
+    checkpoint: Checkpoint, recipe: Recipe, folder: Path, options: ExportOptions
 ) -> list[str]:
     """Returns the lines that say what it is."""
+    dtype = getattr(torch, options.dtype or "float32")
     # The adapter's files need only the base's layer names, so its weights are not read.
-    network = _with_tensors(load_skeleton(recipe, trust_remote_code), recipe, checkpoint)
+    network = _with_tensors(load_skeleton(recipe, options.trust_remote_code), recipe, checkpoint)
     network.to(dtype).save_pretrained(folder, save_embedding_layers=False)
     _check_adapter(checkpoint, folder, dtype)
     lines = [f"It is a LoRA adapter for {recipe.location}, with all the trained tensors."]
@@ -145,13 +142,12 @@ def _write_model(
         settings.eos_token_id = end_token_ids(settings.eos_token_id, tokenizer)
     with no_progress_bars():
         network.save_pretrained(folder)
-    _check_model(network, folder, trust)
+    written = load_base(Recipe(str(folder)), trust, network.dtype).state_dict()
+    for name, tensor in network.state_dict().items():
+        if not (tensor.isfinite().all() and tensor.equal(written[name].to(tensor.dtype))):
+            raise UserError(f"{name} is not finite, or does not read back. Try another --dtype.")
     how = ", with the adapters merged in" if merged else ""
     return [f"It is a {type(network).__name__}{how}, and transformers reads it back equal."]
-
-
-def _tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    return {name: checkpoint.weight(name) for name in checkpoint.names}
 
 
 def _with_tensors(network: Any, recipe: Recipe, checkpoint: Checkpoint) -> Any:
@@ -173,12 +169,5 @@ def _check_adapter(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> 
         return {(*tensor.shape, float(tensor.to(dtype).double().sum())) for tensor in tensors}
 
     written = load_file(folder / "adapter_model.safetensors").values()
-    if digests(written) != digests(_tensors(checkpoint).values()):
+    if digests(written) != digests(checkpoint.weights().values()):
         raise UserError(f"peft did not write the tensors of {checkpoint.description} as they are.")
-
-
-def _check_model(network: Any, folder: Path, trust_remote_code: bool) -> None:
-    written = load_base(Recipe(str(folder)), trust_remote_code, network.dtype).state_dict()
-    for name, tensor in network.state_dict().items():
-        if not (tensor.isfinite().all() and tensor.equal(written[name].to(tensor.dtype))):
-            raise UserError(f"{name} is not finite, or does not read back. Try another --dtype.")

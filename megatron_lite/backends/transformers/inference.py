@@ -7,11 +7,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from megatron_lite.backends.interface import LoadOptions
-from megatron_lite.backends.language_model import (
-    Choose,
-    LanguageModel,
-    end_tokens,
-)
+from megatron_lite.backends.language_model import Choose, LanguageModel, end_tokens
 from megatron_lite.backends.transformers.export import load_trained
 from megatron_lite.backends.transformers.loading import (
     Recipe,

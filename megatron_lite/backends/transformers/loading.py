@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.runtime.hub import refuse_if_gated
 
 if TYPE_CHECKING:
@@ -172,8 +172,8 @@ def _grow_embeddings(network: Any, rows: int) -> None:
 def _refuse_missing(recipe: Recipe, report: Mapping[str, Any]) -> None:
     if missing := report["missing_keys"]:  # transformers would leave them random.
         raise UserError(
-            f"{recipe.location} is no complete language model: it lacks {min(missing)}"
-            f"{f' and {len(missing) - 1} more' * (len(missing) > 1)}. Name another --hf-model."
+            f"{recipe.location} is no complete language model: it lacks "
+            f"{listed(sorted(missing), 2)}. Name another --hf-model."
         )
 
 

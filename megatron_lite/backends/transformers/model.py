@@ -78,11 +78,8 @@ class TransformersModel(TrainableModel):
             self.loss_terms = (NEXT_TOKEN, LossTerm(BALANCE, self._balance_weight))
         elif has_switch_losses(self._config):
             balance = LossTerm(BALANCE, self._config.router_aux_loss_coef)
-            self.loss_terms = (
-                NEXT_TOKEN,
-                balance,
-                LossTerm(ROUTER_Z, self._config.router_z_loss_coef),
-            )
+            z_loss = LossTerm(ROUTER_Z, self._config.router_z_loss_coef)
+            self.loss_terms = (NEXT_TOKEN, balance, z_loss)
         self._told_of_unpacking = False
         self.train()
         for block in self.blocks():
@@ -173,9 +170,7 @@ class TransformersModel(TrainableModel):
         if not self.training:
             return {}
         if batch.source_tokens is not None and has_switch_losses(config):
-            counted = torch.zeros(
-                batch.tokens.numel(), dtype=torch.bool, device=batch.tokens.device
-            )
+            counted = batch.tokens.new_zeros(batch.tokens.numel(), dtype=torch.bool)
             counted[slice(None) if batch.counted is None else batch.counted] = True
             counted = counted.view_as(batch.tokens)
             source = batch.source_tokens != IGNORED

@@ -20,7 +20,6 @@ from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 if TYPE_CHECKING:
     import torch
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model")
 _STAMPED_BYTES = 1 << 20
 
 
@@ -43,23 +42,16 @@ class TransformersSource(ModelSource):
         return self.weights[name]
 
     def tokenizer(self) -> Tokenizer | None:
-        if not any(map(self.files.find, _TOKENIZER_FILES)):
+        if not self.files.has_tokenizer():
             return None
         return tokenizer_at(self.description, self.trust_remote_code)
 
     def recipe(self) -> Recipe:
-        stated = self.files.find("config.json")
-        if stated is None and self.files.find("adapter_config.json"):
-            raise UserError(
-                f"{self.location} is a LoRA adapter. Go on from its run's folder with --load, or "
-                "merge it (convert --to hf --merge-lora) and pass the result as --hf-model."
-            )
-        if stated is None:
-            raise UserError(f"{self.location} has no config.json, so it is no Hugging Face model.")
+        self.files.config()  # Refuses an adapter, and a folder with no model.
         if not self.files.on_hub:
             return Recipe(self.description, stamp=_stamp_of(Path(self.description)))
         self.files.find("generation_config.json")  # transformers would go without a missed one.
-        return Recipe(self.location, revision=stated.parent.name)
+        return Recipe(self.location, revision=self.files.revision)
 
 
 @dataclass(frozen=True)

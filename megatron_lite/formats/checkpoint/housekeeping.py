@@ -1,8 +1,6 @@
 """Removing and setting aside checkpoints. Only the holder of the run folder's lock calls these."""
 
-import itertools
 import logging
-import os
 import re
 import shutil
 from collections.abc import Iterable
@@ -10,9 +8,8 @@ from pathlib import Path
 
 from megatron_lite.formats.checkpoint.format import MANIFEST, ROLLING_MARK, Manifest, read_manifest
 from megatron_lite.formats.checkpoint.store import checkpoint_folders
-from megatron_lite.formats.checkpoint.writer import hidden_name
 from megatron_lite.formats.source import Progress
-from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, remove_abandoned
+from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, hidden_name, remove_abandoned, unused_name
 from megatron_lite.runtime.errors import UserError, describe_os_error, listed
 
 logger = logging.getLogger(__name__)
@@ -89,12 +86,3 @@ def remove_leftovers(run_folder: Path, names: Iterable[str] = ()) -> None:
             else:
                 path.unlink(missing_ok=True)
     remove_abandoned(run_folder)
-
-
-def set_aside(path: Path, suffix: str = DAMAGED_SUFFIX) -> Path:
-    return path.rename(unused_name(path, suffix))
-
-
-def unused_name(path: Path, suffix: str) -> Path:
-    paths = (path.with_name(f"{path.name}{suffix}{number or ''}") for number in itertools.count())
-    return next(each for each in paths if not os.path.lexists(each))

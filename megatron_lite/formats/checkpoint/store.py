@@ -1,10 +1,13 @@
-"""Opening, finding and checking our checkpoints."""
+"""Opening, finding, checking and holding our checkpoints."""
 
+import copy
 import dataclasses
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from safetensors import SafetensorError, safe_open
 
@@ -15,14 +18,16 @@ from megatron_lite.formats.checkpoint.format import DamagedCheckpoint, Manifest
 from megatron_lite.formats.checkpoint.writer import CheckpointDraft
 from megatron_lite.formats.source import HubDetails, ModelSource, Progress
 from megatron_lite.model.decoder_spec import tensor_specs
+from megatron_lite.runtime.atomic import scratch_directory
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer, open_saved_tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from megatron_lite.tokenizer import Tokenizer
-
 _ITERATION_FOLDER = re.compile(r"iter_\d+")
 _REMAINS = {format.OPTIMIZER_FOLDER, format.TOKENIZER_FOLDER, format.ROLLING_MARK}
+Source = TypeVar("Source")
 
 
 class Checkpoint(ModelSource):
@@ -44,11 +49,13 @@ class Checkpoint(ModelSource):
     def weight(self, name: str) -> "Tensor":
         return self._read(name, format.file_of(name))
 
+    def weights(self) -> dict[str, "Tensor"]:
+        return {name: self.weight(name) for name in self.names}
+
     def optimizer_tensor(self, name: str, key: str) -> "Tensor":
         return self._read(name, format.file_of(name, key))
 
-    def tokenizer(self) -> "Tokenizer | None":
-        from megatron_lite.tokenizer import open_saved_tokenizer
+    def tokenizer(self) -> Tokenizer | None:
 
         prefix = format.TOKENIZER_FOLDER + "/"
         files = [file for file in self.manifest.files if file.startswith(prefix)]
@@ -122,7 +129,7 @@ def find_checkpoint(path: Path, tag: str | None = None) -> Checkpoint | None:
 def write_checkpoint(
     source: ModelSource,
     run_folder: Path,
-    tokenizer: "Tokenizer | None",
+    tokenizer: Tokenizer | None,
     hub_details: HubDetails | None = None,
 ) -> Path:
     """Store any source in our format, with one file's tensors in memory at a time.
@@ -151,3 +158,31 @@ def write_checkpoint(
             }
             files |= draft.write_tensors(file, tensors)
         return draft.commit(dataclasses.replace(manifest, files=files))
+
+
+@contextmanager
+def pinned(source: Source) -> Iterator[Source]:
+    """A live run may prune its checkpoint at any moment, so that is read through hard links."""
+    if not isinstance(source, Checkpoint):
+        yield source
+        return
+    with ExitStack() as stack:
+        view = copy.copy(source)
+        try:
+            view.path = stack.enter_context(scratch_directory(source.path))
+            for name in source.manifest.files:
+                (view.path / name).parent.mkdir(parents=True, exist_ok=True)
+                os.link(source.path / name, view.path / name)
+        except OSError:  # Such as in another user's run, which is then read in place.
+            view = source
+        try:
+            yield view
+        except (DamagedCheckpoint, FileNotFoundError) as error:
+            if view is source and not source.path.exists():
+                raise UserError(
+                    f"The run pruned {source.path} while it was read, and its folder cannot be "
+                    "written to hold the checkpoint. Run the command again, on the newest one."
+                ) from None
+            if isinstance(error, DamagedCheckpoint):
+                raise DamagedCheckpoint(source.path, error.reason) from None
+            raise

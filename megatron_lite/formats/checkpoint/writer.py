@@ -1,8 +1,8 @@
 """Writing a checkpoint: any number of ranks fill a hidden folder, and one renames it."""
 
 import shutil
-import uuid
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from safetensors import SafetensorError
 
 from megatron_lite.formats.checkpoint import format
-from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, sync
+from megatron_lite.runtime.atomic import hidden_name, sync
 from megatron_lite.runtime.errors import naming
 
 if TYPE_CHECKING:
@@ -21,13 +21,8 @@ if TYPE_CHECKING:
 Files = dict[str, dict[str, Any]]
 
 
-def hidden_name(folder: Path) -> Path:
-    """The random part keeps out any rank of a killed job that is still writing."""
-    return folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
-
-
 @dataclass(frozen=True)
-class CheckpointDraft:
+class CheckpointDraft(AbstractContextManager["CheckpointDraft"]):
     folder: Path
     destination: Path
 
@@ -35,9 +30,6 @@ class CheckpointDraft:
     def begin(cls, run_folder: Path, iteration: int) -> Self:
         destination = run_folder / format.folder_name(iteration)
         return cls(hidden_name(destination), destination)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.discard()

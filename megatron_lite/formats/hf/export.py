@@ -20,12 +20,11 @@ from megatron_lite.formats.exporting import (
     usual_dtype,
     verify_checksums,
 )
-from megatron_lite.formats.fitting import Fitted
 from megatron_lite.formats.hf.model_card import model_card
 from megatron_lite.formats.hf.source import HfSource
 from megatron_lite.formats.output_folder import writing_folder
-from megatron_lite.formats.source import HubDetails, ModelSource
-from megatron_lite.formats.tensor_files.safetensors import SHARD_BYTES, write_shards
+from megatron_lite.formats.source import Fitted, HubDetails, ModelSource
+from megatron_lite.formats.tensor_files.safetensors import write_shards
 from megatron_lite.formats.tensor_files.stored import dtype_name
 from megatron_lite.formats.verify import verify
 from megatron_lite.runtime.atomic import write_json, write_text
@@ -38,12 +37,7 @@ logger = logging.getLogger(__name__)
 _DEFAULTS = ExportOptions()
 
 
-def export_hf(
-    source: ModelSource,
-    output: Path,
-    options: ExportOptions = _DEFAULTS,
-    shard_bytes: int = SHARD_BYTES,
-) -> list[str]:
+def export_hf(source: ModelSource, output: Path, options: ExportOptions = _DEFAULTS) -> list[str]:
     """Returns the lines that say what was checked."""
     if options.merge_lora:
         raise UserError(f"{source.description} has no adapters to merge. Leave --merge-lora out.")
@@ -60,7 +54,7 @@ def export_hf(
 
     with writing_folder(output, "hf", options.overwrite, options.origin) as folder:
         makers = {name: partial(_hf_tensor, meant, held) for name, held in layout.items()}
-        write_shards(folder, makers, shard_bytes)
+        write_shards(folder, makers)
         stored = dtype_name(meant.weight("layers.0.attention.key.weight"))
         stated |= {"dtype": stored, "torch_dtype": stored}
         trained = bool(source.progress and source.progress.iteration)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.families.registry import NoNativeForm
 from megatron_lite.formats.tensor_files.safetensors import index_safetensors
 from megatron_lite.formats.tensor_files.stored import Readable, StoredTensor, damaged
 from megatron_lite.formats.tensor_files.torch_reader import load_torch_file
@@ -22,7 +23,7 @@ class ModelFiles:
     def __init__(self, location: str) -> None:
         self.location = os.path.expanduser(location)
         self.on_hub = is_hub_id(location)
-        self._revision: str | None = None
+        self.revision: str | None = None  # the hub's commit, once a file is fetched
 
     def find(self, name: str) -> Path | None:
         if self.on_hub:
@@ -34,8 +35,8 @@ class ModelFiles:
         from huggingface_hub import is_offline_mode
 
         try:
-            path = optional_file(self.location, name, self._revision)
-            if path is None and not self._revision and is_offline_mode():
+            path = optional_file(self.location, name, self.revision)
+            if path is None and not self.revision and is_offline_mode():
                 raise UserError("offline mode is on")
         except Exception as error:  # The client passes on the errors of its HTTP library.
             if isinstance(error, OSError) and error.errno:  # such as a full disk
@@ -49,7 +50,7 @@ class ModelFiles:
                 f"`hf download {self.location}`."
             ) from None
         # All files come from the commit that the first came from, even if the branch moves.
-        self._revision = self._revision or (path.parent.name if path else None)
+        self.revision = self.revision or (path.parent.name if path else None)
         return path
 
     def json(self, name: str) -> dict[str, Any] | None:
@@ -63,6 +64,20 @@ class ModelFiles:
         if not isinstance(value, dict):
             raise UserError(f"{path} should hold a JSON object.")
         return value
+
+    def config(self) -> dict[str, Any]:
+        if (stated := self.json("config.json")) is not None:
+            return stated
+        if self.find("adapter_config.json"):
+            raise NoNativeForm(
+                f"{self.location} is a LoRA adapter. Make it a model with convert --to hf "
+                "--merge-lora, or go on training from its run's folder with --load."
+            )
+        raise UserError(f"{self.location} has no config.json, so it is no Hugging Face model.")
+
+    def has_tokenizer(self) -> bool:
+        names = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")
+        return any(map(self.find, (*names, "vocab.json", "spiece.model")))
 
     def tensors(self) -> Mapping[str, Readable]:
         """Every stored tensor by its name. This is what downloads the weights."""

@@ -4,32 +4,23 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from megatron_lite.families.names import hf_tensors
-from megatron_lite.families.registry import FAMILIES, NoNativeForm, other_keys, read_config
+from megatron_lite.families.registry import FAMILIES, other_keys, read_config
 from megatron_lite.formats.hf.files import ModelFiles
 from megatron_lite.formats.source import HubDetails, ModelSource
 from megatron_lite.formats.tensor_files.stored import Readable, check_inventory
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.tokenizer.loading import open_huggingface
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from megatron_lite.tokenizer import Tokenizer
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
 class HfSource(ModelSource):
     def __init__(self, location: str) -> None:
         self.description = location
         self.files = ModelFiles(location)
-        stated = self.files.json("config.json")
-        if stated is None and self.files.find("adapter_config.json"):
-            raise NoNativeForm(
-                f"{location} is a LoRA adapter. Make it a model with convert --to hf --merge-lora."
-            )
-        if stated is None:
-            raise UserError(f"{location} has no config.json, so it is no Hugging Face model.")
-        self.stated = stated
+        self.stated = stated = self.files.config()
         self.model_config = read_config(stated, location)
         self.family = FAMILIES[stated["model_type"]]
         self._layout = hf_tensors(self.family.names, self.model_config)
@@ -66,16 +57,12 @@ class HfSource(ModelSource):
         return part.contiguous() if len(parts) == 1 else part.contiguous().clone()
 
     def reference_logits(self, tokens: "Tensor", rows: int, dtype: str | None) -> "Tensor":
-        from megatron_lite.formats.hf.reference_logits import transformers_logits
+        from megatron_lite.formats.verify import transformers_logits
 
         return transformers_logits(self.stated, self.tensors, tokens, rows, dtype)
 
-    def tokenizer(self) -> "Tokenizer | None":
-        from megatron_lite.tokenizer.loading import open_huggingface
-
-        if not any(self.files.find(name) for name in _TOKENIZER_FILES):
-            return None
-        return open_huggingface(self.description)
+    def tokenizer(self) -> Tokenizer | None:
+        return open_huggingface(self.description) if self.files.has_tokenizer() else None
 
     def hub_details(self) -> HubDetails:
         return HubDetails(

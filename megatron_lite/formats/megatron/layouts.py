@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_lite.formats.megatron.adam import Named, read_adam_state
 from megatron_lite.formats.megatron.names import plain_name
-from megatron_lite.formats.tensor_files.stored import Readable, StoredTensor, damaged, some
+from megatron_lite.formats.tensor_files.stored import Readable, StoredTensor, damaged
 from megatron_lite.formats.tensor_files.torch_reader import load_pickle, load_torch_file
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, listed
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -83,7 +83,7 @@ def parallel_sizes(args: dict[str, Any]) -> tuple[int, int]:
 
 def load_all(paths: list[Path]) -> list[Any]:
     if missing := [str(path) for path in paths if not path.is_file()]:
-        raise UserError(f"The checkpoint is missing the shard {some(missing)}. Copy it again.")
+        raise UserError(f"The checkpoint is missing the shard {listed(missing)}. Copy it again.")
     return [load_torch_file(path) for path in paths]
 
 
@@ -130,7 +130,7 @@ def _read_layer_files(folder: Path, tensor_size: int, contents: Contents) -> Non
         gaps = [f"layer_{number:02}-*" for number in range(2, wanted + 2) if number not in numbers]
         raise UserError(
             f"{folder} has files for {len(layer_files)} of its {wanted} layers: it is missing "
-            f"the shard {some(gaps)}. Copy it again."
+            f"the shard {listed(gaps)}. Copy it again."
         )
 
 

@@ -28,8 +28,8 @@ from megatron_lite.formats.megatron.layouts import (
 from megatron_lite.formats.megatron.names import megatron_tensors
 from megatron_lite.formats.megatron.zero import read_zero_state
 from megatron_lite.formats.source import HubDetails, ModelSource, Progress, SavedOptimizer
-from megatron_lite.formats.tensor_files.stored import ITEM_SIZES, check_inventory, differ, some
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.formats.tensor_files.stored import ITEM_SIZES, check_inventory, differ
+from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import (
     Tokenizer,
     is_saved_tokenizer,
@@ -79,7 +79,7 @@ def _choose_step_folder(folder: Path, tag: str | None) -> Path:
     if tag and is_step_folder(folder / tag):
         return folder / tag
     fault = f"has no Megatron checkpoint {tag}" if tag else f"has neither `latest` nor {TRACKER}"
-    others = some(_step_folders(folder))
+    others = listed(_step_folders(folder))
     raise UserError(f"{folder} {fault}." + f" Name one of its folders: {others}." * bool(others))
 
 
@@ -175,8 +175,8 @@ class MegatronSource(ModelSource):
         if drifted and not self._first_copy:
             raise UserError(
                 f"In {self.path}, the tensor-parallel ranks hold different copies of "
-                f"{some(drifted)}, so no single model computes what that job did. To take rank 0's "
-                "all the same, run `megatron-lite convert --first-copy` and use its output."
+                f"{listed(drifted)}, so no single model computes what that job did. To take rank "
+                "0's all the same, run `megatron-lite convert --first-copy` and use its output."
             )
 
     def _vocab_size(self, padded: int) -> int:

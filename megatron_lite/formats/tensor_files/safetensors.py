@@ -48,9 +48,7 @@ def index_safetensors(path: Path) -> dict[str, SafetensorsEntry]:
         }
 
 
-def write_shards(
-    folder: Path, tensors: Mapping[str, Callable[[], "Tensor"]], shard_bytes: int = SHARD_BYTES
-) -> None:
+def write_shards(folder: Path, tensors: Mapping[str, Callable[[], "Tensor"]]) -> None:
     """Write model.safetensors, or its shards and their index. Each tensor is made when needed."""
     # A shard's header comes first but is known last, so it gets room for every tensor's entry.
     room = 64 * (1 + sum(len(name) + 128 for name in tensors) // 64) + 56
@@ -62,7 +60,7 @@ def write_shards(
         size = 0
         with (folder / f"shard-{len(shards)}").open("wb") as file:
             file.seek(8 + room)
-            while pending and size < shard_bytes:
+            while pending and size < SHARD_BYTES:
                 name = pending.pop()
                 tensor = tensors[name]()
                 header[name] = {

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from megatron_lite.runtime.errors import Problems, UserError
+from megatron_lite.runtime.errors import Problems, UserError, listed
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -97,22 +97,19 @@ def raw_bytes(tensor: "Tensor") -> memoryview:
     return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
-def some(names: list[str]) -> str:
-    """The first few of a list, for a message."""
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 def check_inventory(where: str, found: Mapping[str, object], wanted: Mapping[str, object]) -> None:
     """Each stored tensor must be used, and each that the settings call for stored in its shape."""
     problems = Problems()
     if missing := [name for name in wanted if name not in found]:
-        problems.add(f"{where} lacks tensors that its settings call for: {some(missing)}.")
+        problems.add(f"{where} lacks tensors that its settings call for: {listed(missing)}.")
     if unused := [name for name in found if name not in wanted]:
-        problems.add(f"{where} has tensors that its architecture has no place for: {some(unused)}.")
+        problems.add(
+            f"{where} has tensors that its architecture has no place for: {listed(unused)}."
+        )
     if misshapen := [
         f"{name} is {found[name]}, not {shape}"
         for name, shape in wanted.items()
         if found.get(name, shape) != shape
     ]:
-        problems.add(f"{where} has tensors that contradict its settings: {some(misshapen)}.")
+        problems.add(f"{where} has tensors that contradict its settings: {listed(misshapen)}.")
     problems.raise_if_any()

@@ -5,9 +5,10 @@ import pickle
 import struct
 import zipfile
 from collections import OrderedDict
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -39,16 +40,13 @@ class _Pickler(pickle.Pickler):
         return tuple(value) if isinstance(value, _Storage) else None
 
 
-class TorchFileWriter:
+class TorchFileWriter(AbstractContextManager["TorchFileWriter"]):
     """Saves the dictionary `content` on leaving the block, with the tensors that were added."""
 
     def __init__(self, path: Path, content: dict[str, Any]) -> None:
         self._file = path.open("wb")
         self._archive = zipfile.ZipFile(self._file, "w")
         self._content = content
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         with self._file, self._archive:
