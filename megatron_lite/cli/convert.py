@@ -15,10 +15,11 @@ from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.formats.checkpoint.store import Checkpoint, pinned
 from megatron_lite.formats.exporting import ExportOptions, export_native
 from megatron_lite.formats.hf.publish import check_publishable, publish
+from megatron_lite.formats.megatron.source import find_megatron
 from megatron_lite.formats.output_folder import check_folder
 from megatron_lite.formats.output_record import EXPORT_FOLDER, origin_of
 from megatron_lite.formats.source import ModelSource
-from megatron_lite.formats.sources import find_megatron, given_tokenizer
+from megatron_lite.formats.sources import given_tokenizer
 from megatron_lite.runtime.errors import Problems
 from megatron_lite.tokenizer import Tokenizer
 

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
-from megatron_lite.families.registry import NoNativeForm
 from megatron_lite.formats.checkpoint.store import checkpoint_folders, find_checkpoint
 from megatron_lite.formats.hf.files import is_hub_id
 from megatron_lite.formats.hf.source import HfSource
@@ -12,8 +11,6 @@ from megatron_lite.formats.source import ModelSource
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.runtime.output_guard import check_model_path
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
-
-__all__ = ["NoNativeForm", "find_megatron", "given_tokenizer", "open_source"]
 
 
 def given_tokenizer(config: TokenizerConfig) -> Tokenizer | None:

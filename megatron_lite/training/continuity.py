@@ -19,9 +19,8 @@ from megatron_lite.data.blend.dataset_config import without_suffix
 from megatron_lite.data.blend.split import Split
 from megatron_lite.formats.checkpoint.format import MANIFEST
 from megatron_lite.formats.checkpoint.store import Checkpoint, is_ours, iteration_folders
-from megatron_lite.formats.megatron.source import MegatronSource
+from megatron_lite.formats.megatron.source import MegatronSource, find_megatron
 from megatron_lite.formats.output_record import WEIGHT_FILES
-from megatron_lite.formats.sources import find_megatron
 from megatron_lite.runtime.errors import Problems, listed
 from megatron_lite.training.start import Start, loads_own_folder, shares_state
 

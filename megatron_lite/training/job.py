@@ -1,6 +1,5 @@
 """One launch of a run, from the flags to the export."""
 
-import functools
 import logging
 from contextlib import ExitStack, closing
 from datetime import timedelta
@@ -16,6 +15,7 @@ from megatron_lite.monitoring.profiler import TorchProfiler
 from megatron_lite.parallel.agreement import on_first_rank
 from megatron_lite.parallel.axes import PIPELINE, TENSOR
 from megatron_lite.parallel.mesh import Mesh, build_mesh
+from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import counted
 from megatron_lite.runtime.launch import Launch
 from megatron_lite.runtime.tracer import PerformanceTracer
@@ -68,13 +68,14 @@ def run_job(
         }
         mesh = build_mesh(ranks.device, sizes)
         at_end = plan.start.progress.iteration >= plan.batches.total_iterations
-        finished = at_end and ranks.world.from_first(run_folder.is_finished(save))
+        mark = Path(save or "", run_folder.FINISHED_FILE)
+        finished = at_end and ranks.world.from_first(bool(save) and mark.exists())
         if finished:
             logger.info("The run is complete, at step %d.", plan.start.progress.iteration)
         else:
             finished = _train(plan, mesh, stop, tracer)
         if finished and save:
-            on_first_rank(ranks, functools.partial(_finish, Path(save), plan))
+            on_first_rank(ranks, lambda: _finish(plan.config, mark))
 
 
 def _introduce(plan: RunPlan, engine: Engine) -> None:
@@ -137,7 +138,7 @@ def _metrics(plan: RunPlan, mesh: Mesh) -> TrainingMetrics:
     )
 
 
-def _finish(folder: Path, plan: RunPlan) -> None:
-    if plan.config.export.export_hf:
-        export_run(plan.config)
-    run_folder.mark_finished(folder)
+def _finish(config: TrainConfig, mark: Path) -> None:
+    if config.export.export_hf:
+        export_run(config)
+    write_text(mark, "")

@@ -23,19 +23,18 @@ from megatron_lite.training.prepare import RunPlan
 logger = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass
 class Reporter:
     """All ranks call each method at the same step. Only rank 0 has `metrics`."""
 
-    def __init__(
-        self,
-        plan: RunPlan,
-        engine: Engine,
-        tracer: PerformanceTracer,
-        metrics: TrainingMetrics | None,
-    ) -> None:
-        self.plan, self.engine, self.tracer, self.metrics = plan, engine, tracer, metrics
+    plan: RunPlan
+    engine: Engine
+    tracer: PerformanceTracer
+    metrics: TrainingMetrics | None
+
+    def __post_init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)  # by span, since the last line
-        tracer.take_seconds()  # What went before is no part of the first step.
+        self.tracer.take_seconds()  # What went before is no part of the first step.
 
     def step(
         self,

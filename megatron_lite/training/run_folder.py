@@ -13,8 +13,8 @@ import yaml
 from megatron_lite.config.parsing.stored import CONFIG_FILE, stored_values
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.formats.checkpoint.housekeeping import DAMAGED_SUFFIX, remove_leftovers
+from megatron_lite.formats.megatron.source import find_megatron
 from megatron_lite.formats.metrics_file import METRICS_FILE
-from megatron_lite.formats.sources import find_megatron
 from megatron_lite.monitoring.metrics import RUN_ID_FILE, read_run_id
 from megatron_lite.monitoring.sinks.wandb import SENT_FILE
 from megatron_lite.parallel.agreement import on_every_rank, on_first_rank
@@ -25,6 +25,8 @@ from megatron_lite.runtime.locks import held
 from megatron_lite.runtime.output_guard import check_model_path, check_output
 from megatron_lite.training.start import LR_STATE_FILE, Start
 
+# Tells a launch script not to requeue. Unlike the last checkpoint, it follows the closing
+# evaluation and the export.
 FINISHED_FILE = "finished"
 LOCK_WAIT_SECONDS = 5  # for a job that was killed a moment ago to be gone
 VISIBILITY_WAIT_SECONDS = 10  # for a network file system to show a new file
@@ -143,13 +145,3 @@ def write_lr_state(folder: Path, iteration: int, lr: float | None) -> None:
     """As in Megatron-DeepSpeed, `lr` is the --lr flag. Nothing reads it back."""
     if not find_megatron(folder):  # There the file is Megatron's.
         write_text(folder / LR_STATE_FILE, yaml.safe_dump({"iteration": iteration, "lr": lr}))
-
-
-def is_finished(folder: str | None) -> bool:
-    """The last checkpoint comes before the closing evaluation and the export; this comes after."""
-    return folder is not None and Path(folder, FINISHED_FILE).exists()
-
-
-def mark_finished(folder: Path) -> None:
-    """Tells a launch script not to requeue."""
-    write_text(folder / FINISHED_FILE, "")

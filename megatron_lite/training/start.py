@@ -15,8 +15,9 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.formats.checkpoint.format import DamagedCheckpoint, folder_name
 from megatron_lite.formats.checkpoint.housekeeping import DAMAGED_SUFFIX
 from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders
+from megatron_lite.formats.megatron.source import find_megatron
 from megatron_lite.formats.source import ModelSource, Progress
-from megatron_lite.formats.sources import find_megatron, open_source
+from megatron_lite.formats.sources import open_source
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import Tokenizer
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
-from megatron_lite.families.registry import FAMILIES, read_config
+from megatron_lite.families.registry import FAMILIES, NoNativeForm, read_config
 from megatron_lite.formats.hf.export import export_hf
-from megatron_lite.formats.sources import NoNativeForm, open_source
+from megatron_lite.formats.sources import open_source
 from megatron_lite.runtime.errors import UserError
 from tests.formats.models import (
     LLAMA,

@@ -16,7 +16,8 @@ from megatron_lite.families.equivalence import behaviour
 from megatron_lite.formats.checkpoint.store import write_checkpoint
 from megatron_lite.formats.megatron.args import read_args
 from megatron_lite.formats.megatron.names import megatron_tensors
-from megatron_lite.formats.sources import find_megatron, open_source
+from megatron_lite.formats.megatron.source import find_megatron
+from megatron_lite.formats.sources import open_source
 from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.runtime.errors import UserError
 from tests.formats import megatron_files as files
