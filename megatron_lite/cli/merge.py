@@ -8,12 +8,11 @@ from pathlib import Path
 from megatron_lite.config.options import REQUIRED, option
 from megatron_lite.config.parsing.flags import parse_config
 from megatron_lite.data.blend.dataset_config import without_companions
-from megatron_lite.data.indexed.file import IndexedFile, as_prefix
+from megatron_lite.data.indexed.file import as_prefix
 from megatron_lite.data.indexed.prefixes import find_prefixes
 from megatron_lite.data.indexed.tools import merge
 from megatron_lite.preprocess import outputs
-from megatron_lite.runtime.errors import UserError, counted, printable
-from megatron_lite.runtime.output_guard import check_writable
+from megatron_lite.runtime.errors import UserError, counted
 
 logger = logging.getLogger(__name__)
 
@@ -34,17 +33,13 @@ def run(argv: Sequence[str]) -> None:
     config = parse_config(MergeConfig, argv, "merge")
     if config.multimodal:
         raise UserError("--multimodal is not supported: only text data can be merged.")
-    output = as_prefix(outputs.output_prefix(config.output_prefix))
     found = [each for name in without_companions(config.input) for each in _expand(name)]
     prefixes = list({prefix.resolve(): prefix for prefix in found}.values())
     if repeats := len(found) - len(prefixes):
         logger.warning(f"--input repeats {counted(repeats, 'file')}; each is merged once.")
-    check_writable(output.parent, flag="--output-prefix")
-    with outputs.writing([output]):
+    with outputs.writing_one(config.output_prefix) as output:
         merged = merge(prefixes, output, overwrite=config.overwrite)
-    with IndexedFile(output) as file:
-        counts = f"{counted(file.document_count, 'document')}, {counted(file.token_count, 'token')}"
-        print(printable(f"{output}: {counts}, from {counted(len(merged), 'file')}"))
+    print(f"{outputs.describe(output)}, from {counted(len(merged), 'file')}")
 
 
 def _expand(name: str) -> list[Path]:

@@ -17,7 +17,6 @@ from megatron_lite.data.indexed.file import IndexedFile, Sidecar, beside
 from megatron_lite.data.indexed.tools import check_output_prefix
 from megatron_lite.preprocess import outputs
 from megatron_lite.preprocess.job import Job, describe_skips, usable_cores
-from megatron_lite.preprocess.progress import describe_size
 from megatron_lite.preprocess.ranks import Ranks
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.runtime.launch import detect_launch
@@ -45,8 +44,7 @@ def run(argv: Sequence[str]) -> None:
     if ranks.rank > 0:
         return
     for prefix in job.prefixes:
-        with IndexedFile(prefix) as file:
-            print(f"{prefix}: {describe_size(file.document_count, file.token_count)}")
+        print(outputs.describe(prefix))
     if counts is None:
         print("already made from this input with these settings; --overwrite makes it again")
     else:
@@ -56,8 +54,7 @@ def run(argv: Sequence[str]) -> None:
 def _plan(config: PreprocessConfig, ranks: Ranks, threads: int) -> Job:
     problems = Problems()
     keys = config.reading.json_keys
-    with problems.collect():
-        _check_megatron_flags(config.megatron, is_talking=ranks.rank == 0)
+    _check_megatron_flags(config.megatron, problems, is_talking=ranks.rank == 0)
     if len(set(keys)) < len(keys) or any("/" in key for key in keys):
         problems.add("--json-keys go into file names, so each must be given once, with no '/'.")
     with problems.collect():
@@ -96,8 +93,9 @@ def _plan(config: PreprocessConfig, ranks: Ranks, threads: int) -> Job:
     )
 
 
-def _check_megatron_flags(flags: MegatronPreprocessFlags, *, is_talking: bool) -> None:
-    problems = Problems()
+def _check_megatron_flags(
+    flags: MegatronPreprocessFlags, problems: Problems, *, is_talking: bool
+) -> None:
     if flags.split_sentences:
         problems.add("--split-sentences is not supported: it makes data for BERT. Drop the flag.")
     if flags.dataset_impl not in ("mmap", "infer"):
@@ -108,7 +106,6 @@ def _check_megatron_flags(flags: MegatronPreprocessFlags, *, is_talking: bool) -
         is_given = getattr(flags, name) != found.default
         if is_talking and is_given and found.help.startswith("No effect"):
             logger.info(f"{flag(name)} has n{found.help[1:]}")
-    problems.raise_if_any()
 
 
 def _is_done(job: Job) -> bool:

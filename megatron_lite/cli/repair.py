@@ -6,11 +6,9 @@ from pathlib import Path
 
 from megatron_lite.config.options import REQUIRED, option
 from megatron_lite.config.parsing.flags import parse_config
-from megatron_lite.data.indexed.file import IndexedFile, as_prefix
+from megatron_lite.data.indexed.file import as_prefix
 from megatron_lite.data.indexed.tools import check_output_prefix, files_of, repair
 from megatron_lite.preprocess import outputs
-from megatron_lite.runtime.errors import counted, printable
-from megatron_lite.runtime.output_guard import check_writable
 
 
 @dataclass(frozen=True)
@@ -25,11 +23,7 @@ class RepairConfig:
 def run(argv: Sequence[str]) -> None:
     config = parse_config(RepairConfig, argv, "repair")
     prefix = as_prefix(Path(config.input).expanduser())
-    output = as_prefix(outputs.output_prefix(config.output_prefix))
-    check_writable(output.parent, flag="--output-prefix")
-    with outputs.writing([output]):
+    with outputs.writing_one(config.output_prefix) as output:
         check_output_prefix(output, files_of([prefix]), overwrite=config.overwrite)
         repair(prefix, output)
-    with IndexedFile(output) as file:
-        counts = f"{counted(file.document_count, 'document')}, {counted(file.token_count, 'token')}"
-        print(printable(f"{output}: {counts}"))
+    print(outputs.describe(output))

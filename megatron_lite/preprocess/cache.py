@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import shutil
-import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from megatron_lite.corpus.sources import find_shards, has_split, hub_dataset, lo
 from megatron_lite.data.indexed.file import Sidecar
 from megatron_lite.preprocess.job import RULES_VERSION, Job, describe_skips, usable_cores
 from megatron_lite.preprocess.progress import describe_size
-from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, sync, write_json
+from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, hidden_name, sync, write_json
 from megatron_lite.runtime.errors import UserError, counted, listed
 from megatron_lite.runtime.locks import held
 from megatron_lite.tokenizer import Tokenizer
@@ -86,7 +85,7 @@ def cache_entry(
 
 def _build_atomically(entry: Path, build: Callable[[Path], None]) -> None:
     """Where locks do not hold, each process builds apart, and the first to finish wins."""
-    scratch = entry.with_name(f".{entry.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    scratch = hidden_name(entry)
     scratch.mkdir()
     try:
         build(scratch)

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from megatron_lite.data.indexed.file import SUFFIXES
+from megatron_lite.data.indexed.file import SUFFIXES, IndexedFile, as_prefix
+from megatron_lite.preprocess.progress import describe_size
 from megatron_lite.runtime.atomic import PARTIAL_SUFFIX
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, printable
 from megatron_lite.runtime.locks import held
+from megatron_lite.runtime.output_guard import check_writable
 
 
 def output_prefix(name: str) -> Path:
@@ -31,3 +33,17 @@ def writing(prefixes: Sequence[Path]) -> Iterator[None]:
             yield
         finally:
             lock.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_one(name: str) -> Iterator[Path]:
+    """The same for an --output-prefix that names the indexed file itself."""
+    prefix = as_prefix(output_prefix(name))
+    check_writable(prefix.parent, flag="--output-prefix")
+    with writing([prefix]):
+        yield prefix
+
+
+def describe(prefix: Path) -> str:
+    with IndexedFile(prefix) as file:
+        return printable(f"{prefix}: {describe_size(file.document_count, file.token_count)}")

@@ -7,7 +7,6 @@ cannot mix their tokens.
 import json
 import os
 import shutil
-import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,7 +18,8 @@ import numpy as np
 from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus.hf_datasets import DatasetShard
 from megatron_lite.data.indexed.file import IndexedWriter, read_chunks
-from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, write_json
+from megatron_lite.runtime.atomic import hidden_name, write_json
+from megatron_lite.runtime.errors import naming
 
 Shard = Path | DatasetShard
 SMALLEST_PART_BYTES = 1 << 18  # Smaller files share a part, since each part costs a few syncs.
@@ -95,9 +95,7 @@ class Result:
     counts: Counter[str]  # what was read and skipped
 
     def copy_to(self, writer: IndexedWriter, output: int) -> None:
-        with self.files[2 * output].open("rb") as file:
-            for tokens in read_chunks(file, writer.dtype):
-                writer.add_tokens(tokens)
+        writer.copy_tokens(self.files[2 * output], writer.dtype)
         with self.files[2 * output + 1].open("rb") as file:
             for lengths in read_chunks(file, "<i4"):
                 writer.add_index(lengths, np.arange(len(lengths) + 1))
@@ -128,19 +126,16 @@ class Encoded:
 class PartWriter:
     def __init__(self, part: JobPart) -> None:
         self.part = part
-        self._scratch = part.folder / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+        self._scratch = hidden_name(part.own_result)
         self._scratch.mkdir(parents=True)
         self._files = [path.open("wb") for path in part.files(self._scratch)]
 
     def append(self, output: int, encoded: Encoded) -> None:
         arrays = (encoded.tokens, encoded.lengths.astype("<i4"))
         for file, array in zip(self._files[2 * output :], arrays, strict=False):
-            try:
+            with naming(Path(file.name)):
                 file.write(array.data)
                 file.flush()
-            except OSError as error:
-                error.filename = file.name
-                raise
 
     def finish(self, counts: Counter[str]) -> None:
         for file in self._files:

@@ -1,9 +1,7 @@
 """Megatron's indexed files: PREFIX.bin holds token ids back to back, PREFIX.idx says where."""
 
-import errno
 import os
 import tempfile
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -22,15 +20,14 @@ from megatron_lite.data.indexed.index import (
     repair_command,
 )
 from megatron_lite.data.indexed.sidecar import Sidecar
-from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, sync
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.atomic import hidden_name, sync
+from megatron_lite.runtime.errors import UserError, naming
 from megatron_lite.tokenizer import Tokenizer
 
 __all__ = ["IndexedFile", "IndexedWriter", "Sidecar", "beside", "token_dtype"]
 
 SUFFIXES = (".idx", ".bin", indexed_sidecar.SUFFIX)
 _CHUNK = 1 << 20  # numbers copied at a time, so that memory stays flat
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -119,6 +116,7 @@ class IndexedWriter:
         self.prefix.parent.mkdir(parents=True, exist_ok=True)
         self._new: dict[str, Path] = {}
         with ExitStack() as self._files:
+            self._files.enter_context(naming(beside(self.prefix, ".bin")))
             self._index, self._data = self._create(".idx"), self._create(".bin")
             self._lengths, self._ends = (
                 self._files.enter_context(tempfile.TemporaryFile(dir=self.prefix.parent))
@@ -127,12 +125,8 @@ class IndexedWriter:
             self._files = self._files.pop_all()
         return self
 
-    def _scratch(self, suffix: str) -> Path:
-        name = f".{self.prefix.name}{suffix}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
-        return self.prefix.with_name(name)
-
     def _create(self, suffix: str) -> IO[bytes]:
-        path = self._new[suffix] = self._scratch(suffix)
+        path = self._new[suffix] = hidden_name(beside(self.prefix, suffix))
         self._files.callback(path.unlink, missing_ok=True)
         return self._files.enter_context(path.open("wb"))
 
@@ -141,11 +135,11 @@ class IndexedWriter:
         self.add_tokens(np.asarray(ids))
         self.add_index(np.array([len(ids)] if len(ids) else []), np.array([0, min(len(ids), 1)]))
 
-    def add_file(self, file: IndexedFile) -> None:
-        with beside(file.prefix, ".bin").open("rb") as data:  # Mapped pages would count as memory.
-            for tokens in read_chunks(data, file.dtype):
+    def copy_tokens(self, path: Path, dtype: np.dtype) -> None:
+        """`add_tokens` for a whole file. It is read, since mapped pages would count as memory."""
+        with path.open("rb") as file:
+            for tokens in read_chunks(file, dtype):
                 self.add_tokens(tokens)
-        self.add_index(file.lengths, file.index.boundaries())
 
     def add_tokens(self, tokens: np.ndarray) -> None:
         """Tokens that a call of `add_index` will account for."""
@@ -179,25 +173,18 @@ class IndexedWriter:
             os.fsync(file.fileno())
             file.close()
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
-            with self._files:
-                if error is None:
-                    self.finish()
-                    self._swap_in()
-        except OSError as later:
-            self._name_the_file(later)
-            raise
-        self._name_the_file(error)
-
-    def _name_the_file(self, error: BaseException | None) -> None:
-        if isinstance(error, OSError) and error.errno in _NO_ROOM and not error.filename:
-            error.filename = f"{self.prefix}.bin"
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error is not None:
+            self._files.__exit__(kind, error, traceback)
+            return
+        with self._files:
+            self.finish()
+            self._swap_in()
 
     def _swap_in(self) -> None:
         """The old .idx leaves first and the new one comes last, so neither meets the wrong .bin."""
         places = {suffix: beside(self.prefix, suffix) for suffix in SUFFIXES}
-        old = {suffix: self._scratch(suffix) for suffix, path in places.items() if path.is_file()}
+        old = {suffix: hidden_name(path) for suffix, path in places.items() if path.is_file()}
         moves = [(places[suffix], scratch) for suffix, scratch in old.items()]
         moves += [(self._new[name], places[name]) for name in SUFFIXES[::-1] if name in self._new]
         with ExitStack() as undo:

@@ -13,7 +13,6 @@ from megatron_lite.data.indexed.file import (
     IndexedFile,
     IndexedWriter,
     Sidecar,
-    read_chunks,
 )
 from megatron_lite.data.indexed.index import DTYPES, MAGIC, OLD_MAGIC, Index, beside, map_file
 from megatron_lite.data.indexed.overlap import find_contained
@@ -96,7 +95,8 @@ def merge(prefixes: Sequence[Path], output: Path, *, overwrite: bool) -> list[Pa
     with IndexedWriter(output, dtype, sidecar) as writer:
         for prefix in prefixes:
             with IndexedFile(prefix) as file:
-                writer.add_file(file)
+                writer.copy_tokens(beside(prefix, ".bin"), file.dtype)
+                writer.add_index(file.lengths, file.index.boundaries())
     return prefixes
 
 
@@ -155,9 +155,8 @@ def repair(prefix: Path, output: Path) -> None:
             raise UserError(f"{prefix} needs no repair: its index fits its data. Use it as it is.")
         dtype, boundaries = index.dtype, index.boundaries()
         lengths = _count_eod(prefix, index, np.frombuffer(data, dtype))
-    with IndexedWriter(output, dtype) as writer, beside(prefix, ".bin").open("rb") as file:
-        for tokens in read_chunks(file, dtype):
-            writer.add_tokens(tokens)
+    with IndexedWriter(output, dtype) as writer:
+        writer.copy_tokens(beside(prefix, ".bin"), dtype)
         writer.add_index(lengths, boundaries)
 
 
