@@ -75,6 +75,7 @@ def test_cudnn_never_gets_a_mask_or_the_length_of_a_document(monkeypatch):
         allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
         return kernel(*arguments, **options)
 
+    torch.backends.cuda.enable_cudnn_sdp(True)  # as a pretraining run does
     monkeypatch.setattr(attention.F, "scaled_dot_product_attention", watched)
     check_attention(torch.device("cpu"), torch.float32, True, None, 1e-5)
     check_attention(torch.device("cpu"), torch.float32, False, 6, 1e-5)
