@@ -6,13 +6,14 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # A file's tests share their training runs, so each file stays on one worker.
-workers=(--numprocesses 2 --dist loadfile)
+workers=(--numprocesses 2 --dist loadfile --no-loadscope-reorder)
 
 if [[ ${1:-} == oldest ]]; then
     [[ -x .venv-oldest/bin/python ]] || "${PYTHON:-python3}" -m venv .venv-oldest
     export PATH="$PWD/.venv-oldest/bin:$PATH"
     python scripts/requirements.py oldest > .venv-oldest/floors.txt
     python -m pip install --quiet --constraint .venv-oldest/floors.txt --editable ".[test]"
+    python -m pip install --quiet --no-deps --constraint constraints.txt trl # for its chat templates
     exec python -m pytest "${workers[@]}" "${@:2}"
 fi
 

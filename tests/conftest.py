@@ -50,6 +50,11 @@ def pytest_configure(config):
         os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, or one worker would run it alone at the end."""
+    items.sort(key=lambda item: item.path.name != "test_gpu_check.py")
+
+
 def pytest_make_parametrize_id(val, argname):
     """Parallel workers must agree on the names of tests, and gzip's bytes hold the time."""
     return argname if isinstance(val, bytes) else None

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+import transformers
 
 from megatron_lite import main
 from megatron_lite.backends.transformers.loading import Recipe, read_config
@@ -22,6 +23,17 @@ def gradient_norm(model, loss):
     return torch.cat([g.flatten() for g in gradients if g is not None]).norm().item()
 
 
+IS_5_17 = transformers.__version__.startswith("5.17.")
+needs_5_18 = pytest.mark.skipif(IS_5_17, reason="Switch is refused under transformers 5.17")
+
+
+def test_switch_is_refused_where_transformers_router_is_broken(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("megatron_lite.backends.transformers.backend.version", lambda _: "5.17.0")
+    folder = save_tiny(tmp_path / "model", "switch_transformers")
+    assert main(["train", *job(folder, tmp_path / "run")]) == 2
+    assert "Install transformers 5.18 or newer" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [
@@ -32,7 +44,7 @@ def gradient_norm(model, loss):
         ("gemma2", {}),
         ("bloom", {}),
         ("t5", {}),
-        ("switch_transformers", {"recompute_granularity": "full"}),
+        pytest.param("switch_transformers", {"recompute_granularity": "full"}, marks=needs_5_18),
     ],
 )
 def test_the_first_step_is_transformers_on_unpacked_examples(tmp_path, architecture, options):
@@ -195,7 +207,9 @@ def test_a_resume_is_exact_with_dropout_and_needs_no_base(tmp_path):
     assert series(tmp_path / "broken") == series(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("architecture", ["t5", "switch_transformers"])
+@pytest.mark.parametrize(
+    "architecture", ["t5", pytest.param("switch_transformers", marks=needs_5_18)]
+)
 def test_bf16_follows_fp32_and_keeps_the_master_weights(tmp_path, architecture):
     folder = save_tiny(tmp_path / "model", architecture)
     train(job(folder, tmp_path / "run", bf16=True, lr=0.0, train_iters=1))

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Collection
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -226,6 +227,13 @@ class TransformersBackend(Backend):
 
     def _check_model(self, config: TrainConfig, stated: Any) -> None:
         problems = Problems()
+        if stated.model_type == "switch_transformers" and version("transformers").startswith(
+            "5.17."
+        ):
+            problems.add(
+                "In transformers 5.17, Switch's router gives no logits for its losses. Install "
+                "transformers 5.18 or newer."
+            )
         default, own = flatten(ModelConfig()), flatten(self._own)
         for name, value in flatten(config.model).items():
             if value not in (default[name], own[name]) and name not in _FREE_FLAGS:

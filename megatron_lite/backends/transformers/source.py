@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -80,10 +81,12 @@ class PeftFolder:
         network = load_base(base, self.trust_remote_code, dtype)
         try:
             # By default peft only warns of tensors that find no layer, and leaves the base as is.
-            return PeftModel.from_pretrained(
-                network, self.location, torch_device="cpu", strict_adapter_check="error"
-            )
-        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", ".*missing adapter keys")  # before peft 0.22
+                return PeftModel.from_pretrained(
+                    network, self.location, torch_device="cpu", strict_adapter_check="error"
+                )
+        except (OSError, ValueError, RuntimeError, SafetensorError, UserWarning) as error:
             reason = " ".join(str(error).split())[:300]
             raise UserError(
                 f"peft cannot put {self.location} on {base.location}: {reason}"
