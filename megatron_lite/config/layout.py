@@ -9,12 +9,14 @@ from megatron_lite.config.options import as_typed
 from megatron_lite.config.train import TrainConfig
 
 TENSOR, PIPELINE = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+EXPERT = "--expert-model-parallel-size"
 LAYOUT_OPTIONS = (
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
     "zero_stage",
     "offload_optimizer",
     "offload_param",
+    "expert_model_parallel_size",
 )
 
 
@@ -60,6 +62,14 @@ def layout_faults(config: TrainConfig, world_size: int, split_faults: Faults) ->
         )
     if stages > 1 and layout.zero_stage > 1:
         yield f"{PIPELINE} {stages} needs --zero-stage 1, not {layout.zero_stage}."
+    experts = layout.expert_model_parallel_size
+    if experts > 1 and world_size % (tensor * stages * experts):
+        yield (
+            f"{EXPERT} {experts} x {TENSOR} {tensor} x {PIPELINE} {stages} needs a multiple of "
+            f"{tensor * stages * experts} ranks, not {world_size}."
+        )
+    if experts > 1 and layout.zero_stage > 1:
+        yield f"{EXPERT} {experts} needs --zero-stage 1, not {layout.zero_stage}."
     if layout.offload_param and layout.zero_stage != 3:
         yield f"--offload-param needs --zero-stage 3, not {layout.zero_stage}."
     yield from split_faults(config)
@@ -70,8 +80,8 @@ def workable_layouts(
 ) -> Iterator[TrainConfig]:
     """The run under every layout of these ranks that has no fault."""
     sizes = divisors(world_size)
-    both = (False, True)
-    for choice in itertools.product(sizes, sizes, (1, 2, 3), both, both):
+    both, experts = (False, True), divisors(config.parallel.expert_model_parallel_size)
+    for choice in itertools.product(sizes, sizes, (1, 2, 3), both, both, experts):
         if world_size % (choice[0] * choice[1]) == 0:
             changes: dict = dict(zip(LAYOUT_OPTIONS, choice, strict=True))
             layout = dataclasses.replace(config.parallel, **changes)

@@ -3,6 +3,9 @@
 PIPELINE, DATA, TENSOR = "pipeline", "data", "tensor"
 # From the slowest to the fastest. Tensor ranks are neighbours, as they talk most.
 AXES = (PIPELINE, DATA, TENSOR)
+# Experts see the same ranks another way: their axis is cut out of data x context.
+EXPERT_DATA, EXPERT = "expert_data", "expert"
+EXPERT_AXES = (PIPELINE, EXPERT_DATA, EXPERT, TENSOR)
 # Those that can split a tensor. It is replicated along any of them that its spec does not name.
 WEIGHT_AXES = (TENSOR,)
 
@@ -15,4 +18,9 @@ GROUP_AXES = {
     "shards": (DATA,),
     "stage": (DATA, TENSOR),
     "model": (PIPELINE, TENSOR),
+    "expert": (EXPERT,),
+    "expert_shards": (EXPERT_DATA,),
 }
+# A communicator runs its collectives in turn. ZeRO's are long and run beside the passes, so these
+# groups share none with the others, even where their ranks are the same.
+BACKGROUND_GROUPS = ("shards", "expert_shards")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from megatron_lite.parallel.axes import AXES, GROUP_AXES
+from megatron_lite.parallel.axes import AXES, BACKGROUND_GROUPS, EXPERT, EXPERT_AXES, GROUP_AXES
 
 Value = TypeVar("Value")
 
@@ -57,6 +57,8 @@ class Mesh:
     shards: Group = field(default_factory=Group)  # among whom ZeRO shards the state of those
     stage: Group = field(default_factory=Group)  # all who hold the same layers
     model: Group = field(default_factory=Group)  # who together hold each weight once
+    expert: Group = field(default_factory=Group)  # who hold a layer's experts, and exchange tokens
+    expert_shards: Group = field(default_factory=Group)  # `gradients` and `shards`, for an expert
     ends: Group = field(default_factory=Group)  # the first and last stage, for a tied embedding
 
     def along(self, axis: str) -> Group:
@@ -80,22 +82,27 @@ class Mesh:
 def build_mesh(device: torch.device, sizes: Mapping[str, int]) -> Mesh:
     """`sizes` is by axis. The one axis that it leaves out takes the remaining ranks."""
     rank, size = dist.get_rank(), dist.get_world_size()
-    grid = torch.arange(size).view([sizes.get(axis, -1) for axis in AXES])
+    sizes = {EXPERT: 1, **sizes}
     world = Group(rank, size, dist.group.WORLD)
-    made: dict[tuple, Group] = {(tuple(range(size)),): world}
+    made: dict[tuple, Group] = {(False, tuple(range(size))): world}
 
     def lines_along(axes: Sequence[str]) -> list[list[int]]:
-        moved = grid.movedim([AXES.index(axis) for axis in axes], list(range(-len(axes), 0)))
+        order = AXES if set(axes) <= set(AXES) else EXPERT_AXES
+        grid = torch.arange(size).view([sizes.get(axis, -1) for axis in order])
+        moved = grid.movedim([order.index(axis) for axis in axes], list(range(-len(axes), 0)))
         return moved.flatten(-len(axes)).flatten(0, -2).tolist()
 
-    def group_of(lines: list[list[int]]) -> Group:
-        key = tuple(map(tuple, lines))
+    def group_of(lines: list[list[int]], in_background: bool = False) -> Group:
+        key = (in_background, *map(tuple, lines))
         if key not in made:
             process_group, _ = dist.new_subgroups_by_enumeration(lines)
             own = next((line for line in lines if rank in line), None)
             made[key] = Group(own.index(rank), len(own), process_group) if own else Group()
         return made[key]
 
-    groups = {name: group_of(lines_along(axes)) for name, axes in GROUP_AXES.items()}
+    groups = {
+        name: group_of(lines_along(axes), name in BACKGROUND_GROUPS)
+        for name, axes in GROUP_AXES.items()
+    }
     ends = [sorted({line[0], line[-1]}) for line in lines_along(GROUP_AXES["pipeline"])]
     return Mesh(device, world, **groups, ends=group_of(ends))

@@ -13,7 +13,7 @@ from megatron_lite.engine.gloo import calm_polling_threads
 from megatron_lite.monitoring.metrics import TrainingMetrics
 from megatron_lite.monitoring.profiler import TorchProfiler
 from megatron_lite.parallel.agreement import on_first_rank
-from megatron_lite.parallel.axes import PIPELINE, TENSOR
+from megatron_lite.parallel.axes import EXPERT, PIPELINE, TENSOR
 from megatron_lite.parallel.mesh import Mesh, build_mesh
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import counted
@@ -65,6 +65,7 @@ def run_job(
         sizes = {
             PIPELINE: layout.pipeline_model_parallel_size,
             TENSOR: layout.tensor_model_parallel_size,
+            EXPERT: layout.expert_model_parallel_size,
         }
         mesh = build_mesh(ranks.device, sizes)
         at_end = plan.start.progress.iteration >= plan.batches.total_iterations

@@ -23,6 +23,9 @@ class ParallelConfig:
         1, "Ranks that share each layer.", minimum=1, maximum=10_000
     )
     pipeline_model_parallel_size: int = option(1, "Pipeline stages.", minimum=1, maximum=10_000)
+    expert_model_parallel_size: int = option(
+        1, "Data-parallel ranks that divide each layer's experts.", minimum=1, maximum=10_000
+    )
     zero_stage: int = option(1, "ZeRO stage; 0 runs as 1.", minimum=0, maximum=3)
     offload_optimizer: bool = option(False, "Keep optimizer state in host memory.")
     offload_param: bool = option(False, "Keep parameters in host memory (ZeRO-3).")
