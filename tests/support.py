@@ -1,7 +1,9 @@
 """Tiny data sets and real training jobs for tests."""
 
 import json
+import multiprocessing.connection
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -77,9 +79,7 @@ def train(arguments):
     assert main(["train", *arguments]) == 0
 
 
-def start_ranks(count, arguments, logs, script=ROOT / "pretrain.py", environment=None):
-    """Real processes that meet on loopback. Each one's output goes to <logs>/<rank>.log."""
-    logs.mkdir(parents=True, exist_ok=True)
+def _environments(count, environment=None):
     shared = os.environ | {
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(free_port()),
@@ -87,10 +87,15 @@ def start_ranks(count, arguments, logs, script=ROOT / "pretrain.py", environment
         "LOCAL_WORLD_SIZE": str(count),
         **(environment or {}),
     }
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+
+
+def start_ranks(count, arguments, logs, script=ROOT / "pretrain.py", environment=None):
+    """Real processes that meet on loopback. Each one's output goes to <logs>/<rank>.log."""
+    logs.mkdir(parents=True, exist_ok=True)
     processes = []
-    for rank in range(count):
+    for rank, own in enumerate(_environments(count, environment)):
         with (logs / f"{rank}.log").open("w") as log:
-            own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             command = [sys.executable, script, *arguments]
             processes.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
     return processes
@@ -113,11 +118,39 @@ def output_of(logs):
     return "".join(path.read_text() for path in sorted(logs.glob("*.log")))
 
 
+def _be_rank(command, environment, log):
+    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    for stream in (1, 2):
+        os.dup2(output, stream)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.argv = [str(word) for word in command]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
 def run_on_ranks(count, jobs, folder, script=ROOT / "tests" / "run_jobs.py", environment=None):
-    """Several jobs in one launch, since starting the processes is most of the cost."""
+    """Several jobs in one launch. Importing is most of a rank's cost, so the ranks are forked
+    from a server that has done it. When one fails, the others get a while to end by themselves."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    return finish(start_ranks(count, [folder / "jobs.json"], folder, script, environment))
+    server = multiprocessing.get_context("forkserver")
+    server.set_forkserver_preload(["megatron_lite.training.job", "tests.support"])
+    command = [script, folder / "jobs.json"]
+    ranks = [
+        server.Process(target=_be_rank, args=(command, own, folder / f"{rank}.log"))
+        for rank, own in enumerate(_environments(count, environment))
+    ]
+    try:
+        for rank in ranks:
+            rank.start()
+        multiprocessing.connection.wait([rank.sentinel for rank in ranks], 3000)
+        for rank in ranks:
+            rank.join(60)
+    finally:
+        for rank in filter(server.Process.is_alive, ranks):
+            rank.kill()
+            rank.join()
+    return [rank.exitcode for rank in ranks]
 
 
 def train_on_ranks(count, jobs, folder, script=ROOT / "tests" / "run_jobs.py", environment=None):
