@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_lite.config import architecture
 from megatron_lite.config.layout import (
     Faults,
     batch_divides,
@@ -30,6 +31,7 @@ EXCLUSIVE = (
     ("lr_wsd_decay_iters", "lr_wsd_decay_samples"),
     ("override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler"),
     ("bf16", "fp16", "auto_precision"),
+    *architecture.EXCLUSIVE,
 )
 # Options that would do nothing without another one.
 _NEEDS = {
@@ -41,6 +43,7 @@ _NEEDS = {
     "lr_constant_plus_cooldown": ("lr_constant_plus_cooldown_frac",),
     "cooldown_iters": ("cooldown_lr", "cooldown_style"),
     "sliding_window": ("full_attention_layers",),
+    **architecture.NEEDS,
     "lora_rank": ("lora_alpha", "lora_dropout", "lora_target_modules", "merge_lora"),
 }
 _STYLE_OPTIONS = {
@@ -69,7 +72,7 @@ def _decoder_faults(config: TrainConfig) -> Iterator[str]:
     model, seq_length = config.model, config.batch.seq_length
     heads = model.num_attention_heads
     if heads and model.hidden_size:
-        if model.hidden_size % heads and not model.kv_channels:
+        if model.hidden_size % heads and not (model.kv_channels or model.multi_latent_attention):
             yield (
                 f"--num-attention-heads {heads} must divide --hidden-size {model.hidden_size}. "
                 "Change one, or give the head size as --kv-channels."
@@ -77,7 +80,7 @@ def _decoder_faults(config: TrainConfig) -> Iterator[str]:
         elif model.use_rotary_position_embeddings and model.rotary_size % 2:
             yield (
                 f"RoPE turns pairs of channels, and a head has {model.rotary_size} to turn. "
-                "Make it even with --kv-channels or --rotary-percent."
+                "Make it even with --kv-channels, --rotary-percent or --qk-pos-emb-head-dim."
             )
         if heads % model.kv_heads:
             yield (
@@ -91,6 +94,7 @@ def _decoder_faults(config: TrainConfig) -> Iterator[str]:
             f"{model.max_position_embeddings}. Lower the first or raise the second."
         )
     yield from _rope_scaling(model)
+    yield from architecture.architecture_faults(model)
     if model.num_layers and any(layer >= model.num_layers for layer in model.full_attention_layers):
         yield f"--full-attention-layers counts from 0, so each must be below {model.num_layers}."
     if 1 in (model.hidden_dropout, model.attention_dropout):

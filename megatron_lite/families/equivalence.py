@@ -22,6 +22,7 @@ _NOT_ALWAYS_COMPARED = {
     # These decide no logit, or only whether a bias is zero.
     *("hidden_dropout", "attention_dropout", "make_vocab_size_divisible_by", "init_method_std"),
     *("adjust_word_embedding_init", "word_embedding_init_std", "disable_bias_norm"),
+    *("z_loss", "mtp_loss_scaling_factor"),
     # `behaviour` and `obstacles` compare these by their effect.
     *("openai_gelu", "rotary_position_embeddings_theta", "rotary_percent", "rope_scaling_type"),
     *(name for names in ROPE_OPTIONS.values() for name in names),

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from megatron_lite.config.options import option
 
@@ -12,6 +12,10 @@ OWN_ROPE_OPTIONS = {
     "llama3": ("rope_low_freq_factor", "rope_high_freq_factor"),
     "yarn": ("rope_beta_fast", "rope_beta_slow", "rope_attention_factor"),
 }
+
+
+def _size(default: int, help: str) -> Any:
+    return option(default, help, minimum=1, maximum=MAX_WIDTH)
 
 
 @dataclass(frozen=True)
@@ -45,17 +49,39 @@ class ModelConfig:
     )
     ffn_hidden_size: int | None = option(
         None,
-        "Feed-forward width. Default: 4 x width, or about 8/3 x with SwiGLU.",
+        "Feed-forward width. Default: 4 x width, or about 8/3 x with --swiglu.",
         minimum=1,
         maximum=10 * MAX_WIDTH,
     )
     swiglu: bool = option(False, "Use a gated SiLU feed-forward in place of GELU.")
+    geglu: bool = option(False, "Use a gated GELU feed-forward, as Gemma does.")
+    quick_geglu: bool = option(False, "The same with x sigmoid(1.702 x) for GELU.")
+    squared_relu: bool = option(False, "Use a squared ReLU in place of GELU.")
     openai_gelu: bool = option(False, "Use GPT-2's tanh approximation of GELU.")
     normalization: Literal["layernorm", "rmsnorm"] = option("layernorm", "Kind of norm.")
     layernorm_epsilon: float = option(
         1e-5, "Epsilon of either kind of norm.", aliases=("norm_epsilon",), minimum=0
     )
-    qk_layernorm: bool = option(False, "Normalize each query and key head, as Qwen3 does.")
+    norm_placement: Literal["before", "after", "both"] = option(
+        "before", "Normalize a block's input, its output (OLMo 2), or both (Gemma)."
+    )
+    apply_layernorm_1p: bool = option(False, "Scale norms by 1 + weight, and start weights at 0.")
+    qk_layernorm: bool = option(
+        False, "Normalize each query and key head, as Qwen3 does; or latent attention's latents."
+    )
+    qk_layernorm_all_heads: bool = option(
+        False, "Normalize queries and keys over all heads together, as OLMo 2 does."
+    )
+    clip_qkv: float | None = option(None, "Clamp queries, keys and values to plus or minus this.")
+    softmax_scale: float | None = option(
+        None, "Factor of attention's logits. Default: 1 / sqrt(head size)."
+    )
+    attn_logit_softcapping: float | None = option(
+        None, "Soft cap c on attention's logits: c tanh(logit / c)."
+    )
+    final_logit_softcapping: float | None = option(None, "The same on the output logits.")
+    attention_output_gate: bool = option(False, "Multiply attention's result by a sigmoid gate.")
+    scale_embeddings: bool = option(False, "Multiply word embeddings by sqrt(width).")
     disable_bias_linear: bool = option(False, "Give linear layers no biases.")
     add_qkv_bias: bool = option(False, "Keep query, key and value biases all the same.")
     add_attention_output_bias: bool = option(False, "Keep the attention output bias all the same.")
@@ -75,6 +101,9 @@ class ModelConfig:
     rotary_position_embeddings_theta: float = option(
         10000.0, "RoPE's base.", aliases=("rotary_base",), minimum=1
     )
+    rotary_base_local: float | None = option(
+        None, "RoPE's base in layers with a sliding window, which are then not scaled.", minimum=1
+    )
     rotary_percent: float = option(1.0, "Share of a head that RoPE turns.", minimum=0, maximum=1)
     rope_scaling_type: Literal["none", "linear", "llama3", "yarn"] = option(
         "none", "How to stretch RoPE to a longer context."
@@ -90,6 +119,26 @@ class ModelConfig:
     rope_attention_factor: float | None = option(
         None, "yarn: scale of queries and keys. Default: 0.1 ln(factor) + 1."
     )
+
+    multi_latent_attention: bool = option(False, "Use DeepSeek's multi-latent attention (MLA).")
+    q_lora_rank: int | None = option(
+        None, "MLA: width of the queries' latent. Default: none.", minimum=1, maximum=MAX_WIDTH
+    )
+    kv_lora_rank: int = _size(32, "MLA: width of the keys' and values' latent.")
+    qk_head_dim: int = _size(128, "MLA: channels of a query or key head without RoPE.")
+    qk_pos_emb_head_dim: int = _size(64, "MLA: its further channels with RoPE.")
+    v_head_dim: int = _size(128, "MLA: size of a value head.")
+    latent_norm_epsilon: float | None = option(
+        None, "MLA: epsilon of the latents' norms. Default: --layernorm-epsilon.", minimum=0
+    )
+    mscale: float = option(1.0, "MLA with yarn: weight of ln(factor) in RoPE's scale.", minimum=0)
+    mscale_all_dim: float = option(0.0, "The same in the scale of all channels.", minimum=0)
+
+    mtp_num_layers: int = option(
+        0, "Multi-token prediction: further tokens to predict.", minimum=0, maximum=100
+    )
+    mtp_loss_scaling_factor: float = option(0.1, "Weight of their mean loss.", minimum=0)
+    z_loss: float = option(0.0, "Weight of the output logits' squared log-sum-exp.", minimum=0)
 
     hidden_dropout: float = option(0.1, "Dropout on the residual stream.", minimum=0, maximum=1)
     attention_dropout: float = option(0.1, "Dropout on attention weights.", minimum=0, maximum=1)
@@ -111,7 +160,30 @@ class ModelConfig:
 
     @property
     def head_size(self) -> int:
+        """Of a query or a key."""
+        if self.multi_latent_attention:
+            return self.qk_head_dim + self.qk_pos_emb_head_dim
         return self.kv_channels or self.hidden_size // self.num_attention_heads
+
+    @property
+    def attention_scale(self) -> float:
+        return (
+            self.softmax_scale or self._yarn_scale(self.mscale_all_dim) ** 2 / self.head_size**0.5
+        )
+
+    @property
+    def rotary_scale(self) -> float:
+        """Of the channels that RoPE turns."""
+        ratio = self._yarn_scale(self.mscale) / self._yarn_scale(self.mscale_all_dim)
+        return (self.rope_attention_factor or ratio) if self.rope_scaling_type == "yarn" else 1.0
+
+    def _yarn_scale(self, weight: float) -> float:
+        is_yarn = self.rope_scaling_type == "yarn"
+        return 0.1 * weight * math.log(self.rope_scaling_factor) + 1 if is_yarn else 1.0
+
+    @property
+    def gated_mlp(self) -> bool:
+        return self.swiglu or self.geglu or self.quick_geglu
 
     @property
     def ffn_size(self) -> int:
@@ -120,6 +192,8 @@ class ModelConfig:
 
     @property
     def rotary_size(self) -> int:
+        if self.multi_latent_attention:
+            return self.qk_pos_emb_head_dim
         return int(self.head_size * self.rotary_percent)
 
     @property
@@ -128,7 +202,7 @@ class ModelConfig:
 
     @property
     def qkv_bias(self) -> bool:
-        return self.add_qkv_bias or not self.disable_bias_linear
+        return self.add_qkv_bias or not (self.disable_bias_linear or self.multi_latent_attention)
 
     @property
     def attention_output_bias(self) -> bool:

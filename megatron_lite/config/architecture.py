@@ -1,0 +1,54 @@
+"""Checks of the options that choose a layer's blocks."""
+
+from collections.abc import Iterator
+
+from megatron_lite.config.options import flag
+from megatron_lite.config.sections.model import ModelConfig
+
+ROPE, LATENT = "use_rotary_position_embeddings", "multi_latent_attention"
+# A model may set at most one option of each group.
+EXCLUSIVE = (
+    ("swiglu", "geglu", "quick_geglu", "squared_relu"),
+    ("quick_geglu", "openai_gelu"),
+    ("squared_relu", "openai_gelu"),
+    ("qk_layernorm", "qk_layernorm_all_heads"),
+    *((LATENT, name) for name in ("qk_layernorm_all_heads", "clip_qkv", "attention_output_gate")),
+    (LATENT, "rotary_percent"),
+    ("rope_attention_factor", "mscale"),
+)
+# Options that would do nothing without another one.
+NEEDS = {
+    ROPE: (LATENT, "rotary_base_local"),
+    LATENT: (
+        *("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"),
+        *("latent_norm_epsilon", "mscale", "mscale_all_dim"),
+    ),
+    "qk_layernorm": ("latent_norm_epsilon",),
+    "mtp_num_layers": ("mtp_loss_scaling_factor",),
+}
+_POSITIVE = ("softmax_scale", "clip_qkv", "attn_logit_softcapping", "final_logit_softcapping")
+
+
+def architecture_faults(model: ModelConfig) -> Iterator[str]:
+    for name in _POSITIVE:
+        if (value := getattr(model, name)) is not None and value <= 0:
+            yield f"{flag(name)} must be above 0, not {value:g}. Leave it out to turn it off."
+    if model.rotary_base_local and not model.sliding_window:
+        yield "--rotary-base-local is for layers with a --sliding-window. Add that, or drop it."
+    if model.multi_latent_attention:
+        yield from _latent_attention(model)
+
+
+def _latent_attention(model: ModelConfig) -> Iterator[str]:
+    if model.kv_heads != model.num_attention_heads:
+        yield (
+            "--multi-latent-attention gives every head its own keys and values. Drop "
+            "--num-key-value-heads (or --group-query-attention)."
+        )
+    if model.kv_channels not in (None, model.v_head_dim, model.head_size):
+        yield (
+            "--multi-latent-attention takes a head's sizes from --qk-head-dim, "
+            f"--qk-pos-emb-head-dim and --v-head-dim. Drop --kv-channels {model.kv_channels}."
+        )
+    if model.rope_scaling_type != "yarn" and (model.mscale, model.mscale_all_dim) != (1, 0):
+        yield "--mscale and --mscale-all-dim belong to --rope-scaling-type yarn. Set that."
