@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from megatron_lite.config.layer_pattern import layer_pattern
 from megatron_lite.config.options import flag
 from megatron_lite.config.sections.model import ModelConfig
 
@@ -24,6 +25,10 @@ NEEDS = {
         *("latent_norm_epsilon", "mscale", "mscale_all_dim"),
     ),
     "qk_layernorm": ("latent_norm_epsilon",),
+    "experimental_attention_variant": (
+        *("linear_attention_freq", "linear_num_key_heads", "linear_num_value_heads"),
+        *("linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim"),
+    ),
     "mtp_num_layers": ("mtp_loss_scaling_factor",),
 }
 _POSITIVE = ("softmax_scale", "clip_qkv", "attn_logit_softcapping", "final_logit_softcapping")
@@ -37,6 +42,8 @@ def architecture_faults(model: ModelConfig) -> Iterator[str]:
         yield "--rotary-base-local is for layers with a --sliding-window. Add that, or drop it."
     if model.multi_latent_attention:
         yield from _latent_attention(model)
+    if model.experimental_attention_variant:
+        yield from _linear_attention(model)
 
 
 def _latent_attention(model: ModelConfig) -> Iterator[str]:
@@ -52,3 +59,21 @@ def _latent_attention(model: ModelConfig) -> Iterator[str]:
         )
     if model.rope_scaling_type != "yarn" and (model.mscale, model.mscale_all_dim) != (1, 0):
         yield "--mscale and --mscale-all-dim belong to --rope-scaling-type yarn. Set that."
+
+
+def _linear_attention(model: ModelConfig) -> Iterator[str]:
+    text, layers = model.linear_attention_freq or "", range(model.num_layers)
+    is_period = text.isdecimal() and len(text) < 10 and int(text) > 0
+    if not is_period and len(layer_pattern(text) or ()) != len(layers):
+        yield (
+            "--experimental-attention-variant needs --linear-attention-freq: a number N, so that "
+            f"every Nth layer keeps attention, or a list of {len(layers)} zeros and ones, where "
+            'each 1 is a DeltaNet layer, such as "([1]*3+[0])*6".'
+        )
+    elif layers and not any(map(model.has_linear_attention, layers)):
+        yield f"--linear-attention-freq {text} leaves no DeltaNet layer. Change it, or drop both."
+    if model.linear_num_value_heads % model.linear_num_key_heads:
+        yield (
+            f"--linear-num-key-heads {model.linear_num_key_heads} must divide "
+            f"--linear-num-value-heads {model.linear_num_value_heads}."
+        )

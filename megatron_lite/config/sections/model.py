@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from megatron_lite.config.layer_pattern import layer_pattern
 from megatron_lite.config.options import option
 
 MAX_LAYERS, MAX_WIDTH, MAX_ROWS, MAX_POSITIONS = 10_000, 1_000_000, 100_000_000, 2**31 - 1
@@ -134,6 +135,18 @@ class ModelConfig:
     mscale: float = option(1.0, "MLA with yarn: weight of ln(factor) in RoPE's scale.", minimum=0)
     mscale_all_dim: float = option(0.0, "The same in the scale of all channels.", minimum=0)
 
+    experimental_attention_variant: Literal["gated_delta_net", "gdn"] | None = option(
+        None, "Use Gated DeltaNet (either name) in the layers of --linear-attention-freq."
+    )
+    linear_attention_freq: str | None = option(
+        None, 'N: every Nth layer keeps attention. Or a list, 1 for DeltaNet: "([1]*3+[0])*6".'
+    )
+    linear_num_key_heads: int = _size(16, "DeltaNet: query and key heads.")
+    linear_num_value_heads: int = _size(32, "DeltaNet: value heads, a multiple of those.")
+    linear_key_head_dim: int = _size(128, "DeltaNet: size of a query or key head.")
+    linear_value_head_dim: int = _size(128, "DeltaNet: size of a value head.")
+    linear_conv_kernel_dim: int = _size(4, "DeltaNet: tokens that its convolution sees.")
+
     mtp_num_layers: int = option(
         0, "Multi-token prediction: further tokens to predict.", minimum=0, maximum=100
     )
@@ -220,6 +233,13 @@ class ModelConfig:
     def residual_init_std(self) -> float:
         """Of the matrices whose results are added to the residual stream."""
         return self.init_method_std / math.sqrt(2 * self.num_layers)
+
+    def has_linear_attention(self, layer: int) -> bool:
+        if not (self.experimental_attention_variant and self.linear_attention_freq):
+            return False
+        if pattern := layer_pattern(self.linear_attention_freq):
+            return bool(pattern[layer])
+        return (layer + 1) % int(self.linear_attention_freq) > 0
 
     def window_of(self, layer: int) -> int | None:
         return None if layer in self.full_attention_layers else self.sliding_window
