@@ -48,7 +48,10 @@ def start_deepspeed(
 
     tensors = model.trained_tensors()
     groups: dict[str, list[nn.Parameter]] = {name: [] for name in GROUPS}
-    for name, parameter in tensors.items():
+    # The tensors that share a parameter are of one kind, so any of their names speaks for it.
+    names = {piece.parameter: name for name, piece in model.pieces().items()}
+    for parameter in tensors.values():
+        name = names[parameter]
         groups[_group_of(model, name)].append(parameter)
         # The gradient norm counts a tensor on the first tensor rank alone, unless it is split.
         is_split = bool(model.specs[name].split)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.model.pieces import Piece
 from megatron_lite.model.spec import TensorSpec
 from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.parallel.mesh import Mesh
@@ -56,8 +57,7 @@ class Shards:
             for parameter in members
         }
         self.by_name = {
-            name: self._locate(parameter, model.specs[name])
-            for name, parameter in model.trained_tensors().items()
+            name: self._locate(piece, model.specs[name]) for name, piece in model.pieces().items()
         }
 
     def _members(self) -> list[list[nn.Parameter]]:
@@ -65,22 +65,24 @@ class Shards:
         names = ("fp16_groups",) if self._is_stage_3 else ("bf16_groups", "bit16_groups")
         return next(getattr(self.zero, name) for name in names if hasattr(self.zero, name))
 
-    def _locate(self, parameter: Any, spec: TensorSpec) -> Shard:
-        shape, start, offset, count = parameter.shape, 0, 0, 0
+    def _locate(self, piece: Piece, spec: TensorSpec) -> Shard:
+        parameter: Any = piece.parameter
+        start, offset, count = 0, 0, 0  # this rank's run of the parameter, and where it is kept
         if self._is_stage_3:
-            _, offset, padded_count = self.zero.grad_position[self.zero.get_param_id(parameter)]
-            shape = parameter.ds_shape
-            start = min(self.mesh.shards.rank * padded_count, shape.numel())
-            count = min(padded_count, shape.numel() - start)
+            _, offset, count = self.zero.grad_position[self.zero.get_param_id(parameter)]
+            start = self.mesh.shards.rank * count
         elif mapping := parameter._hp_mapping:
             start, count = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
             offset = mapping.hp_fragment_address.start
+        first = max(start, piece.start)
+        count = max(0, min(start + count, piece.stop) - first)
+        in_piece, in_partition = (first - piece.start, offset + first - start) if count else (0, 0)
         return Shard(
             spec,
-            shape,
-            slice(start, start + count),
+            piece.shape,
+            slice(in_piece, in_piece + count),
             self._partition_of[parameter],
-            slice(offset, offset + count),
+            slice(in_partition, in_partition + count),
             getattr(parameter, "ds_pipe_replicated", False),
         )
 

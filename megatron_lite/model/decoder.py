@@ -50,11 +50,17 @@ class Decoder(TrainableModel):
         device: torch.device | str = "cpu",
     ) -> Self:
         """This model with the weights that `read` gives by name, ready for inference."""
-        for name, parameter in self.trained_tensors().items():
-            weight = read(name).to(device, dtype)
-            if weight.shape != parameter.shape:
-                raise ValueError(f"{name} is {tuple(weight.shape)}, not {tuple(parameter.shape)}")
-            torch.utils.swap_tensors(parameter, nn.Parameter(weight))
+        for name, piece in self.pieces().items():
+            weight, parameter = read(name), piece.parameter
+            if weight.shape != piece.shape:
+                raise ValueError(f"{name} is {tuple(weight.shape)}, not {tuple(piece.shape)}")
+            if piece.shape == parameter.shape:  # A tensor that is already right is not copied.
+                torch.utils.swap_tensors(parameter, nn.Parameter(weight.to(device, dtype)))
+                continue
+            if piece.start == 0:
+                empty = torch.empty_like(parameter, dtype=dtype, device=device)
+                torch.utils.swap_tensors(parameter, nn.Parameter(empty))
+            piece.of(parameter.detach()).copy_(weight.detach())
         return self.eval()
 
     def forward(self, batch: MicroBatch, hidden: Tensor | None = None) -> Output:

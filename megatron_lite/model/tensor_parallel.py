@@ -18,11 +18,14 @@ from megatron_lite.parallel.tensor import copy_to_tensor_parallel, reduce_from_t
 def apply_tensor_parallelism(model: Decoder, ranks: Group) -> None:
     """Shrink a model on `meta` to this rank's piece, with the vocabulary padded."""
     dimensions: dict[Tensor, int] = {}
-    for name, parameter in model.trained_tensors().items():
+    # The tensors that share a parameter are split alike, so any of their names speaks for it.
+    names = {piece.parameter: name for name, piece in model.pieces().items()}
+    for parameter, name in names.items():
         shape = list(parameter.shape)
         if name in VOCABULARY_TENSORS:
             shape[0] = model.config.padded_vocab_size(ranks.size)
         if (dimension := model.specs[name].split.get(TENSOR)) is not None:
+            dimension += len(shape) - len(model.specs[name].shape)  # of stacked matrices
             shape[dimension] //= ranks.size
             parameter.data = parameter.new_empty(shape)
             dimensions[parameter] = dimension

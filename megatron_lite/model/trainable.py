@@ -1,13 +1,14 @@
 """What the engine asks of a model, be it our decoder or one from transformers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.model.objective import NEXT_TOKEN, LossTerm, Output
+from megatron_lite.model.pieces import Piece, find_pieces
 from megatron_lite.model.spec import TensorSpec
 
 
@@ -32,8 +33,13 @@ class TrainableModel(nn.Module, ABC):
         """Whether that matrix is an embedding or the output layer, which Muon leaves to AdamW."""
 
     def trained_tensors(self) -> dict[str, nn.Parameter]:
-        """This rank's trained parameters, by the names that they have in checkpoints."""
+        """This rank's trained parameters. One that holds a single tensor has that tensor's name."""
         return {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad}
+
+    def pieces(self, parameters: Mapping[str, nn.Parameter] | None = None) -> dict[str, Piece]:
+        """The tensors in those parameters, or in the trained ones, by their checkpoint names."""
+        held = self.trained_tensors() if parameters is None else parameters
+        return find_pieces(self, held, self.specs)
 
     def compile_parts(self, backend: str) -> None:
         self.is_compiled = True

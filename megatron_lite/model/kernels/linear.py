@@ -1,6 +1,7 @@
 """Matrix products at the speed that the device really has."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -40,38 +41,95 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
+def output_product(rows: Tensor, weight: Tensor, bias: Tensor | None, fp8: str | None) -> Tensor:
+    """[tokens, in] times the transpose of [out, in]."""
+    dtype = arithmetic_dtype(rows.dtype, rows.device.type)
+    if dtype == rows.dtype:  # Under torch 2.11, compiling a last, idle `.to` zeroes gradients.
+        return nn.functional.linear(rows, weight, bias)
+    bias = None if bias is None else bias.to(dtype)
+    return nn.functional.linear(rows.to(dtype), weight.to(dtype), bias).to(rows.dtype)
+
+
+def input_gradient(gradient: Tensor, weight: Tensor, fp8: str | None) -> Tensor:
+    """[tokens, out] times [out, in]."""
+    dtype = arithmetic_dtype(gradient.dtype, gradient.device.type)
+    return (gradient.to(dtype) @ weight.to(dtype)).to(gradient.dtype)
+
+
+def weight_gradient(
+    gradient: Tensor, rows: Tensor, slot: Tensor | None, fp8: str | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """The transpose of [tokens, out] times [tokens, in]. Returns what a backward pass owes to the
+    weight and to its `slot`: with a slot the product goes straight into the weight's fp32 sum.
+    """
+    dtype = arithmetic_dtype(gradient.dtype, gradient.device.type)
+    return (gradient.to(dtype).T @ rows.to(dtype)).to(gradient.dtype), None
+
+
+def gradient_slot(weight: Tensor) -> Tensor | None:
+    return getattr(weight, "gradient_slot", None)
+
+
 class _Project(torch.autograd.Function):
     """Saves the weight itself: F.linear saves a view, which keeps ZeRO-3 from freeing it."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(rows, weight)
-        dtype = arithmetic_dtype(rows.dtype, rows.device.type)
-        if dtype == rows.dtype:  # Under torch 2.11, compiling a last, idle `.to` zeroes gradients.
-            return nn.functional.linear(rows, weight, bias)
-        bias = None if bias is None else bias.to(dtype)
-        return nn.functional.linear(rows.to(dtype), weight.to(dtype), bias).to(rows.dtype)
+    def forward(
+        context: Any,
+        rows: Tensor,
+        weight: Tensor,
+        slot: Tensor | None,
+        bias: Tensor | None,
+        fp8: str | None,
+    ) -> Tensor:
+        context.save_for_backward(rows, weight, slot)
+        context.fp8 = fp8
+        return output_product(rows, weight, bias, fp8)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight = context.saved_tensors
-        for_rows, for_weight, for_bias = context.needs_input_grad
-        wide = gradient.to(arithmetic_dtype(rows.dtype, rows.device.type))
+        (rows, weight, slot), fp8 = context.saved_tensors, context.fp8
+        for_rows, for_weight, _, for_bias, _ = context.needs_input_grad
         return (
-            (wide @ weight.to(wide.dtype)).to(rows.dtype) if for_rows else None,
-            (wide.T @ rows.to(wide.dtype)).to(weight.dtype) if for_weight else None,
+            input_gradient(gradient, weight, fp8) if for_rows else None,
+            *(weight_gradient(gradient, rows, slot, fp8) if for_weight else (None, None)),
             gradient.sum(dim=0) if for_bias else None,
+            None,
         )
 
 
-def project(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def project(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None = None, fp8: str | None = None
+) -> Tensor:
     """[..., in] times the transpose of [out, in]."""
-    return _Project.apply(inputs.flatten(0, -2), weight, bias).unflatten(0, inputs.shape[:-1])
+    rows = _Project.apply(inputs.flatten(0, -2), weight, gradient_slot(weight), bias, fp8)
+    return rows.unflatten(0, inputs.shape[:-1])
 
 
 class Linear(nn.Linear):
+    """`outputs` may name several projections of one input, with their widths. They then share one
+    weight and one product, while specs and checkpoints know each by its own name.
+    """
+
+    fp8: str | None = None  # the --fp8-format of its products
+    widths: tuple[int, ...] = ()
+
+    def __init__(self, inputs: int, outputs: int | Mapping[str, int], bias: bool) -> None:
+        if not isinstance(outputs, int):
+            self.widths = tuple(outputs.values())
+            attributes = ("weight", "bias") if bias else ("weight",)
+            self.holds = {key: [f"{name}.{key}" for name in outputs] for key in attributes}
+            outputs = sum(self.widths)
+        super().__init__(inputs, outputs, bias)
+
     def reset_parameters(self) -> None:
         """Weights are drawn by their spec, or loaded."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return project(inputs, self.weight, self.bias)
+        return project(inputs, self.weight, self.bias, self.fp8)
+
+    def each(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        """The named projections, in order. A tensor-parallel rank has the same share of each."""
+        outputs = self(inputs)
+        parts = self.out_features // outputs.shape[-1]
+        return outputs.split([width // parts for width in self.widths], dim=-1)
