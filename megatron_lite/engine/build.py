@@ -56,7 +56,7 @@ def start_deepspeed(
         # The gradient norm counts a tensor on the first tensor rank alone, unless it is split.
         is_split = bool(model.specs[name].split)
         patch(parameter, tensor_model_parallel=is_split, read_by=is_model_parallel_parameter)
-    tied = tensors.pop(model.tied_across_stages) if model.tied_across_stages else None
+    tied = tensors.pop(model.tied_across_stages[0]) if model.tied_across_stages else None
     if tied is not None:  # and a tied one on the first stage alone
         is_copy = not mesh.is_first_stage
         patch(tied, ds_pipe_replicated=is_copy, read_by=BF16_Optimizer.get_grads_for_norm)

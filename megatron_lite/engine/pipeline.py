@@ -120,10 +120,10 @@ class PipelineForwardBackward(ForwardBackward):
                 torch.autograd.grad(output, first, torch.zeros_like(output))
 
     def _sum_tied_gradients(self) -> None:
-        if self.model.tied_across_stages is None:
+        if not self.model.tied_across_stages:
             return
         weight, zero = (
-            self.model.trained_tensors()[self.model.tied_across_stages],
+            self.model.trained_tensors()[self.model.tied_across_stages[0]],
             self.engine.optimizer,
         )
         if isinstance(zero, BF16_Optimizer):

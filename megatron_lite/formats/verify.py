@@ -79,7 +79,7 @@ def _layerwise_logits(source: ModelSource, tokens: Tensor) -> Tensor:
     """[batch, seq, vocabulary], computed in fp32 on the CPU with one layer in memory at a time."""
 
     def part(layers: range, *, embedding: bool = False, head: bool = False) -> Decoder:
-        model = Decoder(source.model_config, layers, with_embedding=embedding, with_head=head)
+        model = Decoder(source.model_config, [layers], with_embedding=embedding, with_head=head)
         return model.load(source.weight)
 
     hidden = part(range(0), embedding=True).transform(tokens)

@@ -1,6 +1,6 @@
 """One decoder for GPT-2 and the Llama family."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
@@ -18,12 +18,15 @@ from megatron_lite.model.trainable import TrainableModel
 
 
 class Decoder(TrainableModel):
-    """The whole model, or a pipeline stage's run of layers. Built without memory, on `meta`."""
+    """The whole model, or a pipeline rank's part of it. Built without memory, on `meta`.
+
+    Each chunk is a run of layers. The embedding precedes the first, and the head follows the last.
+    """
 
     def __init__(
         self,
         config: ModelConfig,
-        layers: range | None = None,
+        chunks: Sequence[range] | None = None,
         *,
         with_embedding: bool = True,
         with_head: bool = True,
@@ -31,7 +34,8 @@ class Decoder(TrainableModel):
         super().__init__()
         self.config = config
         self.specs = tensor_specs(config)
-        indices = range(config.num_layers) if layers is None else layers
+        self.chunks = chunks or [range(config.num_layers)]
+        indices = [index for chunk in self.chunks for index in chunk]
         with torch.device("meta"):
             self.embedding = InputEmbedding(config) if with_embedding else None
             self.layers = nn.ModuleDict(
@@ -41,7 +45,7 @@ class Decoder(TrainableModel):
         if config.tied and self.embedding is not None and self.head is not None:
             self.head.output.weight = self.embedding.words.weight
         if config.tied and with_embedding != with_head:
-            self.tied_across_stages = WORD_EMBEDDING
+            self.tied_across_stages = (WORD_EMBEDDING,)
 
     def load(
         self,
@@ -63,11 +67,11 @@ class Decoder(TrainableModel):
             piece.of(parameter.detach()).copy_(weight.detach())
         return self.eval()
 
-    def forward(self, batch: MicroBatch, hidden: Tensor | None = None) -> Output:
+    def forward(self, batch: MicroBatch, hidden: Tensor | None = None, chunk: int = 0) -> Output:
         inputs = batch.tokens if hidden is None else hidden
         sums: dict[str, Tensor] = {}
-        hidden = self.transform(inputs, batch.positions, batch.documents, sums=sums)
-        if self.head is None:
+        hidden = self.transform(inputs, batch.positions, batch.documents, sums=sums, chunk=chunk)
+        if self.head is None or chunk < len(self.chunks) - 1:
             return Output(sums, hidden=hidden)
         counted = self.head.norm(batch.counted_rows(hidden))
         sums[NEXT_TOKEN.name], token_losses = self.head.output(counted, batch.labels, batch.draws)
@@ -80,15 +84,19 @@ class Decoder(TrainableModel):
         documents: Documents | None = None,
         cache: KeyValueCache | None = None,
         sums: dict[str, Tensor] | None = None,  # to which layers add their loss terms
+        chunk: int = 0,
     ) -> Tensor:
         if positions is None:
             positions = torch.arange(inputs.shape[1], device=inputs.device)[None]
-        hidden = inputs if self.embedding is None else self.embedding(inputs, positions)
+        hidden = inputs
+        if not inputs.is_floating_point():
+            assert self.embedding is not None
+            hidden = self.embedding(inputs, positions)
         rotation = None
         if self.config.use_rotary_position_embeddings:
             rotation = rotation_at(self.config, positions)
         drops_attention = self.training and self.config.attention_dropout > 0
-        for layer in self.layers.values():
+        for layer in (self.layers[str(index)] for index in self.chunks[chunk]):
             seed = torch.randint(2**62, (1,), device="cpu") if drops_attention else None
             hidden, added = layer(hidden, rotation, documents, cache, seed)
             if sums is not None:

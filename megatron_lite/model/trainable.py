@@ -17,7 +17,7 @@ class TrainableModel(nn.Module, ABC):
 
     specs: dict[str, TensorSpec]  # of at least the trained tensors
     loss_terms: Sequence[LossTerm] = (NEXT_TOKEN,)  # of the model, not only of this stage
-    tied_across_stages: str | None = None  # the tensor that the first and the last stage both hold
+    tied_across_stages: Sequence[str] = ()  # this rank's tensors that all of `mesh.ends` hold
     is_compiled = False
 
     @abstractmethod

@@ -80,7 +80,7 @@ class NativeBackend(Backend):
             logger.info("Layers by pipeline stage: %s", ", ".join(str(len(s)) for s in stages))
         model = Decoder(
             config.model,
-            stages[mesh.pipeline.rank],
+            stages[mesh.pipeline.rank :: mesh.pipeline.size],
             with_embedding=mesh.is_first_stage,
             with_head=mesh.is_last_stage,
         )
