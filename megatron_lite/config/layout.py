@@ -1,36 +1,61 @@
 """Which ways of laying a run out over ranks work, and the nearest one to one that does not."""
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from megatron_lite.config.options import as_typed
 from megatron_lite.config.train import TrainConfig
 
 TENSOR, PIPELINE = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
-EXPERT = "--expert-model-parallel-size"
-LAYOUT_OPTIONS = (
-    "tensor_model_parallel_size",
-    "pipeline_model_parallel_size",
-    "zero_stage",
-    "offload_optimizer",
-    "offload_param",
-    "expert_model_parallel_size",
-)
-
+CONTEXT, EXPERT = "--context-parallel-size", "--expert-model-parallel-size"
 
 Faults = Callable[[TrainConfig], Iterable[str]]
+Values = Callable[[TrainConfig, int], Sequence[Any]]  # of an option, for a run on so many ranks
+
+
+def _sizes(config: TrainConfig, world_size: int) -> list[int]:
+    return divisors(world_size)
+
+
+def _switch(config: TrainConfig, world_size: int) -> tuple[bool, bool]:
+    return False, True
+
+
+# The options that make a layout, and the values to try. The first value leaves an option unused.
+# The search sets them in this order and gives up at the first fault, so an option must come after
+# those that it needs. Each function sees the run as it was asked for.
+SPLIT_OPTIONS: dict[str, Values] = {
+    "sequence_parallel": _switch,
+    "tensor_model_parallel_size": _sizes,
+    "context_parallel_size": _sizes,
+    "pipeline_model_parallel_size": _sizes,
+    "expert_model_parallel_size": lambda run, _: divisors(run.parallel.expert_model_parallel_size),
+}
+LAYOUT_OPTIONS: dict[str, Values] = SPLIT_OPTIONS | {
+    "zero_stage": lambda *_: (1, 2, 3),
+    "offload_optimizer": _switch,
+    "offload_param": _switch,
+}
 
 
 def data_parallel_only(config: TrainConfig) -> Iterator[str]:
-    layout = config.parallel
-    tensor, stages = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
-    if tensor * stages > 1:
+    if sizes := _sizes_in_use(config):
         yield (
             "LoRA, and a transformers model that has no native form, train with data "
-            f"parallelism only, not with {TENSOR} {tensor} and {PIPELINE} {stages}."
+            f"parallelism only, not with {' and '.join(sizes)}."
         )
+
+
+def _sizes_in_use(config: TrainConfig) -> list[str]:
+    layout = config.parallel
+    sizes = {
+        TENSOR: layout.tensor_model_parallel_size,
+        CONTEXT: layout.context_parallel_size,
+        PIPELINE: layout.pipeline_model_parallel_size,
+    }
+    return [f"{name} {size}" for name, size in sizes.items() if size > 1]
 
 
 def decoder_split_faults(config: TrainConfig) -> Iterator[str]:
@@ -49,15 +74,29 @@ def decoder_split_faults(config: TrainConfig) -> Iterator[str]:
     uneven = [f"{name} {size}" for name, size in split.items() if size % tensor]
     if uneven:
         yield f"{TENSOR} {tensor} must divide {' and '.join(uneven)}."
+    yield from _sequence_faults(config)
+
+
+def _sequence_faults(config: TrainConfig) -> Iterator[str]:
+    layout, heads = config.parallel, config.model.num_attention_heads
+    tensor, context = layout.tensor_model_parallel_size, layout.context_parallel_size
+    both = f"{TENSOR} {tensor} x " * (tensor > 1) + f"{CONTEXT} {context}"
+    if context > 1 and heads % (tensor * context):
+        yield f"{both} must divide --num-attention-heads {heads}."
+    if config.batch.seq_length % layout.sequence_parts:
+        sizes = f"{CONTEXT} {context}"
+        if layout.sequence_parts > context:
+            sizes = f"With --sequence-parallel, {both if context > 1 else f'{TENSOR} {tensor}'}"
+        yield f"{sizes} must divide --seq-length {config.batch.seq_length}."
 
 
 def layout_faults(config: TrainConfig, world_size: int, split_faults: Faults) -> Iterator[str]:
     """Each reason why this layout would fail, or would train wrongly without a word."""
     layout = config.parallel
     tensor, stages = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
-    if world_size % (tensor * stages):
+    if world_size % (replica := layout.model_size * layout.context_parallel_size):
         yield (
-            f"{TENSOR} {tensor} x {PIPELINE} {stages} needs a multiple of {tensor * stages} "
+            f"{' x '.join(_sizes_in_use(config))} needs a multiple of {replica} "
             f"ranks, and there {'is 1' if world_size == 1 else f'are {world_size}'}."
         )
     if stages > 1 and layout.zero_stage > 1:
@@ -79,15 +118,18 @@ def workable_layouts(
     config: TrainConfig, world_size: int, split_faults: Faults = decoder_split_faults
 ) -> Iterator[TrainConfig]:
     """The run under every layout of these ranks that has no fault."""
-    sizes = divisors(world_size)
-    both, experts = (False, True), divisors(config.parallel.expert_model_parallel_size)
-    for choice in itertools.product(sizes, sizes, (1, 2, 3), both, both, experts):
-        if world_size % (choice[0] * choice[1]) == 0:
-            changes: dict = dict(zip(LAYOUT_OPTIONS, choice, strict=True))
-            layout = dataclasses.replace(config.parallel, **changes)
-            candidate = dataclasses.replace(config, parallel=layout)
-            if not any(layout_faults(candidate, world_size, split_faults)):
-                yield candidate
+    values = {name: of(config, world_size) for name, of in LAYOUT_OPTIONS.items()}
+    layouts = [_with(config, {name: unused for name, (unused, *_) in values.items()})]
+    for name, (_, *others) in values.items():
+        candidates = [_with(layout, {name: value}) for layout in layouts for value in others]
+        layouts += [
+            run for run in candidates if not any(layout_faults(run, world_size, split_faults))
+        ]
+    return iter(layouts)
+
+
+def _with(config: TrainConfig, changes: dict[str, Any]) -> TrainConfig:
+    return dataclasses.replace(config, parallel=dataclasses.replace(config.parallel, **changes))
 
 
 def nearest_layout(config: TrainConfig, world_size: int, split_faults: Faults) -> str:

@@ -16,6 +16,8 @@ class TensorSpec:
     shape: tuple[int, ...]  # as saved: matrices are [out, in], the vocabulary is not padded
     split: Mapping[str, int] = field(default_factory=dict)  # the dimension that each axis cuts
     matrices: int = 1  # that lie end to end in it, such as one for each of fused experts
+    # Every tensor rank has all of it and applies it to its own heads, so its gradient is summed.
+    shared_by_heads: bool = field(default=False, compare=False)
     initial_mean: float = field(default=0.0, compare=False)
     initial_std: float = field(default=0.0, compare=False)
 
@@ -32,17 +34,30 @@ class Setting:
     tensor_size: int = 1
     value_bytes: int = 4
     on_gpu: bool = False
+    context_size: int = 1
+    sequence_parallel: bool = False
+
+    @property
+    def own_share(self) -> float:
+        """Of a context rank's tokens, the share that one tensor rank has between blocks."""
+        return 1 / self.tensor_size if self.sequence_parallel else 1
+
+    def sent(self, values: float, ranks: int) -> float:
+        """The bytes that a rank sends to gather or to scatter so many values."""
+        return self.value_bytes * values * (ranks - 1) / ranks
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one token's forward pass on one tensor-parallel rank."""
+    """Of one token's forward pass on one tensor-parallel rank of the context rank that has it."""
 
     parameters: float = 0  # that the rank holds, before ZeRO shards them
     linear_flops: float = 0
     attention_flops: float = 0
     activation_bytes: float = 0  # that wait for the backward pass
     linear_output_bytes: float = 0  # which is what selective recomputation keeps
+    tensor_bytes: float = 0  # sent to the other tensor ranks, in both passes
+    context_bytes: float = 0  # and to the other context ranks
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(*(value + vars(other)[name] for name, value in vars(self).items()))
@@ -57,6 +72,11 @@ class BlockSpec:
         if isinstance(other, Cost):
             return replace(self, cost=self.cost + other)
         return BlockSpec({**self.tensors, **other.tensors}, self.cost + other.cost)
+
+    def shared_by_heads(self) -> "BlockSpec":
+        """The block, where it stands between a column-parallel and a row-parallel layer."""
+        marked = {key: replace(spec, shared_by_heads=True) for key, spec in self.tensors.items()}
+        return replace(self, tensors=marked)
 
     def named(self, name: str) -> "BlockSpec":
         """The block as that attribute of its parent."""
@@ -87,7 +107,11 @@ def linear_spec(
     if bias:
         tensors["bias"] = TensorSpec((outputs,), {} if row_parallel else {TENSOR: 0})
     own_outputs = outputs if row_parallel else outputs / setting.tensor_size
+    # An all-reduce sends as much as a gather and a scatter. A split input is gathered twice.
+    regathered = setting.sequence_parallel and not row_parallel
+    exchanged = (2 + regathered) * (outputs if row_parallel else inputs)
     return holding(setting, **tensors) + Cost(
+        tensor_bytes=setting.sent(exchanged, setting.tensor_size),
         linear_flops=2 * inputs * outputs / setting.tensor_size,
         linear_output_bytes=setting.value_bytes * own_outputs,
     )

@@ -23,7 +23,14 @@ class StageCost:
 
 def stage_costs(config: TrainConfig, value_bytes: int = 4, on_gpu: bool = False) -> list[StageCost]:
     layout, length = config.parallel, config.batch.seq_length
-    setting = Setting(length, layout.tensor_model_parallel_size, value_bytes, on_gpu)
+    setting = Setting(
+        length,
+        layout.tensor_model_parallel_size,
+        value_bytes,
+        on_gpu,
+        layout.context_parallel_size,
+        layout.sequence_parallel,
+    )
     return _stage_costs(config.model, setting, layout.pipeline_model_parallel_size)
 
 

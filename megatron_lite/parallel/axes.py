@@ -1,8 +1,8 @@
 """The axes along which ranks differ, and the groups that they form. Needs no torch."""
 
-PIPELINE, DATA, TENSOR = "pipeline", "data", "tensor"
+PIPELINE, DATA, CONTEXT, TENSOR = "pipeline", "data", "context", "tensor"
 # From the slowest to the fastest. Tensor ranks are neighbours, as they talk most.
-AXES = (PIPELINE, DATA, TENSOR)
+AXES = (PIPELINE, DATA, CONTEXT, TENSOR)
 # Experts see the same ranks another way: their axis is cut out of data x context.
 EXPERT_DATA, EXPERT = "expert_data", "expert"
 EXPERT_AXES = (PIPELINE, EXPERT_DATA, EXPERT, TENSOR)
@@ -13,10 +13,11 @@ WEIGHT_AXES = (TENSOR,)
 GROUP_AXES = {
     "pipeline": (PIPELINE,),
     "tensor": (TENSOR,),
+    "context": (CONTEXT,),
     "batch": (DATA,),
-    "gradients": (DATA,),
-    "shards": (DATA,),
-    "stage": (DATA, TENSOR),
+    "gradients": (DATA, CONTEXT),
+    "shards": (DATA, CONTEXT),
+    "stage": (DATA, CONTEXT, TENSOR),
     "model": (PIPELINE, TENSOR),
     "expert": (EXPERT,),
     "expert_shards": (EXPERT_DATA,),

@@ -7,7 +7,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from megatron_lite.parallel.axes import AXES, BACKGROUND_GROUPS, EXPERT, EXPERT_AXES, GROUP_AXES
+from megatron_lite.parallel.axes import (
+    AXES,
+    BACKGROUND_GROUPS,
+    CONTEXT,
+    EXPERT,
+    EXPERT_AXES,
+    GROUP_AXES,
+)
 
 Value = TypeVar("Value")
 
@@ -52,6 +59,7 @@ class Mesh:
     world: Group = field(default_factory=Group)
     pipeline: Group = field(default_factory=Group)  # the stages of one replica
     tensor: Group = field(default_factory=Group)  # who splits each layer
+    context: Group = field(default_factory=Group)  # who splits each sequence
     batch: Group = field(default_factory=Group)  # who splits the global batch
     gradients: Group = field(default_factory=Group)  # who sums the gradients of the same weights
     shards: Group = field(default_factory=Group)  # among whom ZeRO shards the state of those
@@ -82,7 +90,7 @@ class Mesh:
 def build_mesh(device: torch.device, sizes: Mapping[str, int]) -> Mesh:
     """`sizes` is by axis. The one axis that it leaves out takes the remaining ranks."""
     rank, size = dist.get_rank(), dist.get_world_size()
-    sizes = {EXPERT: 1, **sizes}
+    sizes = {CONTEXT: 1, EXPERT: 1, **sizes}
     world = Group(rank, size, dist.group.WORLD)
     made: dict[tuple, Group] = {(False, tuple(range(size))): world}
 

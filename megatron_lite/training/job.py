@@ -13,7 +13,7 @@ from megatron_lite.engine.gloo import calm_polling_threads
 from megatron_lite.monitoring.metrics import TrainingMetrics
 from megatron_lite.monitoring.profiler import TorchProfiler
 from megatron_lite.parallel.agreement import on_first_rank
-from megatron_lite.parallel.axes import EXPERT, PIPELINE, TENSOR
+from megatron_lite.parallel.axes import CONTEXT, EXPERT, PIPELINE, TENSOR
 from megatron_lite.parallel.mesh import Mesh, build_mesh
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import counted
@@ -65,6 +65,7 @@ def run_job(
         sizes = {
             PIPELINE: layout.pipeline_model_parallel_size,
             TENSOR: layout.tensor_model_parallel_size,
+            CONTEXT: layout.context_parallel_size,
             EXPERT: layout.expert_model_parallel_size,
         }
         mesh = build_mesh(ranks.device, sizes)
@@ -82,13 +83,14 @@ def run_job(
 def _introduce(plan: RunPlan, engine: Engine) -> None:
     mesh, start, batches = engine.mesh, plan.start, plan.batches
     logger.info(
-        "Training %s parameters in %s on %d x %s (data %d, pipeline %d, tensor %d, ZeRO-%d) "
+        "Training %s parameters in %s on %d x %s (data %d, pipeline %d, tensor %d, %sZeRO-%d) "
         "for %s.",
         f"{engine.state.parameter_count():,}",
         str(engine.dtype).removeprefix("torch."),
         mesh.world.size,
         devices.device_name(mesh.device),
         *(mesh.batch.size, mesh.pipeline.size, mesh.tensor.size),
+        f"context {mesh.context.size}, " if mesh.context.size > 1 else "",
         plan.config.parallel.zero_stage,
         counted(batches.total_iterations, "step"),
     )

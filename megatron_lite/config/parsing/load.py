@@ -205,7 +205,7 @@ def _world_size(
     if deepspeed and deepspeed.accumulation_steps and batch.micro_batch_size:
         per_replica = batch.micro_batch_size * deepspeed.accumulation_steps
         replicas = max(batch.global_batch_size // per_replica, 1)
-    return replicas * layout.tensor_model_parallel_size * layout.pipeline_model_parallel_size
+    return replicas * layout.model_size * layout.context_parallel_size
 
 
 def _complete_batch(config: TrainConfig, file: DeepSpeedFile, world_size: int) -> dict[str, int]:

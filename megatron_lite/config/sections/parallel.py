@@ -22,6 +22,12 @@ class ParallelConfig:
     tensor_model_parallel_size: int = option(
         1, "Ranks that share each layer.", minimum=1, maximum=10_000
     )
+    sequence_parallel: bool = option(
+        False, "Tensor-parallel ranks split the activations between blocks along the sequence."
+    )
+    context_parallel_size: int = option(
+        1, "Ranks that split each sequence, and exchange heads.", minimum=1, maximum=10_000
+    )
     pipeline_model_parallel_size: int = option(1, "Pipeline stages.", minimum=1, maximum=10_000)
     expert_model_parallel_size: int = option(
         1, "Data-parallel ranks that divide each layer's experts.", minimum=1, maximum=10_000
@@ -42,8 +48,24 @@ class ParallelConfig:
         10.0, "How long a rank waits for the others before it gives up.", minimum=0.01
     )
 
+    @property
+    def model_size(self) -> int:
+        """The ranks that together hold each weight once."""
+        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size
+
+    @property
+    def sequence_parts(self) -> int:
+        """Among how many ranks a row's activations are split between blocks."""
+        tensor = self.tensor_model_parallel_size if self.sequence_parallel else 1
+        return self.context_parallel_size * tensor
+
     def data_parallel_size(self, world_size: int) -> int:
-        return world_size // (self.tensor_model_parallel_size * self.pipeline_model_parallel_size)
+        """The ranks that split the batch."""
+        return world_size // (self.model_size * self.context_parallel_size)
+
+    def shard_count(self, world_size: int) -> int:
+        """The ranks that sum a weight's gradient and share its ZeRO state: data x context."""
+        return world_size // self.model_size
 
 
 def zero_tuning_faults(text: str | None) -> Iterator[str]:
