@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.formats.tensor_files.stored import dtype_name
 from megatron_lite.model.decoder_spec import tensor_specs
+from megatron_lite.runtime.boxes import Box, slices
 from megatron_lite.runtime.errors import UserError
 
 if TYPE_CHECKING:
@@ -65,12 +66,13 @@ class HubDetails:
 
 
 class ModelSource(ABC):
-    """A stored model, read one unsharded tensor at a time."""
+    """A stored model, read one unsharded tensor at a time, or one box of a tensor."""
 
     description: str  # for messages: a path or a hub id
     model_config: ModelConfig
     progress: Progress | None = None
     optimizer: SavedOptimizer | None = None
+    _last_read: "tuple[tuple[str, str | None], Tensor] | None" = None
 
     @abstractmethod
     def weight(self, name: str) -> "Tensor":
@@ -79,6 +81,13 @@ class ModelSource(ABC):
     def optimizer_tensor(self, name: str, key: str) -> "Tensor":
         """State of the weight's own shape. Only for sources whose `optimizer` lists it."""
         raise KeyError(f"{self.description} has no optimizer state {key} for {name}")
+
+    def read(self, name: str, box: Box, key: str | None = None) -> "Tensor":
+        """A box of a weight, or of its optimizer state. A format that can read less does so."""
+        if self._last_read is None or self._last_read[0] != (name, key):
+            tensor = self.weight(name) if key is None else self.optimizer_tensor(name, key)
+            self._last_read = (name, key), tensor
+        return self._last_read[1][slices(box)]
 
     @abstractmethod
     def tokenizer(self) -> "Tokenizer | None":

@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_lite.families.registry import NoNativeForm
 from megatron_lite.formats.tensor_files.safetensors import index_safetensors
-from megatron_lite.formats.tensor_files.stored import Readable, StoredTensor, damaged
+from megatron_lite.formats.tensor_files.stored import StoredTensor, damaged
 from megatron_lite.formats.tensor_files.torch_reader import load_torch_file
 from megatron_lite.runtime.errors import UserError, counted, listed
 from megatron_lite.runtime.hub import optional_file, refuse_if_gated
@@ -79,7 +79,7 @@ class ModelFiles:
         names = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")
         return any(map(self.find, (*names, "vocab.json", "spiece.model")))
 
-    def tensors(self) -> Mapping[str, Readable]:
+    def tensors(self) -> Mapping[str, StoredTensor]:
         """Every stored tensor by its name. This is what downloads the weights."""
         for name in ("model.safetensors", "pytorch_model.bin"):
             if path := self.find(name):
@@ -91,7 +91,7 @@ class ModelFiles:
             "model.safetensors nor pytorch_model.bin, nor an index of their shards."
         )
 
-    def _sharded(self, weight_map: dict[str, str]) -> dict[str, Readable]:
+    def _sharded(self, weight_map: dict[str, str]) -> dict[str, StoredTensor]:
         names = sorted(set(map(str, weight_map.values())))
         paths = {name: self.find(name) if Path(name).name == name else None for name in names}
         if missing := [name for name, path in paths.items() if path is None]:
@@ -99,7 +99,7 @@ class ModelFiles:
                 f"{self.location} is missing {counted(len(missing), 'shard')} of its index: "
                 f"{listed(missing)}. Copy or download the model again."
             )
-        tensors: dict[str, Readable] = {}
+        tensors: dict[str, StoredTensor] = {}
         for path in filter(None, paths.values()):
             for name, tensor in _index(path).items():
                 if name not in tensors or weight_map.get(name) == path.name:
@@ -107,7 +107,7 @@ class ModelFiles:
         return tensors
 
 
-def _index(path: Path) -> Mapping[str, Readable]:
+def _index(path: Path) -> Mapping[str, StoredTensor]:
     if path.suffix == ".safetensors":
         return index_safetensors(path)
     saved = load_torch_file(path)

@@ -7,7 +7,8 @@ from megatron_lite.families.names import hf_tensors
 from megatron_lite.families.registry import FAMILIES, other_keys, read_config
 from megatron_lite.formats.hf.files import ModelFiles
 from megatron_lite.formats.source import HubDetails, ModelSource
-from megatron_lite.formats.tensor_files.stored import Readable, check_inventory
+from megatron_lite.formats.tensor_files.stored import StoredTensor, check_inventory
+from megatron_lite.runtime.boxes import Box, full_box
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.loading import open_huggingface
@@ -27,7 +28,7 @@ class HfSource(ModelSource):
         self._homes = {ours: name for name, held in self._layout.items() for ours in held.rows}
 
     @cached_property
-    def tensors(self) -> dict[str, Readable]:
+    def tensors(self) -> dict[str, StoredTensor]:
         """By the names that transformers gives them, checked to be just those of the config."""
         base, head = self.family.names.base, self.family.names.modules["head.output"]
         found = {
@@ -51,10 +52,14 @@ class HfSource(ModelSource):
 
     def weight(self, name: str) -> "Tensor":
         held = self._layout[self._homes[name]]
-        tensor = self.tensors[self._homes[name]].read()
-        parts = (tensor.T if held.transposed else tensor).split(list(held.rows.values()))
-        part = parts[list(held.rows).index(name)]
-        return part.contiguous() if len(parts) == 1 else part.contiguous().clone()
+        shape = held.shape[::-1] if held.transposed else held.shape
+        return self.read(name, full_box((held.rows[name], *shape[1:])))
+
+    def read(self, name: str, box: Box, key: str | None = None) -> "Tensor":
+        held, stored = self._layout[self._homes[name]], self.tensors[self._homes[name]]
+        above = sum(list(held.rows.values())[: list(held.rows).index(name)])
+        box = (range(above + box[0].start, above + box[0].stop), *box[1:])
+        return stored.read(box[::-1]).T.contiguous() if held.transposed else stored.read(box)
 
     def reference_logits(self, tokens: "Tensor", rows: int, dtype: str | None) -> "Tensor":
         from megatron_lite.formats.verify import transformers_logits

@@ -1,51 +1,44 @@
 """Safetensors, one tensor at a time. The library writes only a file that is all in memory."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from megatron_lite.formats.tensor_files.stored import damaged, dtype_name, quantized, raw_bytes
+from megatron_lite.formats.tensor_files.stored import (
+    StoredTensor,
+    contiguous_strides,
+    damaged,
+    dtype_name,
+    raw_bytes,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 SHARD_BYTES = 5 * 10**9
 _CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
-@dataclass(frozen=True)
-class SafetensorsEntry:
-    path: Path
-    name: str
-    shape: tuple[int, ...]
-
-    def read(self) -> "Tensor":
-        with _opened(self.path, "pt") as file:
-            if (dtype := file.get_slice(self.name).get_dtype()) not in _CODES.values():
-                raise quantized(self.path, dtype)
-            return file.get_tensor(self.name)
-
-
-@contextmanager
-def _opened(path: Path, framework: str) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework, backend="pread") as file:  # Mapped pages stay resident.
-            yield file
+def index_safetensors(path: Path) -> dict[str, StoredTensor]:
+    try:  # The library checks the header, but does not tell where a tensor lies.
+        with safe_open(path, "numpy", backend="pread") as checked:  # "pt" would import torch.
+            names = checked.offset_keys()
     except SafetensorError as error:
         raise damaged(path, error) from None
-
-
-def index_safetensors(path: Path) -> dict[str, SafetensorsEntry]:
-    with _opened(path, "numpy") as file:  # "pt" would import torch.
-        return {
-            name: SafetensorsEntry(path, name, tuple(file.get_slice(name).get_shape()))
-            for name in file.offset_keys()
-        }
+    with path.open("rb", buffering=0) as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    tensors = {}
+    for name in names:
+        code, shape = header[name]["dtype"], tuple(header[name]["shape"])
+        offset = 8 + length + header[name]["data_offsets"][0]
+        dtype = _DTYPES.get(code, code)
+        tensors[name] = StoredTensor(path, offset, dtype, shape, contiguous_strides(shape))
+    return tensors
 
 
 def write_shards(folder: Path, tensors: Mapping[str, Callable[[], "Tensor"]]) -> None:

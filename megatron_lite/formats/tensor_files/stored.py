@@ -4,7 +4,9 @@ Files are read, not memory-mapped: mapped pages count as resident memory for as 
 is open, so a conversion's memory would follow the model and not the largest tensor.
 """
 
-from collections.abc import Mapping
+import math
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from megatron_lite.runtime.boxes import Box, flat_indices, full_box, shape_of, slices
 from megatron_lite.runtime.errors import Problems, UserError, listed
 
 if TYPE_CHECKING:
@@ -29,7 +32,7 @@ class Readable(Protocol):
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor in a file of `torch.save`."""
+    """A tensor in a safetensors file, or in one of `torch.save`."""
 
     path: Path
     offset: int  # of the first element, in bytes
@@ -61,12 +64,38 @@ class StoredTensor:
             raise damaged(self.path, "a tensor lies beyond its end")
         return as_strided(flat, self.shape, [step * size for step in self.strides])
 
-    def read(self) -> "Tensor":
+    def read(self, box: Box | None = None) -> "Tensor":
+        """That box of the tensor, or all of it."""
         import torch
 
         if self.dtype not in ITEM_SIZES:
             raise quantized(self.path, self.dtype)
-        return torch.from_numpy(self.bits()).view(getattr(torch, self.dtype)).contiguous()
+        box = full_box(self.shape) if box is None else box
+        is_contiguous = self.strides == contiguous_strides(self.shape)
+        bits = self._bits_of(box) if is_contiguous else self.bits()[(*slices(box), ...)]
+        return torch.from_numpy(bits).view(getattr(torch, self.dtype)).contiguous()
+
+    def _bits_of(self, box: Box) -> np.ndarray:
+        """With one read for each stretch of the file that the box takes, and no byte more."""
+        size = ITEM_SIZES[self.dtype]
+        bits = np.empty(shape_of(box), f"<i{size}")
+        if not bits.size:
+            return bits
+        cut = max((d for d, side in enumerate(box) if len(side) < self.shape[d]), default=0)
+        corners = (*box[:cut], *(side[:1] for side in box[cut:]))
+        offsets = (self.offset + size * flat_indices(corners, self.shape)).tolist()
+        stretches = bits.reshape(len(offsets), -1).view(np.uint8)
+        with self.path.open("rb", buffering=0) as file:
+            for offset, stretch in zip(offsets, stretches, strict=True):
+                while stretch.size:  # One call reads 2 GB at most.
+                    if not (count := os.preadv(file.fileno(), [stretch], offset)):
+                        raise damaged(self.path, "a tensor lies beyond its end")
+                    offset, stretch = offset + count, stretch[count:]
+        return bits
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dimension + 1 :]) for dimension in range(len(shape)))
 
 
 def differ(a: Readable, b: Readable) -> bool:
