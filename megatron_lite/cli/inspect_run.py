@@ -102,7 +102,7 @@ def _open_start(argv: list[str]) -> tuple[TrainRequest, Start, Tokenizer | None]
     request, start, tokenizer = open_start(read_train_request(argv, "inspect"), {}, problems)
     problems.raise_if_any()
     assert start is not None
-    if start.source is not None:
+    if start.source or start.architecture:
         tokenizer = tokenizer_for(start, tokenizer, request.config())
     return request, start, tokenizer
 

@@ -31,6 +31,7 @@ EXCLUSIVE = (
     ("lr_wsd_decay_iters", "lr_wsd_decay_samples"),
     ("override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler"),
     ("bf16", "fp16", "auto_precision"),
+    ("hf_model", "hf_config"),
     *architecture.EXCLUSIVE,
 )
 # Options that would do nothing without another one.

@@ -26,7 +26,8 @@ from megatron_lite.training.start import Start, loads_own_folder, shares_state
 
 logger = logging.getLogger(__name__)
 
-_ORIGIN = ("load", "load_tag", "hf_model", "finetune")
+_ORIGIN = ("load", "load_tag", "hf_model", "hf_config", "finetune")
+_PLACES = ("load", "hf_model", "hf_config")
 _BATCH = ("seed", "seq_length", "global_batch_size", "rampup_batch_size")
 _HARMLESS = (
     "make_vocab_size_divisible_by",
@@ -102,7 +103,7 @@ def _check_same_run(
         if name in changes
         and getattr(flags, name)
         and not (name.startswith("load") and asked_for)
-        and not (name in ("load", "hf_model") and is_same_path(own.config[name], vars(flags)[name]))
+        and not (name in _PLACES and is_same_path(own.config[name], vars(flags)[name]))
     ]
     advice = "Choose another --save."
     if not asked_for and not differences:

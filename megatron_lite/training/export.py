@@ -88,7 +88,7 @@ def _check_place(folder: Path, config: TrainConfig, start: Start, *, is_own: boo
     if not os.path.lexists(folder):
         return
     flags = config.checkpoint
-    named = [flags.hf_model, flags.load, config.tokenizer.tokenizer_model]
+    named = [flags.hf_model, flags.hf_config, flags.load, config.tokenizer.tokenizer_model]
     inputs = [*filter(None, named), *start.backend.places_read()]
     refuse_input(folder, inputs, flag=_WAY_OUT)
     _refuse_another(folder, is_own=is_own)

@@ -44,6 +44,10 @@ def resolve_request(
             if start.source:
                 config = _under_stored_model(request, start)
                 tokenizer = tokenizer_for(start, tokenizer, config)
+            elif start.architecture:
+                tokenizer = tokenizer_for(start, tokenizer, config)
+                model = start.architecture.model_config(request.values, tokenizer)
+                config = dataclasses.replace(config, model=model)
             config = resolve(config, world_size, start.backend.rules)
     _check_extras(config, problems)
     data = config.data
@@ -146,7 +150,7 @@ def _name_inherited_settings(model: ModelConfig, flags: ModelConfig, source: Mod
 
 
 def tokenizer_for(start: Start, given: Tokenizer | None, config: TrainConfig) -> Tokenizer | None:
-    source = start.source
+    source = start.source or start.architecture
     assert source is not None
     resumed = source.config if isinstance(source, Checkpoint) and start.continues else {}
     stored = source.tokenizer()

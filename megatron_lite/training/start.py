@@ -1,4 +1,4 @@
-"""Where a run starts: its own newest checkpoint, --load, --hf-model, or scratch."""
+"""Where a run starts: its own newest checkpoint, --load, --hf-model, or new weights."""
 
 import dataclasses
 import logging
@@ -9,12 +9,14 @@ from pathlib import Path
 
 from megatron_lite.backends.choice import backend_for, open_hf_model
 from megatron_lite.backends.interface import Backend
+from megatron_lite.backends.native.backend import NativeBackend
 from megatron_lite.config.parsing.stored import is_same_path
 from megatron_lite.config.sections.checkpoint import CheckpointConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.formats.checkpoint.format import DamagedCheckpoint, folder_name
 from megatron_lite.formats.checkpoint.housekeeping import DAMAGED_SUFFIX
 from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders
+from megatron_lite.formats.hf.architecture import HfArchitecture
 from megatron_lite.formats.megatron.source import find_megatron
 from megatron_lite.formats.source import ModelSource, Progress
 from megatron_lite.formats.sources import open_source
@@ -35,9 +37,12 @@ class Start:
     with_optimizer: bool = False
     is_own: bool = False  # whether the source is the newest complete checkpoint in --save
     damaged: Mapping[Path, str] = field(default_factory=dict)  # newer ones, and what ails each
+    architecture: HfArchitecture | None = None  # of random weights, if the flags do not give it
 
     @cached_property
     def backend(self) -> Backend:
+        if self.architecture is not None:
+            return NativeBackend(None, details=self.architecture.hub_details())
         return backend_for(self.source)
 
 
@@ -59,6 +64,9 @@ def choose_start(
         return Start(open_hf_model(flags.hf_model, config))
     if flags.finetune:
         raise UserError("--finetune needs weights to start from. Pass --load or --hf-model.")
+    if flags.hf_config:
+        own_tokenizer = not config.tokenizer.names_a_tokenizer
+        return Start(architecture=HfArchitecture(flags.hf_config, with_tokenizer=own_tokenizer))
     return Start()
 
 

@@ -46,8 +46,9 @@ class NativeBackend(Backend):
     rules = replace(DECODER_RULES, faults=_faults)
     has_block_specs = has_static_shapes = has_our_tensor_names = True
 
-    def __init__(self, source: ModelSource | None) -> None:
-        self._source = source
+    def __init__(self, source: ModelSource | None, details: HubDetails | None = None) -> None:
+        """`details` are those of a model with random weights, which has no source."""
+        self._source, self._details = source, details or HubDetails()
         self._specs: dict[str, TensorSpec] = {}  # of the part that was built
 
     def fit(self, stored: ModelConfig, given: Mapping[str, Any], seq_length: int) -> ModelConfig:
@@ -98,7 +99,7 @@ class NativeBackend(Backend):
         return self._source.weight(name)
 
     def hub_details(self) -> HubDetails:
-        return self._source.hub_details() if self._source else HubDetails()
+        return self._source.hub_details() if self._source else self._details
 
     def recorded_flags(self) -> Mapping[str, Any] | None:
         if isinstance(self._source, Checkpoint):

@@ -103,7 +103,7 @@ def preprocess_flags_as_meant(config: Config) -> tuple[Config, str | None]:
 
 
 def _takes_our_defaults(typed: Collection[str]) -> bool:
-    return "preset" in typed or "hf_model" in typed
+    return any(name in typed for name in ("preset", "hf_model", "hf_config"))
 
 
 def _optimizer(

@@ -75,7 +75,9 @@ class OptionSource:
 
 def _loads_run_of(values: dict[str, Any], beneath: OptionSource) -> bool:
     load, save = values.get("load"), beneath.values.get("save")
-    has_started = beneath.is_stored or beneath.values.get("load") or beneath.values.get("hf_model")
+    has_started = beneath.is_stored or any(
+        map(beneath.values.get, ("load", "hf_model", "hf_config"))
+    )
     if not (load and save and has_started):
         return False
     return Path(os.path.realpath(load)).is_relative_to(os.path.realpath(save))

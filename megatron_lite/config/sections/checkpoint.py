@@ -24,6 +24,9 @@ class CheckpointConfig:
     load: str | None = option(None, "Run folder or checkpoint to start from: ours or Megatron's.")
     load_tag: str | None = option(None, "The folder inside --load to take, in place of the newest.")
     hf_model: str | None = option(None, "Start from this Hugging Face id or folder.")
+    hf_config: str | None = option(
+        None, "Take only this Hugging Face model's architecture and tokenizer; draw new weights."
+    )
     finetune: bool = option(False, "Take only the weights from --load, and count from step 0.")
     no_load_optim: bool = option(False, "Start the optimizer and the schedule afresh.")
     no_save_optim: bool = option(False, "Leave optimizer state out of checkpoints.")
