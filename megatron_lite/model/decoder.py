@@ -1,5 +1,6 @@
 """One decoder for GPT-2 and the Llama family."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -13,8 +14,10 @@ from megatron_lite.model.decoder_spec import OUTPUT_MATRIX, WORD_EMBEDDING, tens
 from megatron_lite.model.kernels.rope import rotation_at
 from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.micro_batch import Documents, MicroBatch
-from megatron_lite.model.objective import NEXT_TOKEN, Output
+from megatron_lite.model.objective import NEXT_TOKEN, LossTerm, Output
 from megatron_lite.model.trainable import TrainableModel
+
+OUTPUT_Z = "output_z"
 
 
 class Decoder(TrainableModel):
@@ -34,6 +37,8 @@ class Decoder(TrainableModel):
         super().__init__()
         self.config = config
         self.specs = tensor_specs(config)
+        if config.z_loss:
+            self.loss_terms = (*self.loss_terms, LossTerm(OUTPUT_Z, config.z_loss))
         self.chunks = chunks or [range(config.num_layers)]
         indices = [index for chunk in self.chunks for index in chunk]
         with torch.device("meta"):
@@ -74,8 +79,12 @@ class Decoder(TrainableModel):
         if self.head is None or chunk < len(self.chunks) - 1:
             return Output(sums, hidden=hidden)
         counted = self.head.norm(batch.counted_rows(hidden))
-        sums[NEXT_TOKEN.name], token_losses = self.head.output(counted, batch.labels, batch.draws)
-        return Output(sums, token_losses)
+        z_weight = self.config.z_loss if batch.draws is None else 0.0
+        losses = self.head.output(counted, batch.labels, batch.draws, z_weight)
+        sums[NEXT_TOKEN.name] = losses.total
+        if z_weight:  # Only to be logged: both terms have one count, so `total` trains both.
+            sums[OUTPUT_Z] = losses.z_total
+        return Output(sums, losses.each)
 
     def transform(
         self,
@@ -92,11 +101,12 @@ class Decoder(TrainableModel):
         if not inputs.is_floating_point():
             assert self.embedding is not None
             hidden = self.embedding(inputs, positions)
-        rotation = None
-        if self.config.use_rotary_position_embeddings:
-            rotation = rotation_at(self.config, positions)
+        rotations = functools.cache(functools.partial(rotation_at, self.config, positions))
         drops_attention = self.training and self.config.attention_dropout > 0
-        for layer in (self.layers[str(index)] for index in self.chunks[chunk]):
+        for index in self.chunks[chunk]:
+            layer, rotation = self.layers[str(index)], None
+            if self.config.use_rotary_position_embeddings:
+                rotation = rotations(windowed=self.config.window_of(index) is not None)
             seed = torch.randint(2**62, (1,), device="cpu") if drops_attention else None
             hidden, added = layer(hidden, rotation, documents, cache, seed)
             if sums is not None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite.model.kernels.attention import fused_attention, visible_keys
+from megatron_lite.model.kernels.capped_attention import capped_scores_attention
 from megatron_lite.model.kernels.nvidia import cudnn_attention
 
 
@@ -23,7 +24,13 @@ class KeyValueCache:
         return (places - self.padding[:, None]).clamp(min=0)
 
     def attend(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, window: int | None
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        cap: float | None,
     ) -> Tensor:
         if layer in self._layers:
             old_key, old_value = self._layers[layer]
@@ -34,6 +41,8 @@ class KeyValueCache:
         # Filler sees itself, since a query that sees nothing would give NaN.
         real = (keys >= self.padding[:, None, None]) | (keys == queries[:, None])
         visible = visible_keys(queries, keys, window) & real  # [batch, queries, keys]
+        if cap is not None:
+            return capped_scores_attention(query, key, value, visible[:, None], cap)
         with cudnn_attention(allowed=False):
             return fused_attention(query, key, value, visible[:, None])
 

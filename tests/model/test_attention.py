@@ -81,7 +81,7 @@ def test_cudnn_never_gets_a_mask_or_the_length_of_a_document(monkeypatch):
     check_attention(torch.device("cpu"), torch.float32, False, 6, 1e-5)
     cache, heads = KeyValueCache(torch.zeros(2)), torch.zeros(2, 20, 4, 16)
     cache.advance(20)
-    cache.attend(None, heads, heads, heads, None)
+    cache.attend(None, heads, heads, heads, None, None)
     assert allowed and not any(allowed)
     check_attention(torch.device("cpu"), torch.float32, False, None, 1e-5)
     assert allowed[-1]

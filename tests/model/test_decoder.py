@@ -122,9 +122,11 @@ def test_all_layers_compile_to_one_graph_without_a_break(name, recompute, batch,
 
 @pytest.mark.parametrize("training", [False, True])
 def test_both_forms_of_the_tanh_gelu_are_pytorchs(training):
-    gelu = Decoder(replace(CONFIGS["gpt"], openai_gelu=True)).layers["0"].mlp.gelu
+    gelu = Decoder(replace(CONFIGS["gpt"], openai_gelu=True)).layers["0"].mlp.activation
     inputs = torch.linspace(-6, 6, 99, requires_grad=training)
-    torch.testing.assert_close(gelu(inputs), torch.nn.functional.gelu(inputs, approximate="tanh"))
+    torch.testing.assert_close(
+        gelu(None, inputs), torch.nn.functional.gelu(inputs, approximate="tanh")
+    )
 
 
 def test_a_projection_has_the_gradients_of_pytorchs_linear():

@@ -31,7 +31,7 @@ def test_losses_and_gradients_equal_plain_cross_entropy(
 ):
     monkeypatch.setattr(matmul, "cpu_multiplies", lambda _: native)
     hidden, weight, labels = inputs(tokens, dtype)
-    total, by_token = ChunkedCrossEntropy(VOCABULARY)(hidden, weight, labels)
+    total, by_token, _ = ChunkedCrossEntropy(VOCABULARY)(hidden, weight, labels)
     logits = hidden.float() @ weight.float()[:VOCABULARY].T
     expected = F.cross_entropy(logits, labels, reduction="none")
 
@@ -46,7 +46,7 @@ def test_losses_and_gradients_equal_plain_cross_entropy(
 
 def test_no_counted_token_gives_zero_and_no_nan():
     hidden, weight, labels = inputs(0)
-    total, _ = ChunkedCrossEntropy(VOCABULARY)(hidden, weight, labels)
+    total, *_ = ChunkedCrossEntropy(VOCABULARY)(hidden, weight, labels)
     total.backward()
     assert total == 0
     assert not weight.grad.any()
@@ -71,6 +71,6 @@ def test_drawn_labels_follow_the_prediction_so_their_mean_loss_is_its_entropy():
     hidden, weight, _ = inputs(1)
     draws = (torch.arange(4000) + 0.5) / 4000
     unused = torch.zeros(4000, dtype=torch.long)
-    total, _ = ChunkedCrossEntropy(VOCABULARY)(hidden.expand(4000, -1), weight, unused, draws)
+    total, *_ = ChunkedCrossEntropy(VOCABULARY)(hidden.expand(4000, -1), weight, unused, draws)
     entropy = torch.distributions.Categorical(logits=hidden @ weight[:VOCABULARY].T).entropy()
     assert total.item() / 4000 == pytest.approx(entropy.item(), abs=0.01)

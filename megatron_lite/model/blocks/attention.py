@@ -1,6 +1,8 @@
 """Self-attention, with grouped-query attention (GQA), RoPE and a sliding window."""
 
-from torch import Tensor, nn
+import math
+
+from torch import Tensor
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.norm import Norm
@@ -9,23 +11,55 @@ from megatron_lite.model.kernels.linear import Linear
 from megatron_lite.model.kernels.rope import Rotation, rotate
 from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.micro_batch import Documents
+from megatron_lite.parallel.split import SplitModule
 
 
-class Attention(nn.Module):
+class SoftmaxAttention(SplitModule):
+    """What follows the projections, here and in latent attention."""
+
     def __init__(self, config: ModelConfig, window: int | None) -> None:
         super().__init__()
-        self.head_size, self.window = config.head_size, window
-        self.dropout = config.attention_dropout
+        self.window, self.cap = window, config.attn_logit_softcapping
+        self.dropout, self.scale = config.attention_dropout, config.attention_scale
         self.tensor_rank: int | None = None
+
+    def attend(
+        self,
+        query: Tensor,  # [batch, seq, heads, head_size], like the next two and the result
+        key: Tensor,
+        value: Tensor,
+        documents: Documents | None,
+        cache: KeyValueCache | None,
+        seed: Tensor | None,
+    ) -> Tensor:
+        factor = self.scale * query.shape[-1] ** 0.5  # The kernels divide by this root.
+        if not math.isclose(factor, 1):
+            query = query * factor
+        if cache is not None:
+            return cache.attend(self, query, key, value, self.window, self.cap)
+        dropout = None if seed is None else Dropout(self.dropout, seed, self.tensor_rank)
+        return causal_attention(query, key, value, documents, self.window, dropout, self.cap)
+
+
+class Attention(SoftmaxAttention):
+    def __init__(self, config: ModelConfig, window: int | None) -> None:
+        super().__init__(config, window)
+        self.head_size, self.clip = config.head_size, config.clip_qkv
         width = config.hidden_size
         queries = config.num_attention_heads * config.head_size
         keys = config.kv_heads * config.head_size
         self.query = Linear(width, queries, config.qkv_bias)
         self.key = Linear(width, keys, config.qkv_bias)
         self.value = Linear(width, keys, config.qkv_bias)
+        self.gate = (
+            Linear(width, queries, config.qkv_bias) if config.attention_output_gate else None
+        )
         self.output = Linear(queries, width, config.attention_output_bias)
-        self.query_norm = Norm(config, config.head_size) if config.qk_layernorm else None
-        self.key_norm = Norm(config, config.head_size) if config.qk_layernorm else None
+        self.query_norm = self.key_norm = None
+        self.norms_span_heads = config.qk_layernorm_all_heads
+        if config.qk_layernorm or self.norms_span_heads:
+            self.query_norm = Norm(config, queries if self.norms_span_heads else self.head_size)
+            self.key_norm = Norm(config, keys if self.norms_span_heads else self.head_size)
 
     def forward(
         self,
@@ -35,17 +69,22 @@ class Attention(nn.Module):
         cache: KeyValueCache | None,
         seed: Tensor | None,
     ) -> Tensor:
-        heads = (-1, self.head_size)  # [batch, seq, heads, head_size]
-        query = self.query(hidden).unflatten(-1, heads)
-        key = self.key(hidden).unflatten(-1, heads)
-        value = self.value(hidden).unflatten(-1, heads)
-        if self.query_norm is not None and self.key_norm is not None:
-            query, key = self.query_norm(query), self.key_norm(key)
+        query, key, value = self.query(hidden), self.key(hidden), self.value(hidden)
+        gate = [] if self.gate is None else [self.gate(hidden)]
+        query, key = self._heads(query, self.query_norm), self._heads(key, self.key_norm)
         if rotation is not None:
             query, key = rotate(query, rotation), rotate(key, rotation)
-        if cache is None:
-            dropout = None if seed is None else Dropout(self.dropout, seed, self.tensor_rank)
-            attended = causal_attention(query, key, value, documents, self.window, dropout)
-        else:
-            attended = cache.attend(self, query, key, value, self.window)
-        return self.output(attended.flatten(2))
+        attended = self.attend(query, key, self._heads(value), documents, cache, seed)
+        attended = self.split.gather_heads(attended).flatten(2)
+        return self.output(attended * gate[0].sigmoid() if gate else attended)
+
+    def _heads(self, projected: Tensor, norm: Norm | None = None) -> Tensor:
+        """[batch, seq, heads * head_size] -> [batch, seq, heads, head_size]."""
+        if norm is not None and self.norms_span_heads:
+            projected = norm(projected)
+        heads = projected.unflatten(-1, (-1, self.head_size))
+        if norm is not None and not self.norms_span_heads:
+            heads = norm(heads)
+        if self.clip is not None:
+            heads = heads.clamp(-self.clip, self.clip)
+        return self.split.scatter_heads(heads)

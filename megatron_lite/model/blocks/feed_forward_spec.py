@@ -10,7 +10,12 @@ def feed_forward_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
     down = linear_spec(
         setting, inner, width, bias=bias, std=config.residual_init_std, row_parallel=True
     )
-    spec = up.named("gate") if config.swiglu else BlockSpec()
-    kept = width + (4 if config.swiglu else 2) * inner / setting.tensor_size
+    spec = up.named("gate") if config.gated_mlp else BlockSpec()
+    kept = width * setting.own_share + kept_by_activation(config) * inner / setting.tensor_size
     spec += up.named("up") + down.named("down")
     return spec + Cost(activation_bytes=setting.value_bytes * kept)
+
+
+def kept_by_activation(config: ModelConfig) -> int:
+    """How many tensors of the inner width wait for the backward pass."""
+    return 4 + config.quick_geglu if config.gated_mlp else 2

@@ -1,5 +1,7 @@
 """A transformer layer."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from megatron_lite.config.sections.model import ModelConfig
@@ -14,10 +16,12 @@ from megatron_lite.model.micro_batch import Documents
 class TransformerLayer(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
-        self.attention_norm = Norm(config, config.hidden_size)
+        self.attention_norm = _norm(config, "before")
         self.attention = Attention(config, config.window_of(index))
-        self.mlp_norm = Norm(config, config.hidden_size)
+        self.attention_output_norm = _norm(config, "after")
+        self.mlp_norm = _norm(config, "before")
         self.mlp = FeedForward(config)
+        self.mlp_output_norm = _norm(config, "after")
         self.dropout = nn.Dropout(config.hidden_dropout)
 
     def forward(
@@ -30,5 +34,14 @@ class TransformerLayer(nn.Module):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The new hidden states, and what the layer adds to the sums of loss terms."""
         attended = self.attention(self.attention_norm(hidden), rotation, documents, cache, seed)
-        hidden = hidden + self.dropout(attended)
-        return hidden + self.dropout(self.mlp(self.mlp_norm(hidden))), {}
+        hidden = hidden + self.dropout(self.attention_output_norm(attended))
+        return hidden + self.dropout(self.mlp_output_norm(self.mlp(self.mlp_norm(hidden)))), {}
+
+
+def _norm(config: ModelConfig, place: str) -> Callable[[Tensor], Tensor]:
+    is_there = config.norm_placement in (place, "both")
+    return Norm(config, config.hidden_size) if is_there else _unchanged
+
+
+def _unchanged(hidden: Tensor) -> Tensor:
+    return hidden

@@ -8,12 +8,16 @@ from megatron_lite.model.spec import BlockSpec, Cost, Setting
 
 
 def layer_spec(config: ModelConfig, setting: Setting, index: int) -> BlockSpec:
-    norm = norm_spec(config, setting, config.hidden_size)
+    norm = norm_spec(config, setting, config.hidden_size, setting.own_share)
+    before = BlockSpec() if config.norm_placement == "after" else norm
+    after = BlockSpec() if config.norm_placement == "before" else norm
     mask_bytes = (1 if setting.on_gpu else setting.value_bytes) if config.hidden_dropout else 0
     return (
-        norm.named("attention_norm")
+        before.named("attention_norm")
         + attention_spec(config, setting, config.window_of(index)).named("attention")
-        + norm.named("mlp_norm")
+        + after.named("attention_output_norm")
+        + before.named("mlp_norm")
         + feed_forward_spec(config, setting).named("mlp")
-        + Cost(activation_bytes=2 * mask_bytes * config.hidden_size)
+        + after.named("mlp_output_norm")
+        + Cost(activation_bytes=2 * mask_bytes * config.hidden_size * setting.own_share)
     )

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.norm import Norm
-from megatron_lite.model.kernels.cross_entropy import ChunkedCrossEntropy
+from megatron_lite.model.kernels.cross_entropy import ChunkedCrossEntropy, Losses
 from megatron_lite.model.kernels.linear import project
 
 
@@ -23,6 +23,7 @@ class InputEmbedding(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.words = Embedding(config.vocab_size, config.hidden_size)
+        self.scale = config.hidden_size**0.5 if config.scale_embeddings else None
         self.positions = None
         if not config.use_rotary_position_embeddings:
             self.positions = Embedding(config.max_position_embeddings or 0, config.hidden_size)
@@ -30,6 +31,8 @@ class InputEmbedding(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         hidden = self.words(tokens)
+        if self.scale is not None:  # Gemma was trained with the factor rounded to 16 bits too.
+            hidden = hidden * hidden.new_full((), self.scale)
         if self.positions is not None:
             hidden = hidden + self.positions(positions)
         return self.dropout(hidden)
@@ -39,12 +42,14 @@ class OutputLayer(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(config.vocab_size, config.hidden_size))
-        self.cross_entropy = ChunkedCrossEntropy(config.vocab_size)
+        self.cross_entropy = ChunkedCrossEntropy(
+            config.vocab_size, cap=config.final_logit_softcapping
+        )
 
     def forward(
-        self, hidden: Tensor, labels: Tensor, draws: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        return self.cross_entropy(hidden, self.weight, labels, draws)
+        self, hidden: Tensor, labels: Tensor, draws: Tensor | None, z_weight: float = 0.0
+    ) -> Losses:
+        return self.cross_entropy(hidden, self.weight, labels, draws, z_weight)
 
 
 class Head(nn.Module):
@@ -54,4 +59,5 @@ class Head(nn.Module):
         self.output = OutputLayer(config)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return project(self.norm(hidden), self.output.weight).float()
+        logits, cap = project(self.norm(hidden), self.output.weight), self.output.cross_entropy.cap
+        return logits.float() if cap is None else cap * (logits.float() / cap).tanh()

@@ -4,8 +4,6 @@ Queries are [batch, seq, heads, head_size]; keys and values may have fewer heads
 inside a compiled layer's graph, and no graph depends on the lengths of the documents.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.model.kernels import nvidia
+from megatron_lite.model.kernels.capped_attention import capped_attention
+from megatron_lite.model.kernels.dropout import seeded
 from megatron_lite.model.micro_batch import Documents
 
 WINDOW_BLOCK = 512  # queries that share one band mask
@@ -32,13 +32,18 @@ def causal_attention(
     documents: Documents | None,
     window: int | None,
     dropout: Dropout | None = None,
+    cap: float | None = None,  # the logits' soft cap
 ) -> Tensor:
     rate, seed, tensor_rank = dropout or (0.0, None, None)
+    bounds = None if documents is None else documents.host_bounds
+    if cap is not None:
+        return capped_attention(
+            query, key, value, bounds, seed, window, cap, rate, tensor_rank or 0
+        )
     if documents is None and (window is None or window >= query.shape[1]) and tensor_rank is None:
         return fused_attention(query, key, value, None, rate)
     if not rate and nvidia.has_variable_length_kernel(query):
         return nvidia.variable_length_attention(query, key, value, documents, window)
-    bounds = None if documents is None else documents.host_bounds
     return _attention_in_pieces(query, key, value, bounds, seed, window, rate, tensor_rank or 0)
 
 
@@ -81,7 +86,7 @@ def _piece_by_piece(
     pieces = [[part] for part in parts]
     if bounds is not None:
         pieces = [[*part.flatten(0, 1)[None].split(bounds.diff().tolist(), 1)] for part in parts]
-    with _seeded(seed, tensor_rank, query.device), nvidia.cudnn_attention(allowed=False):
+    with seeded(seed, tensor_rank, query.device), nvidia.cudnn_attention(allowed=False):
         attended = [
             _windowed_attention(q, k, v, window, dropout) for q, k, v in zip(*pieces, strict=True)
         ]
@@ -126,19 +131,6 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 _attention_in_pieces.register_autograd(_backward, setup_context=_save_inputs)
 _attention_in_pieces.register_fake(lambda query, *_: query.new_empty(query.shape))
 _gradients_in_pieces.register_fake(lambda _, *inputs: [t.new_empty(t.shape) for t in inputs[:3]])
-
-
-@contextmanager
-def _seeded(seed: Tensor | None, offset: int, device: torch.device) -> Iterator[None]:
-    """Draw from this seed in the block, and leave the device's own stream where it was."""
-    if seed is None:
-        yield
-        return
-    on_host = device.type == "cpu"
-    with torch.random.fork_rng([] if on_host else [device], device_type=device.type):
-        seeder: Any = torch.default_generator if on_host else torch.get_device_module(device)
-        seeder.manual_seed(int(seed) + offset)
-        yield
 
 
 def _windowed_attention(

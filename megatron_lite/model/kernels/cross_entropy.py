@@ -5,7 +5,7 @@ A chunk's gradients are computed while its logits are at hand; the backward pass
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,13 +15,34 @@ from megatron_lite.model.kernels.linear import add_product, arithmetic_dtype
 from megatron_lite.parallel.mesh import Group
 
 
+class Losses(NamedTuple):
+    total: Tensor  # Its gradient includes that of the z-loss, at the weight that was given.
+    each: Tensor  # [tokens], detached
+    z_total: Tensor  # the sum of the squared log-normalizers, detached
+
+
+def _soft_cap(logits: Tensor, cap: float) -> Tensor:
+    """In the place of `logits`."""
+    return logits.copy_(logits.float().div_(cap).tanh_().mul_(cap))
+
+
+def _cap_slope(capped: Tensor, cap: float) -> Tensor:
+    """The cap's derivative, from its result. It is 0 at the padding's -inf."""
+    return (capped.float() / cap).square_().neg_().add_(1).clamp_(min=0)
+
+
 def _log_normalizer(logits: Tensor) -> Tensor:
     return logits.float().logsumexp(dim=1)
 
 
-def _probabilities(logits: Tensor, log_normalizer: Tensor) -> Tensor:
-    """In the place of `logits`."""
-    return logits.copy_(logits.float().sub_(log_normalizer[:, None]).exp_())
+def _probabilities(
+    logits: Tensor, log_normalizer: Tensor, factor: Tensor | None, cap: float | None
+) -> Tensor:
+    """In the place of `logits`, and times each token's `factor` and the cap's derivative."""
+    slope = None if cap is None else _cap_slope(logits, cap)
+    result = logits.float().sub_(log_normalizer[:, None]).exp_()
+    result = result if factor is None else result.mul_(factor[:, None])
+    return logits.copy_(result if slope is None else result.mul_(slope))
 
 
 @dataclass
@@ -30,25 +51,40 @@ class ChunkedCrossEntropy:
 
     vocab_size: int
     ranks: Group = field(default_factory=Group)
+    cap: float | None = None  # the logits' soft cap
+    soft_cap: Callable[[Tensor, float], Tensor] = _soft_cap
     log_normalizer: Callable[[Tensor], Tensor] = _log_normalizer
-    probabilities: Callable[[Tensor, Tensor], Tensor] = _probabilities
+    probabilities: Callable[..., Tensor] = _probabilities
 
     def __call__(
-        self, hidden: Tensor, weight: Tensor, labels: Tensor, draws: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The sum of the losses of `hidden` [tokens, width], and each of them, detached."""
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        draws: Tensor | None = None,
+        z_weight: float = 0.0,
+    ) -> Losses:
+        """Of `hidden` [tokens, width]."""
         if not torch.is_grad_enabled():
             hidden, weight = hidden.detach(), weight.detach()
-        return _Loss.apply(hidden, weight, labels, draws, self)
+        return Losses(*_Loss.apply(hidden, weight, labels, draws, z_weight, self))
 
     def compile(self, backend: str) -> None:
+        self.soft_cap = torch.compile(_soft_cap, backend=backend)
         self.log_normalizer = torch.compile(_log_normalizer, backend=backend)
         self.probabilities = torch.compile(_probabilities, backend=backend)
 
     def of_chunk(
-        self, logits: Tensor, labels: Tensor, draws: Tensor | None, with_gradient: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """The losses, and their gradient by this rank's `logits` [tokens, rows]."""
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        draws: Tensor | None,
+        z_weight: float,
+        with_gradient: bool,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The losses, the log-normalizers, and the gradient by own `logits` [tokens, rows]."""
+        if self.cap is not None:
+            logits = self.soft_cap(logits, self.cap)
         rows = logits.shape[1]
         first = self.ranks.rank * rows
         logits[:, max(0, self.vocab_size - first) :] = float("-inf")
@@ -59,14 +95,22 @@ class ChunkedCrossEntropy:
 
         is_here = (labels >= first) & (labels < first + rows)
         column = (labels - first).clamp(0, rows - 1)[:, None]
-        log_probability = logits.gather(1, column)[:, 0].float() - normalizer
+        label_logit = logits.gather(1, column)[:, 0].float()
+        log_probability = label_logit - normalizer
         losses = -self.ranks.sum_(torch.where(is_here, log_probability, 0.0))
         if not with_gradient:
-            return losses, None
-        gradient = self.probabilities(logits, normalizer)
+            return losses, normalizer, None
+        factor = 1 + 2 * z_weight * normalizer if z_weight else None
+        gradient = self.probabilities(logits, normalizer, factor, self.cap)
         # The 1 is taken off in fp32: near certainty, 16 bits would round the difference away.
-        at_label = log_probability.exp() - is_here.float()
-        return losses, gradient.scatter_(1, column, at_label[:, None].to(gradient.dtype))
+        at_label = log_probability.exp() * (1 if factor is None else factor) - is_here.float()
+        if self.cap is not None:
+            at_label *= _cap_slope(label_logit, self.cap)
+        return (
+            losses,
+            normalizer,
+            gradient.scatter_(1, column, at_label[:, None].to(gradient.dtype)),
+        )
 
     def _draw_labels(
         self, logits: Tensor, by_rank: Tensor, normalizer: Tensor, draws: Tensor
@@ -86,13 +130,15 @@ class _Loss(torch.autograd.Function):
         weight: Tensor,
         labels: Tensor,
         draws: Tensor | None,
+        z_weight: float,
         cross_entropy: ChunkedCrossEntropy,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         for_hidden, for_weight = context.needs_input_grad[:2]
         context.dtype = weight.dtype
         dtype = arithmetic_dtype(weight.dtype, weight.device.type)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        normalizers = torch.empty_like(losses)
         hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32) if for_hidden else None
         weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if for_weight else None
 
@@ -102,10 +148,11 @@ class _Loss(torch.autograd.Function):
         for start in range(0, len(hidden), length):
             chunk, logits = slice(start, start + length), buffer[: len(hidden) - start]
             torch.mm(hidden[chunk], weight.T, out=logits)
-            losses[chunk], gradient = cross_entropy.of_chunk(
+            losses[chunk], normalizers[chunk], gradient = cross_entropy.of_chunk(
                 logits,
                 labels[chunk],
                 None if draws is None else draws[chunk],
+                z_weight,
                 for_hidden or for_weight,
             )
             if gradient is not None and hidden_gradient is not None:
@@ -116,12 +163,13 @@ class _Loss(torch.autograd.Function):
         if hidden_gradient is not None:
             cross_entropy.ranks.sum_(hidden_gradient)
         context.gradients = hidden_gradient, weight_gradient
-        context.mark_non_differentiable(losses)
-        return losses.sum(), losses
+        z_total = normalizers.square().sum()
+        context.mark_non_differentiable(losses, z_total)
+        return losses.sum(), losses, z_total
 
     @staticmethod
-    def backward(context: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradients = context.gradients
         del context.gradients
         scaled = [g if g is None else g.mul_(scale).to(context.dtype) for g in gradients]
-        return *scaled, None, None, None
+        return *scaled, None, None, None, None

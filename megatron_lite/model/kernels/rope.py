@@ -1,6 +1,7 @@
 """Rotary position embeddings, with linear, Llama 3 and YaRN scaling."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,13 +15,12 @@ class Rotation(NamedTuple):
     sin: Tensor
 
 
-def rotation_at(config: ModelConfig, positions: Tensor) -> Rotation:
+def rotation_at(config: ModelConfig, positions: Tensor, windowed: bool = False) -> Rotation:
     """Made anew for each pass: DeepSpeed would round a buffer to the model's precision."""
+    if windowed and (base := config.rotary_base_local):
+        config = replace(config, rotary_position_embeddings_theta=base, rope_scaling_type="none")
     angles = positions[:, :, None, None].float() * _frequencies(config, positions.device)
-    scale = 1.0
-    if config.rope_scaling_type == "yarn":
-        scale = config.rope_attention_factor or 0.1 * math.log(config.rope_scaling_factor) + 1
-    return Rotation(angles.cos() * scale, angles.sin() * scale)
+    return Rotation(angles.cos() * config.rotary_scale, angles.sin() * config.rotary_scale)
 
 
 def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
