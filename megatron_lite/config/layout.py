@@ -5,7 +5,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from megatron_lite.config.options import as_typed
+from megatron_lite.config.options import as_typed, flag
+from megatron_lite.config.pipeline_split import (
+    CHUNKS,
+    LAYOUT,
+    STAGE_OPTIONS,
+    given_stage_options,
+    pipeline_faults,
+)
+from megatron_lite.config.sections.parallel import ParallelConfig
 from megatron_lite.config.train import TrainConfig
 
 TENSOR, PIPELINE = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
@@ -41,7 +49,7 @@ LAYOUT_OPTIONS: dict[str, Values] = SPLIT_OPTIONS | {
 
 
 def data_parallel_only(config: TrainConfig) -> Iterator[str]:
-    if sizes := _sizes_in_use(config):
+    if sizes := [*_sizes_in_use(config), *map(flag, given_stage_options(config))]:
         yield (
             "LoRA, and a transformers model that has no native form, train with data "
             f"parallelism only, not with {' and '.join(sizes)}."
@@ -63,9 +71,8 @@ def decoder_split_faults(config: TrainConfig) -> Iterator[str]:
         yield from data_parallel_only(config)
         return
     model, layout = config.model, config.parallel
-    tensor, stages = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
-    if stages > model.num_layers > 0:
-        yield f"{PIPELINE} {stages} is more stages than --num-layers {model.num_layers}."
+    tensor = layout.tensor_model_parallel_size
+    yield from pipeline_faults(config)
     split = {
         "--num-attention-heads": model.num_attention_heads,
         "--num-key-value-heads": model.num_key_value_heads or 0,
@@ -117,7 +124,8 @@ def layout_faults(config: TrainConfig, world_size: int, split_faults: Faults) ->
 def workable_layouts(
     config: TrainConfig, world_size: int, split_faults: Faults = decoder_split_faults
 ) -> Iterator[TrainConfig]:
-    """The run under every layout of these ranks that has no fault."""
+    """The run under every layout of these ranks that has no fault, with the stages left to us."""
+    config = _with(config, {name: getattr(ParallelConfig, name) for name in STAGE_OPTIONS})
     values = {name: of(config, world_size) for name, of in LAYOUT_OPTIONS.items()}
     layouts = [_with(config, {name: unused for name, (unused, *_) in values.items()})]
     for name, (_, *others) in values.items():
@@ -136,7 +144,7 @@ def nearest_layout(config: TrainConfig, world_size: int, split_faults: Faults) -
     """The flags to change so that the layout works: as few as possible, by as little."""
 
     def changed(candidate: TrainConfig) -> dict[str, int]:
-        values = {name: getattr(candidate.parallel, name) for name in LAYOUT_OPTIONS}
+        values = vars(candidate.parallel)
         return {
             name: value for name, value in values.items() if value != getattr(config.parallel, name)
         }
@@ -144,13 +152,26 @@ def nearest_layout(config: TrainConfig, world_size: int, split_faults: Faults) -
     def distance(candidate: TrainConfig) -> tuple[bool, int, float]:
         changes = changed(candidate)
         ratios = (
-            (value + 1) / (getattr(config.parallel, name) + 1) for name, value in changes.items()
+            ((value or 0) + 1) / ((getattr(config.parallel, name) or 0) + 1)
+            for name, value in changes.items()
+            if name != LAYOUT
         )
         far = sum(abs(math.log(ratio)) for ratio in ratios)
         return not batch_divides(candidate, world_size), len(changes), far
 
-    nearest = min(workable_layouts(config, world_size, split_faults), key=distance)
-    return " ".join(as_typed(name, value) for name, value in changed(nearest).items())
+    # The flags for the stages are all kept, or give way to a number of chunks or to nothing.
+    asked = {name: getattr(config.parallel, name) for name in STAGE_OPTIONS}
+    fewer = [{CHUNKS: chunks} for chunks in range(2, min(asked[CHUNKS] or 0, 32) + 1)]
+    candidates = (
+        _with(layout, stages)
+        for layout in workable_layouts(config, world_size, split_faults)
+        for stages in (asked, *fewer, {})
+    )
+    working = (run for run in candidates if not any(layout_faults(run, world_size, split_faults)))
+    changes = changed(min(working, key=distance))
+    dropped = [name for name in STAGE_OPTIONS if name in changes and not changes[name]]
+    typed = " ".join(as_typed(*change) for change in changes.items() if change[0] not in dropped)
+    return " and ".join([typed] * bool(typed) + [f"no {flag(name)}" for name in dropped])
 
 
 def batch_divides(config: TrainConfig, world_size: int) -> bool:

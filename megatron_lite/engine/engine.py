@@ -54,7 +54,7 @@ class Engine:
         self._forward_backward = (
             ForwardBackward(self._deepspeed, tracer)
             if mesh.pipeline.size == 1
-            else PipelineForwardBackward(self._deepspeed, tracer, mesh, config.model.hidden_size)
+            else PipelineForwardBackward(self._deepspeed, tracer, mesh, config)
         )
         shards = Shards(model, self._zero, self.optimizer, mesh)
         self.state = TrainingState(shards, self.optimizer, config.optimizer.optimizer)

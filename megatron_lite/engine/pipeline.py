@@ -4,21 +4,25 @@ Every stage reads the step's data itself, so only activations travel between sta
 hooks add up the gradients, which are reduced once, after the last backward pass.
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from torch import Tensor, nn
-from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
+from megatron_lite.config.pipeline_split import chunk_count
+from megatron_lite.config.train import TrainConfig
 from megatron_lite.engine.forward_backward import ForwardBackward, detached
 from megatron_lite.engine.patching import patch
-from megatron_lite.engine.pipeline_stage import LeanStage
+from megatron_lite.engine.pipeline_schedule import build_schedule
+from megatron_lite.engine.pipeline_stage import BetweenPasses, LeanStage
 from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.model.objective import Output
 from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.parallel.mesh import Mesh
+from megatron_lite.parallel.pipeline_order import PipelineOrder
 from megatron_lite.runtime.tracer import PerformanceTracer
 
 
@@ -35,30 +39,41 @@ class _WithLoss(torch.autograd.Function):
         return gradient, context.one
 
 
-class _StageOfStep(nn.Module):
-    """The model as the schedule calls it: once for each micro-batch, in their order."""
+class _Chunk(nn.Module):
+    """A chunk of the model as the schedule calls it: once for each micro-batch, in their order."""
 
-    def __init__(
-        self, model: TrainableModel, batches: list[MicroBatch], factors: Mapping[str, float]
-    ) -> None:
+    def __init__(self, model: TrainableModel, index: int) -> None:
         super().__init__()
-        self.model, self.batches, self.factors = model, iter(batches), factors
+        self.run = functools.partial(model, chunk=index)
+        self.begin((), {})
+
+    def begin(self, batches: Sequence[MicroBatch], factors: Mapping[str, float]) -> None:
+        self.batches, self.factors = iter(batches), factors
         self.outputs: list[Output] = []
 
     def forward(self, inputs: Tensor) -> Tensor:
-        output = self.model(next(self.batches), inputs if inputs.is_floating_point() else None)
+        output = self.run(next(self.batches), inputs if inputs.is_floating_point() else None)
         self.outputs.append(detached(output))
         loss = output.weighted_sum(self.factors)
         if output.hidden is None:
             return torch.zeros(()) if loss is None else loss
-        return output.hidden if loss is None else _WithLoss.apply(output.hidden, loss)
+        # A stage without layers must not send the very buffer that it is about to give up.
+        hidden = output.hidden.contiguous().view_as(output.hidden)
+        return hidden if loss is None else _WithLoss.apply(hidden, loss)
 
 
 class PipelineForwardBackward(ForwardBackward):
-    def __init__(self, engine: Any, tracer: PerformanceTracer, mesh: Mesh, width: int) -> None:
+    def __init__(
+        self, engine: Any, tracer: PerformanceTracer, mesh: Mesh, config: TrainConfig
+    ) -> None:
         super().__init__(engine, tracer)
         self.model: TrainableModel = engine.module[0]  # beside its placeholders
-        self.mesh, self.width = mesh, width
+        self.mesh, self.config = mesh, config
+        self._dtype = next(engine.module.parameters()).dtype
+        self._chunks = [_Chunk(self.model, index) for index in range(chunk_count(config))]
+        self._between = BetweenPasses(tracer)
+        # A new schedule starts with a handshake. All ranks ask for the same ones, so they agree.
+        self._schedule = functools.lru_cache(maxsize=4)(self._new_schedule)
         self._rehearsed: set[bool] = set()
         # NCCL needs all of a group's ranks for its first operation, and a schedule pairs them.
         mesh.total([0], mesh.pipeline)
@@ -66,6 +81,7 @@ class PipelineForwardBackward(ForwardBackward):
     def train(self, batches: list[MicroBatch], factors: Mapping[str, float]) -> list[Output]:
         engine = self.engine
         self._begin_step(len(batches))
+        self._rehearse(batches, factors)
         # The schedule goes past `engine.backward`, which would apply fp16's loss scale.
         scale = engine.dp_world_size * (engine.optimizer.loss_scale if engine.fp16_enabled() else 1)
         engine.set_gradient_accumulation_boundary(False)
@@ -83,41 +99,61 @@ class PipelineForwardBackward(ForwardBackward):
     @torch.no_grad()
     def evaluate(self, batches: list[MicroBatch]) -> list[Output]:
         self.engine.eval()
+        self._rehearse(batches, {})
         return self._run(batches, {})
 
     def _run(self, batches: list[MicroBatch], factors: Mapping[str, float]) -> list[Output]:
-        """The schedule is made anew, since the count and length of micro-batches can change."""
-        mesh, count, training = self.mesh, len(batches), bool(factors)
-        shape, dtype = (*batches[0].tokens.shape, self.width), next(self.model.parameters()).dtype
-        hidden = torch.empty(shape, dtype=dtype, device="meta", requires_grad=training)
-        unused = torch.zeros(count, dtype=torch.long)  # as the first inputs, and as the targets
-        inputs = unused[:1] if mesh.is_first_stage else hidden
-        if self.model.is_compiled and training not in self._rehearsed:
-            self._rehearsed.add(training)
-            self._rehearse(_StageOfStep(self.model, batches, factors), inputs)
+        schedule = self._schedule(len(batches), batches[0].tokens.shape, bool(factors))
+        for chunk in self._chunks:
+            chunk.begin(batches, factors)
+        unused = torch.zeros(len(batches), dtype=torch.long)  # as the first inputs and the targets
+        with self._between.step():
+            schedule.step(*[unused] * self.mesh.is_first_stage, target=unused, return_outputs=False)
+        by_chunk = [chunk.outputs for chunk in self._chunks]
+        return [_joined(outputs) for outputs in zip(*by_chunk, strict=True)]
 
-        module = _StageOfStep(self.model, batches, factors)
-        output = torch.empty((), device="meta") if mesh.is_last_stage else hidden
-        stage = LeanStage(module, inputs, output, mesh, self.tracer)
-        # With fewer micro-batches than stages, 1F1B would never reach its steady state.
-        kind = Schedule1F1B if count >= mesh.pipeline.size else ScheduleGPipe
-        loss_of = (lambda loss, _: loss) if training else None
-        schedule = kind(stage, count, loss_of, scale_grads=False)
-        with stage.running():
-            schedule.step(*[unused] * mesh.is_first_stage, target=unused, return_outputs=False)
-        return module.outputs
+    def _new_schedule(self, micro_batches: int, tokens: torch.Size, training: bool) -> Any:
+        ranks, stages = self.mesh.pipeline, []
+        for index, chunk in zip(self._stage_indices(), self._chunks, strict=True):
+            ends = [self._input_of(stage, tokens, training) for stage in (index, index + 1)]
+            count = ranks.size * len(self._chunks)
+            stages.append(LeanStage(chunk, index, count, *ends, self.mesh, self._between))
+        group = self.config.parallel.microbatch_group_size_per_virtual_pipeline_stage
+        order = PipelineOrder(ranks.size, len(stages), micro_batches, group)
+        return build_schedule(stages, order, (lambda loss, _: loss) if training else None)
 
-    def _rehearse(self, module: _StageOfStep, like: Tensor) -> None:
-        """Run the stage alone on zeros, changing nothing. Otherwise each stage would compile only
-        once the one before it had, and the last could keep the first waiting past the timeout.
+    def _stage_indices(self) -> range:
+        ranks = self.mesh.pipeline
+        return range(ranks.rank, ranks.size * len(self._chunks), ranks.size)
+
+    def _input_of(self, stage: int, tokens: torch.Size, training: bool) -> Tensor:
+        """Its shape and type. The first stage ignores its input, and the last gives a loss."""
+        if stage == 0:
+            return torch.zeros(1, dtype=torch.long)
+        if stage == self.mesh.pipeline.size * len(self._chunks):
+            return torch.empty((), device="meta")
+        length = tokens[1] // self.config.parallel.sequence_parts
+        shape = (tokens[0], length, self.config.model.hidden_size)
+        return torch.empty(shape, dtype=self._dtype, device="meta", requires_grad=training)
+
+    def _rehearse(self, batches: list[MicroBatch], factors: Mapping[str, float]) -> None:
+        """Once, run each chunk alone on zeros, changing nothing. Otherwise a stage would compile
+        only after the one before it, and the last could keep the first waiting past the timeout.
         """
-        device = self.mesh.device
-        inputs = torch.zeros_like(like, device=device, requires_grad=like.requires_grad)
+        device, training = self.mesh.device, bool(factors)
+        if not self.model.is_compiled or training in self._rehearsed:
+            return
+        self._rehearsed.add(training)
+        trained = list(self.model.trained_tensors().values())
         with torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type):
-            output = module(inputs)
-            if output.requires_grad:  # Unlike `backward`, this reaches none of ZeRO's hooks.
-                first = inputs if inputs.requires_grad else next(self.model.parameters())
-                torch.autograd.grad(output, first, torch.zeros_like(output))
+            for index, chunk in zip(self._stage_indices(), self._chunks, strict=True):
+                like = self._input_of(index, batches[0].tokens.shape, training)
+                inputs = torch.zeros_like(like, device=device, requires_grad=like.requires_grad)
+                chunk.begin(batches, factors)
+                output = chunk(inputs)
+                if output.requires_grad:  # Unlike `backward`, this reaches none of ZeRO's hooks.
+                    first = [inputs] if inputs.requires_grad else trained
+                    torch.autograd.grad(output, first, torch.zeros_like(output), allow_unused=True)
 
     def _sum_tied_gradients(self) -> None:
         if not self.model.tied_across_stages:
@@ -133,3 +169,10 @@ class PipelineForwardBackward(ForwardBackward):
                         self.mesh.ends.sum_(total)
         else:
             self.mesh.ends.sum_(zero.get_gradient_for_reduction(weight))
+
+
+def _joined(by_chunk: Sequence[Output]) -> Output:
+    sums: dict[str, Tensor] = {}
+    for output in by_chunk:
+        sums |= {name: sums.get(name, 0.0) + total for name, total in output.sums.items()}
+    return Output(sums, by_chunk[-1].token_losses)

@@ -1,27 +1,51 @@
 """Which layers each pipeline stage holds. Needs no torch."""
 
 import bisect
+import functools
 import itertools
 
+from megatron_lite.config.pipeline_split import chunk_count, given_split
 from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.config.train import TrainConfig
 from megatron_lite.model.blocks.vocabulary_spec import head_spec
 from megatron_lite.model.decoder_spec import layer_costs
 from megatron_lite.model.spec import Setting
 
 
-def split_layers(config: ModelConfig, seq_length: int, stages: int) -> list[range]:
-    """The split whose slowest stage does the least work. The last also runs the output layer."""
+def stage_layers(config: TrainConfig) -> list[range]:
+    """By stage. Pipeline rank r of P holds `[r::P]`."""
+    if (counts := given_split(config)) is not None:
+        return _runs(counts)
+    ranks = config.parallel.pipeline_model_parallel_size
+    return split_layers(config.model, config.batch.seq_length, ranks, chunk_count(config))
+
+
+@functools.lru_cache(maxsize=256)
+def split_layers(config: ModelConfig, seq_length: int, ranks: int, chunks: int = 1) -> list[range]:
+    """The split whose slowest rank does the least work. The last also runs the output layer."""
     setting = Setting(seq_length)
     costs = [*layer_costs(config, setting), head_spec(config, setting).cost]
     # Attention's kernels reach about half of the linear products' rate.
-    loads = (round(cost.linear_flops + 2 * cost.attention_flops) for cost in costs)
+    loads = [round(cost.linear_flops + 2 * cost.attention_flops) for cost in costs]
     totals = list(itertools.accumulate(loads, initial=0))
 
     bounds = [len(costs)]
-    for left in range(stages, 1, -1):  # Later stages fill first: they hold fewer micro-batches.
+    for left in range(ranks, 1, -1):  # Later stages fill first: they hold fewer micro-batches.
         limit = _least_limit(totals, bounds[0], left)
         bounds.insert(0, max(_first_within(totals, bounds[0], limit), left - 1))
-    return [range(*pair) for pair in itertools.pairwise([0, *bounds[:-1], config.num_layers])]
+
+    counts = [0] * (ranks * chunks)
+    filled = [*counts[1:], loads[-1]]
+    for rank, run in enumerate(itertools.pairwise([0, *bounds[:-1], config.num_layers])):
+        for layer in range(*run):  # A rank's share goes, layer by layer, to its lightest chunk.
+            stage = min(range(rank, len(counts), ranks), key=filled.__getitem__)
+            counts[stage] += 1
+            filled[stage] += loads[layer]
+    return _runs(counts)
+
+
+def _runs(counts: list[int]) -> list[range]:
+    return [range(*pair) for pair in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
 
 def _first_within(totals: list[int], stop: int, limit: int) -> int:

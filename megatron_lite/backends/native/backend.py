@@ -19,7 +19,7 @@ from megatron_lite.formats.source import HubDetails, ModelSource
 from megatron_lite.model.decoder_spec import VOCABULARY_TENSORS, count_parameters
 from megatron_lite.model.spec import TensorSpec
 from megatron_lite.model.stage_costs import stage_costs
-from megatron_lite.model.stages import split_layers
+from megatron_lite.model.stages import stage_layers
 from megatron_lite.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class NativeBackend(Backend):
 
         if self._source is not None:
             self._source.weight("head.norm.weight")  # The first read fetches and checks the files.
-        stages = split_layers(config.model, config.batch.seq_length, mesh.pipeline.size)
+        stages = stage_layers(config)
         if len(stages) > 1:
             logger.info("Layers by pipeline stage: %s", ", ".join(str(len(s)) for s in stages))
         model = Decoder(

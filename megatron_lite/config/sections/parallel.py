@@ -29,6 +29,30 @@ class ParallelConfig:
         1, "Ranks that split each sequence, and exchange heads.", minimum=1, maximum=10_000
     )
     pipeline_model_parallel_size: int = option(1, "Pipeline stages.", minimum=1, maximum=10_000)
+    num_virtual_stages_per_pipeline_rank: int | None = option(
+        None, "Interleaved 1F1B: runs of layers (chunks) on each rank.", minimum=1, maximum=1000
+    )
+    num_layers_per_virtual_pipeline_stage: int | None = option(
+        None, "Interleaved 1F1B, by the layers in a chunk.", minimum=1
+    )
+    microbatch_group_size_per_virtual_pipeline_stage: int | None = option(
+        None, "Micro-batches that cross a chunk together. Default: the pipeline size.", minimum=1
+    )
+    pipeline_model_parallel_layout: str | None = option(
+        None, "Every stage's contents, such as 'Et*3|(tt|)*29,m|L'. Default: balanced by FLOPs."
+    )
+    decoder_first_pipeline_num_layers: int | None = option(
+        None, "Layers on the first pipeline rank.", minimum=0
+    )
+    decoder_last_pipeline_num_layers: int | None = option(
+        None, "Layers on the last pipeline rank.", minimum=0
+    )
+    account_for_embedding_in_pipeline_split: bool = option(
+        False, "Split the layers evenly, counting the embedding as one."
+    )
+    account_for_loss_in_pipeline_split: bool = option(
+        False, "Split the layers evenly, counting the output layer and the loss as one."
+    )
     expert_model_parallel_size: int = option(
         1, "Data-parallel ranks that divide each layer's experts.", minimum=1, maximum=10_000
     )
