@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_lite.config import architecture
+from megatron_lite.config import architecture, experts
 from megatron_lite.config.layout import (
     Faults,
     batch_divides,
@@ -16,7 +16,7 @@ from megatron_lite.config.layout import (
     layout_faults,
     nearest_layout,
 )
-from megatron_lite.config.options import flag, flatten, options_of, override
+from megatron_lite.config.options import flag, flatten, override
 from megatron_lite.config.sections.batch import LENGTHS, MAX_RAMP_STEPS, BatchConfig
 from megatron_lite.config.sections.model import OWN_ROPE_OPTIONS, ModelConfig
 from megatron_lite.config.sections.parallel import zero_tuning_faults
@@ -45,6 +45,7 @@ _NEEDS = {
     "cooldown_iters": ("cooldown_lr", "cooldown_style"),
     "sliding_window": ("full_attention_layers",),
     **architecture.NEEDS,
+    **experts.NEEDS,
     "lora_rank": ("lora_alpha", "lora_dropout", "lora_target_modules", "merge_lora"),
 }
 _STYLE_OPTIONS = {
@@ -96,6 +97,7 @@ def _decoder_faults(config: TrainConfig) -> Iterator[str]:
         )
     yield from _rope_scaling(model)
     yield from architecture.architecture_faults(model)
+    yield from experts.expert_faults(model)
     if model.num_layers and any(layer >= model.num_layers for layer in model.full_attention_layers):
         yield f"--full-attention-layers counts from 0, so each must be below {model.num_layers}."
     if 1 in (model.hidden_dropout, model.attention_dropout):
@@ -171,9 +173,9 @@ def _missing(config: TrainConfig, sizes: tuple[str, ...]) -> Iterator[str]:
 
 
 def _combinations(config: TrainConfig) -> Iterator[str]:
-    options = options_of(TrainConfig)
     values: dict[str, Any] = flatten(config)
-    chosen = {name for name, value in values.items() if value and value != options[name].default}
+    defaults = flatten(TrainConfig())
+    chosen = {name for name, value in values.items() if value and value != defaults[name]}
     for group in EXCLUSIVE:
         given = [flag(name) for name in group if name in chosen]
         if len(given) > 1:

@@ -62,6 +62,7 @@ def _sizes_in_use(config: TrainConfig) -> list[str]:
         TENSOR: layout.tensor_model_parallel_size,
         CONTEXT: layout.context_parallel_size,
         PIPELINE: layout.pipeline_model_parallel_size,
+        EXPERT: layout.expert_model_parallel_size,
     }
     return [f"{name} {size}" for name, size in sizes.items() if size > 1]
 
@@ -77,10 +78,14 @@ def decoder_split_faults(config: TrainConfig) -> Iterator[str]:
         "--num-attention-heads": model.num_attention_heads,
         "--num-key-value-heads": model.num_key_value_heads or 0,
         "--ffn-hidden-size": model.ffn_size,
+        "--moe-ffn-hidden-size": model.moe_ffn_hidden_size or 0,
+        "--moe-shared-expert-intermediate-size": model.moe_shared_expert_intermediate_size or 0,
     }
     uneven = [f"{name} {size}" for name, size in split.items() if size % tensor]
     if uneven:
         yield f"{TENSOR} {tensor} must divide {' and '.join(uneven)}."
+    if model.num_experts % (ranks := layout.expert_model_parallel_size):
+        yield f"{EXPERT} {ranks} must divide --num-experts {model.num_experts}."
     yield from _sequence_faults(config)
 
 

@@ -7,7 +7,7 @@ setting that a writer forgets is refused, and cannot be dropped.
 from typing import Any
 
 from megatron_lite.config.options import flag, flatten
-from megatron_lite.config.sections.model import OWN_ROPE_OPTIONS, ModelConfig
+from megatron_lite.config.sections.model import BALANCING_OPTIONS, OWN_ROPE_OPTIONS, ModelConfig
 
 ROPE_OPTIONS: dict[str, tuple[str, ...]] = {
     "none": (),
@@ -23,6 +23,7 @@ _NOT_ALWAYS_COMPARED = {
     *("hidden_dropout", "attention_dropout", "make_vocab_size_divisible_by", "init_method_std"),
     *("adjust_word_embedding_init", "word_embedding_init_std", "disable_bias_norm"),
     *("z_loss", "mtp_loss_scaling_factor"),
+    *BALANCING_OPTIONS,
     # `behaviour` and `obstacles` compare these by their effect.
     *("openai_gelu", "rotary_position_embeddings_theta", "rotary_percent", "rope_scaling_type"),
     *(name for names in ROPE_OPTIONS.values() for name in names),

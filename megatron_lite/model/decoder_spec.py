@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.layer_spec import layer_spec
@@ -31,6 +32,7 @@ def count_parameters(config: ModelConfig) -> int:
 
 @functools.lru_cache(maxsize=64)
 def layer_costs(config: ModelConfig, setting: Setting) -> tuple[Cost, ...]:
+    setting = replace(setting, costs_only=True)
     return tuple(layer_spec(config, setting, index).cost for index in range(config.num_layers))
 
 

@@ -18,6 +18,7 @@ class TensorSpec:
     matrices: int = 1  # that lie end to end in it, such as one for each of fused experts
     # Every tensor rank has all of it and applies it to its own heads, so its gradient is summed.
     shared_by_heads: bool = field(default=False, compare=False)
+    is_expert: bool = False  # one routed expert's, which only one rank of `mesh.expert` holds
     initial_mean: float = field(default=0.0, compare=False)
     initial_std: float = field(default=0.0, compare=False)
 
@@ -36,6 +37,8 @@ class Setting:
     on_gpu: bool = False
     context_size: int = 1
     sequence_parallel: bool = False
+    expert_size: int = 1
+    costs_only: bool = False  # leaves out the experts' tensors, of which there can be 50,000
 
     @property
     def own_share(self) -> float:
@@ -58,6 +61,8 @@ class Cost:
     linear_output_bytes: float = 0  # which is what selective recomputation keeps
     tensor_bytes: float = 0  # sent to the other tensor ranks, in both passes
     context_bytes: float = 0  # and to the other context ranks
+    expert_bytes: float = 0  # and to the other expert ranks
+    expert_parameters: float = 0  # the part of `parameters` that `mesh.expert_shards` shards
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(*(value + vars(other)[name] for name, value in vars(self).items()))

@@ -49,7 +49,7 @@ IMPLEMENTED = """
 --initial-loss-scale 2 --min-loss-scale 2 --loss-scale-window 2 --hysteresis 1 --log-interval 1
 --tensorboard-dir a --tensorboard-log-interval 2 --wandb-project a --wandb-exp-name a
 --wandb-save-dir a --log-params-norm --log-optimizer-states-to-tensorboard --trace-dir a
---exit-interval 1 --exit-duration-in-mins 1 --kill-switch-file a
+--exit-interval 1 --exit-duration-in-mins 1 --kill-switch-file a --num-experts 8
 """
 ACCEPTED = """
 --blend-sample-in-corpus --shuffle-sample-in-corpus --no-load-rng --no-save-rng
@@ -72,7 +72,7 @@ ACCEPTED = """
 --overlap-grad-reduce --overlap-param-gather --data-impl mmap --mmap-warmup --num-workers 0
 --tensorboard-queue-size 1 --profile --profile pt --distributed-backend ccl --no-load-lr-state
 --timescale 10 --zero-reduce-scatter --zero-reduce-bucket-size 1 --zero-contigious-gradients
---num-experts 1 --topk 1 --expert-interval 2 --calculate-per-token-loss
+--moe-grouped-gemm --topk 1 --expert-interval 2 --calculate-per-token-loss
 --weight-decay-incr-style constant --dataloader-type single --vocab-extra-ids 0
 --muonclip-t 50 --muonclip-alpha 0.5 --dshampooadamw-eps 1e-9 --muon-scale-mode spectral
 --muon-tp-mode distributed --muon-use-syrk --muon-scalar-optimizer adam
@@ -82,7 +82,7 @@ REFUSED = """
 --step-batch-size-schedule 0:768 --ds-sequence-parallel-size 2 --squared-relu --apply-layernorm-1p
 --apply-residual-connection-post-layernorm --no-position-embedding --fp32-residual-connection
 --embedding-weights-in-fp32 --fp16-lm-cross-entropy --fp8-e4m3 --fp8-hybrid
---init-method-xavier-uniform --num-experts 8 --num-experts 1 8
+--init-method-xavier-uniform --moe-expert-capacity-factor 1 --moe-input-jitter-eps 0.1
 --weight-decay-incr-style cosine --start-weight-decay 0.1 --end-weight-decay 0.2 --lr-finder --kd
 --mos --random-ltd --reset-iteration --skip-train --universal-checkpoint --dataloader-type cyclic
 --train-data-exact-num-epochs 2 --data-efficiency-curriculum-learning --vocab-extra-ids 100

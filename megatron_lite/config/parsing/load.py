@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.config.experts import foreign_flag_faults
 from megatron_lite.config.megatron import flags as megatron_flags
 from megatron_lite.config.megatron.flavor import read_signs, trap_warnings
 from megatron_lite.config.megatron.spellings import translate
@@ -74,7 +75,8 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
     preset = OptionSource()
     with problems.collect():
         preset = _preset_source(asked.preset, problems).over(OptionSource())
-    accepted = megatron_flags.judge(file.unimplemented | flags.unimplemented, problems)
+    foreign = file.unimplemented | flags.unimplemented
+    accepted = megatron_flags.judge(foreign, problems)
     deepspeed = None
     with problems.collect():
         explicit = flags.over(file.over(OptionSource()))
@@ -92,6 +94,9 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
 
     beneath = OptionSource(deepspeed.values).over(preset) if deepspeed else preset
     values = _only(TrainConfig, flags.over(file.over(beneath)).values)
+    for fault in foreign_flag_faults(foreign, build(TrainConfig, values)):
+        problems.add(fault)
+    problems.raise_if_any()
     if _asks_for_plain_text(flags, file):
         values["plain_text"] = True
     if deepspeed and "zero_tuning" in deepspeed.values:

@@ -175,6 +175,8 @@ def _convert(found: Option, setting: YamlSetting) -> Any:
         value = _TRUTHS.get(str(value).lower(), value)
     elif found.name == "split" and isinstance(value, list):
         value = ",".join(value)
+    elif found.name.endswith("_freq") and isinstance(value, list):  # a pattern of layers
+        value = f"[{','.join(map(str, value))}]"
     elif found.is_list and isinstance(value, str):
         # Words on one line, as on the command line. Other lists hold paths, which may have spaces.
         if found.kind is not str:

@@ -13,6 +13,14 @@ OWN_ROPE_OPTIONS = {
     "llama3": ("rope_low_freq_factor", "rope_high_freq_factor"),
     "yarn": ("rope_beta_fast", "rope_beta_slow", "rope_attention_factor"),
 }
+Balancing = Literal[
+    "aux_loss", "seq_aux_loss", "global_aux_loss", "none", "sinkhorn", "quantile_balancing"
+]
+# These shape training and decide no logit, so a run that continues a model may change them.
+BALANCING_OPTIONS = (
+    *("moe_router_load_balancing_type", "moe_aux_loss_coeff", "moe_z_loss_coeff"),
+    "moe_router_bias_update_rate",
+)
 
 
 def _size(default: int, help: str) -> Any:
@@ -147,6 +155,31 @@ class ModelConfig:
     linear_value_head_dim: int = _size(128, "DeltaNet: size of a value head.")
     linear_conv_kernel_dim: int = _size(4, "DeltaNet: tokens that its convolution sees.")
 
+    num_experts: int = _size(1, "Routed experts in a mixture-of-experts layer; 1 is a dense model.")
+    moe_layer_freq: str = option("1", 'Layers with experts: every Nth, or as "([0]*3+[1]*58)".')
+    moe_ffn_hidden_size: int | None = option(
+        None, "An expert's width. Default: --ffn-hidden-size.", minimum=1, maximum=10 * MAX_WIDTH
+    )
+    moe_shared_expert_intermediate_size: int | None = option(
+        None, "Total width of the experts that every token takes.", minimum=1, maximum=MAX_WIDTH
+    )
+    moe_shared_expert_gate: bool = option(False, "Multiply their result by a sigmoid gate.")
+    moe_router_topk: int = _size(2, "Routed experts that a token takes.")
+    moe_router_score_function: Literal["softmax", "sigmoid", "sqrtsoftplus"] = option(
+        "softmax", "How the router's logits become scores."
+    )
+    moe_router_pre_softmax: bool = option(False, "Do not renormalize the chosen softmax scores.")
+    moe_router_topk_scaling_factor: float = option(1.0, "Factor of the chosen experts' weights.")
+    moe_router_num_groups: int | None = option(None, "Groups of experts.", minimum=1)
+    moe_router_group_topk: int | None = option(None, "Groups that a token may use.", minimum=1)
+    moe_router_enable_expert_bias: bool = option(False, "Balance by a bias on the router's choice.")
+    moe_router_bias_update_rate: float = option(1e-3, "How far a step moves that bias.", minimum=0)
+    moe_router_load_balancing_type: tuple[Balancing, ...] = option(
+        ("aux_loss",), "Load-balancing losses. Only seq_aux_loss is the same under every layout."
+    )
+    moe_aux_loss_coeff: tuple[float, ...] = option((0.0,), "Their weights, per layer.", minimum=0)
+    moe_z_loss_coeff: float = option(0.0, "Weight of the router's z-loss, per layer.", minimum=0)
+
     mtp_num_layers: int = option(
         0, "Multi-token prediction: further tokens to predict.", minimum=0, maximum=100
     )
@@ -240,6 +273,19 @@ class ModelConfig:
         if pattern := layer_pattern(self.linear_attention_freq):
             return bool(pattern[layer])
         return (layer + 1) % int(self.linear_attention_freq) > 0
+
+    @property
+    def expert_ffn_size(self) -> int:
+        return self.moe_ffn_hidden_size or self.ffn_size
+
+    def has_experts(self, layer: int) -> bool:
+        """Layers past the last, which predict further tokens, are of the last one's kind."""
+        if self.num_experts == 1:
+            return False
+        layer = min(layer, self.num_layers - 1)
+        if pattern := layer_pattern(self.moe_layer_freq):
+            return bool(pattern[layer])
+        return layer % int(self.moe_layer_freq) == 0
 
     def window_of(self, layer: int) -> int | None:
         return None if layer in self.full_attention_layers else self.sliding_window

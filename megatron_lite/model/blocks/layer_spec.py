@@ -2,6 +2,7 @@
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.attention_spec import attention_spec
+from megatron_lite.model.blocks.experts_spec import experts_spec
 from megatron_lite.model.blocks.feed_forward_spec import feed_forward_spec
 from megatron_lite.model.blocks.norm_spec import norm_spec
 from megatron_lite.model.spec import BlockSpec, Cost, Setting
@@ -17,7 +18,9 @@ def layer_spec(config: ModelConfig, setting: Setting, index: int) -> BlockSpec:
         + attention_spec(config, setting, config.window_of(index)).named("attention")
         + after.named("attention_output_norm")
         + before.named("mlp_norm")
-        + feed_forward_spec(config, setting).named("mlp")
+        + (experts_spec if config.has_experts(index) else feed_forward_spec)(config, setting).named(
+            "mlp"
+        )
         + after.named("mlp_output_norm")
         + Cost(activation_bytes=2 * mask_bytes * config.hidden_size * setting.own_share)
     )
