@@ -194,6 +194,7 @@ def _combinations(config: TrainConfig) -> Iterator[str]:
     for name in ("min_lr", "lr_warmup_init", "cooldown_lr"):
         if schedule.lr is not None and values[name] > schedule.lr:
             yield f"{flag(name)} {values[name]:g} is above --lr {schedule.lr:g}. Lower it."
+    yield from _embedding_rates(config)
     if config.precision.min_loss_scale > config.precision.initial_loss_scale:
         yield "--min-loss-scale is above --initial-loss-scale. Lower it."
     if config.batch.rampup_batch_size:
@@ -202,6 +203,20 @@ def _combinations(config: TrainConfig) -> Iterator[str]:
                 f"With --rampup-batch-size steps differ in size, so give {flag(name)} as "
                 f"{flag(name.replace('iters', 'samples'))}."
             )
+
+
+def _embedding_rates(config: TrainConfig) -> Iterator[str]:
+    peak, floor = config.schedule.decoupled_lr, config.schedule.decoupled_min_lr
+    if peak is None and floor is not None:
+        yield "--decoupled-min-lr does nothing without --decoupled-lr. Add that, or drop it."
+    elif peak is not None and peak < (config.schedule.min_lr if floor is None else floor):
+        yield f"--decoupled-lr {peak:g} is below its last rate. Pass a lower --decoupled-min-lr."
+    is_special = peak is not None or not config.optimizer.embedding_weight_decay
+    if is_special and config.finetuning.lora_rank:
+        yield (
+            "LoRA does not train the embeddings, so drop --decoupled-lr and "
+            "--no-embedding-weight-decay."
+        )
 
 
 def batch_faults(batch: BatchConfig) -> Iterator[str]:

@@ -12,13 +12,12 @@ from torch import nn
 
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.engine.gradient_sums import GradientSums
+from megatron_lite.engine.parameter_groups import group_of, group_settings
 from megatron_lite.engine.patching import patch
 from megatron_lite.engine.settings import deepspeed_settings
 from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
 from megatron_lite.parallel.mesh import Mesh
-
-GROUPS = ("matrices", "embeddings", "vectors")
 
 
 class _ParallelUnit:
@@ -47,12 +46,12 @@ def start_deepspeed(
             )
 
     tensors = model.trained_tensors()
-    groups: dict[str, list[nn.Parameter]] = {name: [] for name in GROUPS}
+    groups: dict[str, list[nn.Parameter]] = {name: [] for name in group_settings(config)}
     # The tensors that share a parameter are of one kind, so any of their names speaks for it.
     names = {piece.parameter: name for name, piece in model.pieces().items()}
     for parameter in tensors.values():
         name = names[parameter]
-        groups[_group_of(model, name)].append(parameter)
+        groups[group_of(model, name, groups)].append(parameter)
         # The gradient norm counts a tensor on the first tensor rank alone, unless it is split.
         is_split = bool(model.specs[name].split)
         patch(parameter, tensor_model_parallel=is_split, read_by=is_model_parallel_parameter)
@@ -79,12 +78,6 @@ def start_deepspeed(
     return engine, optimizer
 
 
-def _group_of(model: TrainableModel, name: str) -> str:
-    if len(model.specs[name].shape) < 2:
-        return "vectors"
-    return "embeddings" if model.is_embedding(name) else "matrices"
-
-
 def _allocate(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
     for parameter in module.parameters():
         if parameter.is_meta:
@@ -95,14 +88,6 @@ def _allocate(module: nn.Module, dtype: torch.dtype, device: torch.device) -> No
 def _build_optimizer(
     members: dict[str, list[nn.Parameter]], config: TrainConfig
 ) -> torch.optim.Optimizer:
-    groups = [
-        {
-            "name": name,
-            "params": parameters,
-            "lr": config.schedule.lr,
-            "weight_decay": 0.0 if name == "vectors" else config.optimizer.weight_decay,
-        }
-        for name, parameters in members.items()
-        if parameters
-    ]
+    settings = group_settings(config)
+    groups = [settings[key] | {"params": held} for key, held in members.items() if held]
     return OPTIMIZER_FACTORIES[config.optimizer.optimizer](groups, config.optimizer)

@@ -63,15 +63,24 @@ class Engine:
             self.optimizer.tf32 = mesh.device.type != "cpu" and dtype != torch.float32
 
         # A factory may have given a group a rate of its own; the schedule keeps the ratio.
-        peak = config.schedule.lr
-        self._lr_ratios = [g["lr"] / peak if peak else 1.0 for g in self.optimizer.param_groups]
+        self._lr_ratios = []
+        for group in self.optimizer.param_groups:
+            schedule = config.schedule
+            peak = schedule.decoupled_lr if group.get("is_decoupled_lr") else schedule.lr
+            self._lr_ratios.append(group["lr"] / peak if peak else 1.0)
         self._norm_limit = math.inf
         self._ungated_step = self.optimizer.step
         patch(self.optimizer, step=self._step_unless_spike)
         self._scaler = LossScaler(self._zero, config.precision) if dtype == torch.float16 else None
 
     def train_step(
-        self, batch: Batch, samples: range, iteration: int, lr: float, norm_limit: float
+        self,
+        batch: Batch,
+        samples: range,
+        iteration: int,
+        lr: float,
+        norm_limit: float,
+        decoupled_lr: float,
     ) -> StepResult:
         """`batch` is this rank's `samples`. A gradient norm above the limit cancels the update."""
         mesh = self.mesh
@@ -85,7 +94,7 @@ class Engine:
             self._estimate_hessian(self.optimizer, batch, samples, counts[NEXT_TOKEN])
 
         for group, ratio in zip(self.optimizer.param_groups, self._lr_ratios, strict=True):
-            group["lr"] = lr * ratio
+            group["lr"] = (decoupled_lr if group.get("is_decoupled_lr") else lr) * ratio
         self._norm_limit = norm_limit
         outputs = self._train(self._micro_batches(batch), counts)
         self._norm_limit = math.inf

@@ -129,6 +129,9 @@ class Decoder(TrainableModel):
     def is_embedding(self, name: str) -> bool:
         return not name.startswith("layers.")
 
+    def vocabulary_role(self, name: str) -> str | None:
+        return {WORD_EMBEDDING: "input", OUTPUT_MATRIX: "output"}.get(name)
+
     def trained_tensors(self) -> dict[str, nn.Parameter]:
         tensors = super().trained_tensors()
         if self.config.tied and OUTPUT_MATRIX in tensors:  # A last stage has a copy of its own.

@@ -32,6 +32,10 @@ class TrainableModel(nn.Module, ABC):
     def is_embedding(self, name: str) -> bool:
         """Whether that matrix is an embedding or the output layer, which Muon leaves to AdamW."""
 
+    @abstractmethod
+    def vocabulary_role(self, name: str) -> str | None:
+        """`input` for the word embedding, tied or not, and `output` for the output matrix."""
+
     def trained_tensors(self) -> dict[str, nn.Parameter]:
         """This rank's trained parameters. One that holds a single tensor has that tensor's name."""
         return {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad}

@@ -53,6 +53,8 @@ class Curve:
     cooldown_samples: float = _setting("--cooldown-iters, in samples", 0)
     cooldown_lr: float = _setting("--cooldown-lr", 0.0)
     cooldown_shape: str = _setting("--cooldown-style", "")
+    decoupled_lr: float | None = _setting("--decoupled-lr")
+    decoupled_min_lr: float | None = _setting("--decoupled-min-lr")
     # The schedule's clock leaves out skipped steps, and --no-load-optim restarts it.
     cooldown_lag: int = _setting("samples before the cool-down that the schedule left out", 0)
 
@@ -98,6 +100,21 @@ class Schedule:
             done = (samples - start) / curve.cooldown_samples
             return _fall(curve.cooldown_shape, high, curve.cooldown_lr, done)
         return self._before_cooldown(samples)
+
+    def decoupled(self) -> "Schedule":
+        """That of the word embedding and the output layer: this shape between their own rates."""
+        curve, peak, floor = self.curve, self.curve.decoupled_lr, self.curve.decoupled_min_lr
+        if peak is None:
+            return self
+        ratio = peak / curve.max_lr if curve.max_lr else 0.0
+        own = dataclasses.replace(
+            curve,
+            max_lr=peak,
+            min_lr=curve.min_lr if floor is None else floor,
+            plateau_lr=curve.plateau_lr * ratio,
+            cooldown_lr=curve.cooldown_lr * ratio,
+        )
+        return Schedule(own, self.batch)
 
     def state(self) -> dict[str, Any]:
         return dataclasses.asdict(self.curve)
@@ -201,6 +218,8 @@ def _from_flags(config: TrainConfig, total_samples: int, saved_length: float = 0
         init_lr=flags.lr_warmup_init,
         warmup_by_tokens=bool(flags.lr_warmup_tokens),
         decay_by_tokens=bool(flags.lr_decay_tokens),
+        decoupled_lr=flags.decoupled_lr,
+        decoupled_min_lr=flags.decoupled_min_lr,
         **extra,
     )
 
@@ -249,6 +268,8 @@ def _check(curve: Curve) -> None:
             "--lr-decay-style WSD needs --lr-wsd-decay-iters or --lr-wsd-decay-samples, no longer "
             f"than the schedule ({decay:,.0f} samples)."
         )
+    if curve.lr_decay_style.startswith("infinite-") and curve.decoupled_lr == 0:
+        raise UserError(f"--lr-decay-style {curve.lr_decay_style} needs --decoupled-lr above 0.")
     if curve.lr_decay_style.startswith("infinite-") and not (
         0 < curve.min_lr < curve.plateau_lr <= curve.max_lr and curve.descent_samples
     ):

@@ -81,8 +81,9 @@ class Loop:
         self.profiler.step(iteration)
         if not self.plan.batches.is_skipped(iteration):
             lr = self.plan.schedule.lr(progress.schedule_samples)
+            decoupled_lr = self.plan.schedule.decoupled().lr(progress.schedule_samples)
             limit = norm_limit(progress, config)
-            result = self.engine.train_step(batch, samples, iteration, lr, limit)
+            result = self.engine.train_step(batch, samples, iteration, lr, limit, decoupled_lr)
         size = len(samples) * self.engine.mesh.batch.size
         first = progress.consumed_samples
         tokens = self.plan.datasets.train.token_count(range(first, first + size))

@@ -17,7 +17,7 @@ from megatron_lite.backends.transformers.experts import (
 )
 from megatron_lite.backends.transformers.loading import decoder_start_token, without_peft
 from megatron_lite.data.batch import IGNORED
-from megatron_lite.model.kernels.cross_entropy import ChunkedCrossEntropy
+from megatron_lite.model.kernels.cross_entropy import ChunkedCrossEntropy, Losses
 from megatron_lite.model.kernels.linear import Linear
 from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.model.objective import NEXT_TOKEN, LossTerm, Output
@@ -46,6 +46,11 @@ class TransformersModel(TrainableModel):
         self._block_types = set(bare._no_split_modules or ())
         embedding, head = bare.get_input_embeddings(), bare.get_output_embeddings()
         tables = [head, *(m for m in bare.modules() if isinstance(m, nn.Embedding))]
+        self._roles = {
+            id(parameter): role
+            for role, table in (("output", head), ("input", embedding))
+            for parameter in (table.parameters() if table else ())
+        }
         self._tables = {
             id(p) for table in [embedding, *tables] if table for p in table.parameters()
         }
@@ -66,7 +71,7 @@ class TransformersModel(TrainableModel):
         }
 
         self._batch: MicroBatch | None = None  # while the network runs, until its output layer has
-        self._losses: tuple[Tensor, Tensor] | None = None
+        self._losses: Losses | None = None
         takes_positions = "position_ids" in inspect.signature(bare.forward).parameters
         self.eval()
         device = next(embedding.parameters()).device
@@ -135,6 +140,9 @@ class TransformersModel(TrainableModel):
 
     def is_embedding(self, name: str) -> bool:
         return id(self.network.get_parameter(name)) in self._tables
+
+    def vocabulary_role(self, name: str) -> str | None:
+        return self._roles.get(id(self.network.get_parameter(name)))
 
     def trained_tensors(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.network.named_parameters() if p.requires_grad}

@@ -14,6 +14,9 @@ class OptimizerConfig:
         "adamw", "adamw, adam, adamw8bit, sgd, sophiag, muon, or one that you registered."
     )
     weight_decay: float = option(0.01, "Decay of matrices and embeddings.", minimum=0)
+    embedding_weight_decay: bool = option(
+        True, "Decay the word embedding too (--no-embedding-weight-decay: do not, as in OLMo 2)."
+    )
     clip_grad: float = option(1.0, "Largest gradient norm; 0 turns clipping off.", minimum=0)
     adam_beta1: float = option(0.9, "Decay of Adam's first moment.", minimum=0, maximum=0.999999)
     adam_beta2: float = option(0.999, "Decay of its second moment.", minimum=0, maximum=0.999999)

@@ -23,6 +23,10 @@ class ScheduleConfig:
 
     lr: float | None = option(None, "Peak learning rate.", minimum=0)
     min_lr: float = option(0.0, "Learning rate at the end of the decay.", minimum=0)
+    decoupled_lr: float | None = option(
+        None, "Peak rate of the word embedding and the output layer. Default: --lr.", minimum=0
+    )
+    decoupled_min_lr: float | None = option(None, "Their last rate. Default: --min-lr.", minimum=0)
     lr_decay_style: DecayStyle = option("linear", "Shape of the decay.")
     lr_decay_iters: int | None = option(
         None, "Step at which the decay ends. Default: the run's last.", minimum=1
