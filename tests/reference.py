@@ -24,10 +24,17 @@ NEWTON_SCHULZ = {
 
 def random_decoder(config, seed=0, scale=1.0):
     model = Decoder(config)
-    for name, parameter in model.trained_tensors().items():
-        weight = initial_weight(model.specs[name], seed, name) * scale
-        torch.utils.swap_tensors(parameter, torch.nn.Parameter(weight))
-    return model
+    return model.load(lambda name: initial_weight(model.specs[name], seed, name) * scale).train()
+
+
+def tensors_of(model, tensors=None):
+    """Views of the weights by checkpoint name, or those made earlier, with their gradients now."""
+    pieces = model.pieces()
+    tensors = tensors or {name: p.of(p.parameter.detach()) for name, p in pieces.items()}
+    for name, piece in pieces.items():
+        gradient = piece.parameter.grad
+        tensors[name].grad = None if gradient is None else piece.of(gradient)
+    return tensors
 
 
 class Sophia:
@@ -104,7 +111,7 @@ def train_plainly(arguments):
     plan = prepare_run(read_train_request(arguments), 1)
     config = plan.config
     model = random_decoder(config.model, config.batch.seed)
-    tensors = model.trained_tensors()
+    tensors = tensors_of(model)
     kind = {"sophiag": Sophia, "muon": Muon}.get(config.optimizer.optimizer, FromTorch)
     optimizer = kind(tensors, config.optimizer)
     result = {"loss": [], "grad_norm": [], "clipped": [], "weights": tensors}
@@ -134,9 +141,11 @@ def train_plainly(arguments):
             draws = torch.tensor(np.stack([s.random(labels.shape[1], np.float32) for s in streams]))
             drawn = (logits.softmax(-1).cumsum(-1) <= draws[..., None]).sum(-1)
             F.cross_entropy(logits[labels >= 0], drawn[labels >= 0]).backward()
+            tensors_of(model, tensors)
             optimizer.estimate((labels >= 0).sum())
         loss = F.cross_entropy(logits_of(batch).flatten(0, 1), labels.flatten())
         loss.backward()
+        tensors_of(model, tensors)
         norm = torch.nn.utils.clip_grad_norm_(tensors.values(), config.optimizer.clip_grad or 1e30)
         with torch.no_grad():
             result["clipped"].append(optimizer.step(lr))

@@ -12,7 +12,7 @@ from megatron_lite.model.blocks.layer import TransformerLayer
 from megatron_lite.training.prepare import prepare_run
 from tests.engine.extra_term import TERM, forward
 from tests.engine.layouts import OFFLOAD, PIPELINE, TENSOR
-from tests.reference import random_decoder
+from tests.reference import random_decoder, tensors_of
 from tests.support import GPT, job, series, train_on_ranks, weights, write_corpus
 
 STEP = {"optimizer": "sgd", "lr": 0.01, "lr_decay_style": "constant", "train_iters": 1}
@@ -60,7 +60,7 @@ def test_the_update_and_the_logged_terms_follow_the_formula(folder, name):
     tolerance = 0.02 if "16" in name else 1e-4
     assert series(folder / name) == pytest.approx([next_token.item()], rel=tolerance)
     assert series(folder / name, "activation_loss") == pytest.approx([extra.item()], rel=tolerance)
-    saved, tensors = weights(folder / name), model.trained_tensors()
+    saved, tensors = weights(folder / name), tensors_of(model)
     applied = torch.cat([(tensors[key] - saved[key]).flatten() for key in tensors]) / STEP["lr"]
     expected = torch.cat([tensor.grad.flatten() for tensor in tensors.values()])
     assert (applied - expected).norm() < tolerance * expected.norm()

@@ -15,6 +15,7 @@ from megatron_lite.formats.sources import open_source
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.training.prepare import prepare_run
 from tests.formats.models import edit_json, gap, hf_model, load_hf, read_json, stored_tensors
+from tests.reference import tensors_of
 from tests.support import job, records, series, train, train_on_ranks, write_corpus
 
 TEXT = "When in disgrace with fortune and men's eyes, I all alone beweep my outcast state. "
@@ -151,7 +152,7 @@ def test_a_running_megatron_job_switches_to_us(reference_data, tmp_path, capsys)
     hidden = model.transform(torch.as_tensor(batch.tokens).long())
     logits = model.head.norm(hidden) @ model.head.output.weight.T
     loss_of(logits, torch.as_tensor(batch.labels).long()).backward()
-    for name, weight in model.trained_tensors().items():
+    for name, weight in tensors_of(model).items():
         optimizer = torch.optim.AdamW([weight], lr=8e-4, weight_decay=0.01 * (weight.ndim == 2))
         moments = {key: old.optimizer_tensor(name, key) for key in ("exp_avg", "exp_avg_sq")}
         optimizer.state[weight] = moments | {"step": torch.tensor(2.0)}

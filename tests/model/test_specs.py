@@ -25,8 +25,10 @@ LENGTH = 64
 
 
 @each_model
-def test_the_tensors_are_those_of_the_modules_in_their_order(config):
-    shapes = [(name, tuple(p.shape)) for name, p in Decoder(config).trained_tensors().items()]
+def test_the_tensors_are_those_of_the_modules(config):
+    model = Decoder(config)
+    shapes = [(name, tuple(piece.shape)) for name, piece in model.pieces().items()]
+    assert {piece.parameter for piece in model.pieces().values()} == {*model.parameters()}
     assert shapes == [(name, spec.shape) for name, spec in tensor_specs(config).items()]
 
 

@@ -48,12 +48,9 @@ class Attention(SoftmaxAttention):
         width = config.hidden_size
         queries = config.num_attention_heads * config.head_size
         keys = config.kv_heads * config.head_size
-        self.query = Linear(width, queries, config.qkv_bias)
-        self.key = Linear(width, keys, config.qkv_bias)
-        self.value = Linear(width, keys, config.qkv_bias)
-        self.gate = (
-            Linear(width, queries, config.qkv_bias) if config.attention_output_gate else None
-        )
+        gate = {"gate": queries} if config.attention_output_gate else {}
+        projections = {"query": queries, "key": keys, "value": keys, **gate}
+        self.qkv = Linear(width, projections, config.qkv_bias)
         self.output = Linear(queries, width, config.attention_output_bias)
         self.query_norm = self.key_norm = None
         self.norms_span_heads = config.qk_layernorm_all_heads
@@ -69,11 +66,11 @@ class Attention(SoftmaxAttention):
         cache: KeyValueCache | None,
         seed: Tensor | None,
     ) -> Tensor:
-        query, key, value = self.query(hidden), self.key(hidden), self.value(hidden)
-        gate = [] if self.gate is None else [self.gate(hidden)]
+        query, key, value, *gate = self.qkv.each(hidden)
         query, key = self._heads(query, self.query_norm), self._heads(key, self.key_norm)
         if rotation is not None:
             query, key = rotate(query, rotation), rotate(key, rotation)
+            value = value.contiguous()  # A view would keep the unturned queries and keys in memory.
         attended = self.attend(query, key, self._heads(value), documents, cache, seed)
         attended = self.split.gather_heads(attended).flatten(2)
         return self.output(attended * gate[0].sigmoid() if gate else attended)

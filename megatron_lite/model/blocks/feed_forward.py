@@ -13,10 +13,10 @@ class FeedForward(SplitModule):
         super().__init__()
         width, inner = config.hidden_size, config.ffn_size
         self.activation = activation(config)
-        self.gate = Linear(width, inner, config.mlp_bias) if config.gated_mlp else None
-        self.up = Linear(width, inner, config.mlp_bias)
+        gate = {"gate": inner} if config.gated_mlp else {}
+        self.gate_up = Linear(width, {**gate, "up": inner}, config.mlp_bias)
         self.down = Linear(inner, width, config.mlp_bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        gate = None if self.gate is None else self.gate(hidden)
-        return self.down(self.activation(gate, self.up(hidden)))
+        *gate, up = self.gate_up.each(hidden)
+        return self.down(self.activation(gate[0] if gate else None, up))

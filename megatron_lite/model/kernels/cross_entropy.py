@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config.buffers import SHORTEST_CHUNK, logits_chunk_bytes
-from megatron_lite.model.kernels.linear import add_product, arithmetic_dtype
+from megatron_lite.model.kernels.linear import arithmetic_dtype
+from megatron_lite.model.kernels.main_grad import add_product
 from megatron_lite.parallel.mesh import Group
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.model.kernels import nvidia
+from megatron_lite.model.kernels.main_grad import add_weight_gradient, gradient_slot
 
 
 @functools.cache
@@ -29,16 +29,6 @@ def arithmetic_dtype(dtype: torch.dtype, device_type: str) -> torch.dtype:
     """
     widen = device_type == "cpu" and dtype.itemsize == 2 and not cpu_multiplies(dtype)
     return torch.float32 if widen else dtype
-
-
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add to an fp32 sum; where the device can, with no temporary of the sum's size."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    elif nvidia.multiplies_into_fp32(left):
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        total += left @ right
 
 
 def output_product(rows: Tensor, weight: Tensor, bias: Tensor | None, fp8: str | None) -> Tensor:
@@ -63,11 +53,9 @@ def weight_gradient(
     weight and to its `slot`: with a slot the product goes straight into the weight's fp32 sum.
     """
     dtype = arithmetic_dtype(gradient.dtype, gradient.device.type)
+    if slot is not None:
+        return None, add_weight_gradient(slot, gradient.to(dtype), rows.to(dtype))
     return (gradient.to(dtype).T @ rows.to(dtype)).to(gradient.dtype), None
-
-
-def gradient_slot(weight: Tensor) -> Tensor | None:
-    return getattr(weight, "gradient_slot", None)
 
 
 class _Project(torch.autograd.Function):
@@ -131,5 +119,7 @@ class Linear(nn.Linear):
     def each(self, inputs: Tensor) -> tuple[Tensor, ...]:
         """The named projections, in order. A tensor-parallel rank has the same share of each."""
         outputs = self(inputs)
+        if len(self.widths) == 1:  # Splitting would copy the gradient.
+            return (outputs,)
         parts = self.out_features // outputs.shape[-1]
         return outputs.split([width // parts for width in self.widths], dim=-1)
