@@ -20,7 +20,7 @@ from megatron_lite.engine.patching import patch
 from megatron_lite.engine.pipeline import PipelineForwardBackward
 from megatron_lite.engine.shards import Shards
 from megatron_lite.engine.state import TrainingState
-from megatron_lite.model.micro_batch import MicroBatch, micro_batch
+from megatron_lite.model.micro_batch import MicroBatch, micro_batch, padded
 from megatron_lite.model.objective import NEXT_TOKEN, LossTerm, Output
 from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.optim.muon import Muon
@@ -83,9 +83,11 @@ class Engine:
         decoupled_lr: float,
     ) -> StepResult:
         """`batch` is this rank's `samples`. A gradient norm above the limit cancels the update."""
-        mesh = self.mesh
-        # Tensor ranks share a seed, which keeps what they replicate identical.
-        seed = derive_seed(self.config.batch.seed, iteration, mesh.batch.rank, mesh.pipeline.rank)
+        mesh, layout = self.mesh, self.config.parallel
+        batch = padded(batch, layout.sequence_parts)
+        # Ranks that have the same tokens share a seed, which keeps what they replicate identical.
+        owner = mesh.stage.rank if layout.sequence_parallel else mesh.gradients.rank
+        seed = derive_seed(self.config.batch.seed, iteration, owner, mesh.pipeline.rank)
         seed_dropout(seed, mesh.device)
         own_counts = [term.count(batch) for term in self._loss_terms]
         totals = zip(self._loss_terms, mesh.total(own_counts, mesh.batch), strict=True)
@@ -109,10 +111,11 @@ class Engine:
         return StepResult(means.pop(NEXT_TOKEN.name), norm, applied, means)
 
     def evaluate(self, batch: Batch) -> NDArray[np.float64]:
-        """Each row's summed loss on one rank of its model replica, and zeros on the others."""
+        """This rank's share of each row's summed loss. The shares of all ranks add up to it."""
+        batch = padded(batch, self.config.parallel.sequence_parts)
         outputs = self._forward_backward.evaluate(self._micro_batches(batch))
         losses = self._on_host([output.token_losses for output in outputs])
-        rows = np.nonzero(batch.labels != IGNORED)[0][: len(losses)]
+        rows = np.nonzero(batch.labels[:, self._scored(batch)] != IGNORED)[0][: len(losses)]
         return np.bincount(rows, weights=losses, minlength=len(batch.labels)).astype(np.float64)
 
     @property
@@ -159,9 +162,16 @@ class Engine:
     ) -> list[MicroBatch]:
         size = self.config.batch.micro_batch_size
         return [
-            micro_batch(batch, slice(start, start + size), self.mesh.device, draws)
+            micro_batch(
+                batch, slice(start, start + size), self.mesh.device, draws, self._scored(batch)
+            )
             for start in range(0, len(batch.tokens), size)
         ]
+
+    def _scored(self, batch: Batch) -> slice:
+        """This context rank's run of each row."""
+        rank, length = self.mesh.context.rank, batch.labels.shape[1] // self.mesh.context.size
+        return slice(rank * length, (rank + 1) * length)
 
     def _step_unless_spike(self) -> None:
         """DeepSpeed calls this once the norm is known, and never with a non-finite gradient."""

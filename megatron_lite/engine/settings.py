@@ -13,7 +13,8 @@ def deepspeed_settings(
     config: TrainConfig, dtype: torch.dtype, device: torch.device
 ) -> dict[str, Any]:
     settings = {
-        "train_batch_size": config.batch.global_batch_size,
+        # DeepSpeed takes context ranks for replicas, each with rows of its own.
+        "train_batch_size": config.batch.global_batch_size * config.parallel.context_parallel_size,
         "train_micro_batch_size_per_gpu": config.batch.micro_batch_size,
         "gradient_clipping": config.optimizer.clip_grad,
         "zero_optimization": _zero_settings(config, device),

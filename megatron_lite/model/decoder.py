@@ -16,11 +16,12 @@ from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.micro_batch import Documents, MicroBatch
 from megatron_lite.model.objective import NEXT_TOKEN, LossTerm, Output
 from megatron_lite.model.trainable import TrainableModel
+from megatron_lite.parallel.split import SplitModule
 
 OUTPUT_Z = "output_z"
 
 
-class Decoder(TrainableModel):
+class Decoder(TrainableModel, SplitModule):
     """The whole model, or a pipeline rank's part of it. Built without memory, on `meta`.
 
     Each chunk is a run of layers. The embedding precedes the first, and the head follows the last.
@@ -76,11 +77,11 @@ class Decoder(TrainableModel):
         inputs = batch.tokens if hidden is None else hidden
         sums: dict[str, Tensor] = {}
         hidden = self.transform(inputs, batch.positions, batch.documents, sums=sums, chunk=chunk)
+        sums = {name: self.split.sum_of_loss_term(total) for name, total in sums.items()}
         if self.head is None or chunk < len(self.chunks) - 1:
             return Output(sums, hidden=hidden)
-        counted = self.head.norm(batch.counted_rows(hidden))
         z_weight = self.config.z_loss if batch.draws is None else 0.0
-        losses = self.head.output(counted, batch.labels, batch.draws, z_weight)
+        losses = self.head.output(self.head.norm(hidden), batch, z_weight)
         sums[NEXT_TOKEN.name] = losses.total
         if z_weight:  # Only to be logged: both terms have one count, so `total` trains both.
             sums[OUTPUT_Z] = losses.z_total
@@ -88,7 +89,7 @@ class Decoder(TrainableModel):
 
     def transform(
         self,
-        inputs: Tensor,  # tokens [batch, seq], or the previous stage's [batch, seq, width]
+        inputs: Tensor,  # tokens [batch, seq], or an earlier stage's [batch, own seq, width]
         positions: Tensor | None = None,
         documents: Documents | None = None,
         cache: KeyValueCache | None = None,
@@ -96,7 +97,8 @@ class Decoder(TrainableModel):
         chunk: int = 0,
     ) -> Tensor:
         if positions is None:
-            positions = torch.arange(inputs.shape[1], device=inputs.device)[None]
+            length = inputs.shape[1] * (self.split.parts if inputs.is_floating_point() else 1)
+            positions = torch.arange(length, device=inputs.device)[None]
         hidden = inputs
         if not inputs.is_floating_point():
             assert self.embedding is not None

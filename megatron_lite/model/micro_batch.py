@@ -1,6 +1,6 @@
 """What one forward pass is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ class Documents:
 @dataclass(frozen=True)
 class MicroBatch:
     tokens: Tensor  # [batch, seq]
-    labels: Tensor  # [counted]
+    labels: Tensor  # [counted], of this context rank's run of each row
     counted: Tensor | None = None  # [counted]: places in the flattened rows; None is all of them
     positions: Tensor | None = None  # [batch, seq]
     documents: Documents | None = None
@@ -40,8 +40,27 @@ class MicroBatch:
         return values if self.counted is None else values.index_select(0, self.counted)
 
 
+def padded(batch: Batch, multiple: int) -> Batch:
+    """With short rows lengthened, so that so many ranks can split them. Nothing counts there."""
+    missing = -batch.tokens.shape[1] % multiple
+    if not missing:
+        return batch
+    ends = ((0, 0), (0, missing))
+    return replace(
+        batch,
+        tokens=np.pad(batch.tokens, ends),
+        labels=np.pad(batch.labels, ends, constant_values=IGNORED),
+        positions=None if batch.positions is None else np.pad(batch.positions, ends),
+        documents=None if batch.documents is None else np.pad(batch.documents, ends, "edge"),
+    )
+
+
 def micro_batch(
-    batch: Batch, rows: slice, device: torch.device, draws: NDArray[np.float32] | None = None
+    batch: Batch,
+    rows: slice,
+    device: torch.device,
+    draws: NDArray[np.float32] | None = None,
+    scored: slice = slice(None),  # the places of each row that this context rank has
 ) -> MicroBatch:
     """Everything whose size depends on the data is worked out here, on the host."""
 
@@ -51,7 +70,7 @@ def micro_batch(
             return tensor.to(device)
         return tensor.pin_memory().to(device, non_blocking=True)
 
-    labels = batch.labels[rows].reshape(-1)
+    labels = batch.labels[rows, scored].reshape(-1)
     counted = np.flatnonzero(labels != IGNORED)
     documents = None
     if batch.documents is not None:
@@ -67,5 +86,5 @@ def micro_batch(
         positions=None if batch.positions is None else send(batch.positions[rows]),
         documents=documents,
         source_tokens=None if batch.source_tokens is None else send(batch.source_tokens[rows]),
-        draws=None if draws is None else send(draws[rows].reshape(-1)[counted]),
+        draws=None if draws is None else send(draws[rows, scored].reshape(-1)[counted]),
     )

@@ -37,7 +37,9 @@ def find_pieces(
 ) -> dict[str, Piece]:
     """By tensor name, in the order of `specs`."""
     held = {
-        getattr(module, attribute): [path[: path.rfind(".") + 1] + name for name in names]
+        dict(module.named_parameters(recurse=False))[attribute]: [
+            path[: path.rfind(".") + 1] + name for name in names
+        ]
         for path, module in model.named_modules()
         for attribute, names in getattr(module, "holds", {}).items()
     }

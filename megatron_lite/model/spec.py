@@ -104,6 +104,7 @@ def linear_spec(
     bias: bool,
     std: float,
     row_parallel: bool = False,
+    fused: bool = False,  # with the layer before it, whose input it shares
 ) -> BlockSpec:
     """Column-parallel unless `row_parallel`. The caller counts the input that it keeps."""
     tensors = {
@@ -114,7 +115,7 @@ def linear_spec(
     own_outputs = outputs if row_parallel else outputs / setting.tensor_size
     # An all-reduce sends as much as a gather and a scatter. A split input is gathered twice.
     regathered = setting.sequence_parallel and not row_parallel
-    exchanged = (2 + regathered) * (outputs if row_parallel else inputs)
+    exchanged = 0 if fused else (2 + regathered) * (outputs if row_parallel else inputs)
     return holding(setting, **tensors) + Cost(
         tensor_bytes=setting.sent(exchanged, setting.tensor_size),
         linear_flops=2 * inputs * outputs / setting.tensor_size,

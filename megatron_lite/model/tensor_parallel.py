@@ -1,89 +1,137 @@
-"""Tensor parallelism, applied to the plain decoder from outside, as its specs describe it."""
+"""Tensor, sequence and context parallelism, applied to the plain decoder from outside, as its specs
+describe it. `parallel/split.py` names the forms that activations then take.
+"""
 
+import functools
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_lite.model.blocks.layer import TransformerLayer
 from megatron_lite.model.blocks.norm import Norm
 from megatron_lite.model.blocks.vocabulary import Embedding
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.decoder_spec import VOCABULARY_TENSORS
-from megatron_lite.model.kernels.linear import Linear, project
+from megatron_lite.model.kernels.linear import Linear
+from megatron_lite.model.kernels.parallel_linear import column_parallel, row_parallel
+from megatron_lite.model.spec import TensorSpec
 from megatron_lite.parallel.axes import TENSOR
+from megatron_lite.parallel.collectives import Ranks, ranks_of
 from megatron_lite.parallel.mesh import Group
-from megatron_lite.parallel.tensor import copy_to_tensor_parallel, reduce_from_tensor_parallel
+from megatron_lite.parallel.split import Split, SplitModule, WholeSequence
+
+_ALONE = Group()
 
 
-def apply_tensor_parallelism(model: Decoder, ranks: Group) -> None:
+def apply_tensor_parallelism(
+    model: Decoder, ranks: Group, context: Group = _ALONE, sequence_parallel: bool = False
+) -> None:
     """Shrink a model on `meta` to this rank's piece, with the vocabulary padded."""
-    dimensions: dict[Tensor, int] = {}
-    # The tensors that share a parameter are split alike, so any of their names speaks for it.
-    names = {piece.parameter: name for name, piece in model.pieces().items()}
-    for parameter, name in names.items():
-        shape = list(parameter.shape)
-        if name in VOCABULARY_TENSORS:
-            shape[0] = model.config.padded_vocab_size(ranks.size)
-        if (dimension := model.specs[name].split.get(TENSOR)) is not None:
-            dimension += len(shape) - len(model.specs[name].shape)  # of stacked matrices
-            shape[dimension] //= ranks.size
-            parameter.data = parameter.new_empty(shape)
-            dimensions[parameter] = dimension
-    if ranks.size == 1:
+    specs = _shrink(model, ranks.size)
+    if ranks.size == context.size == 1:
         return
+    tensor = ranks_of(ranks)
+    split = Split(tensor, ranks_of(context), tensor if sequence_parallel else Ranks())
+    inner = WholeSequence(tensor) if sequence_parallel else Split(tensor)
+    on_whole_sequence = set()
+    for block in _unaware_blocks(model) if split.parts > 1 else ():
+        block.register_forward_pre_hook(lambda _, given: (split.all_tokens(given[0]), *given[1:]))
+        block.register_forward_hook(lambda _, __, output: split.own_tokens(output))
+        on_whole_sequence |= set(block.modules())
 
-    if model.embedding is not None:
-        _become(model.embedding.words, VocabParallelEmbedding, ranks)
+    for module in model.modules():
+        vars(module)["split"] = inner if module in on_whole_sequence else split
+        if ranks.size == 1:
+            continue
+        own = {name: specs[tensor] for name, tensor in module.named_parameters(recurse=False)}
+        # Changing the class in place keeps the parameters, their names and their ties.
+        if "weight" in own and TENSOR in own["weight"].split:
+            module.__class__ = _parallel_class(module, own["weight"].split[TENSOR])
+        replicated = (name for name, spec in own.items() if TENSOR not in spec.split)
+        if partial := [n for n in replicated if sequence_parallel or own[n].shared_by_heads]:
+            module.__class__ = _summing_gradients(type(module), *partial)
     if model.head is not None:
         model.head.output.cross_entropy.ranks = ranks
-    for block in (block for layer in model.blocks() for block in layer.children()):
-        if not any(parameter in dimensions for parameter in block.parameters()):
-            continue
-        _become(block, type(block), ranks)
-        block.register_forward_pre_hook(_copy_input)
-        for module in block.modules():
-            if isinstance(module, Linear) and dimensions.get(module.weight) == 1:
-                _become(module, RowParallelLinear, ranks)
-            elif isinstance(module, Norm):
-                _become(module, NormOfOwnHeads, ranks)
 
 
-class _OnTensorRank:
-    tensor_rank: int
-    group: str
+def _shrink(model: Decoder, parts: int) -> dict[Tensor, TensorSpec]:
+    """Gives each parameter's spec. The tensors that share a parameter are split alike."""
+    specs = {}
+    for parameter, name in {p.parameter: name for name, p in model.pieces().items()}.items():
+        shape, specs[parameter] = list(parameter.shape), model.specs[name]
+        if name in VOCABULARY_TENSORS:
+            shape[0] = model.config.padded_vocab_size(parts)
+        if (dimension := model.specs[name].split.get(TENSOR)) is not None:
+            dimension += len(shape) - len(model.specs[name].shape)  # of stacked matrices
+            shape[dimension] //= parts
+            parameter.data = parameter.new_empty(shape)
+    return specs
 
 
-def _become(module: nn.Module, parallel_class: type, ranks: Group) -> None:
-    """Changing the class in place keeps the parameters, their names and their ties."""
-    module.__class__ = parallel_class
-    vars(module).update(tensor_rank=ranks.rank, group=ranks.process_group.group_name)
+def _unaware_blocks(model: Decoder) -> list[nn.Module]:
+    """Those that might let tokens meet anywhere, and so are given the whole sequence."""
+    layers = (module for module in model.modules() if isinstance(module, TransformerLayer))
+    aware = (SplitModule, Linear, nn.Dropout, nn.Identity)
+    return [block for layer in layers for block in layer.children() if not isinstance(block, aware)]
 
 
-def _copy_input(block: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Once for all the column-parallel layers with which a block begins."""
-    return copy_to_tensor_parallel(inputs[0], block.group), *inputs[1:]
+def _parallel_class(module: nn.Module, dimension: int) -> type:
+    """Any other module with a split weight makes its own exchanges."""
+    if isinstance(module, Linear) and dimension == 1:
+        return RowParallelLinear
+    if isinstance(module, Linear) and not isinstance(module.split, WholeSequence):
+        return ColumnParallelLinear
+    if isinstance(module, Embedding):
+        return VocabParallelEmbedding
+    return NormOverAllHeads if isinstance(module, Norm) else type(module)
 
 
-class VocabParallelEmbedding(_OnTensorRank, Embedding):
+@functools.cache
+def _summing_gradients(base: type, *names: str) -> type:
+    """The class, for a module whose parameters of these names all tensor ranks have, though each
+    applies them to its own tokens or heads. Whoever reads one gets it with a summed gradient.
+    """
+
+    def reader(name: str) -> property:
+        def read(module: Any) -> Tensor:
+            parameter = module._parameters[name]
+            # A copy, because a view would keep ZeRO-3 from freeing the parameter.
+            trains = parameter.requires_grad and torch.is_grad_enabled()
+            return module.split.sum_gradient(parameter.clone()) if trains else parameter
+
+        return property(read)
+
+    return type(base.__name__, (base,), {name: reader(name) for name in names})
+
+
+class VocabParallelEmbedding(SplitModule, Embedding):
     def forward(self, ids: Tensor) -> Tensor:
         rows = len(self.weight)
-        ids = ids - self.tensor_rank * rows
+        ids = ids - self.split.tensor.rank * rows
         found = F.embedding(ids.clamp(0, rows - 1), self.weight)
         is_here = (ids >= 0) & (ids < rows)
-        return reduce_from_tensor_parallel(found * is_here[..., None], self.group)
+        return self.split.reduce_from_tensor_parallel(found * is_here[..., None])
 
 
-class RowParallelLinear(_OnTensorRank, Linear):
+class ColumnParallelLinear(SplitModule, Linear):
     def forward(self, inputs: Tensor) -> Tensor:
-        total = reduce_from_tensor_parallel(project(inputs, self.weight), self.group)
-        return total if self.bias is None else total + self.bias
+        return column_parallel(inputs, self.weight, self.bias, self.split, self.fp8)
 
 
-class NormOfOwnHeads(_OnTensorRank, Norm):
-    """Each rank applies the same gains to different heads, so their gradients are summed."""
-
+class RowParallelLinear(SplitModule, Linear):
     def forward(self, inputs: Tensor) -> Tensor:
-        # Copies, because a view would keep ZeRO-3 from freeing the parameter.
-        weight = copy_to_tensor_parallel(self.weight.clone(), self.group)
-        bias = None if self.bias is None else copy_to_tensor_parallel(self.bias.clone(), self.group)
-        return self.normalize(inputs, weight, bias)
+        return row_parallel(inputs, self.weight, self.bias, self.split, self.fp8)
+
+
+class NormOverAllHeads(Norm):
+    """Of own columns, with the statistics of all the tensor ranks' columns."""
+
+    def scaled_norm(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        def mean(values: Tensor) -> Tensor:
+            return self.split.sum_over_columns(values.mean(-1, True)) / self.split.tensor.size
+
+        values = inputs.float() if self.is_rms else inputs.float() - mean(inputs.float())
+        values = values * (mean(values.square()) + self.epsilon).rsqrt() * weight
+        return (values if bias is None else values + bias).to(inputs.dtype)

@@ -35,12 +35,22 @@ class Split:
     def part(self) -> int:
         return self.context.rank * self.sequence.size + self.sequence.rank
 
+    @property
+    def seed_offset(self) -> int | None:
+        """Where the tensor ranks share a random stream, what sets apart the masks of own heads."""
+        return self.tensor.rank if self.tensor.size > self.sequence.size else None
+
     def own_tokens(self, rows: Tensor) -> Tensor:
         """Of [batch, seq, ...], which every rank has in full."""
         return _own(rows, 1, self.part, self.parts)
 
+    def all_tokens(self, own: Tensor) -> Tensor:
+        """The inverse. Each rank may use the result in its own way, so gradients are summed."""
+        own = exchange(own, self.sequence, forward="all_gather", backward="reduce_scatter")
+        return exchange(own, self.context, forward="all_gather", backward="reduce_scatter")
+
     def context_tokens(self, rows: Tensor) -> Tensor:
-        """The same, for the run that this context rank's tensor ranks have together."""
+        """Like `own_tokens`, for the run that this context rank's tensor ranks have together."""
         return _own(rows, 1, self.context.rank, self.context.size)
 
     def copy_to_tensor_parallel(self, own: Tensor) -> Tensor:
@@ -63,9 +73,13 @@ class Split:
         """The tensor ranks' sum, for further use with own columns, such as a norm's statistics."""
         return exchange(partial, self.tensor, forward="all_reduce", backward="all_reduce")
 
+    def sum_of_loss_term(self, own: Tensor) -> Tensor:
+        """A sum over own tokens, made the same on all tensor ranks."""
+        return exchange(own, self.sequence, forward="all_reduce", backward="identity")
+
     def sum_over_sequence(self, counts: Tensor) -> Tensor:
         """A statistic of own tokens as that of their whole rows. It has no gradient."""
-        counts = exchange(counts.detach(), self.sequence, forward="all_reduce", backward="identity")
+        counts = self.sum_of_loss_term(counts.detach())
         return exchange(counts, self.context, forward="all_reduce", backward="identity")
 
     def scatter_heads(self, heads: Tensor) -> Tensor:
@@ -87,6 +101,18 @@ class Split:
             return heads
         copies = self.context.size // math.gcd(int(heads.shape[dimension]), self.context.size)
         return heads if copies == 1 else heads.repeat_interleave(copies, dimension)
+
+
+class WholeSequence(Split):
+    """Between `all_tokens` and `own_tokens` under sequence parallelism. Here each tensor rank has
+    only a part of every gradient, and `all_tokens` adds the parts up.
+    """
+
+    def copy_to_tensor_parallel(self, own: Tensor) -> Tensor:
+        return own
+
+    def reduce_from_tensor_parallel(self, partial: Tensor) -> Tensor:
+        return self.sum_over_columns(partial)
 
 
 def _own(values: Tensor, dimension: int, part: int, parts: int) -> Tensor:

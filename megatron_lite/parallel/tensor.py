@@ -1,48 +1,9 @@
-"""Tensor parallelism's two operations, and the cutting and joining of weights."""
-
-from typing import Any
+"""The cutting and joining of weights among tensor-parallel ranks."""
 
 import torch
 from torch import Tensor
-from torch.distributed import _functional_collectives as collectives
 
 from megatron_lite.parallel.mesh import Group
-
-
-def _summed(tensor: Tensor, group_name: str) -> Tensor:
-    # The functional form is one that torch.compile can keep inside a graph.
-    return collectives.wait_tensor(torch.ops._c10d_functional.all_reduce(tensor, "sum", group_name))
-
-
-class _SumGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, tensor: Tensor, group_name: str) -> Tensor:
-        context.group_name = group_name
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _summed(gradient.contiguous(), context.group_name), None
-
-
-class _SumValue(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, tensor: Tensor, group_name: str) -> Tensor:
-        return _summed(tensor.contiguous(), group_name)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
-def copy_to_tensor_parallel(tensor: Tensor, group_name: str) -> Tensor:
-    """Every rank has this tensor and uses it for its own part, so its gradient is their sum."""
-    return _SumGradient.apply(tensor, group_name)
-
-
-def reduce_from_tensor_parallel(partial: Tensor, group_name: str) -> Tensor:
-    """The sum of the ranks' partial results."""
-    return _SumValue.apply(partial, group_name)
 
 
 def own_piece(unsharded: Tensor, dimension: int, length: int, rank: int) -> Tensor:

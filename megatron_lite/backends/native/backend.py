@@ -85,7 +85,9 @@ class NativeBackend(Backend):
             with_embedding=mesh.is_first_stage,
             with_head=mesh.is_last_stage,
         )
-        apply_tensor_parallelism(model, mesh.tensor)
+        apply_tensor_parallelism(
+            model, mesh.tensor, mesh.context, config.parallel.sequence_parallel
+        )
         self._specs = model.specs
         return model
 

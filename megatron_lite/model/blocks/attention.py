@@ -21,7 +21,6 @@ class SoftmaxAttention(SplitModule):
         super().__init__()
         self.window, self.cap = window, config.attn_logit_softcapping
         self.dropout, self.scale = config.attention_dropout, config.attention_scale
-        self.tensor_rank: int | None = None
 
     def attend(
         self,
@@ -37,7 +36,7 @@ class SoftmaxAttention(SplitModule):
             query = query * factor
         if cache is not None:
             return cache.attend(self, query, key, value, self.window, self.cap)
-        dropout = None if seed is None else Dropout(self.dropout, seed, self.tensor_rank)
+        dropout = None if seed is None else Dropout(self.dropout, seed, self.split.seed_offset)
         return causal_attention(query, key, value, documents, self.window, dropout, self.cap)
 
 

@@ -15,7 +15,10 @@ def attention_spec(config: ModelConfig, setting: Setting, window: int | None) ->
     own = {name: count / setting.tensor_size for name, count in heads.items()}
     spec = BlockSpec()
     for name, count in heads.items():
-        spec += linear_spec(setting, width, count * size, bias=config.qkv_bias, std=std).named(name)
+        bias, fused = config.qkv_bias, name != "query"
+        spec += linear_spec(setting, width, count * size, bias=bias, std=std, fused=fused).named(
+            name
+        )
     spec += output_spec(config, setting, heads["query"] * size)
     for name in ("query", "key"):
         if config.qk_layernorm_all_heads:

@@ -1,18 +1,22 @@
 """The spec of `FeedForward`."""
 
+import functools
+
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.spec import BlockSpec, Cost, Setting, linear_spec
 
 
 def feed_forward_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
     width, inner, bias = config.hidden_size, config.ffn_size, config.mlp_bias
-    up = linear_spec(setting, width, inner, bias=bias, std=config.init_method_std)
+    up = functools.partial(
+        linear_spec, setting, width, inner, bias=bias, std=config.init_method_std
+    )
     down = linear_spec(
         setting, inner, width, bias=bias, std=config.residual_init_std, row_parallel=True
     )
-    spec = up.named("gate") if config.gated_mlp else BlockSpec()
+    spec = up().named("gate") if config.gated_mlp else BlockSpec()
     kept = width * setting.own_share + kept_by_activation(config) * inner / setting.tensor_size
-    spec += up.named("up") + down.named("down")
+    spec += up(fused=config.gated_mlp).named("up") + down.named("down")
     return spec + Cost(activation_bytes=setting.value_bytes * kept)
 
 

@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.parallel.split import SplitModule
 
 
-class Norm(nn.Module):
+class Norm(SplitModule):
     def __init__(self, config: ModelConfig, size: int) -> None:
         super().__init__()
         self.is_rms = config.normalization == "rmsnorm"

@@ -8,6 +8,8 @@ from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.norm import Norm
 from megatron_lite.model.kernels.cross_entropy import ChunkedCrossEntropy, Losses
 from megatron_lite.model.kernels.linear import project
+from megatron_lite.model.micro_batch import MicroBatch
+from megatron_lite.parallel.split import SplitModule
 
 
 class Embedding(nn.Module):
@@ -19,7 +21,7 @@ class Embedding(nn.Module):
         return F.embedding(ids, self.weight)
 
 
-class InputEmbedding(nn.Module):
+class InputEmbedding(SplitModule):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.words = Embedding(config.vocab_size, config.hidden_size)
@@ -30,15 +32,16 @@ class InputEmbedding(nn.Module):
         self.dropout = nn.Dropout(config.hidden_dropout)
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        hidden = self.words(tokens)
+        """From whole rows to own tokens."""
+        hidden = self.words(self.split.context_tokens(tokens))
         if self.scale is not None:  # Gemma was trained with the factor rounded to 16 bits too.
             hidden = hidden * hidden.new_full((), self.scale)
         if self.positions is not None:
-            hidden = hidden + self.positions(positions)
+            hidden = hidden + self.positions(self.split.own_tokens(positions))
         return self.dropout(hidden)
 
 
-class OutputLayer(nn.Module):
+class OutputLayer(SplitModule):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(config.vocab_size, config.hidden_size))
@@ -46,10 +49,10 @@ class OutputLayer(nn.Module):
             config.vocab_size, cap=config.final_logit_softcapping
         )
 
-    def forward(
-        self, hidden: Tensor, labels: Tensor, draws: Tensor | None, z_weight: float = 0.0
-    ) -> Losses:
-        return self.cross_entropy(hidden, self.weight, labels, draws, z_weight)
+    def forward(self, hidden: Tensor, batch: MicroBatch, z_weight: float = 0.0) -> Losses:
+        """Of the batch's labels, from own tokens [batch, own seq, width]."""
+        counted = batch.counted_rows(self.split.copy_to_tensor_parallel(hidden))
+        return self.cross_entropy(counted, self.weight, batch.labels, batch.draws, z_weight)
 
 
 class Head(nn.Module):

@@ -18,9 +18,9 @@ def embedding_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
 
 def head_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
     """With its output matrix, tied or not."""
-    return norm_spec(config, setting, config.hidden_size).named("norm") + output_spec(
-        config, setting
-    )
+    return norm_spec(config, setting, config.hidden_size, setting.own_share).named(
+        "norm"
+    ) + output_spec(config, setting)
 
 
 def output_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
@@ -31,4 +31,5 @@ def output_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
 def _vocabulary_matrix(config: ModelConfig, setting: Setting, std: float) -> BlockSpec:
     weight = TensorSpec((config.vocab_size, config.hidden_size), {TENSOR: 0}, initial_std=std)
     own_rows = config.padded_vocab_size(setting.tensor_size) // setting.tensor_size
-    return BlockSpec({"weight": weight}, Cost(parameters=own_rows * config.hidden_size))
+    sent = setting.sent(2 * config.hidden_size, setting.tensor_size)
+    return BlockSpec({"weight": weight}, Cost(own_rows * config.hidden_size, tensor_bytes=sent))

@@ -65,7 +65,7 @@ class ChunkedCrossEntropy:
         draws: Tensor | None = None,
         z_weight: float = 0.0,
     ) -> Losses:
-        """Of `hidden` [tokens, width]."""
+        """Of `hidden` [tokens, width], whose gradient the caller sums over `ranks`."""
         if not torch.is_grad_enabled():
             hidden, weight = hidden.detach(), weight.detach()
         return Losses(*_Loss.apply(hidden, weight, labels, draws, z_weight, self))
@@ -161,8 +161,6 @@ class _Loss(torch.autograd.Function):
             if gradient is not None and weight_gradient is not None:
                 add_product(weight_gradient, gradient.T, hidden[chunk])
 
-        if hidden_gradient is not None:
-            cross_entropy.ranks.sum_(hidden_gradient)
         context.gradients = hidden_gradient, weight_gradient
         z_total = normalizers.square().sum()
         context.mark_non_differentiable(losses, z_total)
