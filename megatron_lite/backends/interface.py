@@ -12,6 +12,7 @@ from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.formats.exporting import ExportOptions
 from megatron_lite.formats.source import HubDetails, ModelSource
+from megatron_lite.runtime.boxes import Box
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 
@@ -77,8 +78,8 @@ class Backend(ABC):
         """This rank's part. `special_ids` are the added and control tokens that examples hold."""
 
     @abstractmethod
-    def starting_weight(self, config: TrainConfig, name: str) -> "torch.Tensor":
-        """Unsharded, for a trained tensor of what `build` gave."""
+    def starting_weight(self, config: TrainConfig, name: str, box: Box) -> "torch.Tensor":
+        """That box of a tensor of what `build` gave: a trained or frozen one, or a buffer."""
 
     @abstractmethod
     def hub_details(self) -> HubDetails:

@@ -83,6 +83,9 @@ def _allocate(module: nn.Module, dtype: torch.dtype, device: torch.device) -> No
         if parameter.is_meta:
             real = torch.empty(parameter.shape, dtype=dtype, device=device)
             torch.utils.swap_tensors(parameter, nn.Parameter(real, parameter.requires_grad))
+    for buffer in module.buffers():
+        if buffer.is_meta:
+            torch.utils.swap_tensors(buffer, torch.zeros_like(buffer, device=device))
 
 
 def _build_optimizer(

@@ -57,7 +57,7 @@ class Engine:
             else PipelineForwardBackward(self._deepspeed, tracer, mesh, config)
         )
         shards = Shards(model, self._zero, self.optimizer, mesh)
-        self.state = TrainingState(shards, self.optimizer, config.optimizer.optimizer)
+        self.state = TrainingState(model, shards, self.optimizer, config.optimizer.optimizer)
         if isinstance(self.optimizer, Muon):
             self.optimizer.map_matrices = shards.map_matrices
             self.optimizer.tf32 = mesh.device.type != "cpu" and dtype != torch.float32

@@ -1,5 +1,6 @@
 """Weights and optimizer state by tensor name, whatever the layout."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,8 +9,13 @@ import torch
 from torch import Tensor
 
 from megatron_lite.engine.shards import Shard, Shards
+from megatron_lite.engine.slices import Slice, buffer_slices, frozen_slices, slice_of
+from megatron_lite.formats.checkpoint.writer import Part
 from megatron_lite.formats.source import ModelSource, SavedOptimizer
+from megatron_lite.model.trainable import TrainableModel
+from megatron_lite.runtime.boxes import Box
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.progress import with_progress
 
 
 class TrainingState:
@@ -17,21 +23,19 @@ class TrainingState:
     through `unpacked_state(partition)`, and takes it back through `load_unpacked_state`.
     """
 
-    def __init__(self, shards: Shards, optimizer: torch.optim.Optimizer, name: str) -> None:
+    def __init__(
+        self, model: TrainableModel, shards: Shards, optimizer: torch.optim.Optimizer, name: str
+    ) -> None:
+        self.model, self.mesh = model, shards.mesh
         self.shards, self.optimizer, self.optimizer_name = shards, optimizer, name
         self._unpacked: tuple[Tensor, dict[str, Any]] | None = None
 
-    def shapes(self) -> dict[str, list[int]]:
-        """The tensors that this stage saves."""
-        shards = self.shards.by_name.items()
-        return {name: list(shard.spec.shape) for name, shard in shards if not shard.is_tied_copy}
-
     def parameter_count(self) -> int:
-        mesh = self.shards.mesh
-        return int(mesh.total([sum(map(math.prod, self.shapes().values()))], mesh.pipeline)[0])
+        here = sum(len(own.values) for own in self._saved_weights())
+        return int(self.mesh.total([here], self.mesh.world)[0])
 
     def describe_optimizer(self) -> SavedOptimizer:
-        """This stage's share. Refuses state that could not be resumed under another layout."""
+        """For this rank's tensors. Refuses state that could not be resumed under another layout."""
         keys: dict[Tensor, list[str]] = {}
         scalars: dict[str, float] = {}
         for _, partition in self.shards.partitions:
@@ -46,40 +50,65 @@ class TrainingState:
                         "partitions, so only element-wise rules are right."
                     )
         self._unpacked = None
-        by_name = {name: keys[self.shards.by_name[name].partition] for name in self.shapes()}
+        by_name = {name: keys[shard.partition] for name, shard in self.shards.by_name.items()}
         return SavedOptimizer(self.optimizer_name, by_name, scalars)
 
-    def unsharded(self, name: str, key: str | None) -> Tensor:
-        """A weight, or that key of its optimizer state. Collective within the stage."""
-        shard = self.shards.by_name[name]
-        flat = shard.partition if key is None else self._state_of(shard.partition)[key]
-        return self.shards.gather(shard, flat)
+    def snapshot(
+        self, optimizer: SavedOptimizer | None
+    ) -> tuple[Part, dict[str | None, dict[str, Tensor]]]:
+        """This rank's part of a checkpoint, copied to the host. It needs no other rank."""
+        mesh, by_name = self.mesh, self.shards.by_name
+        weights = self._saved_weights()
+        if mesh.stage.rank == 0:
+            weights += buffer_slices(self.model, mesh)
+        copies: dict[str | None, dict[str, Tensor]] = {}
+        keys = optimizer.tensor_keys if optimizer else {}
+        # By partition, since packed state is unpacked for one at a time.
+        partitions = {name: id(shard.partition) for name, shard in by_name.items()}
+        for own in sorted(weights, key=lambda own: partitions.get(own.name, 0)):
+            copies.setdefault(None, {})[own.name] = own.values.to("cpu", copy=True)
+            for key in keys.get(own.name, ()):
+                shard = by_name[own.name]
+                values = self._state_of(shard.partition)[key][shard.in_partition][: len(own.values)]
+                copies.setdefault(key, {})[own.name] = values.to("cpu", copy=True)
+        self.release()
+        runs = {own.name: own.run for own in weights}
+        # One rank of a stage names all of its tensors, so that the manifest has them in order.
+        names = [*by_name, *runs] if mesh.stage.rank == 0 else runs
+        shapes = {name: list(self.model.specs[name].shape) for name in names}
+        own_keys = {name: keys.get(name, []) for name in shapes}
+        scalars = optimizer.scalars if optimizer else {}
+        return Part(mesh.world.rank, runs, shapes, own_keys, scalars), copies
 
     def release(self) -> None:
         self._unpacked = None
 
-    def load(self, weight: Callable[[str], Tensor], optimizer_from: ModelSource | None) -> None:
-        if optimizer_from is not None:
-            self._load_optimizer(optimizer_from)
-        for name, shard in self.shards.by_name.items():
-            if not shard.is_empty:
-                self.shards.scatter(shard, weight(name), shard.partition)
-        self.shards.refresh_model()
+    def load_weights(self, read: Callable[[str, Box], Tensor]) -> None:
+        """Needs no other rank. The model has them after `shards.refresh_model`."""
+        shards = self.shards.by_name.items()
+        slices = [slice_of(name, shard, shard.partition, self.mesh) for name, shard in shards]
+        slices += [*buffer_slices(self.model, self.mesh), *frozen_slices(self.model, self.mesh)]
+        _fill(slices, read, "Setting the weights")
 
-    def _load_optimizer(self, source: ModelSource) -> None:
-        saved = source.optimizer
-        if saved is None or not any(saved.tensor_keys.values()):  # It has made no step yet.
+    def allocate_optimizer(self, source: ModelSource) -> None:
+        """All ranks call this before they load anything, since it overwrites the weights."""
+        if _has_stepped(source):
+            for group, partition in self.shards.partitions:
+                self._let_optimizer_allocate(group, partition)
+
+    def load_optimizer(self, source: ModelSource) -> None:
+        """Needs no other rank."""
+        if source.optimizer is None or not _has_stepped(source):
             return
-        for group, partition in self.shards.partitions:
-            self._let_optimizer_allocate(group, partition)
+        for _, partition in self.shards.partitions:
             state = self._state_of(partition)
             for key, value in state.items():
                 if _is_element_wise(value, partition):
                     self._load_tensors(source, key, partition, value)
                 elif isinstance(value, Tensor):
-                    value.fill_(saved.scalars[key])
+                    value.fill_(source.optimizer.scalars[key])
                 else:
-                    state[key] = type(value)(saved.scalars[key])
+                    state[key] = type(value)(source.optimizer.scalars[key])
             if hasattr(self.optimizer, "load_unpacked_state"):
                 self.optimizer.load_unpacked_state(partition, state)
         self.release()
@@ -87,6 +116,7 @@ class TrainingState:
     def _load_tensors(self, source: ModelSource, key: str, partition: Tensor, flat: Tensor) -> None:
         assert source.optimizer is not None
         flat.zero_()
+        slices = []
         for name, shard in self.shards.by_name.items():
             if shard.partition is not partition or shard.is_empty:
                 continue
@@ -95,7 +125,18 @@ class TrainingState:
                     f"{source.description} has no optimizer state {key} for {name}. "
                     "Pass --no-load-optim to start the optimizer afresh."
                 )
-            self.shards.scatter(shard, source.optimizer_tensor(name, key), flat)
+            slices.append(slice_of(name, shard, flat, self.mesh))
+        _fill(slices, functools.partial(source.read, key=key), f"Loading the optimizer's {key}")
+
+    def _saved_weights(self) -> list[Slice]:
+        """Over all ranks, these hold each trained element once, and no padding."""
+        counted = set(map(id, self.shards.counted_once()))
+        slices = (
+            slice_of(name, shard, shard.partition, self.mesh)
+            for name, shard in self.shards.by_name.items()
+            if id(shard) in counted
+        )
+        return [own for own in slices if len(own.values)]
 
     def _let_optimizer_allocate(self, group: dict[str, Any], partition: Tensor) -> None:
         """Only a step makes an optimizer create its state, with the types that it expects."""
@@ -130,6 +171,15 @@ class TrainingState:
             for key, flat in flats.items()
             if _is_element_wise(flat, shard.partition)
         }
+
+
+def _fill(slices: list[Slice], read: Callable[[str, Box], Tensor], phase: str) -> None:
+    for own in with_progress(slices, phase, lambda own: len(own.memory)):
+        own.fill(read)
+
+
+def _has_stepped(source: ModelSource) -> bool:
+    return source.optimizer is not None and any(source.optimizer.tensor_keys.values())
 
 
 def _is_element_wise(value: Any, partition: Tensor) -> bool:

@@ -74,6 +74,10 @@ class ModelSource(ABC):
     optimizer: SavedOptimizer | None = None
     _last_read: "tuple[tuple[str, str | None], Tensor] | None" = None
 
+    def fetch(self) -> None:
+        """Download the weights if need be, and check that they are those of the config."""
+        self.weight("head.norm.weight")
+
     @abstractmethod
     def weight(self, name: str) -> "Tensor":
         """On the CPU, in the most precise form stored."""
@@ -99,6 +103,21 @@ class ModelSource(ABC):
     def reference_logits(self, tokens: "Tensor", rows: int, dtype: str | None) -> "Tensor | None":
         """What transformers computes from these files for the first `rows` ids, if it can."""
         return None
+
+
+def with_rows_for_new_tokens(source: ModelSource, name: str, box: Box) -> "Tensor":
+    """A box of an embedding or output layer that may have outgrown the stored one.
+
+    New rows start at the mean of the old, which leaves predictions nearly as they were.
+    """
+    import torch
+
+    rows, stored = box[0], source.model_config.vocab_size
+    if rows.stop <= stored:
+        return source.read(name, box)
+    old = [source.read(name, (range(rows.start, stored), box[1]))] if rows.start < stored else []
+    mean = source.weight(name).float().mean(dim=0)[slices(box[1:])]
+    return torch.cat([*old, mean.expand(rows.stop - max(rows.start, stored), -1)])
 
 
 def cast(tensor: "Tensor", dtype: str | None, name: str) -> "Tensor":

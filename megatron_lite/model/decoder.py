@@ -71,6 +71,11 @@ class Decoder(TrainableModel, SplitModule):
                 empty = torch.empty_like(parameter, dtype=dtype, device=device)
                 torch.utils.swap_tensors(parameter, nn.Parameter(empty))
             piece.of(parameter.detach()).copy_(weight.detach())
+        saved = self.buffers_to_save()
+        for name, buffer in self.named_buffers():
+            values = read(name) if name in saved else torch.zeros(buffer.shape)
+            if buffer.is_meta or name in saved:
+                torch.utils.swap_tensors(buffer, values.to(device, buffer.dtype, copy=True))
         return self.eval()
 
     def forward(self, batch: MicroBatch, hidden: Tensor | None = None, chunk: int = 0) -> Output:

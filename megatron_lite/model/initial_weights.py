@@ -50,11 +50,3 @@ def _look_up(
 def _normal_quantiles() -> NDArray[np.float32]:
     quantile = NormalDist().inv_cdf
     return np.array([quantile((level + 0.5) / _LEVELS) for level in range(_LEVELS)], np.float32)
-
-
-def with_rows_for_new_tokens(table: Tensor, vocab_size: int) -> Tensor:
-    """New rows start at the mean of the old, which leaves predictions nearly as they were."""
-    if len(table) >= vocab_size:
-        return table
-    table = table.float()
-    return torch.cat([table, table.mean(dim=0).expand(vocab_size - len(table), -1)])

@@ -40,6 +40,17 @@ class TrainableModel(nn.Module, ABC):
         """This rank's trained parameters. One that holds a single tensor has that tensor's name."""
         return {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad}
 
+    def frozen_tensors(self) -> dict[str, nn.Parameter]:
+        """Parameters that are loaded, as this rank's slice, but neither trained nor saved."""
+        return {name: p for name, p in self.named_parameters() if not p.requires_grad}
+
+    def buffers_to_save(self) -> dict[str, Tensor]:
+        """The buffers that have a spec, such as a router's bias. They are saved with the weights.
+
+        Each is in fp32, and equal on all ranks of a stage.
+        """
+        return {name: buffer for name, buffer in self.named_buffers() if name in self.specs}
+
     def pieces(self, parameters: Mapping[str, nn.Parameter] | None = None) -> dict[str, Piece]:
         """The tensors in those parameters, or in the trained ones, by their checkpoint names."""
         held = self.trained_tensors() if parameters is None else parameters

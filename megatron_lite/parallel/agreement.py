@@ -41,7 +41,8 @@ def on_every_rank(mesh: Mesh, action: Callable[[], Result]) -> Result:
     finally:
         done.set()
     all_done.result()
-    _raise_on_all(mesh.world.gather_objects(own.messages))
+    if mesh.total([len(own.messages)], mesh.world) != [0]:
+        _raise_on_all(mesh.world.gather_objects(own.messages))
     return results[0]
 
 
@@ -51,8 +52,11 @@ def on_first_rank(mesh: Mesh, action: Callable[[], None]) -> None:
 
 def _raise_on_all(messages_by_rank: list[list[str]]) -> None:
     problems = Problems()
-    for message in dict.fromkeys(message for messages in messages_by_rank for message in messages):
-        affected = [rank for rank, messages in enumerate(messages_by_rank) if message in messages]
+    ranks_by_message: dict[str, list[int]] = {}
+    for rank, messages in enumerate(messages_by_rank):
+        for message in dict.fromkeys(messages):
+            ranks_by_message.setdefault(message, []).append(rank)
+    for message, affected in ranks_by_message.items():
         everywhere = len(affected) == len(messages_by_rank) or affected == [0]
         more = f" and {len(affected) - 1} more" if len(affected) > 1 else ""
         problems.add(message if everywhere else f"On rank {affected[0]}{more}: {message}")

@@ -1,7 +1,8 @@
 """One launch of a run, from the flags to the export."""
 
+import gc
 import logging
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from megatron_lite.runtime.launch import Launch
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training import run_folder
 from megatron_lite.training.export import export_run
+from megatron_lite.training.loading import Misread, load_state
 from megatron_lite.training.loop import Loop
 from megatron_lite.training.models import out_of_memory_explained, start_engine
 from megatron_lite.training.prepare import RunPlan
@@ -61,7 +63,7 @@ def run_job(
         stack.enter_context(temporary_groups())
         if save:
             stack.enter_context(run_folder.claimed(Path(save), ranks))
-        plan = with_complete_start(plan, make_plan, ranks)
+        plan = with_complete_start(plan, make_plan, ranks, thorough=False)
         sizes = {
             PIPELINE: layout.pipeline_model_parallel_size,
             TENSOR: layout.tensor_model_parallel_size,
@@ -75,7 +77,13 @@ def run_job(
         if finished:
             logger.info("The run is complete, at step %d.", plan.start.progress.iteration)
         else:
-            finished = _train(plan, mesh, stop, tracer)
+            finished = None
+            with suppress(Misread):
+                finished = _train(plan, mesh, stop, tracer)
+            if finished is None:  # The files' own checksums tell which is damaged.
+                gc.collect()  # Frees the first model.
+                plan = with_complete_start(plan, make_plan, ranks, thorough=True)
+                finished = _train(plan, mesh, stop, tracer)
         if finished and save:
             on_first_rank(ranks, lambda: _finish(plan.config, mark))
 
@@ -115,6 +123,7 @@ def _train(plan: RunPlan, mesh: Mesh, stop: StopConditions, tracer: PerformanceT
     with ExitStack() as stack:
         with pinned_start(plan.start, mesh.world):
             engine = stack.enter_context(closing(start_engine(plan, mesh, tracer)))
+            load_state(engine, plan)
         _introduce(plan, engine)
         if config.checkpoint.save and mesh.world.rank == 0:
             run_folder.begin_run(Path(config.checkpoint.save), config, plan.start)

@@ -38,7 +38,7 @@ _FOR_STATE = (
 
 
 def start_engine(plan: RunPlan, mesh: Mesh, tracer: PerformanceTracer) -> Engine:
-    config, start, backend, examples = plan.config, plan.start, plan.backend, plan.datasets.examples
+    config, backend, examples = plan.config, plan.backend, plan.datasets.examples
     dtype = choose_dtype(config.precision, mesh.device)
     fixed_shapes = backend.has_static_shapes and examples is None
     choose_kernels(mesh.device, tf32=config.precision.tf32, fixed_shapes=fixed_shapes)
@@ -52,13 +52,7 @@ def start_engine(plan: RunPlan, mesh: Mesh, tracer: PerformanceTracer) -> Engine
     compiler = COMPILE_BACKEND if _should_compile(plan, mesh) else None
     wrap_blocks(model, config.parallel.recompute_granularity, compiler)
 
-    engine = Engine(model, config, dtype, mesh, tracer)
-    engine.state.load(
-        lambda name: backend.starting_weight(config, name),
-        optimizer_from=start.source if start.with_optimizer else None,
-    )
-    engine.restore_loss_scaler(start.progress.loss_scaler)
-    return engine
+    return Engine(model, config, dtype, mesh, tracer)
 
 
 def _should_compile(plan: RunPlan, mesh: Mesh) -> bool:

@@ -1,11 +1,10 @@
 """Saving while training goes on.
 
-Training waits only while tensors are gathered and copied to the host. Each rank then writes its
-share of the files on a thread, and the checkpoint gets its name once all of them are on disk.
+Training waits only while each rank copies what it owns to the host. It then writes that part on a
+thread, and the checkpoint gets its name once all parts are on disk.
 """
 
 import logging
-import math
 import os
 import time
 from concurrent import futures
@@ -18,9 +17,9 @@ from torch import Tensor
 
 from megatron_lite.config.options import flatten
 from megatron_lite.engine.engine import Engine
-from megatron_lite.formats.checkpoint.format import Manifest, plan_files
+from megatron_lite.formats.checkpoint.format import Manifest
 from megatron_lite.formats.checkpoint.housekeeping import last_good, prune
-from megatron_lite.formats.checkpoint.writer import CheckpointDraft, Files
+from megatron_lite.formats.checkpoint.writer import CheckpointDraft, Files, Part
 from megatron_lite.formats.source import Progress
 from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.runtime.atomic import set_aside
@@ -35,7 +34,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class _Pending:
     draft: CheckpointDraft
-    manifest: Manifest  # with this stage's tensors only
+    manifest: Manifest  # to which the parts add their tensors
     writes: list[Future[Files]]
 
 
@@ -73,33 +72,18 @@ class Saver(AbstractContextManager["Saver"]):
         manifest = Manifest(
             config=flatten(config),
             progress=progress,
-            shapes=self.state.shapes(),
             optimizer=optimizer,
             native=self.plan.backend.has_our_tensor_names,
             hub_details=self.plan.hub_details(),
         )
         draft = mesh.world.from_first(CheckpointDraft.begin(self.folder, progress.iteration))
-        self._pending = _Pending(draft, manifest, [])
+        part, copies = self.state.snapshot(optimizer)
+        writes = [self._disk.submit(self._write, draft, part, copies)]
+        self._pending = _Pending(draft, manifest, writes)
         if mesh.world.rank == 0:
-            self._pending.writes.append(
-                self._disk.submit(draft.write_tokenizer, self.plan.tokenizer)
-            )
+            writes.append(self._disk.submit(draft.write_tokenizer, self.plan.tokenizer))
             if rolling:
-                self._pending.writes.append(self._disk.submit(draft.mark_rolling))
-
-        loads = [0] * mesh.stage.size  # elements, by rank
-        files = plan_files(manifest.shapes, optimizer.tensor_keys if optimizer else {})
-        for (file, key), names in files.items():
-            writer = loads.index(min(loads))
-            loads[writer] += sum(math.prod(manifest.shapes[name]) for name in names)
-            tensors = {}
-            for name in names:
-                unsharded = self.state.unsharded(name, key)
-                if writer == mesh.stage.rank:
-                    tensors[name] = unsharded.cpu()
-            if tensors:
-                self._pending.writes.append(self._disk.submit(self._write, draft, file, tensors))
-        self.state.release()
+                writes.append(self._disk.submit(draft.mark_rolling))
         self.saved_step, self._saved_at = progress.iteration, time.monotonic()
 
     def poll(self, progress: Progress) -> None:
@@ -137,9 +121,12 @@ class Saver(AbstractContextManager["Saver"]):
             if self.mesh.world.rank == 0:
                 self._chores.append(self._disk.submit(self._prune, progress))
 
-    def _write(self, draft: CheckpointDraft, file: str, tensors: dict[str, Tensor]) -> Files:
+    def _write(
+        self, draft: CheckpointDraft, part: Part, copies: dict[str | None, dict[str, Tensor]]
+    ) -> Files:
         with self.tracer.span("checkpoint write"):
-            return draft.write_tensors(file, tensors)
+            draft.write_part(part, copies.items())
+        return {}  # The part tells of its files itself.
 
     def _collect(self, pending: _Pending) -> None:
         files: Files = {}
@@ -149,16 +136,14 @@ class Saver(AbstractContextManager["Saver"]):
                 files |= write.result()
             except OSError as error:
                 failure = failure or error
-        share = replace(pending.manifest, files=files, config={}, progress=Progress())
-        shares = self.mesh.world.gather_objects((share, failure))
-        for _, failure in shares:
-            if failure is not None:
-                raise _not_saved(pending.draft, failure)
+        world = self.mesh.world
+        if self.mesh.total([failure is not None], world) != [0]:
+            raise _not_saved(pending.draft, next(filter(None, world.gather_objects(failure))))
         self._pending = None
         if not self._progress.has_applied_a_step_since(pending.manifest.progress):
             self._unproven = pending.manifest.progress
         if self.mesh.world.rank == 0:
-            manifest = _merged(pending.manifest, [share for share, _ in shares])
+            manifest = replace(pending.manifest, files=files)
             self._chores += [
                 self._disk.submit(self._publish, pending.draft, manifest),
                 self._disk.submit(self._prune, self._progress),
@@ -168,7 +153,7 @@ class Saver(AbstractContextManager["Saver"]):
         try:
             if os.path.lexists(draft.destination):
                 set_aside(draft.destination)
-            logger.info("Saved %s", draft.commit(manifest))
+            logger.info("Saved %s", draft.commit(manifest, parts=self.mesh.world.size))
         except OSError as error:
             draft.discard()
             raise _not_saved(draft, error) from None
@@ -183,21 +168,6 @@ class Saver(AbstractContextManager["Saver"]):
         chores, self._chores = self._chores, []
         for chore in chores:
             chore.result()
-
-
-def _merged(own: Manifest, shares: list[Manifest]) -> Manifest:
-    shapes: dict[str, list[int]] = {}
-    files: Files = {}
-    keys: dict[str, list[str]] = {}
-    scalars: dict[str, float] = {}
-    for share in shares:
-        shapes |= share.shapes
-        files |= share.files
-        if share.optimizer is not None:
-            keys |= share.optimizer.tensor_keys
-            scalars |= share.optimizer.scalars
-    optimizer = own.optimizer and replace(own.optimizer, tensor_keys=keys, scalars=scalars)
-    return replace(own, shapes=shapes, files=dict(sorted(files.items())), optimizer=optimizer)
 
 
 def _not_saved(draft: CheckpointDraft, error: OSError) -> RunFailure:

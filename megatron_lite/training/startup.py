@@ -48,10 +48,13 @@ def asking_hub_once_a_host(mesh: Mesh, action: Callable[[], Result]) -> Result:
         hub.HF_HUB_OFFLINE = was_offline
 
 
-def with_complete_start(plan: RunPlan, make_plan: MakePlan, ranks: Mesh) -> RunPlan:
-    """The plan, made again until it starts from the newest checkpoint that passes its checksums."""
+def with_complete_start(plan: RunPlan, make_plan: MakePlan, ranks: Mesh, thorough: bool) -> RunPlan:
+    """The plan, made again until it starts from the newest checkpoint that shows no damage.
+
+    Loading checks the tensors, so files are read here only if `thorough` or if nothing else would.
+    """
     damaged = dict(plan.start.damaged)
-    while _is_outdated(plan, damaged, ranks.world) or _finds_damage(plan, damaged, ranks):
+    while _is_outdated(plan, damaged, ranks) or _finds_damage(plan, damaged, ranks, thorough):
         plan = plan_on_every_rank(make_plan, plan.config.data, ranks, damaged)
         damaged |= plan.start.damaged
     for path, reason in damaged.items():
@@ -62,24 +65,26 @@ def with_complete_start(plan: RunPlan, make_plan: MakePlan, ranks: Mesh) -> RunP
     return plan
 
 
-def _is_outdated(plan: RunPlan, damaged: dict[Path, str], world: Group) -> bool:
+def _is_outdated(plan: RunPlan, damaged: dict[Path, str], ranks: Mesh) -> bool:
     """Whether the job before this one saved once more between our planning and our lock."""
     save, start = plan.config.checkpoint.save, plan.start
     folders = checkpoint_folders(Path(save)) if save else {}
     complete = [path for path in folders.values() if path not in damaged]
     planned = [start.source.path] if start.is_own and isinstance(start.source, Checkpoint) else []
-    return any(world.gather_objects(complete[-1:] != planned))
+    return ranks.total([complete[-1:] != planned], ranks.world) != [0]
 
 
-def _finds_damage(plan: RunPlan, damaged: dict[Path, str], ranks: Mesh) -> bool:
+def _finds_damage(plan: RunPlan, damaged: dict[Path, str], ranks: Mesh, thorough: bool) -> bool:
     source, world = plan.start.source, ranks.world
     if not isinstance(source, Checkpoint):
         return False
+    at_end = plan.start.progress.iteration >= plan.batches.total_iterations
+    sizes_only = source.manifest.has_index and not (thorough or at_end)
 
     def damage_in_own_share() -> str | None:
         files = source.files(with_optimizer=plan.start.with_optimizer)
         try:
-            source.verify(files[world.rank :: world.size])
+            source.verify(files[world.rank :: world.size], sizes_only=sizes_only)
         except DamagedCheckpoint as error:
             return error.reason
         return None
@@ -102,7 +107,7 @@ def pinned_start(start: Start, world: Group) -> Iterator[None]:
             stack.enter_context(pinned(source)).path if world.rank == 0 else None
         )
         if links and links.is_dir():  # A network file system may not show it to this host yet.
-            stack.callback(setattr, source, "path", source.path)
-            source.path = links
+            stack.callback(source.read_from, source.path)
+            source.read_from(links)
         yield
         world.gather_objects(None)  # The links stay until the slowest rank has read them.

@@ -52,7 +52,8 @@ def assert_same_run(run, expected, tolerance=1e-4):
     assert len(series(expected)) == 10
     for key in ("loss", "grad_norm", "valid_loss", "test_loss", "params_norm", "consumed_tokens"):
         assert series(run, key) == pytest.approx(series(expected, key), abs=tolerance), key
-    assert find_checkpoint(run).files() == find_checkpoint(expected).files()
+    found, wanted = find_checkpoint(run).manifest, find_checkpoint(expected).manifest
+    assert (found.shapes, found.optimizer) == (wanted.shapes, wanted.optimizer)
 
 
 def assert_same_weights(run, expected, tolerance):

@@ -120,7 +120,8 @@ def test_what_is_no_model_is_told_apart(llama, tmp_path, capsys):
 
 
 def test_a_flipped_bit_in_our_checkpoint_is_caught(tmp_path, capsys):
-    file = write_checkpoint(RandomModel(), tmp_path / "run", None) / "weights/layers.0.safetensors"
+    files = (write_checkpoint(RandomModel(), tmp_path / "run", None) / "weights").iterdir()
+    [file] = (file for file in files if "layers.0.mlp.up.bias" in load_file(file))
     tensors = load_file(file)
     tensors["layers.0.mlp.up.bias"] = -tensors["layers.0.mlp.up.bias"]
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, file.with_suffix(".new"))

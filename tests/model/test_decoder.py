@@ -10,7 +10,7 @@ from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.data.batch import IGNORED, Batch
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.decoder_spec import tensor_specs
-from megatron_lite.model.initial_weights import initial_weight, with_rows_for_new_tokens
+from megatron_lite.model.initial_weights import initial_weight
 from megatron_lite.model.kernels import linear as matmul
 from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.micro_batch import micro_batch
@@ -172,8 +172,3 @@ def test_initial_weights_have_megatrons_deviations(adjusted):
     spec = specs["head.output.weight"]
     draws = [initial_weight(spec, s, n)[0, 0] for s, n in [(1, "a"), (1, "b"), (2, "a")]]
     assert len(set(map(float, draws))) == 3
-
-
-def test_new_tokens_start_at_the_mean_of_the_old_rows():
-    grown = with_rows_for_new_tokens(torch.tensor([[1.0, 2.0], [3.0, 6.0]]), 4)
-    assert grown.tolist() == [[1, 2], [3, 6], [2, 4], [2, 4]]

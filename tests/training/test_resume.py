@@ -169,9 +169,11 @@ def flip_a_byte(path):
 @pytest.mark.parametrize(
     ("file", "damage"),
     [
-        ("weights/layers.1.safetensors", flip_a_byte),
-        ("optimizer/exp_avg/head.output.safetensors", lambda path: path.write_bytes(b"short")),
-        ("weights/head.norm.safetensors", lambda path: path.unlink()),
+        ("weights/part_00000.safetensors", flip_a_byte),
+        ("optimizer/exp_avg_sq/part_00000.safetensors", flip_a_byte),
+        ("index.json", flip_a_byte),
+        ("optimizer/exp_avg/part_00000.safetensors", lambda path: path.write_bytes(b"short")),
+        ("weights/part_00000.safetensors", lambda path: path.unlink()),
         ("checkpoint.json", lambda p: p.write_text(p.read_text().replace(": 48,", ": 49,"))),
         ("checkpoint.json", lambda path: path.unlink()),
         ("tokenizer/megatron_lite_tokenizer.json", flip_a_byte),
@@ -189,7 +191,7 @@ def test_a_damaged_checkpoint_is_named_and_kept_aside(corpus, run, unbroken, cap
 
 def test_a_run_never_starts_from_scratch_by_accident(corpus, run, tmp_path, capsys):
     for folder in run.glob("iter_*"):
-        flip_a_byte(folder / "weights" / "layers.0.safetensors")
+        flip_a_byte(folder / "weights" / "part_00000.safetensors")
     assert "Every checkpoint" in refusal(job(corpus, run), capsys)
     for folder in run.glob("iter_*"):
         shutil.rmtree(folder)
@@ -234,5 +236,5 @@ def test_a_failed_evaluation_loses_no_step_and_is_made_up(corpus, unbroken, tmp_
 
 def test_a_newer_format_is_refused_and_not_called_damaged(corpus, run, capsys):
     manifest = run / "iter_0000006" / "checkpoint.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 9'))
+    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 9'))
     assert "Upgrade megatron_lite" in refusal(job(corpus, run), capsys)

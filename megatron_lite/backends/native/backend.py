@@ -15,11 +15,12 @@ from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.exporting import ExportOptions
 from megatron_lite.formats.hf.continued import continued_model_config
 from megatron_lite.formats.megatron.source import MegatronSource
-from megatron_lite.formats.source import HubDetails, ModelSource
+from megatron_lite.formats.source import HubDetails, ModelSource, with_rows_for_new_tokens
 from megatron_lite.model.decoder_spec import VOCABULARY_TENSORS, count_parameters
 from megatron_lite.model.spec import TensorSpec
 from megatron_lite.model.stage_costs import stage_costs
 from megatron_lite.model.stages import stage_layers
+from megatron_lite.runtime.boxes import Box
 from megatron_lite.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class NativeBackend(Backend):
         from megatron_lite.model.tensor_parallel import apply_tensor_parallelism
 
         if self._source is not None:
-            self._source.weight("head.norm.weight")  # The first read fetches and checks the files.
+            self._source.fetch()
         stages = stage_layers(config)
         if len(stages) > 1:
             logger.info("Layers by pipeline stage: %s", ", ".join(str(len(s)) for s in stages))
@@ -91,14 +92,14 @@ class NativeBackend(Backend):
         self._specs = model.specs
         return model
 
-    def starting_weight(self, config: TrainConfig, name: str) -> "torch.Tensor":
-        from megatron_lite.model.initial_weights import initial_weight, with_rows_for_new_tokens
+    def starting_weight(self, config: TrainConfig, name: str, box: Box) -> "torch.Tensor":
+        from megatron_lite.model.initial_weights import initial_weight
 
         if self._source is None:
-            return initial_weight(self._specs[name], config.batch.seed, name)
+            return initial_weight(self._specs[name], config.batch.seed, name, box)
         if name in VOCABULARY_TENSORS:
-            return with_rows_for_new_tokens(self._source.weight(name), config.model.vocab_size)
-        return self._source.weight(name)
+            return with_rows_for_new_tokens(self._source, name, box)
+        return self._source.read(name, box)
 
     def hub_details(self) -> HubDetails:
         return self._source.hub_details() if self._source else self._details

@@ -27,6 +27,7 @@ from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.exporting import ExportOptions
 from megatron_lite.formats.hf.files import ModelFiles
 from megatron_lite.formats.source import HubDetails, ModelSource
+from megatron_lite.runtime.boxes import Box
 from megatron_lite.runtime.errors import Problems, UserError, require
 from megatron_lite.tokenizer import Tokenizer
 
@@ -160,8 +161,8 @@ class TransformersBackend(Backend):
             self._source.weights = model.starting_weights
         return model
 
-    def starting_weight(self, config: TrainConfig, name: str) -> "torch.Tensor":
-        return self._source.weight(name)
+    def starting_weight(self, config: TrainConfig, name: str, box: Box) -> "torch.Tensor":
+        return self._source.read(name, box)
 
     def places_read(self) -> list[str]:
         source = self._source

@@ -147,6 +147,9 @@ class TransformersModel(TrainableModel):
     def trained_tensors(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.network.named_parameters() if p.requires_grad}
 
+    def frozen_tensors(self) -> dict[str, nn.Parameter]:
+        return {}
+
     def _keep_counted(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
         return None if self._batch is None else self._batch.counted_rows(inputs[0])[None]
 

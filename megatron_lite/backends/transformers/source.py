@@ -15,6 +15,7 @@ from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.hf.files import ModelFiles
 from megatron_lite.formats.source import ModelSource
+from megatron_lite.runtime.boxes import Box, slices
 from megatron_lite.runtime.errors import UserError, require
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 
@@ -41,6 +42,9 @@ class TransformersSource(ModelSource):
 
     def weight(self, name: str) -> "torch.Tensor":
         return self.weights[name]
+
+    def read(self, name: str, box: Box, key: str | None = None) -> "torch.Tensor":
+        return self.weights[name][slices(box)]
 
     def tokenizer(self) -> Tokenizer | None:
         if not self.files.has_tokenizer():

@@ -4,8 +4,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import re
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,8 +12,9 @@ from megatron_lite.formats.source import HubDetails, Progress, SavedOptimizer
 from megatron_lite.runtime.atomic import write_json
 from megatron_lite.runtime.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
+INDEX = "index.json"
 ROLLING_MARK = "rolling"  # beside the manifest and not in it, so that a user may delete it
 OPTIMIZER_FOLDER = "optimizer"
 TOKENIZER_FOLDER = "tokenizer"
@@ -44,28 +43,23 @@ class Manifest:
     hub_details: HubDetails = field(default_factory=HubDetails)
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # path -> bytes, sha256
 
+    @property
+    def has_index(self) -> bool:
+        """Version 1 has none, so only its files have checksums, and not its tensors."""
+        return INDEX in self.files
+
 
 def folder_name(iteration: int) -> str:
     return f"iter_{iteration:07d}"
 
 
-def file_of(name: str, optimizer_key: str | None = None) -> str:
-    """Tensors are filed by layer, so the files are the same whichever layout wrote them."""
-    layer = re.match(r"(.*?\.\d+)\.", name)
-    stem = layer[1] if layer else name.rsplit(".", 1)[0]
-    folder = WEIGHTS_FOLDER if optimizer_key is None else f"{OPTIMIZER_FOLDER}/{optimizer_key}"
-    return f"{folder}/{stem}.safetensors"
+def folder_of(optimizer_key: str | None) -> str:
+    return WEIGHTS_FOLDER if optimizer_key is None else f"{OPTIMIZER_FOLDER}/{optimizer_key}"
 
 
-def plan_files(
-    names: Iterable[str], optimizer_keys: Mapping[str, list[str]]
-) -> dict[tuple[str, str | None], list[str]]:
-    """The tensors of each file, under the file and its optimizer key (None for weights)."""
-    files: dict[tuple[str, str | None], list[str]] = {}
-    for name in names:
-        for key in (None, *optimizer_keys.get(name, ())):
-            files.setdefault((file_of(name, key), key), []).append(name)
-    return files
+def file_of(part: int, optimizer_key: str | None) -> str:
+    """A part is what one rank wrote, or what a conversion held in memory at one time."""
+    return f"{folder_of(optimizer_key)}/part_{part:05d}.safetensors"
 
 
 def describe_file(path: Path) -> dict[str, Any]:

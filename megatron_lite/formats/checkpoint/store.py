@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -9,24 +10,26 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from safetensors import SafetensorError, safe_open
-
 from megatron_lite.config.options import build, flatten, options_of
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.formats.checkpoint import format
 from megatron_lite.formats.checkpoint.format import DamagedCheckpoint, Manifest
-from megatron_lite.formats.checkpoint.writer import CheckpointDraft
+from megatron_lite.formats.checkpoint.index import Run
+from megatron_lite.formats.checkpoint.reader import TensorReader
+from megatron_lite.formats.checkpoint.writer import CheckpointDraft, Part
 from megatron_lite.formats.source import HubDetails, ModelSource, Progress
 from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.runtime.atomic import scratch_directory
+from megatron_lite.runtime.boxes import Box, full_box
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.progress import with_progress
 from megatron_lite.tokenizer import Tokenizer, open_saved_tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _ITERATION_FOLDER = re.compile(r"iter_\d+")
-_REMAINS = {format.OPTIMIZER_FOLDER, format.TOKENIZER_FOLDER, format.ROLLING_MARK}
+_REMAINS = {format.OPTIMIZER_FOLDER, format.TOKENIZER_FOLDER, format.ROLLING_MARK, format.INDEX}
 Source = TypeVar("Source")
 
 
@@ -37,6 +40,7 @@ class Checkpoint(ModelSource):
         self.path = Path(path)
         self.description = str(path)
         self.manifest = format.read_manifest(self.path)
+        self.tensors = TensorReader(self.path, self.manifest)
         self.config = self.manifest.config
         self.names = list(self.manifest.shapes)
         self.progress = self.manifest.progress
@@ -46,17 +50,26 @@ class Checkpoint(ModelSource):
             ModelConfig, {name: v for name, v in self.config.items() if name in model_options}
         )
 
+    def fetch(self) -> None:
+        """Its files are here, and are checked as they are read."""
+
     def weight(self, name: str) -> "Tensor":
-        return self._read(name, format.file_of(name))
+        return self.tensors.unsharded(name, None)
 
     def weights(self) -> dict[str, "Tensor"]:
         return {name: self.weight(name) for name in self.names}
 
     def optimizer_tensor(self, name: str, key: str) -> "Tensor":
-        return self._read(name, format.file_of(name, key))
+        return self.tensors.unsharded(name, key)
+
+    def read(self, name: str, box: Box, key: str | None = None) -> "Tensor":
+        return self.tensors.box(name, key, box)
+
+    def read_from(self, path: Path) -> None:
+        """Another folder with the same files."""
+        self.path, self.tensors = path, TensorReader(path, self.manifest)
 
     def tokenizer(self) -> Tokenizer | None:
-
         prefix = format.TOKENIZER_FOLDER + "/"
         files = [file for file in self.manifest.files if file.startswith(prefix)]
         self.verify(files)
@@ -68,25 +81,19 @@ class Checkpoint(ModelSource):
     def files(self, *, with_optimizer: bool = True) -> list[str]:
         return [f for f in self.manifest.files if with_optimizer or not f.startswith("optimizer/")]
 
-    def verify(self, files: Iterable[str] | None = None) -> None:
+    def verify(self, files: Iterable[str] | None = None, *, sizes_only: bool = False) -> None:
         """Compare these files, by default all, with their checksums."""
-        for file in self.manifest.files if files is None else files:
-            expected = self.manifest.files[file]
-            if not (self.path / file).is_file():
+        known = self.manifest.files
+        chosen = list(known if files is None else files)
+        for file in with_progress(chosen, "Verifying the checkpoint", lambda f: known[f]["bytes"]):
+            path, expected = self.path / file, known[file]
+            if not path.is_file():
                 raise DamagedCheckpoint(self.path, f"{file} is missing")
-            found = format.describe_file(self.path / file)
-            if found["bytes"] != expected["bytes"]:
-                reason = f"{file} has {found['bytes']:,} of {expected['bytes']:,} bytes"
+            if (size := path.stat().st_size) != expected["bytes"]:
+                reason = f"{file} has {size:,} of {expected['bytes']:,} bytes"
                 raise DamagedCheckpoint(self.path, reason)
-            if found != expected:
+            if not sizes_only and format.describe_file(path) != expected:
                 raise DamagedCheckpoint(self.path, f"{file} does not match its checksum")
-
-    def _read(self, name: str, file: str) -> "Tensor":
-        try:
-            with safe_open(self.path / file, framework="pt") as tensors:
-                return tensors.get_tensor(name)
-        except (SafetensorError, FileNotFoundError) as error:
-            raise DamagedCheckpoint(self.path, f"{file} cannot be read ({error})") from None
 
 
 def is_ours(folder: Path) -> bool:
@@ -132,7 +139,7 @@ def write_checkpoint(
     tokenizer: Tokenizer | None,
     hub_details: HubDetails | None = None,
 ) -> Path:
-    """Store any source in our format, with one file's tensors in memory at a time.
+    """Store any source in our format, with no more in memory than its largest tensor takes.
 
     `hub_details` replaces the source's.
     """
@@ -149,15 +156,38 @@ def write_checkpoint(
             hub_details=details,
         )
     keys = source.optimizer.tensor_keys if source.optimizer else {}
+    scalars = source.optimizer.scalars if source.optimizer else {}
+
+    def values(names: list[str]) -> Iterator[tuple[str | None, dict[str, "Tensor"]]]:
+        yield None, {name: source.weight(name).reshape(-1) for name in names}
+        for key in dict.fromkeys(key for name in names for key in keys.get(name, ())):
+            having = [name for name in names if key in keys.get(name, ())]
+            yield key, {name: source.optimizer_tensor(name, key).reshape(-1) for name in having}
+
+    groups = _in_groups(sizes := {name: math.prod(s) for name, s in manifest.shapes.items()})
     with CheckpointDraft.begin(run_folder, manifest.progress.iteration) as draft:
-        files = draft.write_tokenizer(tokenizer)
-        for (file, key), names in format.plan_files(manifest.shapes, keys).items():
-            tensors = {
-                name: source.weight(name) if key is None else source.optimizer_tensor(name, key)
-                for name in names
+        for number, names in enumerate(groups):
+            shapes = {name: manifest.shapes[name] for name in names}
+            runs = {
+                name: Run(full_box(shapes[name]), 0, sizes[name]) for name in names if sizes[name]
             }
-            files |= draft.write_tensors(file, tensors)
-        return draft.commit(dataclasses.replace(manifest, files=files))
+            own_keys = {name: keys.get(name, []) for name in names}
+            draft.write_part(Part(number, runs, shapes, own_keys, scalars), values(list(runs)))
+        files = draft.write_tokenizer(tokenizer)
+        return draft.commit(dataclasses.replace(manifest, files=files), len(groups))
+
+
+def _in_groups(sizes: dict[str, int]) -> list[list[str]]:
+    """Consecutive tensors that together are no larger than the largest one."""
+    groups: list[list[str]] = []
+    largest, room = max(sizes.values()), -1
+    for name, size in sizes.items():
+        if size > room:
+            groups.append([])
+            room = largest
+        groups[-1].append(name)
+        room -= size
+    return groups
 
 
 @contextmanager
@@ -169,7 +199,7 @@ def pinned(source: Source) -> Iterator[Source]:
     with ExitStack() as stack:
         view = copy.copy(source)
         try:
-            view.path = stack.enter_context(scratch_directory(source.path))
+            view.read_from(stack.enter_context(scratch_directory(source.path)))
             for name in source.manifest.files:
                 (view.path / name).parent.mkdir(parents=True, exist_ok=True)
                 os.link(source.path / name, view.path / name)
