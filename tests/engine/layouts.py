@@ -20,6 +20,8 @@ MODELS = {
 }
 PIPELINE = {"pipeline_model_parallel_size": 2}
 TENSOR = {"tensor_model_parallel_size": 2}
+SEQUENCE = TENSOR | {"sequence_parallel": True}
+CONTEXT = {"context_parallel_size": 2}
 OFFLOAD = {"offload_optimizer": True}
 ON_TWO_RANKS = {
     "zero1": {"zero_stage": 1},
