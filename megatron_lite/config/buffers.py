@@ -3,6 +3,7 @@
 # The loss reads and writes the output layer's whole gradient for each chunk of tokens, so chunks
 # must not be short, and an accelerator needs long ones to be busy.
 SHORTEST_CHUNK = 256
+FP8_MULTIPLE = 16  # of the sides of a matrix that cuBLAS multiplies in fp8
 
 
 def logits_chunk_bytes(*, on_cpu: bool) -> int:

@@ -43,6 +43,8 @@ _NEEDS = {
     "wandb_project": ("wandb_exp_name", "wandb_entity", "wandb_save_dir"),
     "lr_constant_plus_cooldown": ("lr_constant_plus_cooldown_frac",),
     "cooldown_iters": ("cooldown_lr", "cooldown_style"),
+    "fp8_format": ("first_last_layers_bf16",),
+    "first_last_layers_bf16": ("num_layers_at_start_in_bf16", "num_layers_at_end_in_bf16"),
     "sliding_window": ("full_attention_layers",),
     **architecture.NEEDS,
     **experts.NEEDS,

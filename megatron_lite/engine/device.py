@@ -17,6 +17,7 @@ from deepspeed.accelerator import get_accelerator
 
 from megatron_lite.config.sections.parallel import PrecisionConfig
 from megatron_lite.model.kernels.linear import cpu_multiplies
+from megatron_lite.model.kernels.nvidia import multiplies_in_fp8
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.errors import UserError
 
@@ -24,6 +25,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's m
 
 
 def choose_dtype(precision: PrecisionConfig, device: torch.device) -> torch.dtype:
+    if precision.fp8_format and not (device.type == "cpu" or multiplies_in_fp8(device)):
+        raise UserError(
+            f"{device_name(device)} cannot compute in fp8, which needs an NVIDIA GPU of compute "
+            "capability 8.9 or later, such as an H100. Drop --fp8-format."
+        )
     accelerator = get_accelerator()
     has_bf16, has_fp16 = accelerator.is_bf16_supported(), accelerator.is_fp16_supported()
     module = torch.get_device_module(device)

@@ -13,7 +13,7 @@ def wrap_blocks(model: TrainableModel, recompute: str | None, compile_backend: A
     """`full` recomputation keeps only a layer's input; `selective` also its linear outputs."""
     if recompute == "selective":  # Inside the compiled code, whose operators it has to see.
         aten = torch.ops.aten
-        kept = [aten.mm.default, aten.addmm.default]
+        kept = [aten.mm.default, aten.addmm.default, aten._scaled_mm.default]
         _recompute(model, context_fn=functools.partial(create_selective_checkpoint_contexts, kept))
     if compile_backend:
         model.compile_parts(compile_backend)

@@ -21,6 +21,7 @@ class GpuSpec:
     link_gbps: float  # GB/s each way between the GPUs of a host
     pattern: str  # of the name that the driver reports
     has_bf16: bool = True
+    has_fp8: bool = False  # that we can use, at twice the 16-bit rate
 
     def peak_tflops(self, config: TrainConfig) -> float:
         precision = config.precision
@@ -31,18 +32,18 @@ class GpuSpec:
 
 # The first match wins, so a variant comes before its family.
 GPU_SPECS = (
-    GpuSpec("gb200", 184, 2500, 1250, 80, 900, r"\bGB200"),
-    GpuSpec("b200", 178, 2250, 1100, 75, 900, r"\bB200"),
-    GpuSpec("gh200", 95, 989, 495, 67, 450, r"\bGH200"),
-    GpuSpec("h200", 140, 989, 495, 67, 450, r"\bH200(?! NVL)"),
-    GpuSpec("h100-pcie", 79, 756, 378, 51, 50, r"\bH100 PCIe"),
-    GpuSpec("h100", 79, 989, 495, 67, 450, r"\bH100(?! NVL)"),
+    GpuSpec("gb200", 184, 2500, 1250, 80, 900, r"\bGB200", has_fp8=True),
+    GpuSpec("b200", 178, 2250, 1100, 75, 900, r"\bB200", has_fp8=True),
+    GpuSpec("gh200", 95, 989, 495, 67, 450, r"\bGH200", has_fp8=True),
+    GpuSpec("h200", 140, 989, 495, 67, 450, r"\bH200(?! NVL)", has_fp8=True),
+    GpuSpec("h100-pcie", 79, 756, 378, 51, 50, r"\bH100 PCIe", has_fp8=True),
+    GpuSpec("h100", 79, 989, 495, 67, 450, r"\bH100(?! NVL)", has_fp8=True),
     GpuSpec("a100-40gb", 39.4, 312, 156, 19.5, 300, r"\bA100.*40GB"),
     GpuSpec("a100-80gb", 79, 312, 156, 19.5, 300, r"\bA100\b"),
-    GpuSpec("l40s", 44.4, 362, 183, 91.6, 25, r"\bL40S"),
-    GpuSpec("l4", 22, 121, 60, 30.3, 25, r"\bL4\b"),
+    GpuSpec("l40s", 44.4, 362, 183, 91.6, 25, r"\bL40S", has_fp8=True),
+    GpuSpec("l4", 22, 121, 60, 30.3, 25, r"\bL4\b", has_fp8=True),
     GpuSpec("a10", 22, 125, 62.5, 31.2, 25, r"\bA10\b"),
-    GpuSpec("rtx4090", 23.5, 165, 83, 83, 25, r"RTX 4090$"),
+    GpuSpec("rtx4090", 23.5, 165, 83, 83, 25, r"RTX 4090$", has_fp8=True),
     GpuSpec("rtx3090", 23.5, 71, 36, 36, 25, r"RTX 3090$"),
     GpuSpec("v100-16gb", 15.7, 125, 15.7, 15.7, 150, r"\bV100.*16GB", has_bf16=False),
     GpuSpec("v100-32gb", 31.7, 125, 15.7, 15.7, 150, r"\bV100", has_bf16=False),

@@ -15,6 +15,7 @@ from megatron_lite.datasets.batch_schedule import BatchSchedule
 from megatron_lite.datasets.listing import Listing
 from megatron_lite.formats.megatron.source import MegatronSource
 from megatron_lite.formats.source import HubDetails
+from megatron_lite.model.fp8_spec import fp8_faults
 from megatron_lite.optim.schedule import Schedule, build_schedule
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import Tokenizer
@@ -69,6 +70,8 @@ def prepare_run(
     `listing` is what another rank found of the data, so that this one need not open every file.
     """
     config, start, tokenizer = resolve_request(request, world_size, damaged or {})
+    if fault := next(fp8_faults(config, start.backend.has_block_specs), None):
+        raise UserError(fault)
     data = None
     if names_training_data(config.data) or not request.dry_run:
         data = open_datasets(

@@ -55,7 +55,7 @@ ACCEPTED = """
 --blend-sample-in-corpus --shuffle-sample-in-corpus --no-load-rng --no-save-rng
 --use-cpu-initialization --no-initialization --timing-log-option all --repeated-dataloader
 --create-moe-param-group --disable-moe-token-dropping --multiprocessing-context spawn
---ds-sequence-parallel-size 1 --sequence-parallel --deepspeed --no-pipeline-parallel
+--ds-sequence-parallel-size 1 --deepspeed --no-pipeline-parallel
 --use-distributed-optimizer --recompute-method block --recompute-num-layers 2
 --checkpoint-num-layers 2 --accumulate-allreduce-grads-in-fp32 --log-num-zeros-in-grad
 --log-timers-to-tensorboard --log-batch-size-to-tensorboard --log-validation-ppl-to-tensorboard
@@ -68,7 +68,7 @@ ACCEPTED = """
 --apply-query-key-layer-scaling --deepspeed-activation-checkpointing --partition-activations
 --contigious-checkpointing --checkpoint-in-cpu --distribute-saved-activations
 --no-async-tensor-model-parallel-allreduce --overlap-p2p-communication
---num-layers-per-virtual-pipeline-stage 2 --DDP-impl local --empty-unused-memory-level 1
+--DDP-impl local --empty-unused-memory-level 1
 --overlap-grad-reduce --overlap-param-gather --data-impl mmap --mmap-warmup --num-workers 0
 --tensorboard-queue-size 1 --profile --profile pt --distributed-backend ccl --no-load-lr-state
 --timescale 10 --zero-reduce-scatter --zero-reduce-bucket-size 1 --zero-contigious-gradients
@@ -79,9 +79,9 @@ ACCEPTED = """
 --moe-loss-coeff 0.1 --profile-step-start 10 --remote-device cpu --use-mics --mlp-type standard
 """
 REFUSED = """
---step-batch-size-schedule 0:768 --ds-sequence-parallel-size 2 --squared-relu --apply-layernorm-1p
+--step-batch-size-schedule 0:768 --ds-sequence-parallel-size 2
 --apply-residual-connection-post-layernorm --no-position-embedding --fp32-residual-connection
---embedding-weights-in-fp32 --fp16-lm-cross-entropy --fp8-e4m3 --fp8-hybrid
+--embedding-weights-in-fp32 --fp16-lm-cross-entropy --fp8-recipe mxfp8 --fp8-output-proj
 --init-method-xavier-uniform --moe-expert-capacity-factor 1 --moe-input-jitter-eps 0.1
 --weight-decay-incr-style cosine --start-weight-decay 0.1 --end-weight-decay 0.2 --lr-finder --kd
 --mos --random-ltd --reset-iteration --skip-train --universal-checkpoint --dataloader-type cyclic

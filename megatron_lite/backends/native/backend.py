@@ -17,6 +17,7 @@ from megatron_lite.formats.hf.continued import continued_model_config
 from megatron_lite.formats.megatron.source import MegatronSource
 from megatron_lite.formats.source import HubDetails, ModelSource, with_rows_for_new_tokens
 from megatron_lite.model.decoder_spec import VOCABULARY_TENSORS, count_parameters
+from megatron_lite.model.fp8_spec import fp8_layers
 from megatron_lite.model.spec import TensorSpec
 from megatron_lite.model.stage_costs import stage_costs
 from megatron_lite.model.stages import stage_layers
@@ -73,6 +74,7 @@ class NativeBackend(Backend):
         special_ids: Collection[int],
     ) -> "Decoder":
         from megatron_lite.model.decoder import Decoder
+        from megatron_lite.model.kernels.linear import use_fp8
         from megatron_lite.model.tensor_parallel import apply_tensor_parallelism
 
         if self._source is not None:
@@ -86,6 +88,10 @@ class NativeBackend(Backend):
             with_embedding=mesh.is_first_stage,
             with_head=mesh.is_last_stage,
         )
+        for index, layer in model.layers.items():
+            use_fp8(
+                layer, config.precision.fp8_format if int(index) in fp8_layers(config) else None
+            )
         apply_tensor_parallelism(
             model, mesh.tensor, mesh.context, config.parallel.sequence_parallel
         )

@@ -66,8 +66,8 @@ def judge(given: Mapping[str, Sequence[str]], problems: Problems) -> dict[str, s
                 problems.add(f"{typed}: that flag takes {'one' if 1 in counts else 'no'} value.")
             if row.kind == "accepted":
                 accepted[name] = row.reason
-        elif " ".join(words) in row.default.split():
-            accepted[name] = "always so"
+        elif (value := " ".join(words)) in (harmless := row.default.split()):
+            accepted[name] = "always so" if value == harmless[0] else f"the same as {harmless[0]}"
         else:
             problems.add(f"{typed} is not supported: {row.reason}.")
     return accepted

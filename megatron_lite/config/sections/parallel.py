@@ -115,6 +115,12 @@ class PrecisionConfig:
     fp16: bool = option(False, "Compute in float16, with loss scaling.")
     auto_precision: bool = option(False, "bf16 or fp16, whichever the device does well, else fp32.")
     tf32: bool = option(False, "On a GPU, let fp32 matmuls round their inputs to TF32.")
+    fp8_format: Literal["e4m3", "hybrid"] | None = option(
+        None, "Run the layers' linear products in fp8. hybrid gives gradients e5m2's wider range."
+    )
+    first_last_layers_bf16: bool = option(False, "Keep the first and last layers out of fp8.")
+    num_layers_at_start_in_bf16: int = option(1, "How many at the start.", minimum=0)
+    num_layers_at_end_in_bf16: int = option(1, "How many at the end.", minimum=0)
     loss_scale: float | None = option(None, "Fixed fp16 loss scale. Default: dynamic.", minimum=0)
     initial_loss_scale: float = option(2.0**32, "First dynamic loss scale.", minimum=1)
     min_loss_scale: float = option(1.0, "Lowest dynamic loss scale.", minimum=0)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.model.kernels import fp8 as in_fp8
 from megatron_lite.model.kernels.main_grad import add_weight_gradient, gradient_slot
 
 
@@ -33,6 +34,8 @@ def arithmetic_dtype(dtype: torch.dtype, device_type: str) -> torch.dtype:
 
 def output_product(rows: Tensor, weight: Tensor, bias: Tensor | None, fp8: str | None) -> Tensor:
     """[tokens, in] times the transpose of [out, in]."""
+    if fp8:
+        return in_fp8.output_product(rows, weight, bias)
     dtype = arithmetic_dtype(rows.dtype, rows.device.type)
     if dtype == rows.dtype:  # Under torch 2.11, compiling a last, idle `.to` zeroes gradients.
         return nn.functional.linear(rows, weight, bias)
@@ -42,6 +45,8 @@ def output_product(rows: Tensor, weight: Tensor, bias: Tensor | None, fp8: str |
 
 def input_gradient(gradient: Tensor, weight: Tensor, fp8: str | None) -> Tensor:
     """[tokens, out] times [out, in]."""
+    if fp8:
+        return in_fp8.input_gradient(gradient, weight, fp8)
     dtype = arithmetic_dtype(gradient.dtype, gradient.device.type)
     return (gradient.to(dtype) @ weight.to(dtype)).to(gradient.dtype)
 
@@ -52,6 +57,8 @@ def weight_gradient(
     """The transpose of [tokens, out] times [tokens, in]. Returns what a backward pass owes to the
     weight and to its `slot`: with a slot the product goes straight into the weight's fp32 sum.
     """
+    if fp8:  # Its kernel cannot add to a sum.
+        return in_fp8.weight_gradient(gradient, rows, fp8), None
     dtype = arithmetic_dtype(gradient.dtype, gradient.device.type)
     if slot is not None:
         return None, add_weight_gradient(slot, gradient.to(dtype), rows.to(dtype))
@@ -123,3 +130,9 @@ class Linear(nn.Linear):
             return (outputs,)
         parts = self.out_features // outputs.shape[-1]
         return outputs.split([width // parts for width in self.widths], dim=-1)
+
+
+def use_fp8(module: nn.Module, fp8_format: str | None) -> None:
+    for part in module.modules():
+        if isinstance(part, Linear):
+            part.fp8 = fp8_format

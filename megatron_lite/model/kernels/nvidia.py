@@ -26,6 +26,11 @@ def multiplies_into_fp32(factor: Tensor) -> bool:
     return _is_cuda(factor) and torch.version.hip is None and _is_ampere_or_later()
 
 
+def multiplies_in_fp8(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability() >= (8, 9)
+
+
 @contextmanager
 def cudnn_attention(*, allowed: bool) -> Iterator[None]:
     """PyTorch prefers cuDNN's attention on an H100, where it is the fastest. But it has returned
