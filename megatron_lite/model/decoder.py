@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite.config.sections.model import ModelConfig
-from megatron_lite.model.blocks.layer import TransformerLayer
+from megatron_lite.model.balancing import Balancing
+from megatron_lite.model.blocks.layer import ROUTING, TransformerLayer
 from megatron_lite.model.blocks.vocabulary import Head, InputEmbedding
 from megatron_lite.model.decoder_spec import OUTPUT_MATRIX, WORD_EMBEDDING, tensor_specs
 from megatron_lite.model.kernels.rope import rotation_at
@@ -48,6 +49,8 @@ class Decoder(TrainableModel, SplitModule):
                 {str(index): TransformerLayer(config, index) for index in indices}
             )
             self.head = Head(config) if with_head else None
+        self.balancing = Balancing(config, self.layers)
+        self.loss_terms = (*self.loss_terms, *self.balancing.loss_terms)
         if config.tied and self.embedding is not None and self.head is not None:
             self.head.output.weight = self.embedding.words.weight
         if config.tied and with_embedding != with_head:
@@ -81,7 +84,9 @@ class Decoder(TrainableModel, SplitModule):
     def forward(self, batch: MicroBatch, hidden: Tensor | None = None, chunk: int = 0) -> Output:
         inputs = batch.tokens if hidden is None else hidden
         sums: dict[str, Tensor] = {}
-        hidden = self.transform(inputs, batch.positions, batch.documents, sums=sums, chunk=chunk)
+        hidden = self.transform(
+            inputs, batch.positions, batch.documents, sums=sums, chunk=chunk, batch=batch
+        )
         sums = {name: self.split.sum_of_loss_term(total) for name, total in sums.items()}
         if self.head is None or chunk < len(self.chunks) - 1:
             return Output(sums, hidden=hidden)
@@ -100,6 +105,7 @@ class Decoder(TrainableModel, SplitModule):
         cache: KeyValueCache | None = None,
         sums: dict[str, Tensor] | None = None,  # to which layers add their loss terms
         chunk: int = 0,
+        batch: MicroBatch | None = None,  # in training, for the routers' statistics
     ) -> Tensor:
         if positions is None:
             length = inputs.shape[1] * (self.split.parts if inputs.is_floating_point() else 1)
@@ -116,6 +122,8 @@ class Decoder(TrainableModel, SplitModule):
                 rotation = rotations(windowed=self.config.window_of(index) is not None)
             seed = torch.randint(2**62, (1,), device="cpu") if drops_attention else None
             hidden, added = layer(hidden, rotation, documents, cache, seed)
+            if (routing := added.pop(ROUTING, None)) and batch and self.training:
+                added |= self.balancing.losses(index, routing, batch, self.split)
             if sums is not None:
                 sums |= {name: sums.get(name, 0.0) + total for name, total in added.items()}
         return hidden
@@ -129,6 +137,9 @@ class Decoder(TrainableModel, SplitModule):
         positions = None if cache is None else cache.advance(tokens.shape[1])
         hidden = self.transform(tokens, positions, cache=cache)
         return self.head.logits(hidden[:, -1:] if last_only else hidden)
+
+    def finish_step(self) -> dict[int, list[int]]:
+        return self.balancing.finish_step(self.split) if self.balancing.layers else {}
 
     def blocks(self) -> list[nn.Module]:
         return list(self.layers.values())

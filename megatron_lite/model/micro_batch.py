@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatron_lite.data.batch import IGNORED, Batch
+from megatron_lite.data.batch import IGNORED, Batch, Integers
 
 
 @dataclass  # Not frozen: torch 2.11 would guard on its values, and compile each batch anew.
@@ -33,6 +33,9 @@ class MicroBatch:
     # [counted], uniform in [0, 1). Where given, each label is drawn from the model's own
     # prediction with this number, as Sophia's Hessian estimate needs.
     draws: Tensor | None = None
+    is_first: bool = True  # of this rank's step
+    example_numbers: Tensor | None = None  # [batch, seq]: see `example_numbers`
+    example_count: int = 0
 
     def counted_rows(self, values: Tensor) -> Tensor:
         """[batch, seq, width] -> [counted, width]."""
@@ -53,6 +56,17 @@ def padded(batch: Batch, multiple: int) -> Batch:
         positions=None if batch.positions is None else np.pad(batch.positions, ends),
         documents=None if batch.documents is None else np.pad(batch.documents, ends, "edge"),
     )
+
+
+def example_numbers(batch: Batch, rows: slice = slice(None)) -> Integers | None:
+    """In fine-tuning, each token's example, counted from 1 through the rows. Padding has 0."""
+    if batch.examples is None:
+        return None
+    # Only padding follows a row's last label.
+    is_real = np.logical_or.accumulate(batch.labels[rows, ::-1] != IGNORED, axis=1)[:, ::-1]
+    documents = np.zeros(is_real.shape) if batch.documents is None else batch.documents[rows]
+    starts = np.diff(documents, axis=1, prepend=-(2**62)) != 0
+    return starts.cumsum().reshape(starts.shape) * is_real
 
 
 def micro_batch(
@@ -79,7 +93,11 @@ def micro_batch(
         documents = Documents(send(bounds), torch.from_numpy(bounds))
         for tensor in (documents.bounds, documents.host_bounds):  # One graph for any count.
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    numbers = example_numbers(batch, rows)
     return MicroBatch(
+        is_first=not rows.start,
+        example_numbers=None if numbers is None else send(numbers),
+        example_count=0 if numbers is None else int(numbers.max(initial=1)),
         tokens=send(batch.tokens[rows]),
         labels=send(labels[counted]),
         counted=None if len(counted) == len(labels) else send(counted),

@@ -56,6 +56,10 @@ class TrainableModel(nn.Module, ABC):
         held = self.trained_tensors() if parameters is None else parameters
         return find_pieces(self, held, self.specs)
 
+    def finish_step(self) -> dict[int, list[int]]:
+        """On all ranks, after each update that was applied. Returns experts' loads, by layer."""
+        return {}
+
     def compile_parts(self, backend: str) -> None:
         self.is_compiled = True
         # Compiling `forward`, not the module, keeps ZeRO-3's hooks out of the graph.

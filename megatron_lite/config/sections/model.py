@@ -278,6 +278,17 @@ class ModelConfig:
     def expert_ffn_size(self) -> int:
         return self.moe_ffn_hidden_size or self.ffn_size
 
+    @property
+    def expert_layers(self) -> list[int]:
+        return list(filter(self.has_experts, range(self.num_layers + self.mtp_num_layers)))
+
+    @property
+    def router_losses(self) -> dict[str, float]:
+        """The coefficient of each that is on: the load-balancing types, and `z_loss`."""
+        given = zip(self.moe_router_load_balancing_type, self.moe_aux_loss_coeff, strict=False)
+        losses = dict(given, z_loss=self.moe_z_loss_coeff, none=0.0)
+        return {kind: weight for kind, weight in losses.items() if weight and self.num_experts > 1}
+
     def has_experts(self, layer: int) -> bool:
         """Layers past the last, which predict further tokens, are of the last one's kind."""
         if self.num_experts == 1:

@@ -1,16 +1,20 @@
 """A transformer layer."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.attention import Attention
+from megatron_lite.model.blocks.experts import MixtureOfExperts
 from megatron_lite.model.blocks.feed_forward import FeedForward
 from megatron_lite.model.blocks.norm import Norm
 from megatron_lite.model.kernels.rope import Rotation
 from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.micro_batch import Documents
+
+ROUTING = "routing"
 
 
 class TransformerLayer(nn.Module):
@@ -20,7 +24,7 @@ class TransformerLayer(nn.Module):
         self.attention = Attention(config, config.window_of(index))
         self.attention_output_norm = _norm(config, "after")
         self.mlp_norm = _norm(config, "before")
-        self.mlp = FeedForward(config)
+        self.mlp = (MixtureOfExperts if config.has_experts(index) else FeedForward)(config)
         self.mlp_output_norm = _norm(config, "after")
         self.dropout = nn.Dropout(config.hidden_dropout)
 
@@ -31,11 +35,17 @@ class TransformerLayer(nn.Module):
         documents: Documents | None = None,
         cache: KeyValueCache | None = None,
         seed: Tensor | None = None,  # of attention's dropout, where that is on
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The new hidden states, and what the layer adds to the sums of loss terms."""
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """The new hidden states, and what the layer adds to the sums of loss terms.
+
+        A layer with experts also gives its `Routing` there, under the key ROUTING.
+        """
         attended = self.attention(self.attention_norm(hidden), rotation, documents, cache, seed)
         hidden = hidden + self.dropout(self.attention_output_norm(attended))
-        return hidden + self.dropout(self.mlp_output_norm(self.mlp(self.mlp_norm(hidden)))), {}
+        output, added = self.mlp(self.mlp_norm(hidden)), {}
+        if isinstance(self.mlp, MixtureOfExperts):
+            output, added[ROUTING] = output
+        return hidden + self.dropout(self.mlp_output_norm(output)), added
 
 
 def _norm(config: ModelConfig, place: str) -> Callable[[Tensor], Tensor]:
