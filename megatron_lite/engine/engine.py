@@ -1,6 +1,5 @@
 """One training step and one evaluation pass, with the same result under every layout."""
 
-import gc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,11 +11,10 @@ from numpy.typing import NDArray
 
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import IGNORED, Batch
-from megatron_lite.engine.build import start_deepspeed
+from megatron_lite.engine.build import start_zero
 from megatron_lite.engine.device import seed_dropout
 from megatron_lite.engine.forward_backward import ForwardBackward
-from megatron_lite.engine.loss_scaling import LossScaler
-from megatron_lite.engine.patching import patch
+from megatron_lite.engine.muon import ShardedMatrices
 from megatron_lite.engine.pipeline import PipelineForwardBackward
 from megatron_lite.engine.shards import Shards
 from megatron_lite.engine.state import TrainingState
@@ -49,17 +47,18 @@ class Engine:
         tracer: PerformanceTracer,
     ) -> None:
         self.config, self.dtype, self.mesh = config, dtype, mesh
-        self._deepspeed, self.optimizer = start_deepspeed(model, config, dtype, mesh)
-        self._zero, self._loss_terms = self._deepspeed.optimizer, model.loss_terms
+        self._zero = zero = start_zero(model, config, dtype, mesh)
+        self._model, self.optimizer, self._loss_terms = model, zero.optimizer, model.loss_terms
+        self._tracer, self._has_checked_optimizer = tracer, False
         self._forward_backward = (
-            ForwardBackward(self._deepspeed, tracer)
+            ForwardBackward(zero, tracer)
             if mesh.pipeline.size == 1
-            else PipelineForwardBackward(self._deepspeed, tracer, mesh, config)
+            else PipelineForwardBackward(zero, tracer, mesh, config, dtype)
         )
-        shards = Shards(model, self._zero, self.optimizer, mesh)
+        shards = Shards(zero, mesh)
         self.state = TrainingState(model, shards, self.optimizer, config.optimizer.optimizer)
         if isinstance(self.optimizer, Muon):
-            self.optimizer.map_matrices = shards.map_matrices
+            self.optimizer.map_matrices = ShardedMatrices(shards.by_name, model.specs, mesh).map
             self.optimizer.tf32 = mesh.device.type != "cpu" and dtype != torch.float32
 
         # A factory may have given a group a rate of its own; the schedule keeps the ratio.
@@ -68,10 +67,6 @@ class Engine:
             schedule = config.schedule
             peak = schedule.decoupled_lr if group.get("is_decoupled_lr") else schedule.lr
             self._lr_ratios.append(group["lr"] / peak if peak else 1.0)
-        self._norm_limit = math.inf
-        self._ungated_step = self.optimizer.step
-        patch(self.optimizer, step=self._step_unless_spike)
-        self._scaler = LossScaler(self._zero, config.precision) if dtype == torch.float16 else None
 
     def train_step(
         self,
@@ -97,22 +92,20 @@ class Engine:
 
         for group, ratio in zip(self.optimizer.param_groups, self._lr_ratios, strict=True):
             group["lr"] = (decoupled_lr if group.get("is_decoupled_lr") else lr) * ratio
-        self._norm_limit = norm_limit
-        outputs = self._train(self._micro_batches(batch), counts)
-        self._norm_limit = math.inf
-
-        engine = self._deepspeed
-        if engine.global_steps <= 2:  # Refuse a user's optimizer now, not at the first save.
-            self.state.describe_optimizer()
-        norm = float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.inf
+        clip = self.config.optimizer.clip_grad
+        outputs, norm = self._train(self._micro_batches(batch), counts, clip, norm_limit)
+        applied = math.isfinite(norm) and norm <= norm_limit
+        if applied and not self._has_checked_optimizer:
+            self.state.describe_optimizer()  # Refuse a user's optimizer now, not at the first save.
+            self._has_checked_optimizer = True
         sums = mesh.total([self._sum_here(outputs, term) for term in counts], mesh.world)
         means = {term.name: total / counts[term] for term, total in zip(counts, sums, strict=True)}
-        applied = math.isfinite(norm) and norm <= norm_limit
         return StepResult(means.pop(NEXT_TOKEN.name), norm, applied, means)
 
     def evaluate(self, batch: Batch) -> NDArray[np.float64]:
         """This rank's share of each row's summed loss. The shares of all ranks add up to it."""
         batch = padded(batch, self.config.parallel.sequence_parts)
+        self._model.eval()
         outputs = self._forward_backward.evaluate(self._micro_batches(batch))
         losses = self._on_host([output.token_losses for output in outputs])
         rows = np.nonzero(batch.labels[:, self._scored(batch)] != IGNORED)[0][: len(losses)]
@@ -120,30 +113,35 @@ class Engine:
 
     @property
     def loss_scale(self) -> float | None:
-        return None if self._scaler is None else self._scaler.scale
+        return self._zero.scaler.scale if self.dtype == torch.float16 else None
 
     def loss_scaler_state(self) -> dict[str, Any] | None:
-        return None if self._scaler is None else self._scaler.state()
+        return self._zero.scaler.state()
 
     def restore_loss_scaler(self, state: dict[str, Any] | None) -> None:
-        if self._scaler is not None:
-            self._scaler.restore(state)
+        self._zero.scaler.restore(state)
 
     def close(self) -> None:
-        self._deepspeed.destroy()
-        gc.unfreeze()  # `start_deepspeed` hid the model from the collector.
+        self._zero.close()
 
-    def _train(self, batches: list[MicroBatch], counts: dict[LossTerm, int]) -> list[Output]:
-        """One step of the optimizer on these terms, each divided by its count."""
+    def _train(
+        self, batches: list[MicroBatch], counts: dict[LossTerm, int], clip: float, norm_limit: float
+    ) -> tuple[list[Output], float]:
+        """One step of the optimizer on these terms, each divided by its count, and its norm."""
+        if not self._model.training:
+            self._model.train()
         factors = {term.name: term.weight / count for term, count in counts.items()}
         outputs = self._forward_backward.train(batches, factors)
+        with self._tracer.span("backward"):
+            self._zero.finish_backward()
         if unknown := outputs[0].sums.keys() - {term.name for term in self._loss_terms}:
             raise RunFailure(
                 f"The model gives a sum for {min(unknown)}, which its loss_terms lack."
             )
-        if self._scaler is not None:
-            self._scaler.after_step()
-        return outputs
+        with self._tracer.span("optimizer"):
+            norm = self._zero.step(clip, norm_limit)
+        self._zero.scaler.after_step(overflowed=not math.isfinite(norm))
+        return outputs, norm
 
     def _sum_here(self, outputs: list[Output], term: LossTerm) -> float:
         if term is NEXT_TOKEN:  # In fp64, so that the micro-batch size does not round it.
@@ -173,17 +171,10 @@ class Engine:
         rank, length = self.mesh.context.rank, batch.labels.shape[1] // self.mesh.context.size
         return slice(rank * length, (rank + 1) * length)
 
-    def _step_unless_spike(self) -> None:
-        """DeepSpeed calls this once the norm is known, and never with a non-finite gradient."""
-        if self._norm_limit == math.inf or float(self._zero._global_grad_norm) <= self._norm_limit:
-            self._ungated_step()
-
     def _estimate_hessian(self, sophia: Sophia, batch: Batch, samples: range, tokens: int) -> None:
         """The next-token term alone, on labels drawn from the model, by sample and not by rank."""
         seed, length = self.config.batch.seed, batch.labels.shape[1]
         draws = [np.random.default_rng([seed, n]).random(length, np.float32) for n in samples]
-        patch(self._zero, clip_grad=0.0)
         sophia.hessian_tokens = tokens
-        self._train(self._micro_batches(batch, np.stack(draws)), {NEXT_TOKEN: tokens})
+        self._train(self._micro_batches(batch, np.stack(draws)), {NEXT_TOKEN: tokens}, 0, math.inf)
         sophia.hessian_tokens = None
-        patch(self._zero, clip_grad=self.config.optimizer.clip_grad)

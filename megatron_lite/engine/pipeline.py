@@ -1,7 +1,7 @@
 """Running a step's micro-batches through a pipeline, on `torch.distributed.pipelining`'s schedules.
 
-Every stage reads the step's data itself, so only activations travel between stages. DeepSpeed's
-hooks add up the gradients, which are reduced once, after the last backward pass.
+Every stage reads the step's data itself, so only activations travel between stages. ZeRO's hooks
+add up the gradients, and reduce each bucket after its last backward pass.
 """
 
 import functools
@@ -9,15 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from torch import Tensor, nn
 
 from megatron_lite.config.pipeline_split import chunk_count
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.engine.forward_backward import ForwardBackward, detached
-from megatron_lite.engine.patching import patch
 from megatron_lite.engine.pipeline_schedule import build_schedule
 from megatron_lite.engine.pipeline_stage import BetweenPasses, LeanStage
+from megatron_lite.engine.zero import Zero
 from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.model.objective import Output
 from megatron_lite.model.trainable import TrainableModel
@@ -64,12 +63,15 @@ class _Chunk(nn.Module):
 
 class PipelineForwardBackward(ForwardBackward):
     def __init__(
-        self, engine: Any, tracer: PerformanceTracer, mesh: Mesh, config: TrainConfig
+        self,
+        zero: Zero,
+        tracer: PerformanceTracer,
+        mesh: Mesh,
+        config: TrainConfig,
+        dtype: torch.dtype,
     ) -> None:
-        super().__init__(engine, tracer)
-        self.model: TrainableModel = engine.module[0]  # beside its placeholders
-        self.mesh, self.config = mesh, config
-        self._dtype = next(engine.module.parameters()).dtype
+        super().__init__(zero, tracer)
+        self.mesh, self.config, self._dtype = mesh, config, dtype
         self._chunks = [_Chunk(self.model, index) for index in range(chunk_count(config))]
         self._between = BetweenPasses(tracer)
         # A new schedule starts with a handshake. All ranks ask for the same ones, so they agree.
@@ -79,26 +81,11 @@ class PipelineForwardBackward(ForwardBackward):
         mesh.total([0], mesh.pipeline)
 
     def train(self, batches: list[MicroBatch], factors: Mapping[str, float]) -> list[Output]:
-        engine = self.engine
-        self._begin_step(len(batches))
-        self._rehearse(batches, factors)
-        # The schedule goes past `engine.backward`, which would apply fp16's loss scale.
-        scale = engine.dp_world_size * (engine.optimizer.loss_scale if engine.fp16_enabled() else 1)
-        engine.set_gradient_accumulation_boundary(False)
-        patch(engine, _running_engine_backward=True)  # So its hooks leave the reduction to us.
-        outputs = self._run(batches, {name: factor * scale for name, factor in factors.items()})
-        patch(engine, _running_engine_backward=False)
-        with self.tracer.span("backward"):
-            self._sum_tied_gradients()
-            engine.set_gradient_accumulation_boundary(True)
-            engine.allreduce_gradients()
-        with self.tracer.span("optimizer"):
-            engine.step()
-        return outputs
+        self._rehearse(batches, factors)  # first, since its products add to the gradients
+        return self._run(batches, self._begin_step(len(batches), factors))
 
     @torch.no_grad()
     def evaluate(self, batches: list[MicroBatch]) -> list[Output]:
-        self.engine.eval()
         self._rehearse(batches, {})
         return self._run(batches, {})
 
@@ -154,21 +141,6 @@ class PipelineForwardBackward(ForwardBackward):
                 if output.requires_grad:  # Unlike `backward`, this reaches none of ZeRO's hooks.
                     first = [inputs] if inputs.requires_grad else trained
                     torch.autograd.grad(output, first, torch.zeros_like(output), allow_unused=True)
-
-    def _sum_tied_gradients(self) -> None:
-        if not self.model.tied_across_stages:
-            return
-        weight, zero = (
-            self.model.trained_tensors()[self.model.tied_across_stages[0]],
-            self.engine.optimizer,
-        )
-        if isinstance(zero, BF16_Optimizer):
-            for members, sums in zip(zero.bf16_groups, zero.fp32_groups_gradients, strict=True):
-                for member, total in zip(members, sums, strict=True):
-                    if member is weight:
-                        self.mesh.ends.sum_(total)
-        else:
-            self.mesh.ends.sum_(zero.get_gradient_for_reduction(weight))
 
 
 def _joined(by_chunk: Sequence[Output]) -> Output:

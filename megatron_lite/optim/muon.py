@@ -5,7 +5,7 @@ and one weight decay serve both.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import cycle, islice
 from typing import Any
 
@@ -28,22 +28,23 @@ NEWTON_SCHULZ = {
     ],
 }
 
-MatrixRule = Callable[[Tensor], Tensor]
+MatrixRule = Callable[[Tensor], Tensor]  # of [matrices, rows, columns]
 
 
-def orthogonalized(matrix: Tensor, iterations: int, coefficients: str = "simple") -> Tensor:
-    if matrix.shape[0] > matrix.shape[1]:  # The Gram matrix of the shorter side is the smaller.
-        return orthogonalized(matrix.T, iterations, coefficients).T
-    matrix = matrix / (matrix.norm() + 1e-7)
+def orthogonalized(matrices: Tensor, iterations: int, coefficients: str = "simple") -> Tensor:
+    if matrices.shape[1] > matrices.shape[2]:  # The Gram matrix of the shorter side is the smaller.
+        return orthogonalized(matrices.mT, iterations, coefficients).mT
+    matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
     for linear, cubic, quintic in islice(cycle(NEWTON_SCHULZ[coefficients]), iterations):
-        gram = matrix @ matrix.T
-        polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
-        matrix = torch.addmm(matrix, polynomial, matrix, beta=linear)
-    return matrix
+        gram = matrices @ matrices.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=linear)
+    return matrices
 
 
-def _map_one_matrix(weights: Tensor, values: Tensor, rule: MatrixRule) -> None:
-    values.copy_(rule(values))
+def _map_unsharded(values: Mapping[Tensor, Tensor], rule: MatrixRule) -> None:
+    for matrix in values.values():
+        matrix.copy_(rule(matrix[None])[0])
 
 
 class Muon(torch.optim.Optimizer):
@@ -51,36 +52,46 @@ class Muon(torch.optim.Optimizer):
         super().__init__(groups, {})
         self.config = config
         self.tf32 = False  # The engine allows it in a 16-bit run, whose gradients are coarser.
-        # Under ZeRO, `weights` is a flat run of pieces of matrices. The engine replaces this with
-        # a function that puts each matrix together, applies the rule, and keeps its own piece.
-        self.map_matrices: Callable[[Tensor, Tensor, MatrixRule], None] = _map_one_matrix
+        # Under ZeRO, the weights are flat runs of pieces of matrices. The engine replaces this with
+        # a function that puts each matrix together on one rank, and applies the rule there.
+        self.map_matrices: Callable[[Mapping[Tensor, Tensor], MatrixRule], None] = _map_unsharded
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            update = self._muon if group["name"] == "matrices" else self._adamw
+            if group["name"] == "matrices":
+                self._muon(group["params"], group["lr"], group["weight_decay"])
+                continue
             for weights in group["params"]:
-                update(weights, self.state[weights], group["lr"], group["weight_decay"])
+                self._adamw(weights, self.state[weights], group["lr"], group["weight_decay"])
 
-    def _muon(self, weights: Tensor, state: dict[str, Tensor], lr: float, decay: float) -> None:
+    def _muon(self, partitions: list[Tensor], lr: float, decay: float) -> None:
+        """All at once, so that there are enough matrices to keep every rank busy."""
+        updates = {weights: self._direction(weights, self.state[weights]) for weights in partitions}
+        if not (updates and lr):
+            return
+        precision = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high" if self.tf32 else precision)
+        self.map_matrices(updates, self._matrix_update)
+        torch.set_float32_matmul_precision(precision)
+        for weights, update in updates.items():
+            weights.mul_(1 - lr * decay).sub_(update, alpha=lr)
+
+    def _direction(self, weights: Tensor, state: dict[str, Tensor]) -> Tensor:
+        """In the place of the gradient."""
         assert weights.grad is not None
         if not state:
             state["momentum_buffer"] = torch.zeros_like(weights)
         momentum = state["momentum_buffer"].mul_(self.config.muon_momentum).add_(weights.grad)
         if self.config.muon_nesterov:
-            update = weights.grad.add_(momentum, alpha=self.config.muon_momentum)
-        else:
-            update = weights.grad.copy_(momentum)
-        precision = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("high" if self.tf32 else precision)
-        self.map_matrices(weights, update, self._matrix_update)
-        torch.set_float32_matmul_precision(precision)
-        weights.mul_(1 - lr * decay).sub_(update, alpha=lr)
+            return weights.grad.add_(momentum, alpha=self.config.muon_momentum)
+        return weights.grad.copy_(momentum)
 
-    def _matrix_update(self, direction: Tensor) -> Tensor:
+    def _matrix_update(self, directions: Tensor) -> Tensor:
         config = self.config
-        scale = config.muon_extra_scale_factor * math.sqrt(max(direction.shape))
-        return orthogonalized(direction, config.muon_ns_steps, config.muon_coefficient_type) * scale
+        scale = config.muon_extra_scale_factor * math.sqrt(max(directions.shape[1:]))
+        result = orthogonalized(directions, config.muon_ns_steps, config.muon_coefficient_type)
+        return result.mul_(scale)
 
     def _adamw(self, weights: Tensor, state: dict[str, Tensor], lr: float, decay: float) -> None:
         assert weights.grad is not None

@@ -83,6 +83,10 @@ class ParallelConfig:
         tensor = self.tensor_model_parallel_size if self.sequence_parallel else 1
         return self.context_parallel_size * tensor
 
+    @property
+    def tuning(self) -> dict[str, int]:
+        return json.loads(self.zero_tuning or "{}")
+
     def data_parallel_size(self, world_size: int) -> int:
         """The ranks that split the batch."""
         return world_size // (self.model_size * self.context_parallel_size)
