@@ -125,17 +125,19 @@ class TransformersBackend(Backend):
     ) -> "TransformersModel":
         import torch
 
+        from megatron_lite.backends.transformers.deferred import deferred_checkpoint
         from megatron_lite.backends.transformers.model import TransformersModel
 
         recipe = self._recipe = self._fitted(config, tokenizer)
+        # Weights that are trained are read as stored: the master copies keep every bit.
+        read_as = dtype if recipe.lora or dtype == torch.float32 else "auto"
         if recipe.configs and self._checkpoint is not None:
-            network = loading.load_complete(recipe, self._checkpoint.weights(), dtype)
+            network = loading.load_complete(recipe, deferred_checkpoint(self._checkpoint), dtype)
+        elif config.parallel.zero_stage == 3:
+            network = loading.load_deferred(recipe, self._trust, read_as)
         else:
-            # Weights that are trained are read as stored: the master copies keep every bit.
-            read_as = dtype if recipe.lora or dtype == torch.float32 else "auto"
-            network = loading.load_base(
-                recipe, self._trust, read_as, mesh.device if recipe.quantize else None
-            )
+            device = mesh.device if recipe.quantize else None
+            network = loading.load_base(recipe, self._trust, read_as, device)
         if recipe.quantize and not any(
             "bitsandbytes" in type(m).__module__ for m in network.modules()
         ):
@@ -157,12 +159,15 @@ class TransformersBackend(Backend):
         model = TransformersModel(network, dtype)
         if self._checkpoint is not None:
             check_names(self._checkpoint, model.trained_tensors())
-        if isinstance(self._source, TransformersSource):
-            self._source.weights = model.starting_weights
+        self._starting_weights = model.starting_weights
         return model
 
     def starting_weight(self, config: TrainConfig, name: str, box: Box) -> "torch.Tensor":
-        return self._source.read(name, box)
+        from megatron_lite.backends.transformers.deferred import read_box
+
+        if self._checkpoint is not None and name in self._checkpoint.manifest.shapes:
+            return self._checkpoint.read(name, box)
+        return read_box(self._starting_weights[name], box)
 
     def places_read(self) -> list[str]:
         source = self._source

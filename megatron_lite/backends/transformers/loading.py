@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from megatron_lite.formats.hf.files import ModelFiles
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.runtime.hub import refuse_if_gated
 
@@ -97,20 +98,55 @@ def load_base(
     return network
 
 
-def load_complete(recipe: Recipe, tensors: dict[str, "torch.Tensor"], dtype: "torch.dtype") -> Any:
-    """A model all of whose tensors are given. It needs `recipe.configs`, and no base."""
+def load_deferred(recipe: Recipe, trust_remote_code: bool, dtype: "torch.dtype | str") -> Any:
+    """Like `load_base`, but with the weights left in their files."""
     import transformers
 
+    from megatron_lite.backends.transformers.deferred import deferred_files, read_now
+
+    files = ModelFiles(recipe.location)
+    files.revision = recipe.revision
+    skeleton = load_skeleton(dataclasses.replace(recipe, configs=None, rows=0), trust_remote_code)
+    if (stated := files.json("generation_config.json")) is None:
+        stated = transformers.GenerationConfig.from_model_config(files.config()).to_dict()
+    tensors = deferred_files(files)
+    network = _from_tensors(type(skeleton), recipe, skeleton.config, stated, tensors, dtype)
+    read_now([*network.buffers(), *(p for p in network.parameters() if not p.is_floating_point())])
+    if recipe.rows or recipe.lora:  # New and untrained tokens are set against all other rows.
+        for layer in filter(
+            None, [network.get_input_embeddings(), network.get_output_embeddings()]
+        ):
+            read_now(layer.parameters())
+    if recipe.rows:
+        _grow_embeddings(network, recipe.rows)
+    return network
+
+
+def load_complete(recipe: Recipe, tensors: dict[str, "torch.Tensor"], dtype: "torch.dtype") -> Any:
+    """A model all of whose tensors are given. It needs `recipe.configs`, and no base."""
     assert recipe.configs is not None
     config = read_config(recipe, trust_remote_code=False)
     kind = _auto_class(config)._model_mapping[type(config)]
+    return _from_tensors(kind, recipe, config, recipe.configs["generation"], tensors, dtype)
+
+
+def _from_tensors(
+    kind: Any,
+    recipe: Recipe,
+    config: Any,
+    generation: dict[str, Any],
+    tensors: dict[str, "torch.Tensor"],
+    dtype: "torch.dtype | str",
+) -> Any:
+    import transformers
+
     with _explained(recipe):
         network, report = kind.from_pretrained(
             None,
             config=config,
             state_dict=tensors,
             dtype=dtype,
-            generation_config=transformers.GenerationConfig.from_dict(recipe.configs["generation"]),
+            generation_config=transformers.GenerationConfig.from_dict(generation),
             output_loading_info=True,
         )
     _refuse_missing(recipe, report)

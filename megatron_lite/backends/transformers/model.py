@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.backends.transformers.deferred import Deferred, stand_ins
 from megatron_lite.backends.transformers.experts import (
     balance_coefficient,
     balance_losses,
@@ -56,9 +57,13 @@ class TransformersModel(TrainableModel):
         }
 
         # In full precision, for the engine's master weights. Dropped at the first forward pass.
-        self.starting_weights = {name: p.detach() for name, p in self.trained_tensors().items()}
+        self.starting_weights = {
+            name: parameter.detach()
+            for name, parameter in network.named_parameters()
+            if parameter.requires_grad or isinstance(parameter, Deferred)
+        }
         for parameter in network.parameters():
-            if parameter.is_floating_point():
+            if parameter.is_floating_point() and not isinstance(parameter, Deferred):
                 parameter.data = parameter.data.to(dtype)
         for module in network.modules():
             if type(module) is nn.Linear:
@@ -67,7 +72,8 @@ class TransformersModel(TrainableModel):
         experts = fused_experts(network)
         self.specs = {
             name: TensorSpec(tuple(weight.shape), matrices=experts.get(weight, 1))
-            for name, weight in self.trained_tensors().items()
+            for name, weight in network.named_parameters()
+            if name in self.starting_weights
         }
 
         self._batch: MicroBatch | None = None  # while the network runs, until its output layer has
@@ -75,10 +81,12 @@ class TransformersModel(TrainableModel):
         takes_positions = "position_ids" in inspect.signature(bare.forward).parameters
         self.eval()
         device = next(embedding.parameters()).device
-        self.chunks_loss = self._has_plain_output(head, device)
-        self.packs = takes_positions and self._keeps_documents_apart(embedding, device)
         self._balance_weight = balance_coefficient(bare)
-        self._top_k = self._plain_top_k(bare, device) if self._balance_weight else None
+        with stand_ins(network, dtype):
+            self.chunks_loss = self._has_plain_output(head, device)
+            self.packs = takes_positions and self._keeps_documents_apart(embedding, device)
+            self._top_k = self._plain_top_k(bare, device) if self._balance_weight else None
+            self.train()  # transformers chooses kernels here, and has none for `meta`.
         if self._balance_weight:
             self.loss_terms = (NEXT_TOKEN, LossTerm(BALANCE, self._balance_weight))
         elif has_switch_losses(self._config):
@@ -86,7 +94,6 @@ class TransformersModel(TrainableModel):
             z_loss = LossTerm(ROUTER_Z, self._config.router_z_loss_coef)
             self.loss_terms = (NEXT_TOKEN, balance, z_loss)
         self._told_of_unpacking = False
-        self.train()
         for block in self.blocks():
             block.register_forward_pre_hook(_with_input_gradient)
         if head is not None:
@@ -148,7 +155,9 @@ class TransformersModel(TrainableModel):
         return {name: p for name, p in self.network.named_parameters() if p.requires_grad}
 
     def frozen_tensors(self) -> dict[str, nn.Parameter]:
-        return {}
+        """Those that were deferred. The others hold their values already."""
+        named = self.network.named_parameters()
+        return {name: p for name, p in named if not p.requires_grad and name in self.specs}
 
     def _keep_counted(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
         return None if self._batch is None else self._batch.counted_rows(inputs[0])[None]

@@ -15,7 +15,6 @@ from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.hf.files import ModelFiles
 from megatron_lite.formats.source import ModelSource
-from megatron_lite.runtime.boxes import Box, slices
 from megatron_lite.runtime.errors import UserError, require
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 
@@ -26,7 +25,7 @@ _STAMPED_BYTES = 1 << 20
 
 
 class TransformersSource(ModelSource):
-    """Only transformers reads it, so the backend fills in `model_config` and `weights`."""
+    """Only transformers reads it, so the backend fills in `model_config`."""
 
     def __init__(
         self, location: str, trust_remote_code: bool, misfit: UserError | None = None
@@ -38,13 +37,9 @@ class TransformersSource(ModelSource):
             location if self.files.on_hub else str(Path(self.files.location).resolve())
         )
         self.model_config = ModelConfig()
-        self.weights: dict[str, torch.Tensor] = {}
 
     def weight(self, name: str) -> "torch.Tensor":
-        return self.weights[name]
-
-    def read(self, name: str, box: Box, key: str | None = None) -> "torch.Tensor":
-        return self.weights[name][slices(box)]
+        raise KeyError(f"{self.description} has no tensors under our names, such as {name}")
 
     def tokenizer(self) -> Tokenizer | None:
         if not self.files.has_tokenizer():
