@@ -56,6 +56,10 @@ class Backend(ABC):
         """The model to train, if the flags in `given` are laid over the stored one."""
         return override(stored, **given)
 
+    def as_built(self, config: TrainConfig) -> TrainConfig:
+        """With the sizes of the model that `build` gives, where the run's options lack them."""
+        return config
+
     @abstractmethod
     def parameter_counts(self, config: TrainConfig, stage: int | None = None) -> tuple[int, int]:
         """All parameters and the trained ones: of the model, or of one rank of a pipeline stage."""

@@ -52,7 +52,7 @@ def start_engine(plan: RunPlan, mesh: Mesh, tracer: PerformanceTracer) -> Engine
     compiler = COMPILE_BACKEND if _should_compile(plan, mesh) else None
     wrap_blocks(model, config.parallel.recompute_granularity, compiler)
 
-    return Engine(model, config, dtype, mesh, tracer)
+    return Engine(model, backend.as_built(config), dtype, mesh, tracer)
 
 
 def _should_compile(plan: RunPlan, mesh: Mesh) -> bool:

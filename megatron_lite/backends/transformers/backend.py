@@ -1,8 +1,8 @@
-"""A transformers model as a backend: one with no native form, or any under LoRA."""
+"""A transformers model as a backend: one that our decoder cannot hold, with or without LoRA."""
 
 import dataclasses
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     import torch
 
     from megatron_lite.backends.language_model import LanguageModel
-    from megatron_lite.backends.transformers.model import TransformersModel
+    from megatron_lite.model.trainable import TrainableModel
     from megatron_lite.parallel.mesh import Mesh
 
 logger = logging.getLogger(__name__)
@@ -90,8 +90,9 @@ class TransformersBackend(Backend):
         )
         self._check_model(config, skeleton.config)
         total = sum(parameter.numel() for parameter in skeleton.parameters())
-        adapted = self._with_adapters(skeleton, 0).parameters()
-        self._counts = total, sum(p.numel() for p in adapted if p.requires_grad)
+        adapted = self._with_adapters(skeleton, 0).named_parameters()
+        self._trained_shapes = {name: p.shape for name, p in adapted if p.requires_grad}
+        self._counts = total, sum(shape.numel() for shape in self._trained_shapes.values())
         if isinstance(source, TransformersSource):
             source.model_config = self._own
             if source.misfit:
@@ -122,7 +123,7 @@ class TransformersBackend(Backend):
         dtype: "torch.dtype",
         tokenizer: Tokenizer | None,
         special_ids: Collection[int],
-    ) -> "TransformersModel":
+    ) -> "TrainableModel":
         import torch
 
         from megatron_lite.backends.transformers.deferred import deferred_checkpoint
@@ -146,13 +147,8 @@ class TransformersBackend(Backend):
             logger.warning(
                 "%s is known to overflow in fp16. Prefer --bf16.", network.config.model_type
             )
-        if recipe.lora and self._checkpoint is None and tokenizer is not None:
-            from megatron_lite.backends.transformers.lora import new_tokens, tokens_to_train
-
-            added, rows = set(config.tokenizer.add_tokens), self._own.vocab_size
-            new = new_tokens(self._source.tokenizer(), tokenizer, rows)
-            tokens = tokens_to_train(network, tokenizer, new, added, special_ids)
-            self._recipe = dataclasses.replace(recipe, new_tokens=tokens)
+        layers = filter(None, [network.get_input_embeddings(), network.get_output_embeddings()])
+        self._choose_tokens({layer.weight for layer in layers}, config, tokenizer, special_ids)
         network = self._with_adapters(network, config.batch.seed)
         if not recipe.lora:
             self._recipe = dataclasses.replace(recipe, configs=loading.configs_if_complete(network))
@@ -202,6 +198,22 @@ class TransformersBackend(Backend):
             f"{self._source.description} holds a transformers model or its adapters, which "
             "convert only --to hf."
         )
+
+    def _choose_tokens(
+        self,
+        tables: Iterable["torch.Tensor"],
+        config: TrainConfig,
+        tokenizer: Tokenizer | None,
+        special_ids: Collection[int],
+    ) -> None:
+        """Those whose rows a new LoRA run trains beside its adapters."""
+        if self._recipe.lora and self._checkpoint is None and tokenizer is not None:
+            from megatron_lite.backends.transformers.lora import new_tokens, tokens_to_train
+
+            new = new_tokens(self._source.tokenizer(), tokenizer, self._own.vocab_size)
+            added = set(config.tokenizer.add_tokens)
+            tokens = tokens_to_train(tables, tokenizer, new, added, special_ids)
+            self._recipe = dataclasses.replace(self._recipe, new_tokens=tokens)
 
     def _with_adapters(self, network: Any, seed: int) -> Any:
         if not self._recipe.lora:

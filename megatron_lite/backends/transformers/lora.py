@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import peft
@@ -60,7 +60,7 @@ def new_tokens(original: Tokenizer | None, tokenizer: Tokenizer, rows: int) -> s
 
 
 def tokens_to_train(
-    network: Any,
+    tables: Iterable[torch.Tensor],
     tokenizer: Tokenizer,
     new: set[int],
     asked: Collection[str],
@@ -71,18 +71,17 @@ def tokens_to_train(
     """
     pieces = tokenizer.pieces()
     used = {*(special or [tokenizer.eod_id]), *(i for i, t in enumerate(pieces) if t in asked)}
-    if tokens := sorted(new | _untrained_tokens(network, used - new)):
+    if tokens := sorted(new | _untrained_tokens(tables, used - new)):
         names = listed(pieces[index] for index in tokens)
         logger.info("The base has not learned %s, so those rows train beside the adapters.", names)
     return tokens
 
 
 @torch.no_grad()
-def _untrained_tokens(network: Any, tokens: Collection[int]) -> set[int]:
+def _untrained_tokens(tables: Iterable[torch.Tensor], tokens: Collection[int]) -> set[int]:
     """Those that the model cannot tell from another token, which no adapter could mend."""
     found: set[int] = set()
-    layers = filter(None, [network.get_input_embeddings(), network.get_output_embeddings()])
-    for table in {layer.weight for layer in layers} if tokens else ():
+    for table in tables if tokens else ():
         ids = torch.tensor(sorted(tokens))
         rows = table[ids].cpu().float()
         norms = rows.norm(dim=1, keepdim=True)
