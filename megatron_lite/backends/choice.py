@@ -9,6 +9,7 @@ from megatron_lite.backends.transformers.source import TransformersSource
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.families.registry import NoNativeForm
 from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.hf.source import HfSource
 from megatron_lite.formats.source import ModelSource
 from megatron_lite.formats.sources import open_source
 
@@ -19,6 +20,14 @@ def open_model(location: str, trust_remote_code: bool, **options: Any) -> ModelS
         return open_source(location, **options)
     except NoNativeForm as reason:
         return TransformersSource(location, trust_remote_code, reason)
+
+
+def open_for_inference(location: str, trust_remote_code: bool, **options: Any) -> ModelSource:
+    """transformers can leave fp8 weights as they are, in half the memory that we would need."""
+    source = open_model(location, trust_remote_code, **options)
+    if isinstance(source, HfSource) and source.fp8_block:
+        return TransformersSource(location, trust_remote_code)
+    return source
 
 
 def open_hf_model(location: str, config: TrainConfig) -> ModelSource:

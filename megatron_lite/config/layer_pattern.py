@@ -2,8 +2,11 @@
 
 import ast
 import functools
+import itertools
+from collections.abc import Iterable
 
 MAX_TEXT, MAX_LENGTH = 40_000, 10_000
+_MAX_RUNS = 4
 
 
 @functools.cache
@@ -30,3 +33,11 @@ def _evaluate(node: ast.expr) -> tuple[int, ...]:
             if max(len(repeated := _evaluate(part)), 1) * times <= MAX_LENGTH:
                 return repeated * times
     raise ValueError
+
+
+def pattern_text(marks: Iterable[bool]) -> str:
+    """The inverse of `layer_pattern`. A few long runs are written as "[0]*3+[1]*58"."""
+    runs = [(int(mark), len(list(run))) for mark, run in itertools.groupby(marks)]
+    if len(runs) > _MAX_RUNS:
+        return "[" + ",".join(str(mark) for mark, length in runs for _ in range(length)) + "]"
+    return "+".join(f"[{mark}]*{length}" for mark, length in runs)

@@ -2,7 +2,7 @@
 
 import torch
 
-from megatron_lite.backends.choice import backend_for, open_model
+from megatron_lite.backends.choice import backend_for, open_for_inference
 from megatron_lite.backends.interface import LoadOptions
 from megatron_lite.backends.language_model import LanguageModel
 from megatron_lite.evaluation.config import LoadConfig
@@ -22,7 +22,7 @@ def load_model(config: LoadConfig) -> LanguageModel:
     torch.backends.cuda.enable_cudnn_sdp(False)
     trust = config.tokenizer.trust_remote_code
     tokenizer = given_tokenizer(config.tokenizer)
-    source = open_model(
+    source = open_for_inference(
         config.model, trust, tag=config.load_tag, tokenizer=tokenizer, training_state=False
     )
     with pinned(source) as held:

@@ -41,6 +41,13 @@ class Family:
     export_order: int = 100  # An export takes the first family that holds the model.
     neutral: dict[str, tuple[Any, ...]] = field(default_factory=NEUTRAL.copy)
     forces_tokenizer_class: bool = False  # AutoTokenizer then ignores parts of tokenizer.json.
+    aliases: dict[str, str] = field(default_factory=dict)  # other names for some of `keys`
+    derived: tuple[str, ...] = ()  # keys that transformers saves, and works out again
+    own_code: tuple[str, ...] = ()  # beginnings of the auto_map entries that change nothing
+
+    def suits(self, config: ModelConfig) -> bool:
+        """Whether an export tries the family at all."""
+        return config.num_experts == 1
 
     def read(self, stated: Mapping[str, Any], refused: dict[str, Any]) -> dict[str, Any]:
         """Our options, from config.json. Adds the keys that it cannot take to `refused`."""
@@ -71,6 +78,8 @@ class Family:
             "add_mlp_bias": config.mlp_bias,
             "activation": "silu" if "swiglu" in self.fixed else gelu,
             "tied": config.tied,
+            "moe_ffn_hidden_size": config.expert_ffn_size,
+            "renormalized": not config.moe_router_pre_softmax,
         }
         return {
             key: max(values[name] for name in options.split())
@@ -80,6 +89,10 @@ class Family:
     def rejects(self, config: ModelConfig) -> list[str]:
         """The settings that the keys can state, but for which transformers builds no model."""
         return []
+
+    @property
+    def mtp_key(self) -> str | None:
+        return next((key for key, (ours, _) in self.keys.items() if ours == "mtp_num_layers"), None)
 
     def activation(self, stated: Mapping[str, Any]) -> str | None:
         return next(stated.get(key) for key, (ours, _) in self.keys.items() if ours == "activation")

@@ -3,14 +3,18 @@
 import importlib
 import pkgutil
 from collections.abc import Mapping
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from megatron_lite import families
+from megatron_lite.config.architecture import architecture_faults
+from megatron_lite.config.experts import expert_faults
 from megatron_lite.config.options import build
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.families.equivalence import obstacles
 from megatron_lite.families.family import Family
-from megatron_lite.families.rotary import ATTENTION_KEYS
+from megatron_lite.families.rotary import ATTENTION_KEYS, MROPE_KEYS
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.tokenizer.hf_export import check_exportable
@@ -20,6 +24,7 @@ _REWRITTEN = {
     *("architectures", "model_type", "transformers_version", "_name_or_path"),
     *("dtype", "torch_dtype", "n_ctx", *ATTENTION_KEYS),
 }
+_NEAREST = 3  # families that the refusal of an export names
 
 
 class NoNativeForm(UserError):
@@ -44,7 +49,21 @@ def read_config(stated: Mapping[str, Any], where: str) -> ModelConfig:
             f"{where} has an unknown architecture: its model_type is {kind!r}, and the families "
             f"that convert are {', '.join(FAMILIES)}."
         )
-    family = FAMILIES[kind]
+    config, refused = _read(stated, where)
+    if refused:
+        raise NoNativeForm(f"{where} has settings that our decoder cannot represent: {refused}.")
+    sizes = (config.num_layers, config.num_attention_heads, config.vocab_size)
+    if not all(sizes) or not config.max_position_embeddings:
+        raise UserError(f"config.json of {where} gives no layers, heads, vocabulary or length.")
+    if fault := next(chain(architecture_faults(config), expert_faults(config)), None):
+        raise NoNativeForm(f"{where} has settings that our decoder does not take. {fault}")
+    return config
+
+
+def _read(stated: Mapping[str, Any], where: str) -> tuple[ModelConfig, str]:
+    """The nearest model that we can be, and the settings that it leaves out."""
+    family = FAMILIES[stated["model_type"]]
+    stated = {**stated} | {key: stated[old] for old, key in family.aliases.items() if old in stated}
     refused = {
         key: stated[key]
         for key, neutral in family.neutral.items()
@@ -54,25 +73,25 @@ def read_config(stated: Mapping[str, Any], where: str) -> ModelConfig:
     if stated.get("architectures") not in (None, [family.architecture], [without_head]):
         refused["architectures"] = stated["architectures"]
     try:
-        if any(key != "AutoTokenizer" for key in stated.get("auto_map") or ()):
+        code = [v for k, v in dict(stated.get("auto_map") or {}).items() if k != "AutoTokenizer"]
+        if not all(str(entry).startswith(family.own_code) for entry in code):
             refused["auto_map"] = stated["auto_map"]
         values = family.read(stated, refused)
         config = build(ModelConfig, {k: v for k, v in values.items() if v is not None})
-    except (UserError, TypeError, ValueError, ArithmeticError) as error:
+    except (UserError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
         raise UserError(f"config.json of {where} has a value of the wrong kind: {error}") from None
-    if refused:
-        settings = ", ".join(f"{key} = {value!r}" for key, value in refused.items())
-        raise NoNativeForm(f"{where} has settings that our decoder cannot represent: {settings}.")
-    sizes = (config.num_layers, config.num_attention_heads, config.vocab_size)
-    if not all(sizes) or not config.max_position_embeddings:
-        raise UserError(f"config.json of {where} gives no layers, heads, vocabulary or length.")
-    return config
+    return config, ", ".join(f"{key} = {value!r}" for key, value in refused.items())
 
 
 def other_keys(stated: Mapping[str, Any]) -> dict[str, Any]:
     """What config.json says that is no part of the architecture, such as the token ids."""
-    ours = _REWRITTEN | set(FAMILIES[stated["model_type"]].keys)
-    return {key: value for key, value in stated.items() if key not in ours}
+    family = FAMILIES[stated["model_type"]]
+    ours = _REWRITTEN | {*family.keys, *family.aliases, *family.derived}
+    ours |= {"auto_map"} if family.own_code else set()  # An export has no such code.
+    others = {key: value for key, value in stated.items() if key not in ours}
+    rope = stated.get("rope_scaling") or stated.get("rope_parameters") or {}
+    images = {key: rope[key] for key in MROPE_KEYS if key in rope}
+    return others | ({"rope_parameters": images} if images else {})
 
 
 def write_config(
@@ -85,14 +104,17 @@ def write_config(
     misfits = []
     for kind in sorted(FAMILIES, key=lambda kind: kind != preferred):
         family = FAMILIES[kind]
+        if not family.suits(config):
+            continue
         stated = {"architectures": [family.architecture], "model_type": kind}
         stated |= family.write(config, activation)
-        lost = obstacles(config, read_config(stated, kind)) + family.rejects(config)
+        held, refused = _read(stated, kind)
+        lost = obstacles(config, held) + family.rejects(config) or [refused] * bool(refused)
         if not lost:
             return stated
         misfits.append((len(lost), f"{kind} cannot hold {', '.join(lost)}"))
-    reasons = "".join(f"\n  {text}" for _, text in sorted(misfits))
-    raise UserError(f"No Hugging Face family holds this model exactly:{reasons}")
+    reasons = "".join(f"\n  {text}" for _, text in sorted(misfits, key=itemgetter(0))[:_NEAREST])
+    raise UserError(f"No Hugging Face family holds this model exactly. The nearest:{reasons}")
 
 
 def check_tokenizer(tokenizer: Tokenizer, model_type: str | None) -> None:

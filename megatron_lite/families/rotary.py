@@ -13,11 +13,14 @@ ATTENTION_KEYS = (
     *("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
     *("original_max_position_embeddings", "use_sliding_window", "max_window_layers", "layer_types"),
 )
+# They give an image's rows and columns positions of their own. For text, all three are the same.
+MROPE_KEYS = ("mrope_section", "mrope_interleaved")
 
 
 @dataclass(frozen=True)
 class RotaryFamily(Family):
     rotary_percent: float | None = None  # transformers' default, if part of a head can be turned
+    theta: float = 10000.0  # transformers' default
 
     def read(self, stated: Mapping[str, Any], refused: dict[str, Any]) -> dict[str, Any]:
         values = super().read(stated, refused) | {"use_rotary_position_embeddings": True}
@@ -39,7 +42,7 @@ class RotaryFamily(Family):
         rope = dict(stated.get("rope_scaling") or stated.get("rope_parameters") or {})
         old_kind = rope.pop("type", "default")
         kind = rope.pop("rope_type", old_kind)
-        theta = rope.pop("rope_theta", stated.get("rope_theta", 10000))
+        theta = rope.pop("rope_theta", stated.get("rope_theta", self.theta))
         share = rope.pop("partial_rotary_factor", stated.get("partial_rotary_factor"))
         if self.rotary_percent is not None:
             share = self.rotary_percent if share is None else share
@@ -78,7 +81,8 @@ class RotaryFamily(Family):
         }
 
     def write(self, config: ModelConfig, activation: str | None) -> dict[str, Any]:
-        values, kind = behaviour(config), config.rope_scaling_type
+        values = behaviour(config) | {"rope_attention_factor": config.rope_attention_factor}
+        kind = config.rope_scaling_type
         scaling = {
             _rope_key(ours): values[ours]
             for ours in ROPE_OPTIONS[kind]

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
     from megatron_lite.tokenizer import Tokenizer
 
+# Ours and Hugging Face's name. Rounded to 16 bits, the bias would send tokens to other experts.
+_ROUTER_BIASES = (".expert_bias", ".e_score_correction_bias")
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -56,6 +59,7 @@ class HubDetails:
     dtype: str | None = None  # that the weights came in
     config: Mapping[str, Any] | None = None  # the keys of config.json that we do not read
     generation_config: Mapping[str, Any] | None = None
+    vision_tower: Mapping[str, Any] | None = None  # the `identity` of the files that hold one
     # Of fine-tuning data, for the model card.
     datasets: Sequence[str] = ()
     licenses: Sequence[str] = ()
@@ -123,7 +127,7 @@ def with_rows_for_new_tokens(source: ModelSource, name: str, box: Box) -> "Tenso
 def cast(tensor: "Tensor", dtype: str | None, name: str) -> "Tensor":
     import torch
 
-    if dtype in (None, dtype_name(tensor)):
+    if dtype in (None, dtype_name(tensor)) or name.endswith(_ROUTER_BIASES):
         return tensor
     rounded = tensor.to(getattr(torch, str(dtype)))
     if any(bound.isinf() for bound in rounded.aminmax()):

@@ -23,7 +23,9 @@ ARCHITECTURES = {
     "phi": _DECODER,  # Its output layer has a bias.
     "gpt_neox": _DECODER,
     "gemma2": _DECODER | {"head_dim": 16, "final_logit_softcapping": 3.0, "sliding_window": 8},
-    "mixtral": _DECODER | {"num_local_experts": 4},
+    # Our decoder has no dynamic RoPE, which changes nothing at these lengths.
+    "mixtral": _DECODER
+    | {"num_local_experts": 4, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
     "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
     "bloom": {
         "hidden_size": 32,

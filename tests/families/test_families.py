@@ -64,6 +64,38 @@ MODELS = {
     "gpt2": ("gpt2", {}),
     "gpt2 untied": ("gpt2", {"tie_word_embeddings": False, "activation_function": "gelu"}),
     "gpt2 square": ("gpt2", {"n_inner": 32, "layer_norm_epsilon": 0.1}),
+    "mixtral": ("mixtral", {"sliding_window": 5}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1], "head_dim": 16}),
+    "qwen3_moe in every other layer": (
+        "qwen3_moe",
+        {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 5},
+    ),
+    "olmoe": ("olmoe", {"clip_qkv": 1.0, "attention_bias": True}),
+    "olmo2": ("olmo2", {}),
+    "glm4_moe": ("glm4_moe", {"use_qk_norm": True, "attention_bias": True}),
+    "glm4_moe without groups": ("glm4_moe", {"n_group": 1, "num_experts_per_tok": 3}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        rope("yarn", factor=4.0, mscale=0.7, mscale_all_dim=2.0, **ORIGINAL),
+    ),
+    "deepseek_v3 without a query latent": (
+        "deepseek_v3",
+        {"q_lora_rank": None, "attention_bias": True, "rms_norm_eps": 0.1}
+        | rope("yarn", factor=4.0, mscale_all_dim=2.0, **ORIGINAL),
+    ),
+    "gemma3_text": (
+        "gemma3_text",
+        {
+            "final_logit_softcapping": 3.0,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+            },
+        },
+    ),
+    "gemma3_text all local": ("gemma3_text", {"layer_types": None}),
+    "qwen3_5_text": ("qwen3_5_text", {"attention_bias": True, "tie_word_embeddings": True}),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", rope("yarn", factor=4.0, **ORIGINAL)),
 }
 
 
@@ -111,6 +143,11 @@ def test_the_rope_keys_of_transformers_4_are_read_and_written(llama, tmp_path):
     assert written["rope_scaling"] == {"rope_type": "linear", "factor": 2.0}
 
 
+EXPERTS = LLAMA | {"num_experts": 4}
+SIGMOID = EXPERTS | {"moe_router_score_function": "sigmoid", "moe_ffn_hidden_size": 8}
+SIGMOID |= {"moe_shared_expert_intermediate_size": 16, "moe_layer_freq": "[0,1]"}
+LATENT = {"multi_latent_attention": True, "qk_layernorm": True, "layernorm_epsilon": 1e-6}
+LATENT |= {"kv_lora_rank": 8, "qk_head_dim": 6, "qk_pos_emb_head_dim": 4, "v_head_dim": 8}
 SCRATCH = {
     "gpt2 as Megatron's defaults give it": ("gpt2", {}),
     "gpt2 without biases": (
@@ -135,6 +172,10 @@ SCRATCH = {
     "windowed": ("mistral", LLAMA | {"sliding_window": 4}),
     "partly windowed": ("qwen2", LLAMA | {"sliding_window": 4, "full_attention_layers": (1,)}),
     "normalized heads": ("qwen3", LLAMA | {"qk_layernorm": True, "add_qkv_bias": True}),
+    "experts, with further tokens": ("mixtral", EXPERTS | {"mtp_num_layers": 1}),
+    "narrow experts": ("qwen3_moe", EXPERTS | {"qk_layernorm": True, "moe_layer_freq": "2"}),
+    "sigmoid scores with no bias": ("glm4_moe", SIGMOID),
+    "latent attention, dense": ("deepseek_v3", LLAMA | LATENT),
 }
 
 
@@ -158,6 +199,17 @@ def test_a_model_from_scratch_finds_a_family_that_holds_it(case, tmp_path):
         ({"normalization": "rmsnorm"}, "gpt2 cannot hold --normalization rmsnorm\n"),
         ({"sliding_window": 4}, "gpt2 cannot hold --sliding-window 4\n"),
         (LLAMA | {"qk_layernorm": True, "add_mlp_bias": True}, "qwen3 cannot hold --add-mlp-bias"),
+        (LLAMA | {"softmax_scale": 0.5}, "llama cannot hold --softmax-scale 0.5\n"),
+        (EXPERTS | {"moe_layer_freq": "2"}, "mixtral cannot hold --moe-layer-freq [1]*1+[0]*1\n"),
+        (EXPERTS | {"moe_router_pre_softmax": True}, "mixtral cannot hold --moe-router-pre-soft"),
+        (
+            SIGMOID | {"moe_router_num_groups": 4, "moe_router_group_topk": 2},
+            "glm4_moe cannot hold --moe-router-num-groups 4, --moe-router-group-topk 2\n",
+        ),
+        (
+            SIGMOID | LATENT | {"layernorm_epsilon": 1e-5},
+            "deepseek_v3 cannot hold --latent-norm-epsilon 1e-05\n",
+        ),
     ],
 )
 def test_an_export_refuses_by_name_what_no_family_holds(options, named, tmp_path):
@@ -182,9 +234,16 @@ def test_an_export_refuses_by_name_what_no_family_holds(options, named, tmp_path
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
         ({"model_type": "stablelm", "use_parallel_residual": True}, "use_parallel_residual"),
         ({"model_type": "gpt2", "embd_pdrop": 0.3}, "embd_pdrop"),
+        ({"model_type": "mixtral", "router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 1}, "--moe-router-topk 1"),
+        ({"model_type": "glm4_moe", "n_group": 4, "topk_group": 2}, "topk_group = 2"),
+        ({"model_type": "glm4_moe", "norm_topk_prob": False}, "norm_topk_prob"),
+        ({"model_type": "glm4_moe", "scoring_func": "softmax"}, "scoring_func"),
+        ({"model_type": "deepseek_v3", "rope_interleave": False}, "rope_interleave"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
     ],
 )
 def test_an_import_refuses_by_name_what_we_cannot_represent(changes, named, llama):
-    edit_json(llama / "config.json", **changes)
+    edit_json(llama / "config.json", **{"architectures": None} | changes)
     with pytest.raises(NoNativeForm, match=named):
         open_source(str(llama))

@@ -23,6 +23,30 @@ LLAMA = {
     "ffn_hidden_size": 48,
 }
 
+_TOP_2 = {"num_experts_per_tok": 2}
+_SIGMOID = _TOP_2 | {"n_routed_experts": 6, "moe_intermediate_size": 8, "n_shared_experts": 2}
+_SIGMOID |= {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+_HYBRID = {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 4}
+# What else makes a family's model tiny.
+TINY = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": _TOP_2 | {"num_experts": 4, "moe_intermediate_size": 8},
+    "olmoe": _TOP_2 | {"num_experts": 4},
+    "glm4_moe": _SIGMOID | {"head_dim": 16},
+    "deepseek_v3": _SIGMOID
+    | {"num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 8}
+    | {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 8},
+    "olmo2": {},
+    "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 5}
+    | {"layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID
+    | _TOP_2
+    | {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 12},
+}
+
 
 def _random(name, shape):
     """Large enough that any misplaced tensor or setting shows in the logits."""
@@ -37,11 +61,15 @@ def hf_model(folder, family="llama", *, dtype=torch.float32, shard="1GB", **sett
         sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
         sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
     ids = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": 256}
+    sizes |= TINY.get(family, {})
     config = transformers.AutoConfig.for_model(family, **sizes | ids | settings)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         parameter.data = _random(name, parameter.shape).to(dtype)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(_random(name, buffer.shape))
     model.save_pretrained(folder, max_shard_size=shard)
     ByteTokenizer().save_hf(folder)
     return load_hf(folder)

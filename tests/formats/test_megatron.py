@@ -236,17 +236,16 @@ def test_nvidias_settings_cross(args, options):
     "args",
     [
         {"rotary_interleaved": True},
-        {"apply_layernorm_1p": True},
         {"layernorm_zero_centered_gamma": True},
         {"apply_residual_connection_post_layernorm": True},
-        {"squared_relu": True},
+        {"moe_latent_size": 8},
         {"num_experts": [8]},
         {"position_embedding_type": "alibi"},
         {"window_size": (7, 7)},
     ],
 )
 def test_a_setting_that_we_cannot_represent_is_refused_by_name(args):
-    with pytest.raises(UserError, match=f"cannot represent: {next(iter(args))} ="):
+    with pytest.raises(UserError, match=f"cannot be imported: {next(iter(args))} ="):
         read_args(SIZES | args, 300, "")
 
 

@@ -1,7 +1,6 @@
 """What transformers starts from: a model or a peft adapter, or the base that a checkpoint names."""
 
 import dataclasses
-import hashlib
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,15 +12,13 @@ from megatron_lite.backends.transformers.loading import Recipe, load_base, read_
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.formats.checkpoint.store import Checkpoint
-from megatron_lite.formats.hf.files import ModelFiles
+from megatron_lite.formats.hf.files import ModelFiles, stamp_of
 from megatron_lite.formats.source import ModelSource
 from megatron_lite.runtime.errors import UserError, require
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     import torch
-
-_STAMPED_BYTES = 1 << 20
 
 
 class TransformersSource(ModelSource):
@@ -49,7 +46,7 @@ class TransformersSource(ModelSource):
     def recipe(self) -> Recipe:
         self.files.config()  # Refuses an adapter, and a folder with no model.
         if not self.files.on_hub:
-            return Recipe(self.description, stamp=_stamp_of(Path(self.description)))
+            return Recipe(self.description, stamp=stamp_of(Path(self.description)))
         self.files.find("generation_config.json")  # transformers would go without a missed one.
         return Recipe(self.location, revision=self.files.revision)
 
@@ -114,21 +111,10 @@ def stored_recipe(checkpoint: Checkpoint) -> Recipe:
     return Recipe.from_json(checkpoint.hub_details().transformers or {})
 
 
-def _stamp_of(folder: Path) -> str:
-    """Tells one model's weight files from another's, without reading all of them."""
-    stamp = hashlib.sha256()
-    for path in sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        with path.open("rb") as file:
-            for eighth in range(8):
-                file.seek(path.stat().st_size * eighth // 8)
-                stamp.update(file.read(_STAMPED_BYTES))
-    return stamp.hexdigest()[:16]
-
-
 def recipe_of(checkpoint: Checkpoint) -> Recipe:
     """Refuses a checkpoint that needs a base folder which is gone or holds other weights."""
     recipe = stored_recipe(checkpoint)
-    if recipe.stamp and not recipe.configs and _stamp_of(Path(recipe.location)) != recipe.stamp:
+    if recipe.stamp and not recipe.configs and stamp_of(Path(recipe.location)) != recipe.stamp:
         raise UserError(
             f"{checkpoint.description} was trained over the model in {recipe.location}, which "
             "is gone or has changed. Put that model back there. If it was a run's export, "

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_lite.config.options import options_of, override
 from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.families.multimodal import text_config
 from megatron_lite.families.registry import FAMILIES, other_keys, read_config
 from megatron_lite.formats.hf.files import ModelFiles
 from megatron_lite.formats.source import HubDetails
@@ -18,7 +19,7 @@ class HfArchitecture:
         self.description = location
         self._files = ModelFiles(location)
         self._with_tokenizer = with_tokenizer
-        self._stated = self._files.config()
+        self._stated = text_config(self._files.config())
         self._stated.pop("quantization_config", None)  # It describes only the weights.
         read_config(self._stated, location)
 
@@ -34,7 +35,9 @@ class HfArchitecture:
             stated["num_hidden_layers"] = layers
             if kinds := stated.get("layer_types"):
                 stated["layer_types"] = [kinds[layer % len(kinds)] for layer in range(layers)]
-        config = read_config(stated, self.description)
+        # A stored model's expert bias has settled. A new one's has to move.
+        rate = ModelConfig().moe_router_bias_update_rate
+        config = replace(read_config(stated, self.description), moe_router_bias_update_rate=rate)
         if tokenizer is not None:
             spare = config.vocab_size if self._with_tokenizer else 0
             config = replace(config, vocab_size=max(spare, tokenizer.vocab_size))

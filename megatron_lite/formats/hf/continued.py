@@ -40,8 +40,10 @@ def _reshaping(stored: ModelConfig, config: ModelConfig, given: Mapping[str, Any
 
     def form(of: ModelConfig) -> object:
         grown = of.vocab_size >= stored.vocab_size
-        specs = tensor_specs(dataclasses.replace(of, vocab_size=0))
-        return specs, grown, of.num_attention_heads, of.kv_heads
+        fits = grown and of.mtp_num_layers <= stored.mtp_num_layers  # which may be left out
+        layers = min(config.mtp_num_layers, stored.mtp_num_layers)
+        specs = tensor_specs(dataclasses.replace(of, vocab_size=0, mtp_num_layers=layers))
+        return specs, fits, of.num_attention_heads, of.kv_heads
 
     if form(config) == form(stored):
         return []

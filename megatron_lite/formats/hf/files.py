@@ -1,5 +1,6 @@
 """The files of a Hugging Face model, in a folder or on the hub. Each is fetched when asked for."""
 
+import hashlib
 import json
 import os
 import re
@@ -14,16 +15,19 @@ from megatron_lite.formats.tensor_files.torch_reader import load_torch_file
 from megatron_lite.runtime.errors import UserError, counted, listed
 from megatron_lite.runtime.hub import optional_file, refuse_if_gated
 
+_STAMPED_BYTES = 1 << 20
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
 
 def is_hub_id(location: str) -> bool:
     return not Path(location).exists() and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", location))
 
 
 class ModelFiles:
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, revision: str | None = None) -> None:
         self.location = os.path.expanduser(location)
         self.on_hub = is_hub_id(location)
-        self.revision: str | None = None  # the hub's commit, once a file is fetched
+        self.revision = revision  # the hub's commit, once a file is fetched
 
     def find(self, name: str) -> Path | None:
         if self.on_hub:
@@ -79,9 +83,36 @@ class ModelFiles:
         names = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")
         return any(map(self.find, (*names, "vocab.json", "spiece.model")))
 
+    def identity(self) -> dict[str, str | None]:
+        """What finds these very files again. The config must have been read."""
+        if self.on_hub:
+            return {"location": self.location, "revision": self.revision, "stamp": None}
+        folder = Path(self.location).resolve()
+        return {"location": str(folder), "revision": None, "stamp": stamp_of(folder)}
+
+    def tensor_names(self) -> list[str]:
+        """Without a download of the weights. Where there are none, `tensors` says so."""
+        if not self.on_hub and any(map(self.find, _WEIGHTS)):
+            return list(self.tensors())
+        for name in _WEIGHTS:
+            if index := self.json(f"{name}.index.json"):
+                return list(index.get("weight_map") or ())
+        return self._names_on_hub() if self.on_hub else []
+
+    def _names_on_hub(self) -> list[str]:
+        import huggingface_hub as hub
+
+        place = self.location, _WEIGHTS[0]
+        if isinstance(path := hub.try_to_load_from_cache(*place, revision=self.revision), str):
+            return list(index_safetensors(Path(path)))
+        try:
+            return list(hub.parse_safetensors_file_metadata(*place, revision=self.revision).tensors)
+        except Exception:  # `tensors` explains it, and refuses any tensor that was missed here.
+            return []
+
     def tensors(self) -> Mapping[str, StoredTensor]:
         """Every stored tensor by its name. This is what downloads the weights."""
-        for name in ("model.safetensors", "pytorch_model.bin"):
+        for name in _WEIGHTS:
             if path := self.find(name):
                 return _index(path)
             if index := self.json(f"{name}.index.json"):
@@ -105,6 +136,17 @@ class ModelFiles:
                 if name not in tensors or weight_map.get(name) == path.name:
                     tensors[name] = tensor
         return tensors
+
+
+def stamp_of(folder: Path) -> str:
+    """Tells one model's weight files from another's, without reading all of them."""
+    stamp = hashlib.sha256()
+    for path in sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with path.open("rb") as file:
+            for eighth in range(8):
+                file.seek(path.stat().st_size * eighth // 8)
+                stamp.update(file.read(_STAMPED_BYTES))
+    return stamp.hexdigest()[:16]
 
 
 def _index(path: Path) -> Mapping[str, StoredTensor]:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from megatron_lite.config.options import build, flatten
+from megatron_lite.config.layer_pattern import pattern_text
+from megatron_lite.config.options import build, flatten, options_of
 from megatron_lite.config.sections.flavor import Flavor
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.runtime.errors import UserError
@@ -20,22 +21,27 @@ _FORK_ONLY = {"deepspeed", "zero_stage", "num_key_value_heads"}
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         (
-            *("apply_layernorm_1p", "layernorm_zero_centered_gamma", "rotary_interleaved"),
-            *("apply_residual_connection_post_layernorm", "squared_relu", "quick_geglu"),
+            *("rotary_interleaved", "apply_residual_connection_post_layernorm", "quick_geglu"),
             *("glu_linear_offset", "activation_func_clamp_value", "qk_l2_norm", "use_mup"),
-            *("attention_output_gate", "multi_latent_attention", "experimental_attention_variant"),
-            *("mtp_num_layers", "no_rope_freq", "window_attn_skip_freq", "enable_mhc_connections"),
+            *("attention_output_gate", "experimental_attention_variant", "moe_latent_size"),
+            *("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"),
+            *("moe_apply_probs_on_input", "mtp_use_repeated_layer", "mtp_hsm"),
+            *("no_rope_freq", "window_attn_skip_freq", "enable_mhc_connections"),
             *("is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern", "spec"),
             *("heterogeneous_layers_config_path", "num_experts_switch", "retro_add_retriever"),
             *("decoder_num_layers", "embed_layernorm", "glu_activation", "parallel_attn"),
         ),
         (False,),
     ),
-    "num_experts": ([1], 1),
     "position_embedding_type": ("rope", "learned_absolute"),
-    "rope_type": ("rope",),
     "softmax_type": ("vanilla",),
 }
+_INTERPOLATION, _ORIGINAL = (
+    "rotary_seq_len_interpolation_factor",
+    "original_max_position_embeddings",
+)
+_LATENT = ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")
+_EXPERTS = [name for name in options_of(ModelConfig) if name.startswith(("num_experts", "moe_"))]
 
 
 def read_args(args: Mapping[str, Any], vocab_size: int, where: str) -> ModelConfig:
@@ -56,15 +62,21 @@ def read_args(args: Mapping[str, Any], vocab_size: int, where: str) -> ModelConf
         "use_rotary_position_embeddings": args.get("position_embedding_type") == "rope"
         or args.get("use_rotary_position_embeddings"),
         "rotary_position_embeddings_theta": stated("rotary_base", "rope_theta"),
+        "squared_relu": args.get("squared_relu"),
+        "apply_layernorm_1p": args.get("layernorm_zero_centered_gamma")
+        or args.get("apply_layernorm_1p"),
     }
+    values |= _experts(args, refused) | _latent_attention(args, refused)
+    if args.get("mtp_num_layers"):
+        values |= {name: args.get(name) for name in ("mtp_num_layers", "mtp_loss_scaling_factor")}
     # Megatron's fused bias-and-GELU kernel, which is on by default, computes the tanh form.
     is_fused = args.get("bias_gelu_fusion") and args.get("add_bias_linear", True)
     if is_fused and not (values["swiglu"] or args.get("onnx_safe")):
         values["openai_gelu"] = True
-    if stretch := args.get("rotary_seq_len_interpolation_factor"):
+    if stretch := args.get(_INTERPOLATION):
         values |= {"rope_scaling_type": "linear", "rope_scaling_factor": stretch}
     if args.get("use_rope_scaling"):  # Llama 3's, with all but the factor fixed in NVIDIA's code
-        refused += ["rotary_seq_len_interpolation_factor"] if stretch else []
+        refused += [_INTERPOLATION] if stretch else []
         values |= {
             "rope_scaling_type": "llama3",
             "rope_scaling_factor": args.get("rope_scaling_factor", 8.0),
@@ -79,11 +91,52 @@ def read_args(args: Mapping[str, Any], vocab_size: int, where: str) -> ModelConf
             refused.append("window_size")
     if refused:
         settings = ", ".join(f"{name} = {args[name]!r}" for name in refused)
-        raise UserError(f"{where} has settings that our decoder cannot represent: {settings}.")
+        raise UserError(f"{where} has settings that cannot be imported: {settings}.")
     config = build(ModelConfig, {name: v for name, v in values.items() if v is not None})
     if not (config.num_layers and config.hidden_size and config.num_attention_heads):
         raise UserError(f"The args in {where} do not describe a GPT or Llama model.")
     return config
+
+
+def _experts(args: Mapping[str, Any], refused: list[str]) -> dict[str, Any]:
+    if args.get("num_experts") in (None, 1, [1]):
+        return {}
+    if not isinstance(args["num_experts"], int):  # Megatron-DeepSpeed's is another layer.
+        refused.append("num_experts")
+        return {}
+    refused += ["add_bias_linear"] if args.get("add_bias_linear") else []
+    values = {name: args.get(name) for name in _EXPERTS}
+    if isinstance(layers := values["moe_layer_freq"], list):
+        values["moe_layer_freq"] = pattern_text(layers)
+    if not values["moe_router_group_topk"]:  # Megatron then passes over the number of groups.
+        del values["moe_router_num_groups"]
+    if not values["moe_router_enable_expert_bias"]:
+        del values["moe_router_bias_update_rate"]
+    return values
+
+
+def _latent_attention(args: Mapping[str, Any], refused: list[str]) -> dict[str, Any]:
+    is_latent = args.get("multi_latent_attention")
+    kind = args.get("rope_type") or ("yarn" if is_latent else "rope")
+    if not is_latent:
+        refused += ["rope_type"] if kind != "rope" else []
+        return {}
+    values = {name: args.get(name) for name in _LATENT} | {"multi_latent_attention": True}
+    values |= {"kv_channels": None, "num_key_value_heads": None}
+    refused += [name for name in ("use_rope_scaling", _INTERPOLATION) if args.get(name)]
+    factor, over_all = args.get("rotary_scaling_factor", 1), args.get("mscale_all_dim", 0)
+    if factor > 1 and kind == "yarn":
+        # Megatron has no flags for YaRN's other settings here, and their defaults are ours.
+        values |= {
+            "rope_scaling_type": "yarn",
+            "rope_scaling_factor": factor,
+            "rope_original_max_position_embeddings": args.get(_ORIGINAL) or 4096,
+            "mscale": args.get("mscale"),
+            "mscale_all_dim": over_all,
+        }
+    elif factor > 1 and over_all:  # Megatron would scale the softmax without YaRN.
+        refused.append("mscale_all_dim")
+    return values
 
 
 def flavor_of(args: Mapping[str, Any]) -> Flavor:

@@ -103,7 +103,7 @@ def _flags(config: ModelConfig, layout: MegatronLayout) -> list[str]:
 
 def _check(wanted: ModelConfig, held: ModelConfig, layout: MegatronLayout) -> None:
     problems = Problems()
-    if lost := obstacles(wanted, held):
+    if lost := obstacles(wanted, held) + ["--mtp-num-layers"] * bool(wanted.mtp_num_layers):
         problems.add(f"Megatron-DeepSpeed cannot hold a model with {', '.join(lost)}.")
     for name, size in (("key/value heads", held.kv_heads), ("feed-forward units", held.ffn_size)):
         if size % layout.tensor_size:
@@ -123,7 +123,7 @@ def _header(source: ModelSource, args: dict[str, Any], layout: MegatronLayout) -
     """What DeepSpeed's loader and Megatron's expect beside the weights."""
     config, progress = source.model_config, source.progress or Progress()
     padded = config.padded_vocab_size(layout.tensor_size)
-    dtype = source.weight("layers.0.attention.key.weight").dtype
+    dtype = source.weight("layers.0.attention.output.weight").dtype
     run = {
         "padded_vocab_size": padded,
         "params_dtype": dtype,

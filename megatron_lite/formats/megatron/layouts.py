@@ -1,5 +1,6 @@
 """Where each of Megatron's checkpoint layouts keeps its arguments and tensors."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -55,6 +56,8 @@ class Contents:
 def _add_tensors(rank: dict[str, Readable], tensors: Iterable[tuple[str, Readable]]) -> None:
     """A pipeline saves a tied embedding a second time, where it serves as the output layer."""
     for name, tensor in tensors:
+        if name == OUTPUT:  # Multi-token prediction has that copy beside an untied output layer.
+            rank[name] = tensor
         rank.setdefault(OUTPUT if name == EMBEDDING and name in rank else name, tensor)
 
 
@@ -137,9 +140,14 @@ def _read_layer_files(folder: Path, tensor_size: int, contents: Contents) -> Non
 def _read_rank_folders(folder: Path) -> Contents:
     first = min(folder.glob("mp_rank_*"))
     (header,) = load_all([first / "model_optim_rng.pt"])
-    tensor_size, stage_count = parallel_sizes(args_of(header, folder))
+    args = args_of(header, folder)
+    tensor_size, stage_count = parallel_sizes(args)
     suffixes = [f"_{stage:03}" for stage in range(stage_count)] if stage_count > 1 else [""]
     ranks: Ranks = [{} for _ in range(tensor_size)]
+    if isinstance(args.get("num_experts"), int):
+        return Contents(
+            header, [_with_experts(folder, args, r, suffixes) for r in range(tensor_size)]
+        )
     state, is_readable = OptimizerState(tensor_size), True
     for rank in range(tensor_size):
         stages = load_all([folder / f"mp_rank_{rank:02}{s}/model_optim_rng.pt" for s in suffixes])
@@ -152,6 +160,33 @@ def _read_rank_folders(folder: Path) -> Contents:
             for key, tensors in found.items():
                 state.add(key, rank, tensors.items())
     return Contents(header, ranks, optimizer=state if is_readable else None)
+
+
+def _with_experts(
+    folder: Path, args: dict[str, Any], rank: int, suffixes: list[str]
+) -> dict[str, Readable]:
+    """A tensor rank's weights. Each expert rank has a file, and numbers its experts from 0."""
+    size, tensor_size = args.get("expert_model_parallel_size", 1), parallel_sizes(args)[0]
+    if args.get("expert_tensor_parallel_size") not in (None, tensor_size):
+        raise UserError(
+            f"{folder} splits its experts over another number of tensor ranks than its other "
+            "layers. Save it in Megatron with --ckpt-format torch_dist, which we read at any size."
+        )
+    found: dict[str, Readable] = {}
+    for part in range(size):
+        names = [f"mp_rank_{rank:02}{stage}" + f"_{part:03}" * (size > 1) for stage in suffixes]
+        first = part * args["num_experts"] // size
+        for weights in _weights_by_stage(
+            load_all([folder / n / "model_optim_rng.pt" for n in names])
+        ):
+            own: list[tuple[str, Readable]] = []
+            for name, tensor in weights.items():
+                if expert := re.fullmatch(r"(.*\.experts\.)(\d+)(\..*)", name):
+                    own.append((f"{expert[1]}{first + int(expert[2])}{expert[3]}", tensor))
+                elif part == 0:
+                    own.append((name, tensor))
+            _add_tensors(found, own)
+    return found
 
 
 def _weights_by_stage(stages: list[dict[str, Any]]) -> list[Named]:
@@ -180,25 +215,39 @@ class _Chunk:
 
 @dataclass(frozen=True)
 class _ChunkedTensor:
-    """One layer of a distributed checkpoint's stack of tensors. A lone tensor is a stack of one."""
+    """One tensor of a distributed checkpoint, which may stack it by layer and by expert."""
 
     shape: tuple[int, ...]
-    chunks: list[_Chunk]
-    layer: int = 0
+    index: tuple[int, ...]  # in the stack
+    chunks: list[_Chunk]  # that hold parts of it
 
     def read(self) -> "Tensor":
-        joined, filled = None, 0
+        joined, filled, depth = None, 0, len(self.index)
         for chunk in self.chunks:
-            if not 0 <= (layer := self.layer - chunk.offsets[0]) < chunk.sizes[0]:
-                continue
-            piece = load_torch_file(chunk.path, chunk.extent).read().view(chunk.sizes)[layer]
+            inside = tuple(at - start for at, start in zip(self.index, chunk.offsets, strict=False))
+            piece = load_torch_file(chunk.path, chunk.extent).read().view(chunk.sizes)[inside]
             joined = piece.new_empty(self.shape) if joined is None else joined
-            place = zip(chunk.offsets[1:], piece.shape, strict=True)
+            place = zip(chunk.offsets[depth:], piece.shape, strict=True)
             joined[tuple(slice(start, start + size) for start, size in place)] = piece
             filled += piece.numel()
         if joined is None or filled != math.prod(self.shape):
             raise damaged(self.chunks[0].path.with_name(".metadata"), "a tensor has holes")
         return joined
+
+
+def _unstacked(name: str, shape: tuple[int, ...], chunks: list[_Chunk]) -> dict[str, Readable]:
+    pattern = re.sub(r"^layers\.(?=\D)", "layers.{}.", name)
+    pattern = pattern.replace("experts.experts.", "experts.{}.")
+    depth = pattern.count("{}")
+    parts: dict[tuple[int, ...], list[_Chunk]] = {}
+    for chunk in chunks:
+        sides = zip(chunk.offsets[:depth], chunk.sizes, strict=False)
+        for index in itertools.product(*(range(start, start + size) for start, size in sides)):
+            parts.setdefault(index, []).append(chunk)
+    return {
+        pattern.format(*index): _ChunkedTensor(shape[depth:], index, own)
+        for index, own in parts.items()
+    }
 
 
 def _read_distributed(folder: Path) -> Contents:
@@ -222,16 +271,9 @@ def _read_distributed(folder: Path) -> Contents:
     for key, entry in index["state_dict_metadata"].items():
         if entry.state is None or _NO_WEIGHT.search(key):  # Entries of plain bytes have no state.
             continue
-        name, shape = plain_name(key), entry.state["size"]
         stated = [(chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry.state["chunks"]]
-        if re.match(r"layers\.\D", name):
-            chunks = [_Chunk(*places[key, at], at, sizes) for at, sizes in stated]
-            for layer in range(shape[0]):
-                stacked = _ChunkedTensor(shape[1:], chunks, layer)
-                tensors[name.replace("layers.", f"layers.{layer}.", 1)] = stacked
-        else:
-            chunks = [_Chunk(*places[key, at], (0, *at), (1, *sizes)) for at, sizes in stated]
-            tensors[name] = _ChunkedTensor(shape, chunks)
+        chunks = [_Chunk(*places[key, at], at, sizes) for at, sizes in stated]
+        tensors |= _unstacked(plain_name(key), entry.state["size"], chunks)
     common = places.get(("common_state/shard_0_1", None))
     header = load_torch_file(*common)[0] if common else load_all([folder / "common.pt"])[0]
     return Contents(header, [tensors])

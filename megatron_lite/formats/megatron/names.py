@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from megatron_lite.config.sections.model import ModelConfig
-from megatron_lite.families.names import fused_tensors
+from megatron_lite.families.names import fused_tensors, layer_of, locate
 from megatron_lite.model.decoder_spec import VOCABULARY_TENSORS
 from megatron_lite.parallel.axes import TENSOR
 
@@ -29,6 +29,26 @@ _MODULES = {
     "layers.{}.mlp.down": "layers.{}.mlp.dense_4h_to_h",
     "head.norm": "final_layernorm",
     "head.output": "output_layer",
+    "layers.{}.mlp.router": "layers.{}.mlp.router",
+    "layers.{}.mlp.experts.{}.gate": "layers.{}.mlp.experts.{}.dense_h_to_4h",
+    "layers.{}.mlp.experts.{}.up": "layers.{}.mlp.experts.{}.dense_h_to_4h",
+    "layers.{}.mlp.experts.{}.down": "layers.{}.mlp.experts.{}.dense_4h_to_h",
+    "layers.{}.mlp.shared.gate": "layers.{}.mlp.shared_experts.dense_h_to_4h",
+    "layers.{}.mlp.shared.up": "layers.{}.mlp.shared_experts.dense_h_to_4h",
+    "layers.{}.mlp.shared.down": "layers.{}.mlp.shared_experts.dense_4h_to_h",
+    "layers.{}.mlp.shared_gate.weight": "layers.{}.mlp.shared_experts.gate_weight",
+    "layers.{}.embedding_norm": "layers.{}.enorm",
+    "layers.{}.hidden_norm": "layers.{}.hnorm",
+    "layers.{}.projection": "layers.{}.eh_proj",
+    "layers.{}.final_norm": "layers.{}.final_layernorm",
+}
+_LATENT = _MODULES | {
+    "layers.{}.attention.query": "layers.{}.self_attention.linear_q_proj",
+    "layers.{}.attention.query_down": "layers.{}.self_attention.linear_q_down_proj",
+    "layers.{}.attention.query_up": "layers.{}.self_attention.linear_q_up_proj",
+    "layers.{}.attention.key_value_down": "layers.{}.self_attention.linear_kv_down_proj",
+    "layers.{}.attention.key_value_norm": "layers.{}.self_attention.kv_layernorm",
+    "layers.{}.attention.key_value_up": "layers.{}.self_attention.linear_kv_up_proj",
 }
 _RENAMES = {
     r"^((module|language_model|embedding|encoder|transformer|decoder)\.)+": "",
@@ -37,6 +57,10 @@ _RENAMES = {
     r"mlp\.linear_fc1\.layer_norm_|(pre_mlp_layer|post_attention_)norm\.": (
         "post_attention_layernorm."
     ),
+    r"linear_(q|kv)_up_proj\.layer_norm_": r"\1_layernorm.",
+    r"\.(transformer|mtp_model)_layer\.": ".",
+    r"experts\.local_experts\.": "experts.",
+    r"experts\.(linear_fc[12]\.weight)(\d+)$": r"experts.\2.\1",
     r"^final_norm\.": "final_layernorm.",
     r"^(lm_head|word_embeddings_for_head)\.": "output_layer.",
     "linear_qkv": "query_key_value",
@@ -95,9 +119,16 @@ class MegatronTensor:
         return list(joined.chunk(ranks, self.split_axis))
 
 
+def _locate(name: str, config: ModelConfig) -> tuple[str, int]:
+    theirs, order = locate(_LATENT if config.multi_latent_attention else _MODULES, name)
+    if (further := layer_of(name) - config.num_layers) >= 0:
+        theirs = f"mtp.layers.{further}.{theirs.split('.', 2)[2]}"
+    return theirs, order
+
+
 def megatron_tensors(config: ModelConfig, padded_vocab_size: int) -> dict[str, MegatronTensor]:
     tensors = {}
-    for name, (rows, spec) in fused_tensors(_MODULES, config).items():
+    for name, (rows, spec) in fused_tensors(_locate, config).items():
         height = padded_vocab_size if min(rows) in VOCABULARY_TENSORS else spec.shape[0]
         groups = config.kv_heads if "query_key_value" in name else None
         tensors[name] = MegatronTensor(

@@ -53,8 +53,10 @@ class StoredTensor:
 
     def part(self, start: int, stop: int) -> "StoredTensor":
         """A stretch of a flat tensor."""
-        offset = self.offset + start * ITEM_SIZES[self.dtype]
-        return replace(self, offset=offset, shape=(stop - start,), strides=(1,))
+        return replace(self.shifted(start), shape=(stop - start,), strides=(1,))
+
+    def shifted(self, elements: int) -> "StoredTensor":
+        return replace(self, offset=self.offset + elements * ITEM_SIZES.get(self.dtype, 1))
 
     def bits(self) -> np.ndarray:
         """Each element's bits as an integer. Unlike `read`, this imports no torch."""
@@ -72,12 +74,12 @@ class StoredTensor:
             raise quantized(self.path, self.dtype)
         box = full_box(self.shape) if box is None else box
         is_contiguous = self.strides == contiguous_strides(self.shape)
-        bits = self._bits_of(box) if is_contiguous else self.bits()[(*slices(box), ...)]
+        bits = self.bits_of(box) if is_contiguous else self.bits()[(*slices(box), ...)]
         return torch.from_numpy(bits).view(getattr(torch, self.dtype)).contiguous()
 
-    def _bits_of(self, box: Box) -> np.ndarray:
+    def bits_of(self, box: Box) -> np.ndarray:
         """With one read for each stretch of the file that the box takes, and no byte more."""
-        size = ITEM_SIZES[self.dtype]
+        size = ITEM_SIZES.get(self.dtype, 1)
         bits = np.empty(shape_of(box), f"<i{size}")
         if not bits.size:
             return bits
