@@ -25,6 +25,9 @@ class PlotConfig:
     smooth: int | None = option(
         None, "Logged steps in the moving average; 1 is none. Default: 2% of the run.", minimum=1
     )
+    expert_layers: tuple[int, ...] = option(
+        (), "Layers, from 0, whose experts' loads to show. Default: six, evenly spread.", minimum=0
+    )
 
 
 def run(argv: Sequence[str]) -> None:
@@ -50,7 +53,10 @@ def run(argv: Sequence[str]) -> None:
         is_ours=is_our_plot,
         overwrite=True,
     )
-    content = render(read_runs(config.runs, config.labels), output, config.x_axis, config.smooth)
+    runs = read_runs(config.runs, config.labels)
+    if unknown := set(config.expert_layers).difference(*(run.expert_loads for run in runs)):
+        raise UserError(f"--expert-layers {min(unknown)}: no run has logged experts in that layer.")
+    content = render(runs, output, config.x_axis, config.smooth, config.expert_layers)
     with atomic_file(output) as file:
         file.write(content)
     print(output)

@@ -74,6 +74,21 @@ def _balancing(model: ModelConfig) -> Iterator[str]:
         yield f"Name each {_KINDS} once, and give one --moe-aux-loss-coeff for each."
 
 
+def balancing_warnings(model: ModelConfig) -> Iterator[str]:
+    kinds = model.router_losses.keys() - {"z_loss"}
+    for kind in sorted(kinds - {"seq_aux_loss"}):
+        yield (
+            f"{_KINDS} {kind} counts tokens by micro-batch, as in Megatron, so the result depends "
+            "on --micro-batch-size and the number of data-parallel ranks. seq_aux_loss does not."
+        )
+    moves_bias = model.moe_router_enable_expert_bias and model.moe_router_bias_update_rate
+    if model.num_experts > 1 and not (kinds or moves_bias):
+        yield (
+            "Nothing balances the experts' loads, so a few may come to take most tokens. To "
+            f"balance them, pass {_KINDS} seq_aux_loss --moe-aux-loss-coeff 0.01."
+        )
+
+
 def foreign_flag_faults(given: Mapping[str, Sequence[str]], config: TrainConfig) -> Iterator[str]:
     """Of Megatron's flags that are accepted only because, beside our options, they say nothing."""
     if config.model.num_experts == 1:

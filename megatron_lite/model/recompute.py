@@ -6,7 +6,12 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from megatron_lite.model.blocks.router import fp32_product
+from megatron_lite.model.kernels.grouped import grouped_product
 from megatron_lite.model.trainable import TrainableModel
+from megatron_lite.parallel.expert import plan_exchange
+
+EXPERT_OPERATORS = (fp32_product, grouped_product, plan_exchange)
 
 
 def wrap_blocks(model: TrainableModel, recompute: str | None, compile_backend: Any) -> None:
@@ -14,6 +19,8 @@ def wrap_blocks(model: TrainableModel, recompute: str | None, compile_backend: A
     if recompute == "selective":  # Inside the compiled code, whose operators it has to see.
         aten = torch.ops.aten
         kept = [aten.mm.default, aten.addmm.default, aten._scaled_mm.default]
+        # A router's choice is kept too: recomputed with other rounding, it could differ.
+        kept += [aten.topk.default, *(operator._opoverload for operator in EXPERT_OPERATORS)]
         _recompute(model, context_fn=functools.partial(create_selective_checkpoint_contexts, kept))
     if compile_backend:
         model.compile_parts(compile_backend)

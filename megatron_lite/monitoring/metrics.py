@@ -26,6 +26,7 @@ from megatron_lite.runtime.errors import UserError, describe_os_error, printable
 logger = logging.getLogger(__name__)
 
 RUN_ID_FILE = "run_id.txt"
+LOAD_SNAPSHOTS = 200
 _CONSOLE = "the console"
 
 
@@ -45,7 +46,7 @@ class TrainingMetrics(AbstractContextManager["TrainingMetrics"]):
 
         In fine-tuning, `token_work` holds the further arguments of `flops_per_token`.
         """
-        self._token_work = token_work
+        self._token_work, self._total = token_work, total_iterations
         self._config, self._world_size = config, world_size
         self._position = (start.iteration, start.consumed_samples, start.consumed_tokens)
         gpu = gpu_of_device(device_name)
@@ -99,6 +100,7 @@ class TrainingMetrics(AbstractContextManager["TrainingMetrics"]):
             values |= self._interval.summary(report.usage)
             values |= self._efficiency(values["tokens_per_second_per_rank"])
             values |= {"seq_length": self._config.batch.seq_length, "world_size": self._world_size}
+            values |= self._expert_values(report)
             self._interval = Interval()
             extras, self._recorded = self._recorded, {}
             self._write(LogEntry("step", *self._position, values, extras))
@@ -122,6 +124,30 @@ class TrainingMetrics(AbstractContextManager["TrainingMetrics"]):
         for name, sink in self._sinks.items():
             with self._surviving(name):
                 sink.flush()
+
+    def _expert_values(self, report: StepReport) -> dict[str, Any]:
+        """Every expert's load can take 60 kB, so a run logs that about `LOAD_SNAPSHOTS` times."""
+        if not report.expert_loads:
+            return {}
+        relative = {  # to the layer's mean
+            str(layer): [load * len(loads) / max(sum(loads), 1) for load in loads]
+            for layer, loads in report.expert_loads.items()
+        }
+        busiest = {layer: round(max(loads), 3) for layer, loads in relative.items()}
+        idle = {layer: loads.count(0) for layer, loads in relative.items()}
+        values: dict[str, Any] = {
+            "max_expert_load": max(busiest.values()),
+            "idle_experts": sum(idle.values()),
+            "max_expert_load_by_layer": busiest,
+            "idle_experts_by_layer": idle,
+        }
+        period = max(1, -(-self._total // LOAD_SNAPSHOTS))
+        is_due = report.iteration % period < self._config.logging.log_interval
+        if is_due or report.iteration == self._total:
+            values["expert_load_percent"] = {
+                layer: [round(100 * load) for load in loads] for layer, loads in relative.items()
+            }
+        return values
 
     def _efficiency(self, tokens_per_second_per_rank: float) -> dict[str, float]:
         flops = flops_per_token(self._config, *self._token_work)

@@ -3,19 +3,22 @@
 import html
 import io
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
+from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
 
-from megatron_lite.monitoring.plot_data import Run
+from megatron_lite.monitoring.plot_data import EXPERT_LOADS, Run
 
 MOST_POINTS = 1000
+MOST_MAPS = 6  # of a run's expert loads, unless the layers are named
 _COLUMNS = 3
 _MARK = "Made by megatron-lite plot"  # in the metadata, by which a later plot may replace the file
 _MARK_KEYS = {"png": "Software", "svg": "Creator", "pdf": "Creator"}
@@ -53,12 +56,14 @@ class Panel:
     from_zero: bool = False
 
 
-def render(runs: list[Run], output: Path, x_axis: str, smooth: int | None) -> bytes:
+def render(
+    runs: list[Run], output: Path, x_axis: str, smooth: int | None, layers: Sequence[int] = ()
+) -> bytes:
     """The content of `output`, in the format that its suffix names."""
     kind = output.suffix.lower().removeprefix(".")
     picture = io.BytesIO()
     with rc_context(_STYLE):
-        figure = draw(runs, x_axis, smooth)
+        figure = draw(runs, x_axis, smooth, layers)
         form = "svg" if kind == "html" else kind
         figure.savefig(picture, format=form, dpi=130, metadata={_MARK_KEYS[form]: _MARK})
     return (
@@ -73,9 +78,11 @@ def is_our_plot(path: Path) -> bool:
         return _MARK.encode() in start + file.read()
 
 
-def draw(runs: list[Run], x_axis: str, smooth: int | None) -> Figure:
+def draw(runs: list[Run], x_axis: str, smooth: int | None, layers: Sequence[int] = ()) -> Figure:
+    """`layers` are those whose experts' loads to show."""
     panels = _panels(runs)
-    rows = math.ceil(len(panels) / _COLUMNS)
+    maps = [(run, layer) for run in runs for layer in _mapped_layers(run, layers)]
+    rows = math.ceil((len(panels) + len(maps)) / _COLUMNS)
     figure = Figure(figsize=(4.2 * _COLUMNS, 2.9 * rows + 0.4), layout="constrained")
     lines = [
         Line2D([], [], color=f"C{index % 10}", linestyle=("-", "--", ":")[index // 10 % 3])
@@ -89,6 +96,11 @@ def draw(runs: list[Run], x_axis: str, smooth: int | None) -> Figure:
             style = {"color": line.get_color(), "linestyle": line.get_linestyle()}
             _draw_series(axes, *run.series(panel.key, x_axis), panel, smooth, style)
         _dress(axes, panel, x_axis)
+    for place, (run, layer) in enumerate(maps, len(panels) + 1):
+        axes = figure.add_subplot(rows, _COLUMNS, place, sharex=first)
+        _draw_expert_loads(axes, run, layer, x_axis)
+        title = f"Expert loads: layer {layer}" + f" of {run.label}" * (len(runs) > 1)
+        _dress(axes, Panel(EXPERT_LOADS, title), x_axis)
     labels = [run.label for run in runs]
     figure.legend(lines, labels, loc="outside upper center", ncols=min(len(runs), 4), frameon=False)
     return figure
@@ -104,10 +116,32 @@ def _panels(runs: list[Run]) -> list[Panel]:
         Panel("grad_norm", "Gradient norm", is_noisy=True),
         Panel("tokens_per_second", "Tokens per second", is_noisy=True, from_zero=True),
         Panel("peak_memory_gb", "Peak memory of a rank, GB", from_zero=True),
+        Panel("max_expert_load", "Busiest expert's load over the mean", True, from_zero=True),
+        Panel("idle_experts", "Idle experts in all layers", from_zero=True),
     ]
     if len(corpora) > 1:
         panels += [Panel(key, f"Validation loss: {key.partition('/')[2]}") for key in corpora]
     return [panel for panel in panels if panel.key in keys]
+
+
+def _mapped_layers(run: Run, wanted: Sequence[int]) -> list[int]:
+    known = sorted(run.expert_loads)
+    if wanted or not known:
+        return [layer for layer in known if layer in wanted]
+    return sorted({known[round(place)] for place in np.linspace(0, len(known) - 1, MOST_MAPS)})
+
+
+def _draw_expert_loads(axes: Any, run: Run, layer: int, x_axis: str) -> None:
+    """A row for each expert: white at the mean load, blue below it and red above."""
+    steps, loads = run.expert_loads[layer][:, 0], run.expert_loads[layer][:, 1:].T / 100
+    start = max(0, 2 * steps[0] - steps[1]) if len(steps) > 1 else 0
+    x, y = run.places(np.append(start, steps), x_axis), np.arange(len(loads) + 1) - 0.5
+    norm = TwoSlopeNorm(1, 0, 3)
+    colours = axes.pcolormesh(x, y, loads, cmap="RdBu_r", norm=norm, rasterized=True)
+    axes.figure.colorbar(colours, extend="max", ticks=range(4), label="over the mean")
+    axes.grid(False)
+    axes.set_ylabel("expert")
+    axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
 
 
 def _draw_series(

@@ -4,7 +4,7 @@ import math
 import os
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,20 +22,26 @@ _KEYS = (
     "grad_norm",
     "tokens_per_second",
     "peak_memory_gb",
+    "max_expert_load",
+    "idle_experts",
 )
+EXPERT_LOADS = "expert_load_percent"
 
 
 @dataclass(frozen=True)
 class Run:
     label: str
     columns: dict[str, np.ndarray]  # each [points, 2]: the step, and the value
+    expert_loads: dict[int, np.ndarray]  # by layer, [points, 1 + experts]: the step, and the loads
 
     def series(self, key: str, x_axis: str) -> tuple[np.ndarray, np.ndarray]:
         """Where on the x axis each of this key's values lies, and the values."""
         points = self.columns.get(key, np.empty((0, 2)))
-        steps, values = points[:, 0], points[:, 1]
+        return self.places(points[:, 0], x_axis), points[:, 1]
+
+    def places(self, steps: np.ndarray, x_axis: str) -> np.ndarray:
         if x_axis == "steps":
-            return steps, values
+            return steps
         if _X_KEYS[x_axis] not in self.columns:
             raise UserError(f"{self.label} has logged no {_X_KEYS[x_axis]}. Pass --x-axis steps.")
         known, positions = self.columns[_X_KEYS[x_axis]].T
@@ -45,7 +51,7 @@ class Run:
             gaps = np.diff(known)
             first = min([known[0], *gaps[:1]])
             positions = np.cumsum(positions * np.concatenate([[first], gaps]))
-        return np.interp(steps, known, positions, left=0), values
+        return np.interp(steps, known, positions, left=0)
 
 
 def metrics_files(locations: Sequence[str]) -> list[Path]:
@@ -58,7 +64,7 @@ def read_runs(locations: Sequence[str], labels: Sequence[str] = ()) -> list[Run]
     problems, runs = Problems(), []
     for path, label in zip(paths, labels or _labels(paths), strict=True):
         with problems.collect():
-            runs.append(Run(printable(label), _read_columns(path)))
+            runs.append(Run(printable(label), *_read_columns(path)))
     problems.raise_if_any()
     return runs
 
@@ -70,13 +76,17 @@ def _labels(paths: list[Path]) -> list[str]:
     return [str(place.relative_to(shared)) for place in places]
 
 
-def _read_columns(path: Path) -> dict[str, np.ndarray]:
+def _read_columns(path: Path) -> tuple[dict[str, np.ndarray], dict[int, np.ndarray]]:
     if not path.is_file():
         raise UserError(
             f"{path} does not exist. Name a run's --save folder, or its {METRICS_FILE}."
         )
     points: dict[str, array] = defaultdict(lambda: array("d"))
+    loads: dict[int, list[list[int]]] = defaultdict(list)
     for row, _ in read_metrics(path):
+        for layer, each in _expert_loads(row.get(EXPERT_LOADS)):
+            if not loads[layer] or len(loads[layer][0]) == 1 + len(each):
+                loads[layer].append([row["iteration"], *each])
         values = {key: row.get(key) for key in (*_KEYS, *_X_KEYS.values())}
         if isinstance(by_corpus := row.get("valid_loss_by_corpus"), dict):
             for name, loss in by_corpus.items():
@@ -86,4 +96,12 @@ def _read_columns(path: Path) -> dict[str, np.ndarray]:
                 points[key].extend((row["iteration"], value))
     if not {"loss", "valid_loss"} & points.keys():
         raise UserError(f"{path} holds no loss yet. A run writes one every --log-interval steps.")
-    return {key: np.array(pairs).reshape(-1, 2) for key, pairs in points.items()}
+    columns = {key: np.array(pairs).reshape(-1, 2) for key, pairs in points.items()}
+    return columns, {layer: np.array(rows, float) for layer, rows in loads.items()}
+
+
+def _expert_loads(by_layer: object) -> Iterator[tuple[int, list[int]]]:
+    for layer, loads in by_layer.items() if isinstance(by_layer, dict) else ():
+        is_list = isinstance(loads, list) and {type(load) for load in loads} == {int}
+        if is_list and layer.isdecimal():
+            yield int(layer), loads

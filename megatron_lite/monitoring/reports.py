@@ -31,6 +31,7 @@ class StepReport:
     examples: int | None = None  # fine-tuning examples in this step
     extras: dict[str, float] = field(default_factory=dict)  # such as params_norm
     usage: tuple[RankUsage, ...] = ()  # by rank; only on steps that are logged
+    expert_loads: dict[int, list[int]] = field(default_factory=dict)  # by layer: each one's tokens
 
 
 @dataclass(frozen=True)

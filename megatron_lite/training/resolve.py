@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from megatron_lite.config.checks import resolve
+from megatron_lite.config.experts import balancing_warnings
 from megatron_lite.config.megatron.flavor import describe
 from megatron_lite.config.options import as_typed, flatten, options_of, override
 from megatron_lite.config.request import TrainRequest
@@ -57,6 +58,8 @@ def resolve_request(
             open_datasets(config, tokenizer, tokens_needed=None)
     problems.raise_if_any()
     assert start is not None
+    for warning in balancing_warnings(config.model):
+        logger.warning("%s", warning)
     return config, start, tokenizer
 
 

@@ -74,6 +74,7 @@ class NativeBackend(Backend):
         special_ids: Collection[int],
     ) -> "Decoder":
         from megatron_lite.model.decoder import Decoder
+        from megatron_lite.model.expert_parallel import apply_expert_parallelism
         from megatron_lite.model.kernels.linear import use_fp8
         from megatron_lite.model.tensor_parallel import apply_tensor_parallelism
 
@@ -92,6 +93,7 @@ class NativeBackend(Backend):
             use_fp8(
                 layer, config.precision.fp8_format if int(index) in fp8_layers(config) else None
             )
+        apply_expert_parallelism(model, mesh)
         apply_tensor_parallelism(
             model, mesh.tensor, mesh.context, config.parallel.sequence_parallel
         )
