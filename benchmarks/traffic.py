@@ -94,12 +94,14 @@ def layouts(n: int, w: int) -> dict[str, tuple[dict[str, Any], str, float]]:
     tensor, pipeline = {"tensor_model_parallel_size": n}, {"pipeline_model_parallel_size": n}
     chunks = {"num_virtual_stages_per_pipeline_rank": 2}
     experts = EXPERTS | {"expert_model_parallel_size": n}
+    # By default, tensors as small as some of this model's stay gathered.
+    gather_all = {"zero_tuning": '{"stage3_param_persistence_threshold": 0}'}
     heads = 2 * w * (WIDTH + KEY_WIDTH)  # query, key, value and output
     return {
         "ZeRO-1": ({}, "weights", f * (4 + w)),
         "ZeRO-1, offloaded": ({"offload_optimizer": True}, "weights", f * (4 + w)),
         "ZeRO-2": ({"zero_stage": 2}, "weights", f * (4 * m + w)),
-        "ZeRO-3": ({"zero_stage": 3}, "weights", f * m * (4 + 2 * w)),
+        "ZeRO-3": ({"zero_stage": 3} | gather_all, "weights", f * m * (4 + 2 * w)),
         "tensor": (tensor, "activations", f * hidden * (8 * LAYERS + 4)),
         "sequence": (
             tensor | {"sequence_parallel": True},

@@ -57,11 +57,11 @@ def keep_final_parameters(folder, rank):
         create(engine, model, *rest)
 
     def writing(engine):
+        close(engine)  # which waits for the last weights
         tensors = {
             name: p.detach().clone() for name, p in models.pop(engine).trained_tensors().items()
         }
         torch.save(tensors, f"{folder}/{os.path.basename(engine.config.checkpoint.save)}-{rank}.pt")
-        close(engine)
 
     Engine.__init__, Engine.close = remembering, writing
 

@@ -58,7 +58,7 @@ class Bucket:
     def reduce_scatter(self, sums: Tensor) -> Wait:
         """Make this rank's run of `sums` the total over the replicas."""
         ranks = self.kind.replicas
-        if ranks.size == 1 or sums.is_cpu:
+        if ranks.size == 1 or _is_gloo(ranks):
             return gloo.reduce_scatter_in_place(sums, ranks)
         group = ranks.process_group
         return dist.reduce_scatter_tensor(sums[self.own], sums, group=group, async_op=True).wait
@@ -69,7 +69,7 @@ class Bucket:
         ranks, own = self.kind.replicas, self.weights[self.own]
         if own.data_ptr() != self.partition.data_ptr():
             own.copy_(self.partition)
-        if ranks.size == 1 or own.is_cpu:
+        if ranks.size == 1 or _is_gloo(ranks):
             return gloo.all_gather_in_place(self.weights, ranks)
         group = ranks.process_group
         return dist.all_gather_into_tensor(self.weights, own, group=group, async_op=True).wait
@@ -88,6 +88,10 @@ def cut_into_buckets(
             members = filling[kind] = []
         members.append(parameter)
     yield from ((members, kind) for kind, members in filling.items())
+
+
+def _is_gloo(ranks: Group) -> bool:
+    return dist.get_backend(ranks.process_group) == "gloo"
 
 
 def _aligned(count: int) -> int:

@@ -27,6 +27,7 @@ def least_memory_gb(
     if layout.zero_stage == 1:
         on_device += 4 * trained
     if not layout.offload_optimizer:
-        copies = 4 if layout.zero_stage == 1 else 8  # master weights, and a share of the gradients
+        master = 0 if width == 4 and layout.zero_stage < 3 else 4  # or the weights serve as such
+        copies = master + (0 if layout.zero_stage == 1 else 4)  # and a share of the gradients
         on_device += (copies * trained + optimizer_bytes(config, trained, trained)) / shards
     return on_device / GB

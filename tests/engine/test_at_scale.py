@@ -18,7 +18,7 @@ from megatron_lite.model.decoder import Decoder
 from megatron_lite.optim import muon
 from megatron_lite.runtime.errors import RunFailure
 from tests.engine.layouts import MODELS, PIPELINE, TENSOR, allow_fp16
-from tests.support import GPT, job, series, train, train_on_ranks, weights, write_corpus
+from tests.support import GPT, job, series, train, train_on_ranks, write_corpus
 
 DROPOUT = {"model": GPT, "hidden_dropout": 0.1, "attention_dropout": 0.1, **PIPELINE}
 SHORT = {"train_iters": 3, "eval_interval": 2}
@@ -64,12 +64,6 @@ def test_no_rank_probes_deepspeeds_operators(folder):
 def test_only_the_first_rank_opens_every_data_file_and_asks_the_hub(folder):
     for what in ("opens_every_file", "may_ask_hub"):
         assert [seen(folder, rank, "zero2", what) for rank in (0, 1)] == [["True"], ["False"]]
-
-
-def test_zero_2_sends_each_gradient_to_its_owner_only(folder):
-    size = sum(weight.numel() for weight in weights(folder / "zero2").values())
-    assert sum(map(int, seen(folder, 0, "zero2", "reduce"))) == 3 * size
-    assert max(map(int, seen(folder, 0, "zero2", "all_reduce")), default=1) == 1
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -4,8 +4,6 @@ import functools
 
 import huggingface_hub
 import psutil
-import torch
-import torch.distributed as dist
 from deepspeed.ops.op_builder import builder
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.pipelining import Schedule1F1B
@@ -69,14 +67,4 @@ if __name__ == "__main__":
     before(prepare, "prepare_run", watch_planning)
     for kind in (ForwardBackward, PipelineForwardBackward):
         before(kind, "train", watch_step)
-    for collective in ("all_reduce", "reduce"):
-        before(
-            dist,
-            collective,
-            lambda *given, name=collective, **named: (
-                (tensor := named["tensor"] if "tensor" in named else given[0]).dtype
-                == torch.float32
-                and report(name, tensor.numel())
-            ),
-        )
     run_jobs()

@@ -33,10 +33,8 @@ def fused_experts(network: nn.Module) -> dict[Tensor, int]:
 
 
 def _touch_experts(mixture: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """An expert that gets no token has no gradient, and ranks that disagree on that would abort.
-
-    The zero goes on the input. On the output it is silently wrong under ZeRO-2, because the
-    gradients then become ready in another order on each rank.
+    """An expert that gets no token would have no gradient. ZeRO reduces gradients in a fixed
+    order, so all that come after it would wait, in memory, for the end of the pass.
     """
     trained = [weight for weight in mixture.experts.parameters() if weight.requires_grad]
     if not trained or not torch.is_grad_enabled():
