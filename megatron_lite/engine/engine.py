@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from megatron_lite.engine.muon import ShardedMatrices
 from megatron_lite.engine.pipeline import PipelineForwardBackward
 from megatron_lite.engine.shards import Shards
 from megatron_lite.engine.state import TrainingState
+from megatron_lite.model.blocks.multi_token import shifted
 from megatron_lite.model.micro_batch import MicroBatch, micro_batch, padded
 from megatron_lite.model.objective import NEXT_TOKEN, LossTerm, Output
 from megatron_lite.model.trainable import TrainableModel
@@ -106,7 +107,7 @@ class Engine:
         """This rank's share of each row's summed loss. The shares of all ranks add up to it."""
         batch = padded(batch, self.config.parallel.sequence_parts)
         self._model.eval()
-        outputs = self._forward_backward.evaluate(self._micro_batches(batch))
+        outputs = self._forward_backward.evaluate(self._micro_batches(batch, training=False))
         losses = self._on_host([output.token_losses for output in outputs])
         rows = np.nonzero(batch.labels[:, self._scored(batch)] != IGNORED)[0][: len(losses)]
         return np.bincount(rows, weights=losses, minlength=len(batch.labels)).astype(np.float64)
@@ -156,15 +157,18 @@ class Engine:
         return torch.cat(found).cpu().double().numpy()
 
     def _micro_batches(
-        self, batch: Batch, draws: NDArray[np.float32] | None = None
+        self, batch: Batch, draws: NDArray[np.float32] | None = None, *, training: bool = True
     ) -> list[MicroBatch]:
         size = self.config.batch.micro_batch_size
-        return [
-            micro_batch(
-                batch, slice(start, start + size), self.mesh.device, draws, self._scored(batch)
-            )
-            for start in range(0, len(batch.tokens), size)
-        ]
+        depths = self.config.model.mtp_num_layers if training else 0
+        ahead = [shifted(batch, depth + 1) for depth in range(depths)]
+
+        def cut(rows: slice) -> MicroBatch:
+            device, scored = self.mesh.device, self._scored(batch)
+            further = tuple(micro_batch(seen, rows, device, None, scored) for seen in ahead)
+            return replace(micro_batch(batch, rows, device, draws, scored), ahead=further)
+
+        return [cut(slice(start, start + size)) for start in range(0, len(batch.tokens), size)]
 
     def _scored(self, batch: Batch) -> slice:
         """This context rank's run of each row."""

@@ -10,8 +10,19 @@ from torch import Tensor, nn
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.balancing import Balancing
 from megatron_lite.model.blocks.layer import ROUTING, TransformerLayer
+from megatron_lite.model.blocks.multi_token import (
+    MultiTokenLayer,
+    multi_token_name,
+    multi_token_terms,
+)
 from megatron_lite.model.blocks.vocabulary import Head, InputEmbedding
-from megatron_lite.model.decoder_spec import OUTPUT_MATRIX, WORD_EMBEDDING, tensor_specs
+from megatron_lite.model.decoder_spec import (
+    OUTPUT_MATRIX,
+    POSITION_EMBEDDING,
+    WORD_EMBEDDING,
+    multi_token_layers,
+    tensor_specs,
+)
 from megatron_lite.model.kernels.rope import rotation_at
 from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.micro_batch import Documents, MicroBatch
@@ -43,18 +54,22 @@ class Decoder(TrainableModel, SplitModule):
             self.loss_terms = (*self.loss_terms, LossTerm(OUTPUT_Z, config.z_loss))
         self.chunks = chunks or [range(config.num_layers)]
         indices = [index for chunk in self.chunks for index in chunk]
+        further = multi_token_layers(config) if with_head else ()
         with torch.device("meta"):
-            self.embedding = InputEmbedding(config) if with_embedding else None
+            self.embedding = InputEmbedding(config) if with_embedding or further else None
             self.layers = nn.ModuleDict(
                 {str(index): TransformerLayer(config, index) for index in indices}
             )
+            self.layers.update({str(index): MultiTokenLayer(config) for index in further})
             self.head = Head(config) if with_head else None
         self.balancing = Balancing(config, self.layers)
-        self.loss_terms = (*self.loss_terms, *self.balancing.loss_terms)
+        self.loss_terms = (*self.loss_terms, *self.balancing.loss_terms, *multi_token_terms(config))
         if config.tied and self.embedding is not None and self.head is not None:
             self.head.output.weight = self.embedding.words.weight
-        if config.tied and with_embedding != with_head:
+        if (config.tied or config.mtp_num_layers) and with_embedding != with_head:
             self.tied_across_stages = (WORD_EMBEDDING,)
+            if config.mtp_num_layers and POSITION_EMBEDDING in self.specs:
+                self.tied_across_stages = (WORD_EMBEDDING, POSITION_EMBEDDING)
 
     def load(
         self,
@@ -85,17 +100,37 @@ class Decoder(TrainableModel, SplitModule):
         inputs = batch.tokens if hidden is None else hidden
         sums: dict[str, Tensor] = {}
         hidden = self.transform(
-            inputs, batch.positions, batch.documents, sums=sums, chunk=chunk, batch=batch
+            inputs, batch.positions, batch.documents, None, sums, self.chunks[chunk], batch
         )
-        sums = {name: self.split.sum_of_loss_term(total) for name, total in sums.items()}
         if self.head is None or chunk < len(self.chunks) - 1:
-            return Output(sums, hidden=hidden)
+            return Output(self._of_all_tokens(sums), hidden=hidden)
+        hidden = self.head.norm(hidden)
+        further = self._look_ahead(hidden, batch, sums)
+        sums = self._of_all_tokens(sums)
+        for depth, (states, seen) in enumerate(zip(further, batch.ahead, strict=True), 1):
+            sums[multi_token_name(depth)] = self.head.output(states, seen).total
         z_weight = self.config.z_loss if batch.draws is None else 0.0
-        losses = self.head.output(self.head.norm(hidden), batch, z_weight)
+        losses = self.head.output(hidden, batch, z_weight)
         sums[NEXT_TOKEN.name] = losses.total
         if z_weight:  # Only to be logged: both terms have one count, so `total` trains both.
             sums[OUTPUT_Z] = losses.z_total
         return Output(sums, losses.each)
+
+    def _look_ahead(
+        self, hidden: Tensor, batch: MicroBatch, sums: dict[str, Tensor]
+    ) -> list[Tensor]:
+        """The final states of each depth of multi-token prediction that the batch asks for."""
+        states = [hidden]
+        for index, seen in enumerate(batch.ahead, self.config.num_layers):
+            assert self.embedding is not None
+            joined = torch.cat([self.embedding(seen.tokens, seen.positions), states[-1]], dim=-1)
+            states.append(
+                self.transform(joined, batch.positions, batch.documents, None, sums, [index], batch)
+            )
+        return states[1:]
+
+    def _of_all_tokens(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: self.split.sum_of_loss_term(total) for name, total in sums.items()}
 
     def transform(
         self,
@@ -104,7 +139,7 @@ class Decoder(TrainableModel, SplitModule):
         documents: Documents | None = None,
         cache: KeyValueCache | None = None,
         sums: dict[str, Tensor] | None = None,  # to which layers add their loss terms
-        chunk: int = 0,
+        layers: Sequence[int] | None = None,  # by default, the first chunk's
         batch: MicroBatch | None = None,  # in training, for the routers' statistics
     ) -> Tensor:
         if positions is None:
@@ -115,11 +150,12 @@ class Decoder(TrainableModel, SplitModule):
             assert self.embedding is not None
             hidden = self.embedding(inputs, positions)
         rotations = functools.cache(functools.partial(rotation_at, self.config, positions))
+        last = self.config.num_layers - 1  # Multi-token prediction's layers are of its kind.
         drops_attention = self.training and self.config.attention_dropout > 0
-        for index in self.chunks[chunk]:
+        for index in self.chunks[0] if layers is None else layers:
             layer, rotation = self.layers[str(index)], None
             if self.config.use_rotary_position_embeddings:
-                rotation = rotations(windowed=self.config.window_of(index) is not None)
+                rotation = rotations(windowed=self.config.window_of(min(index, last)) is not None)
             seed = torch.randint(2**62, (1,), device="cpu") if drops_attention else None
             hidden, added = layer(hidden, rotation, documents, cache, seed)
             if (routing := added.pop(ROUTING, None)) and batch and self.training:

@@ -36,6 +36,7 @@ class MicroBatch:
     is_first: bool = True  # of this rank's step
     example_numbers: Tensor | None = None  # [batch, seq]: see `example_numbers`
     example_count: int = 0
+    ahead: tuple["MicroBatch", ...] = ()  # as each depth of multi-token prediction sees it
 
     def counted_rows(self, values: Tensor) -> Tensor:
         """[batch, seq, width] -> [counted, width]."""

@@ -121,3 +121,16 @@ def linear_spec(
         linear_flops=2 * inputs * outputs / setting.tensor_size,
         linear_output_bytes=setting.value_bytes * own_outputs,
     )
+
+
+def replicated_linear_spec(
+    setting: Setting, inputs: int, outputs: int, *, bias: bool, std: float
+) -> BlockSpec:
+    """Every tensor rank has all of it, and applies it to its own tokens."""
+    tensors = {"weight": TensorSpec((outputs, inputs), initial_std=std)}
+    if bias:
+        tensors["bias"] = TensorSpec((outputs,))
+    return holding(setting, **tensors) + Cost(
+        linear_flops=2 * inputs * outputs * setting.own_share,
+        linear_output_bytes=setting.value_bytes * outputs * setting.own_share,
+    )

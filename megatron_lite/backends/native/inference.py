@@ -1,5 +1,7 @@
 """Generating with our decoder."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -33,12 +35,13 @@ class NativeLanguageModel(LanguageModel):
 
 
 def load_decoder(source: ModelSource, options: LoadOptions) -> LanguageModel:
+    config = replace(source.model_config, mtp_num_layers=0)  # Those layers only serve training.
     tokenizer = options.tokenizer_for(source)
     details = source.hub_details()
     generation = details.generation_config or details.config or {}  # as transformers
     return NativeLanguageModel(
         source.description,
-        Decoder(source.model_config).load(source.weight, options.dtype, options.device),
+        Decoder(config).load(source.weight, options.dtype, options.device),
         tokenizer,
         options.device,
         source.model_config.vocab_size,

@@ -9,6 +9,7 @@ from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.attention import Attention
 from megatron_lite.model.blocks.experts import MixtureOfExperts
 from megatron_lite.model.blocks.feed_forward import FeedForward
+from megatron_lite.model.blocks.latent_attention import LatentAttention
 from megatron_lite.model.blocks.norm import Norm
 from megatron_lite.model.kernels.rope import Rotation
 from megatron_lite.model.kv_cache import KeyValueCache
@@ -21,7 +22,7 @@ class TransformerLayer(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         self.attention_norm = _norm(config, "before")
-        self.attention = Attention(config, config.window_of(index))
+        self.attention = _attention(config, index)
         self.attention_output_norm = _norm(config, "after")
         self.mlp_norm = _norm(config, "before")
         self.mlp = (MixtureOfExperts if config.has_experts(index) else FeedForward)(config)
@@ -46,6 +47,11 @@ class TransformerLayer(nn.Module):
         if isinstance(self.mlp, MixtureOfExperts):
             output, added[ROUTING] = output
         return hidden + self.dropout(self.mlp_output_norm(output)), added
+
+
+def _attention(config: ModelConfig, index: int) -> nn.Module:
+    kind = LatentAttention if config.multi_latent_attention else Attention
+    return kind(config, config.window_of(index))
 
 
 def _norm(config: ModelConfig, place: str) -> Callable[[Tensor], Tensor]:

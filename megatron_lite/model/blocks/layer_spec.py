@@ -4,6 +4,7 @@ from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.attention_spec import attention_spec
 from megatron_lite.model.blocks.experts_spec import experts_spec
 from megatron_lite.model.blocks.feed_forward_spec import feed_forward_spec
+from megatron_lite.model.blocks.latent_attention_spec import latent_attention_spec
 from megatron_lite.model.blocks.norm_spec import norm_spec
 from megatron_lite.model.spec import BlockSpec, Cost, Setting
 
@@ -15,7 +16,7 @@ def layer_spec(config: ModelConfig, setting: Setting, index: int) -> BlockSpec:
     mask_bytes = (1 if setting.on_gpu else setting.value_bytes) if config.hidden_dropout else 0
     return (
         before.named("attention_norm")
-        + attention_spec(config, setting, config.window_of(index)).named("attention")
+        + _attention(config, setting, index).named("attention")
         + after.named("attention_output_norm")
         + before.named("mlp_norm")
         + (experts_spec if config.has_experts(index) else feed_forward_spec)(config, setting).named(
@@ -24,3 +25,8 @@ def layer_spec(config: ModelConfig, setting: Setting, index: int) -> BlockSpec:
         + after.named("mlp_output_norm")
         + Cost(activation_bytes=2 * mask_bytes * config.hidden_size * setting.own_share)
     )
+
+
+def _attention(config: ModelConfig, setting: Setting, index: int) -> BlockSpec:
+    spec = latent_attention_spec if config.multi_latent_attention else attention_spec
+    return spec(config, setting, config.window_of(index))
