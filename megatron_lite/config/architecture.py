@@ -34,12 +34,14 @@ NEEDS = {
 _POSITIVE = ("softmax_scale", "clip_qkv", "attn_logit_softcapping", "final_logit_softcapping")
 
 
-def architecture_faults(model: ModelConfig) -> Iterator[str]:
+def architecture_faults(model: ModelConfig, seq_length: int) -> Iterator[str]:
     for name in _POSITIVE:
         if (value := getattr(model, name)) is not None and value <= 0:
             yield f"{flag(name)} must be above 0, not {value:g}. Leave it out to turn it off."
     if model.rotary_base_local and not model.sliding_window:
         yield "--rotary-base-local is for layers with a --sliding-window. Add that, or drop it."
+    if 0 < seq_length <= model.mtp_num_layers:
+        yield f"--mtp-num-layers leaves no token to predict at --seq-length {seq_length}. Lower it."
     if model.multi_latent_attention:
         yield from _latent_attention(model)
     if model.experimental_attention_variant:

@@ -98,7 +98,7 @@ def _decoder_faults(config: TrainConfig) -> Iterator[str]:
             f"{model.max_position_embeddings}. Lower the first or raise the second."
         )
     yield from _rope_scaling(model)
-    yield from architecture.architecture_faults(model)
+    yield from architecture.architecture_faults(model, seq_length)
     yield from experts.expert_faults(model)
     if model.num_layers and any(layer >= model.num_layers for layer in model.full_attention_layers):
         yield f"--full-attention-layers counts from 0, so each must be below {model.num_layers}."

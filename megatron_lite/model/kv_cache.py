@@ -15,7 +15,7 @@ class KeyValueCache:
         """`padding` [batch]: how many filler tokens stand before each row's prompt."""
         self.padding = padding
         self.length = 0
-        self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self.layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
     def advance(self, count: int) -> Tensor:
         """The positions [batch, count] of the next tokens."""
@@ -32,10 +32,10 @@ class KeyValueCache:
         window: int | None,
         cap: float | None,
     ) -> Tensor:
-        if layer in self._layers:
-            old_key, old_value = self._layers[layer]
+        if layer in self.layers:
+            old_key, old_value = self.layers[layer]
             key, value = torch.cat([old_key, key], dim=1), torch.cat([old_value, value], dim=1)
-        self._layers[layer] = key, value
+        self.layers[layer] = key, value
         keys = torch.arange(self.length, device=key.device)
         queries = keys[-query.shape[1] :]
         # Filler sees itself, since a query that sees nothing would give NaN.
@@ -50,4 +50,4 @@ class KeyValueCache:
         """Drop the other rows."""
         rows = torch.as_tensor(rows, device=self.padding.device)
         self.padding = self.padding[rows]
-        self._layers = {layer: (k[rows], v[rows]) for layer, (k, v) in self._layers.items()}
+        self.layers = {layer: (k[rows], v[rows]) for layer, (k, v) in self.layers.items()}

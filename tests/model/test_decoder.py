@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 
+from megatron_lite.config.options import build
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.data.batch import IGNORED, Batch
 from megatron_lite.model.decoder import Decoder
@@ -15,10 +17,17 @@ from megatron_lite.model.kernels import linear as matmul
 from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.micro_batch import micro_batch
 from megatron_lite.model.recompute import wrap_blocks
+from tests.model.architectures import BIASED, GEMMA, LATENT, OLMO, PLAIN_LATENT
 from tests.reference import random_decoder
 from tests.support import GPT, LLAMA
 
 SMALL = {"vocab_size": 50, "max_position_embeddings": 64}
+
+
+def small(options):
+    return build(ModelConfig, options | SMALL)
+
+
 CONFIGS = {
     "gpt": ModelConfig(**GPT, **SMALL),
     "llama": ModelConfig(**LLAMA, **SMALL),
@@ -26,6 +35,11 @@ CONFIGS = {
         **LLAMA, **SMALL, qk_layernorm=True, add_qkv_bias=True, sliding_window=4, kv_channels=12,
         rotary_percent=0.5,
     ),
+    "gemma": small(GEMMA),
+    "olmo": small(OLMO),
+    "biased": small(BIASED),
+    "latent": small(LATENT),
+    "plain-latent": small(PLAIN_LATENT),
 }  # fmt: skip
 each_model = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 TOKENS = np.random.default_rng(0).integers(50, size=(2, 12))
@@ -172,3 +186,17 @@ def test_initial_weights_have_megatrons_deviations(adjusted):
     spec = specs["head.output.weight"]
     draws = [initial_weight(spec, s, n)[0, 0] for s, n in [(1, "a"), (1, "b"), (2, "a")]]
     assert len(set(map(float, draws))) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "recompute"), [("gemma", "selective"), ("olmo", "full"), ("latent", None)]
+)
+def test_each_kind_of_block_compiles_without_a_break(name, recompute):
+    config = replace(CONFIGS[name], hidden_dropout=0, attention_dropout=0)
+    compiled = random_decoder(config)
+    torch.compiler.reset()
+    counters.clear()
+    wrap_blocks(compiled, recompute, "aot_eager")
+    expected = gradients(random_decoder(config), PACKED)
+    torch.testing.assert_close(gradients(compiled, PACKED), expected)
+    assert counters["aot_autograd"]["ok"] and not counters["graph_break"]

@@ -45,7 +45,8 @@ def test_a_tensor_rank_holds_the_parameters_that_the_specs_count(config, ranks):
 
 @each_model
 def test_the_flops_are_those_that_pytorch_counts_less_the_masked_scores(config):
-    config = replace(config, sliding_window=None, attention_dropout=0)
+    config = replace(config, sliding_window=None, attention_dropout=0, attn_logit_softcapping=None)
+    config = replace(config, v_head_dim=config.head_size)  # The kernels' padding is not counted.
     model, tokens = Decoder(config), np.zeros((1, LENGTH), np.int64)
     apply_tensor_parallelism(model, Group())
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}

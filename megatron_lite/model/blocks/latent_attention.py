@@ -102,7 +102,7 @@ def _normalized(latent: Tensor, norm: Norm | None) -> Tensor:
 
 
 def _rotate_neighbours(heads: Tensor, rotation: Rotation) -> Tensor:
-    """Channel 2i pairs with 2i + 1. Queries and keys come out in one new order, which is harmless."""
+    """Channel 2i pairs with 2i + 1. Queries and keys both come out in another order."""
     return rotate(heads.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2), rotation)
 
 
