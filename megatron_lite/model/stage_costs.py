@@ -1,37 +1,58 @@
-"""What one rank of each pipeline stage holds and does, added up from the blocks' specs."""
+"""What each rank of a pipeline holds and does, added up from the blocks' specs."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.model.blocks.layer_spec import layer_spec
 from megatron_lite.model.blocks.vocabulary_spec import embedding_spec, head_spec, output_spec
 from megatron_lite.model.decoder_spec import layer_costs
 from megatron_lite.model.spec import Cost, Setting
-from megatron_lite.model.stages import split_layers
+from megatron_lite.model.stages import stage_layers
 
 
 @dataclass(frozen=True)
 class StageCost:
-    index: int
-    layers: int
-    size: float  # parameters, after the split among tensor ranks and before ZeRO's
+    rank: int = field(compare=False)  # in the pipeline
+    chunks: tuple[int, ...]  # the layers in each
+    size: float  # parameters, after the split among tensor and expert ranks and before ZeRO's
     all_layers: Cost
-    largest_layer: Cost
+    largest_layer: Cost  # the most of each cost that any layer of the model has
     output: Cost  # of the output matrix, tied or not; nothing before the last stage
+
+    @property
+    def layers(self) -> int:
+        return sum(self.chunks)
 
 
 def stage_costs(config: TrainConfig, value_bytes: int = 4, on_gpu: bool = False) -> list[StageCost]:
-    layout, length = config.parallel, config.batch.seq_length
+    layout = config.parallel
     setting = Setting(
-        length,
+        config.batch.seq_length,
         layout.tensor_model_parallel_size,
         value_bytes,
         on_gpu,
-        layout.context_parallel_size,
-        layout.sequence_parallel,
+        context_size=layout.context_parallel_size,
+        sequence_parallel=layout.sequence_parallel,
+        expert_size=layout.expert_model_parallel_size,
+        compiled=bool(layout.compile),
+        costs_only=True,
     )
-    return _stage_costs(config.model, setting, layout.pipeline_model_parallel_size)
+    model, stages, ranks = config.model, stage_layers(config), layout.pipeline_model_parallel_size
+    before, largest, embedding, head, output = _costs(model, setting)
+    by_stage = np.diff(before[[0, *(stage.stop for stage in stages)]], axis=0)
+    found = []
+    for rank, totals in enumerate(by_stage.reshape(-1, ranks, before.shape[1]).sum(0).tolist()):
+        total, is_last = Cost(*totals), rank == ranks - 1
+        size = total.parameters + (rank == 0) * embedding.parameters + is_last * head.parameters
+        size -= output.parameters if model.tied and ranks == 1 else 0
+        chunks = tuple(map(len, stages[rank::ranks]))
+        found.append(StageCost(rank, chunks, size, total, largest, output if is_last else Cost()))
+    return found
 
 
 def micro_batches(config: TrainConfig, world_size: int) -> int:
@@ -40,17 +61,18 @@ def micro_batches(config: TrainConfig, world_size: int) -> int:
     return config.batch.global_batch_size // (config.batch.micro_batch_size * replicas)
 
 
-@functools.cache
-def _stage_costs(model: ModelConfig, setting: Setting, count: int) -> list[StageCost]:
-    stages = []
-    for index, layers in enumerate(split_layers(model, int(setting.seq_length), count)):
-        costs = layer_costs(model, setting)[layers.start : layers.stop]
-        total, output = sum(costs, Cost()), Cost()
-        size = total.parameters + (index == 0) * embedding_spec(model, setting).cost.parameters
-        if index == count - 1:
-            output = output_spec(model, setting).cost
-            size += head_spec(model, setting).cost.parameters
-            size -= output.parameters if model.tied and count == 1 else 0
-        largest = max(costs, key=lambda cost: cost.parameters, default=Cost())
-        stages.append(StageCost(index, len(costs), size, total, largest, output))
-    return stages
+@functools.lru_cache(maxsize=1024)
+def _costs(
+    model: ModelConfig, setting: Setting
+) -> tuple[NDArray[np.float64], Cost, Cost, Cost, Cost]:
+    """The array's row n has the fields of `Cost`, summed over the first n layers."""
+    kinds = layer_costs(model, Setting(setting.seq_length))  # Equal layers are worked out once.
+    example = {kind: index for index, kind in enumerate(kinds)}
+    costs = {kind: layer_spec(model, setting, index).cost for kind, index in example.items()}
+    rows = np.array([[*vars(cost).values()] for cost in (Cost(), *map(costs.__getitem__, kinds))])
+    # Whole 1024ths add up without rounding, so that equal stages compare equal.
+    before = np.cumsum(np.round(rows * 1024) / 1024, axis=0)
+    embedding, head, output = (
+        spec(model, setting).cost for spec in (embedding_spec, head_spec, output_spec)
+    )
+    return before, Cost(*rows.max(axis=0).tolist()), embedding, head, output

@@ -1,19 +1,28 @@
 """The layouts of a run that fit on a GPU, fastest first."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from megatron_lite.config.layout import LAYOUT_OPTIONS, batch_divides, workable_layouts
+from megatron_lite.config.layout import (
+    LAYOUT_OPTIONS,
+    SPLIT_OPTIONS,
+    batch_divides,
+    divisors,
+    workable_layouts,
+)
+from megatron_lite.config.pipeline_split import STAGE_OPTIONS
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.monitoring.flops import GpuSpec
 from megatron_lite.planner.memory import rank_memory
 from megatron_lite.planner.speed import GPUS_IN_A_HOST, seconds_per_step
+from megatron_lite.planner.workload import Workload
 
 # The rest goes to the driver, to NCCL's buffers and to the allocator's fragments.
 USABLE_SHARE = 0.9
+MOST_CHUNKS = 8
+FEWEST_CONTEXT_TOKENS = 2048  # of a sequence, on a context rank
 
 
 @dataclass(frozen=True)
@@ -24,49 +33,76 @@ class Candidate:
 
     @property
     def options(self) -> dict[str, Any]:
-        names = (*LAYOUT_OPTIONS, "recompute_granularity")
+        names = (*LAYOUT_OPTIONS, *STAGE_OPTIONS, "recompute_granularity")
         values = {name: getattr(self.config.parallel, name) for name in names}
         return values | {"micro_batch_size": self.config.batch.micro_batch_size}
 
 
 def fitting_layouts(config: TrainConfig, world_size: int, gpu: GpuSpec) -> list[Candidate]:
-    """Each layout once, with its best micro-batch and recomputation. All give the same result."""
-    best = []
-    for layout in workable_layouts(config, world_size):
-        parallel = layout.parallel
-        if parallel.tensor_model_parallel_size > GPUS_IN_A_HOST:
+    """Each layout once, with its best chunks, micro-batch and recomputation. State is offloaded
+    only where the same split does not fit otherwise. All give the same result.
+    """
+    found: list[Candidate] = []
+    fitting_splits = set()
+    for layout in sorted(_layouts(config, world_size), key=lambda run: run.parallel.offload_optimizer):
+        split = tuple(getattr(layout.parallel, name) for name in SPLIT_OPTIONS)
+        if layout.parallel.offload_optimizer and split in fitting_splits:
             continue
-        if parallel.offload_param and not parallel.offload_optimizer:
-            continue
-        fitting = []
-        sizes = sorted({1, 2, 4, 8, 16, 32, config.batch.micro_batch_size})
-        for size, recompute in itertools.product(sizes, (None, "selective", "full")):
-            variant = _with(layout, size, recompute)
-            if batch_divides(variant, world_size):
-                memory = rank_memory(variant, world_size, gpu).total_gb
-                if memory <= USABLE_SHARE * gpu.memory_gb:
-                    seconds = seconds_per_step(variant, world_size, gpu)
-                    fitting.append(Candidate(variant, memory, seconds))
-        best += sorted(fitting, key=_seconds)[:1]
-    return list(_without_needless_offload(sorted(best, key=_seconds)))
+        if fitting := list(_fitting_variants(layout, world_size, gpu)):
+            found.append(min(fitting, key=_seconds))
+            fitting_splits |= set() if layout.parallel.offload_optimizer else {split}
+    return sorted(found, key=_seconds)
 
 
-def _without_needless_offload(fastest_first: list[Candidate]) -> Iterator[Candidate]:
-    seen = set()
-    for candidate in fastest_first:
-        layout = candidate.config.parallel
-        shape = (layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size)
-        if not (layout.offload_optimizer and shape in seen):
-            yield candidate
-        seen.add(shape)
+def _layouts(config: TrainConfig, world_size: int) -> Iterator[TrainConfig]:
+    length, sizes = config.batch.seq_length, divisors(world_size)
+    most_context = max(length // FEWEST_CONTEXT_TOKENS, config.parallel.context_parallel_size)
+    values = {
+        "sequence_parallel": [False],
+        "tensor_model_parallel_size": [size for size in sizes if size <= GPUS_IN_A_HOST],
+        "context_parallel_size": [size for size in sizes if size <= most_context],
+        "expert_model_parallel_size": divisors(config.model.num_experts),
+    }
+    for run in workable_layouts(config, world_size, values=values):
+        layout = run.parallel
+        tensor = layout.tensor_model_parallel_size
+        if layout.offload_optimizer or not layout.offload_param:
+            splits_sequence = tensor > 1 and length % (tensor * layout.context_parallel_size) == 0
+            yield _with(run, sequence_parallel=splits_sequence)
 
 
-def _with(config: TrainConfig, micro_batch_size: int, recompute: Any) -> TrainConfig:
-    return dataclasses.replace(
-        config,
-        batch=dataclasses.replace(config.batch, micro_batch_size=micro_batch_size),
-        parallel=dataclasses.replace(config.parallel, recompute_granularity=recompute),
-    )
+def _fitting_variants(layout: TrainConfig, world_size: int, gpu: GpuSpec) -> Iterator[Candidate]:
+    sizes = sorted({1, 2, 4, 8, 16, 32, layout.batch.micro_batch_size})
+    runs = (replace(layout, batch=replace(layout.batch, micro_batch_size=size)) for size in sizes)
+    batches = [run.batch for run in runs if batch_divides(run, world_size)]
+    for chunks in _chunk_counts(layout) if batches else ():
+        chunked = _with(layout, num_virtual_stages_per_pipeline_rank=chunks)
+        work, fitting = Workload.of(chunked, world_size, gpu), []
+        for recompute in (None, "selective", "full"):
+            run = _with(chunked, recompute_granularity=recompute)
+            for batch in batches:
+                variant = replace(work, config=replace(run, batch=batch))
+                memory = rank_memory(variant).total_gb
+                if memory > USABLE_SHARE * gpu.memory_gb:
+                    break
+                fitting.append(Candidate(variant.config, memory, seconds_per_step(variant, gpu)))
+            if fitting:  # More recomputation costs more than a larger micro-batch gains.
+                break
+        if not fitting:  # More chunks keep more micro-batches in flight than one does.
+            return
+        yield from fitting
+
+
+def _chunk_counts(config: TrainConfig) -> list[int | None]:
+    """One chunk, and for each length of chunk the fewest chunks that hold a rank's layers."""
+    ranks, layers = config.parallel.pipeline_model_parallel_size, config.model.num_layers
+    counts = range(2, min(MOST_CHUNKS, (layers + 1) // ranks) + 1) if ranks > 1 else ()
+    by_length = itertools.groupby(counts, key=lambda count: -(-layers // (ranks * count)))
+    return [None, *(min(same) for _, same in by_length)]
+
+
+def _with(config: TrainConfig, **changes: Any) -> TrainConfig:
+    return replace(config, parallel=replace(config.parallel, **changes))
 
 
 def _seconds(candidate: Candidate) -> float:

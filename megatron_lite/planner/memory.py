@@ -1,13 +1,16 @@
 """A rank's peak memory, counted from what the engine keeps."""
 
+import functools
+import itertools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_lite.config.buffers import SHORTEST_CHUNK, bucket_elements, logits_chunk_bytes
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.model.decoder_spec import count_parameters
-from megatron_lite.model.stage_costs import StageCost, micro_batches, stage_costs
-from megatron_lite.monitoring.flops import GpuSpec
+from megatron_lite.model.stage_costs import StageCost
+from megatron_lite.parallel.pipeline_order import PipelineOrder
+from megatron_lite.planner.workload import Workload
 from megatron_lite.training.state_memory import GB, optimizer_bytes
 
 PROCESS_GB = 0.4  # Python with torch and DeepSpeed loaded
@@ -23,15 +26,9 @@ class Memory:
         return sum(self.parts_gb.values())
 
 
-def weight_bytes(config: TrainConfig, gpu: GpuSpec | None) -> int:
-    precision = config.precision
-    return 2 if precision.bf16 or precision.fp16 or (precision.auto_precision and gpu) else 4
-
-
-def rank_memory(config: TrainConfig, world_size: int, gpu: GpuSpec | None) -> Memory:
+def rank_memory(work: Workload) -> Memory:
     """The fullest rank's peak: allocated on a GPU, or without one, resident on a CPU."""
-    stages = stage_costs(config, weight_bytes(config, gpu), on_gpu=gpu is not None)
-    by_stage = (_stage_memory(config, world_size, gpu, stage) for stage in stages)
+    by_stage = (_stage_memory(work, stage) for stage in work.stages)
     return max(by_stage, key=lambda memory: memory.total_gb)
 
 
@@ -45,15 +42,13 @@ def checkpoint_gb(config: TrainConfig) -> float:
     return (4 * size + state) / GB
 
 
-def _stage_memory(
-    config: TrainConfig, world_size: int, gpu: GpuSpec | None, stage: StageCost
-) -> Memory:
-    layout, width = config.parallel, weight_bytes(config, gpu)
-    replicas = layout.data_parallel_size(world_size)
-    size, shard = stage.size, stage.size / replicas
-    state = optimizer_bytes(config, size, stage.all_layers.parameters) / replicas
-    activations = _activation_bytes(config, world_size, gpu, stage)
-    buffers, update = _buffer_bytes(config, gpu, stage), _update_bytes(config, gpu, shard)
+def _stage_memory(work: Workload, stage: StageCost) -> Memory:
+    config, layout, width = work.config, work.config.parallel, work.width
+    size, shard = stage.size, work.shard(stage)
+    in_layers = shard - (size - stage.all_layers.parameters) / layout.shard_count(work.world_size)
+    state = optimizer_bytes(config, shard, in_layers)
+    activations = _activation_bytes(work, stage)
+    buffers, update = _buffer_bytes(work, stage), _update_bytes(work, shard)
     parts = {
         "weights": width * (shard if layout.zero_stage == 3 else size),
         "gradients": 4 * (size if layout.zero_stage == 1 else shard),
@@ -63,14 +58,14 @@ def _stage_memory(
     # An offloading optimizer has gradients of its own, and stages the new weights.
     staging = (4 + width) * shard if layout.offload_optimizer else 0
     host = 0.0
-    if gpu is None:
+    if work.gpu is None:
         # The heap keeps what is freed, in pieces too small for the update's flat copies. The
         # holes come to about one fp32 copy of the weights. Under ZeRO-3 it keeps nothing.
         holes = 4 * size if layout.zero_stage < 3 else 0
         parts |= {"buffers": buffers + update + staging, "process": PROCESS_GB * GB + holes}
         saving = config.checkpoint
         if saving.save and (saving.save_interval or saving.rolling_save_minutes):
-            parts["saving"] = checkpoint_gb(config) * GB / world_size
+            parts["saving"] = checkpoint_gb(config) * GB / work.world_size
     else:
         parts["buffers"] = max(buffers, update - activations)  # The passes are over by the update.
         if layout.offload_optimizer:
@@ -81,30 +76,35 @@ def _stage_memory(
     return Memory({name: value / GB for name, value in parts.items()}, host / GB)
 
 
-def _activation_bytes(
-    config: TrainConfig, world_size: int, gpu: GpuSpec | None, stage: StageCost
-) -> float:
+def _activation_bytes(work: Workload, stage: StageCost) -> float:
     """What waits for the backward pass, and one layer's worth more while that runs."""
-    layout, costs = config.parallel, stage.all_layers
-    inputs = stage.layers * weight_bytes(config, gpu) * config.model.hidden_size
+    costs, inputs = stage.all_layers, stage.layers * work.hidden_bytes
     kept = {
-        None: costs.activation_bytes,
-        "selective": inputs + costs.linear_output_bytes,
+        None: work.tokens * costs.activation_bytes,
+        "selective": inputs + work.tokens * costs.linear_output_bytes,
         "full": inputs,
-    }
-    stages = layout.pipeline_model_parallel_size
-    in_flight = min(stages - stage.index, micro_batches(config, world_size))
-    per_token = (
-        in_flight * kept[layout.recompute_granularity] + stage.largest_layer.activation_bytes
-    )
-    return per_token * config.batch.micro_batch_size * config.batch.seq_length
+    }[work.config.parallel.recompute_granularity]
+    order = work.order
+    waiting = _layers_in_flight(order, stage.rank, stage.chunks) / max(stage.layers, 1) * kept
+    outputs = (order.ranks > 1) * (order.warm_up(stage.rank) + 1) * work.hidden_bytes  # of chunks
+    return waiting + outputs + work.tokens * stage.largest_layer.activation_bytes
 
 
-def _buffer_bytes(config: TrainConfig, gpu: GpuSpec | None, stage: StageCost) -> float:
+@functools.lru_cache(maxsize=2**14)
+def _layers_in_flight(order: PipelineOrder, rank: int, chunks: tuple[int, ...]) -> int:
+    """The most forward passes through a layer that wait for their backward pass at one time."""
+    if order.chunks == 1:
+        return chunks[0] * min(order.warm_up(rank) + 1, order.micro_batches)
+    largest = order.groups()[0]  # After a few groups, the schedule repeats itself.
+    start = replace(order, group_size=largest, micro_batches=min(order.micro_batches, 4 * largest))
+    changes = (chunks[chunk] * (1 if forward else -1) for forward, chunk, _ in start.passes(rank))
+    return max(itertools.accumulate(changes))
+
+
+def _buffer_bytes(work: Workload, stage: StageCost) -> float:
     """The loss's chunk of logits and weight gradient, and what is on its way between ranks."""
-    layout, width = config.parallel, weight_bytes(config, gpu)
-    rows = stage.output.parameters / config.model.hidden_size
-    tokens = config.batch.micro_batch_size * config.batch.seq_length
+    layout, width, gpu, tokens = work.config.parallel, work.width, work.gpu, work.tokens
+    rows = stage.output.parameters / work.config.model.hidden_size
     logit_bytes = width if gpu else 4  # Most CPUs multiply in fp32.
     chunk = logits_chunk_bytes(on_cpu=gpu is None) / logit_bytes
     logits = min(tokens * rows, max(chunk, SHORTEST_CHUNK * rows))
@@ -118,13 +118,13 @@ def _buffer_bytes(config: TrainConfig, gpu: GpuSpec | None, stage: StageCost) ->
     return total
 
 
-def _update_bytes(config: TrainConfig, gpu: GpuSpec | None, shard: float) -> float:
+def _update_bytes(work: Workload, shard: float) -> float:
     """The flat copy of the gradients that DeepSpeed makes for the step."""
-    layout = config.parallel
+    config, layout, gpu = work.config, work.config.parallel, work.gpu
     if layout.offload_optimizer:
         return 0
     if layout.zero_stage == 3:
         return 4 * min(shard, 4 * bucket_elements(on_cpu=gpu is None))
-    if layout.zero_stage == 1 and weight_bytes(config, gpu) == 2 and not config.precision.fp16:
+    if layout.zero_stage == 1 and work.width == 2 and not config.precision.fp16:
         return 0  # That wrapper steps on its gradient sums where they are.
     return 4 * shard

@@ -1,18 +1,22 @@
 """The plan as facts, printed for people or as JSON."""
 
+import itertools
 import json
 from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from megatron_lite.config.options import as_typed, flatten
+from megatron_lite.config.options import as_typed, flatten, override
+from megatron_lite.config.pipeline_split import CHUNKS, chunk_count
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.model.stage_costs import micro_batches, stage_costs
+from megatron_lite.model.stage_costs import micro_batches
+from megatron_lite.model.stages import stage_layers
 from megatron_lite.monitoring.flops import GpuSpec, flops_per_token, gpu_named
 from megatron_lite.monitoring.sinks.console import duration
 from megatron_lite.planner.layouts import USABLE_SHARE, fitting_layouts
-from megatron_lite.planner.memory import checkpoint_gb, rank_memory, weight_bytes
+from megatron_lite.planner.memory import checkpoint_gb, rank_memory
 from megatron_lite.planner.speed import seconds_per_step, seconds_per_step_here
+from megatron_lite.planner.workload import Workload, weight_bytes
 from megatron_lite.runtime.errors import UserError, counted
 from megatron_lite.runtime.table import format_table
 from megatron_lite.training.state_memory import GB, least_memory_gb
@@ -23,6 +27,13 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 REFERENCE_GPU = "h100"  # for a run that is too large for this machine and names no GPU
 LAYOUTS_SHOWN = 8
+_SIZE_COLUMNS = {
+    "tensor": "tensor_model_parallel_size",
+    "pipeline": "pipeline_model_parallel_size",
+    "chunks": CHUNKS,
+    "context": "context_parallel_size",
+    "expert": "expert_model_parallel_size",
+}
 _LENGTH_UNITS = {"iterations": "step", "samples": "sample", "tokens": "token"}
 
 
@@ -54,6 +65,10 @@ def _arithmetic(plan: "RunPlan") -> dict[str, Any]:
         "data_parallel_size": layout.data_parallel_size(plan.world_size),
         "tensor_model_parallel_size": layout.tensor_model_parallel_size,
         "pipeline_model_parallel_size": layout.pipeline_model_parallel_size,
+        "context_parallel_size": layout.context_parallel_size,
+        "expert_model_parallel_size": layout.expert_model_parallel_size,
+        "sequence_parallel": layout.sequence_parallel,
+        CHUNKS: chunk_count(config),
         "zero_stage": layout.zero_stage,
         "micro_batch_size": batch.micro_batch_size,
         "gradient_accumulation_steps": micro_batches(config, plan.world_size),
@@ -69,23 +84,27 @@ def _arithmetic(plan: "RunPlan") -> dict[str, Any]:
 
 def _estimates(plan: "RunPlan", gpu: GpuSpec | None) -> dict[str, Any]:
     config, world_size = plan.config, plan.world_size
-    memory = rank_memory(config, world_size, gpu)
     timed_on = gpu or gpu_named(REFERENCE_GPU)
+    on_gpu, here = (
+        Workload.of(override(config, compile=plan.wants_compiling(not device)), world_size, device)
+        for device in (timed_on, gpu)
+    )
+    memory = rank_memory(here)
     if gpu is None and memory.total_gb * world_size * GB < psutil.virtual_memory().total:
         time_device, seconds = "cpu", seconds_per_step_here(config)
     else:
-        time_device, seconds = timed_on.name, seconds_per_step(config, world_size, timed_on)
+        time_device, seconds = timed_on.name, seconds_per_step(on_gpu, timed_on)
     samples_left = max(plan.batches.total_samples - plan.start.progress.consumed_samples, 0)
     full_steps = samples_left / config.batch.global_batch_size
     facts: dict[str, Any] = {
         "flops_per_token": flops_per_token(config),
-        "layers_by_stage": [stage.layers for stage in stage_costs(config)],
+        "layers_by_stage": [len(stage) for stage in stage_layers(config)],
         "checkpoint_gb": checkpoint_gb(config),
         "device": gpu.name if gpu else "cpu",
         "memory_per_rank_gb": memory.total_gb,
         "memory_parts_gb": memory.parts_gb,
         "offloaded_per_rank_gb": memory.host_gb,
-        "gpu_memory_per_rank_gb": rank_memory(config, world_size, timed_on).total_gb,
+        "gpu_memory_per_rank_gb": rank_memory(on_gpu).total_gb,
         "time_device": time_device,
         "seconds_per_step": seconds,
         "seconds": seconds * full_steps,
@@ -99,7 +118,7 @@ def _estimates(plan: "RunPlan", gpu: GpuSpec | None) -> dict[str, Any]:
                 "memory_per_rank_gb": found.memory_gb,
                 "seconds": found.seconds_per_step * full_steps,
             }
-            for found in fitting_layouts(config, world_size, gpu)
+            for found in fitting_layouts(on_gpu.config, world_size, gpu)
         ]
     return facts
 
@@ -148,12 +167,21 @@ def _parameters(facts: dict[str, Any], config: TrainConfig) -> str:
 
 
 def _ranks(facts: dict[str, Any], config: TrainConfig) -> str:
+    layout, chunks = config.parallel, facts[CHUNKS]
+    context, experts = layout.context_parallel_size, layout.expert_model_parallel_size
     text = (
         "{world_size:,} = {data_parallel_size:,} data x {tensor_model_parallel_size} tensor x "
-        "{pipeline_model_parallel_size} pipeline, ZeRO-{zero_stage}".format(**facts)
+        "{pipeline_model_parallel_size} pipeline".format(**facts)
+        + f" x {context} context" * (context > 1)
+        + f", ZeRO-{layout.zero_stage}"
+        + ", sequence parallelism" * layout.sequence_parallel
+        + f", experts divided among {experts} ranks" * (experts > 1)
     )
-    if config.parallel.pipeline_model_parallel_size > 1:
-        text += f"; layers by stage {' '.join(map(str, facts['layers_by_stage']))}"
+    if layout.pipeline_model_parallel_size > 1:
+        text += f"\n{chunks} chunks on each pipeline rank" * (chunks > 1)
+        runs = ((count, len([*same])) for count, same in itertools.groupby(facts["layers_by_stage"]))
+        stages = (f"{count} (x{n})" if n > 4 else " ".join([str(count)] * n) for count, n in runs)
+        text += f"; layers by stage {' '.join(stages)}"
     return text
 
 
@@ -181,10 +209,15 @@ def _layout_lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
     layouts, gpus = facts["layouts"], f"{facts['world_size']:,} x {facts['device']}"
     if not layouts:
         return [f"No layout fits on {gpus}. Raise --world-size, or lower --seq-length."]
+    shown = layouts[:LAYOUTS_SHOWN]
+    sizes = {
+        title: name
+        for title, name in _SIZE_COLUMNS.items()
+        if title in ("tensor", "pipeline") or any((layout[name] or 1) > 1 for layout in shown)
+    }
     rows = [
         (
-            layout["tensor_model_parallel_size"],
-            layout["pipeline_model_parallel_size"],
+            *(layout[name] or 1 for name in sizes.values()),
             layout["zero_stage"],
             _offloaded(layout),
             layout["recompute_granularity"] or "-",
@@ -192,14 +225,15 @@ def _layout_lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
             _size(layout["memory_per_rank_gb"]),
             duration(layout["seconds"]),
         )
-        for layout in layouts[:LAYOUTS_SHOWN]
+        for layout in shown
     ]
-    header = ("tensor", "pipeline", "ZeRO", "offload", "recompute", "micro-batch", "memory", "time")
-    given = flatten(config)  # What a preset turned on must be turned off in so many words.
+    header = (*sizes, "ZeRO", "offload", "recompute", "micro-batch", "memory", "time")
+    given, defaults = flatten(config), flatten(TrainConfig())
+    # What a preset turned on must be turned off in so many words.
     best = [
         as_typed(name, value)
         for name, value in layouts[0].items()
-        if name in given and (value or given[name])
+        if name in given and not value == given[name] == defaults[name]
     ]
     return [
         f"Layouts that fit on {gpus}, best first ({len(rows)} of {len(layouts)}):",

@@ -5,9 +5,9 @@ import time
 import numpy as np
 
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.model.stage_costs import StageCost, micro_batches, stage_costs
+from megatron_lite.model.stage_costs import StageCost
 from megatron_lite.monitoring.flops import GpuSpec, flops_per_token
-from megatron_lite.planner.memory import weight_bytes
+from megatron_lite.planner.workload import Workload
 
 # Assumptions, not measurements: enough to rank layouts and to tell days from weeks.
 SHARE_OF_PEAK = 0.5
@@ -18,13 +18,24 @@ HOST_UPDATES_PER_SECOND = 5e8  # parameters that a rank's share of the CPU updat
 _HALF_SPEED_ELEMENTS = 2**19  # A GPU is half idle when a pass's activations are this few.
 _HOOK_COSTS = {1: 1.0, 2: 1.01, 3: 1.05}  # by ZeRO stage: DeepSpeed's work around each tensor
 _UNHIDDEN = 0.2  # of traffic that runs beside arithmetic
+_TENSOR_TRAFFIC_HIDDEN = 0.5  # the backward pass's, behind the products for the weights' gradients
+_FLOPS_IN_A_BYTE = 250  # that a GPU's peak rate does while its memory moves one byte
+_FP8_SPEEDUP = 1.5  # of the layers' products, with their casts
 
 
-def seconds_per_step(config: TrainConfig, world_size: int, gpu: GpuSpec) -> float:
-    passes, stages = micro_batches(config, world_size), stage_costs(config)
-    slowest = max(_pass_seconds(config, world_size, gpu, stage) for stage in stages)
-    update = _update_seconds(config, world_size, gpu, max(stage.size for stage in stages))
-    return slowest * (passes + len(stages) - 1) + update
+def seconds_per_step(work: Workload, gpu: GpuSpec) -> float:
+    order, slowest, slowest_chunk, update = work.order, 0.0, 0.0, 0.0
+    for stage in work.stages:
+        layers, output = _pass_seconds(work, gpu, stage)
+        chunks = [layers * count / max(stage.layers, 1) for count in stage.chunks]
+        slowest = max(slowest, layers + output)
+        slowest_chunk = max(slowest_chunk, *chunks, chunks[-1] + output)
+        # A rank's gradients leave, and its new weights arrive, during one group's passes.
+        beside = (layers + output) * (1 + (order.chunks - 1) * order.ranks) / order.chunks
+        update = max(update, _update_seconds(work, gpu, stage, beside))
+    # With fewer micro-batches than ranks, each further chunk waits for them to come round.
+    waits = order.ranks - 1 + (order.chunks - 1) * max(order.ranks - order.micro_batches, 0)
+    return slowest * order.micro_batches + slowest_chunk * waits + update
 
 
 def seconds_per_step_here(config: TrainConfig) -> float:
@@ -39,45 +50,62 @@ def seconds_per_step_here(config: TrainConfig) -> float:
     return (flops_per_token(config) or 0) * tokens / (SHARE_OF_PEAK * 2 * 512**3 / fastest)
 
 
-def _pass_seconds(config: TrainConfig, world_size: int, gpu: GpuSpec, stage: StageCost) -> float:
-    model, layout, batch = config.model, config.parallel, config.batch
-    tensor, tokens = layout.tensor_model_parallel_size, batch.micro_batch_size * batch.seq_length
-    linear, scores = (
-        stage.all_layers.linear_flops,
-        2 * stage.all_layers.attention_flops,
-    )  # at half rate
-    repeated = {None: 0, "selective": scores, "full": scores + linear}[layout.recompute_granularity]
-    elements = tokens * model.hidden_size
+def _pass_seconds(work: Workload, gpu: GpuSpec, stage: StageCost) -> tuple[float, float]:
+    """Of a micro-batch, forward and backward: in the rank's layers, and in its output layer."""
+    config, layout, costs, tokens = work.config, work.config.parallel, stage.all_layers, work.tokens
+    tensor, recompute = layout.tensor_model_parallel_size, layout.recompute_granularity
+    linear = costs.linear_flops / (_FP8_SPEEDUP if config.precision.fp8_format else 1)
+    scores = 2 * costs.attention_flops  # at half rate
+    repeated = {None: 0, "selective": scores, "full": scores + linear}[recompute]
+    elements, peak = tokens * config.model.hidden_size, gpu.peak_tflops(config) * 1e12
     busy = elements / (elements + _HALF_SPEED_ELEMENTS * tensor)
-    rate = gpu.peak_tflops(config) * 1e12 * SHARE_OF_PEAK * busy
-    arithmetic = tokens * (3 * (linear + scores + stage.output.linear_flops) + repeated) / rate
-    arithmetic *= _HOOK_COSTS[layout.zero_stage]
+    rate = peak * SHARE_OF_PEAK * busy / _HOOK_COSTS[layout.zero_stage]
+    arithmetic = tokens * (3 * (linear + scores) + repeated) / rate
+    # An expert gets few tokens, so reading its weights twice and updating their sums is not hidden.
+    arithmetic += costs.expert_parameters * (2 * work.width + 8) * _FLOPS_IN_A_BYTE / peak
 
-    width = weight_bytes(config, gpu)
-    sums = stage.layers * (6 if layout.recompute_granularity == "full" else 4)
-    tensor_traffic = _ring_seconds(2 * sums * elements * width, tensor, gpu.link_gbps)
+    exchanges = costs.tensor_bytes * (1 - _TENSOR_TRAFFIC_HIDDEN) / _link_rate(gpu, tensor)
+    exchanges += _all_to_all_seconds(costs.context_bytes, layout.context_parallel_size, tensor, gpu)
+    exchanges += _all_to_all_seconds(
+        costs.expert_bytes, layout.expert_model_parallel_size, tensor, gpu
+    )
+    exchanges *= tokens * (1.5 if recompute else 1)
+
     # ZeRO-2 sums gradients after every pass, and ZeRO-3 also gathers the weights twice.
-    sent = stage.size * {1: 0, 2: 4, 3: 4 + 2 * width}[layout.zero_stage]
-    traffic = _data_parallel_seconds(sent, config, world_size, gpu)
-    offloaded = 2 * width * layout.offload_param + 8 * layout.offload_optimizer
-    shard = stage.size / layout.data_parallel_size(world_size)
-    traffic += shard * offloaded / (HOST_LINK_GBPS * 1e9)
-    return max(arithmetic, traffic) + _UNHIDDEN * min(arithmetic, traffic) + tensor_traffic
+    traffic = _shard_seconds(work, gpu, stage, {1: 0, 2: 4, 3: 4 + 2 * work.width}[layout.zero_stage])
+    offloaded = 2 * work.width * layout.offload_param + 8 * layout.offload_optimizer
+    traffic += work.shard(stage) * offloaded / (HOST_LINK_GBPS * 1e9)
+    if layout.pipeline_model_parallel_size > 1:
+        traffic += 2 * len(stage.chunks) * work.hidden_bytes / _link_rate(gpu, work.world_size)
+    layers = arithmetic + _exposed(traffic, arithmetic) + exchanges
+    return layers, tokens * 3 * stage.output.linear_flops / rate
 
 
-def _update_seconds(config: TrainConfig, world_size: int, gpu: GpuSpec, size: float) -> float:
-    layout, width = config.parallel, weight_bytes(config, gpu)
-    sent = size * {1: 8 + width, 2: width, 3: 0}[layout.zero_stage]
-    on_host = layout.offload_optimizer * size / layout.data_parallel_size(world_size)
-    return _data_parallel_seconds(sent, config, world_size, gpu) + on_host / HOST_UPDATES_PER_SECOND
+def _update_seconds(work: Workload, gpu: GpuSpec, stage: StageCost, beside: float) -> float:
+    layout = work.config.parallel
+    sent = {1: 4 + work.width, 2: work.width, 3: 0}[layout.zero_stage]
+    traffic = _shard_seconds(work, gpu, stage, sent)
+    on_host = layout.offload_optimizer * work.shard(stage) / HOST_UPDATES_PER_SECOND
+    return _exposed(traffic, beside if layout.zero_stage == 1 else 0) + on_host
 
 
-def _data_parallel_seconds(
-    sent: float, config: TrainConfig, world_size: int, gpu: GpuSpec
-) -> float:
-    gbps = gpu.link_gbps if world_size <= GPUS_IN_A_HOST else min(gpu.link_gbps, NETWORK_GBPS)
-    return _ring_seconds(sent, config.parallel.data_parallel_size(world_size), gbps)
+def _exposed(traffic: float, arithmetic: float) -> float:
+    return traffic - (1 - _UNHIDDEN) * min(traffic, arithmetic)
 
 
-def _ring_seconds(sent: float, ranks: int, gbps: float) -> float:
-    return sent * (ranks - 1) / ranks / (gbps * 1e9)
+def _shard_seconds(work: Workload, gpu: GpuSpec, stage: StageCost, parameter_bytes: int) -> float:
+    """To gather or to scatter: a rank sends all that it holds but its own shard."""
+    ranks = work.world_size // work.config.parallel.pipeline_model_parallel_size
+    return parameter_bytes * (stage.size - work.shard(stage)) / _link_rate(gpu, ranks)
+
+
+def _all_to_all_seconds(sent: float, ranks: int, tensor: int, gpu: GpuSpec) -> float:
+    """Among ranks that are `tensor` apart. What stays in the host goes at the same time."""
+    in_host = min(ranks, max(GPUS_IN_A_HOST // tensor, 1))
+    leaving = sent * (ranks - in_host) / max(ranks - 1, 1)
+    return max(leaving / _link_rate(gpu, ranks * tensor), (sent - leaving) / _link_rate(gpu, 1))
+
+
+def _link_rate(gpu: GpuSpec, span: int) -> float:
+    """Bytes a second, within a run of so many neighbouring ranks."""
+    return 1e9 * (gpu.link_gbps if span <= GPUS_IN_A_HOST else min(gpu.link_gbps, NETWORK_GBPS))
