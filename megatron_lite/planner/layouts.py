@@ -44,7 +44,9 @@ def fitting_layouts(config: TrainConfig, world_size: int, gpu: GpuSpec) -> list[
     """
     found: list[Candidate] = []
     fitting_splits = set()
-    for layout in sorted(_layouts(config, world_size), key=lambda run: run.parallel.offload_optimizer):
+    for layout in sorted(
+        _layouts(config, world_size), key=lambda run: run.parallel.offload_optimizer
+    ):
         split = tuple(getattr(layout.parallel, name) for name in SPLIT_OPTIONS)
         if layout.parallel.offload_optimizer and split in fitting_splits:
             continue

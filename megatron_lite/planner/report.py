@@ -179,7 +179,9 @@ def _ranks(facts: dict[str, Any], config: TrainConfig) -> str:
     )
     if layout.pipeline_model_parallel_size > 1:
         text += f"\n{chunks} chunks on each pipeline rank" * (chunks > 1)
-        runs = ((count, len([*same])) for count, same in itertools.groupby(facts["layers_by_stage"]))
+        runs = (
+            (count, len([*same])) for count, same in itertools.groupby(facts["layers_by_stage"])
+        )
         stages = (f"{count} (x{n})" if n > 4 else " ".join([str(count)] * n) for count, n in runs)
         text += f"; layers by stage {' '.join(stages)}"
     return text

@@ -72,7 +72,9 @@ def _pass_seconds(work: Workload, gpu: GpuSpec, stage: StageCost) -> tuple[float
     exchanges *= tokens * (1.5 if recompute else 1)
 
     # ZeRO-2 sums gradients after every pass, and ZeRO-3 also gathers the weights twice.
-    traffic = _shard_seconds(work, gpu, stage, {1: 0, 2: 4, 3: 4 + 2 * work.width}[layout.zero_stage])
+    traffic = _shard_seconds(
+        work, gpu, stage, {1: 0, 2: 4, 3: 4 + 2 * work.width}[layout.zero_stage]
+    )
     offloaded = 2 * work.width * layout.offload_param + 8 * layout.offload_optimizer
     traffic += work.shard(stage) * offloaded / (HOST_LINK_GBPS * 1e9)
     if layout.pipeline_model_parallel_size > 1:

@@ -32,7 +32,9 @@ class Workload:
     def tokens(self) -> float:
         """Of a micro-batch, on one context rank."""
         batch = self.config.batch
-        return batch.micro_batch_size * batch.seq_length / self.config.parallel.context_parallel_size
+        return (
+            batch.micro_batch_size * batch.seq_length / self.config.parallel.context_parallel_size
+        )
 
     @property
     def hidden_bytes(self) -> float:
