@@ -31,10 +31,13 @@ def be_rank(seconds: float, arguments: list[str]) -> None:
     def forward(layer: Any, *inputs: Any) -> Any:
         hidden, sums = plain_forward(layer, *inputs)
         time.sleep(seconds)
-        hidden.register_hook(lambda _: time.sleep(2 * seconds))
+        if hidden.requires_grad:
+            hidden.register_hook(lambda _: time.sleep(2 * seconds))
         return hidden, sums
 
     def run(self: Any, *inputs: Any) -> Any:
+        if not self.model.training:
+            return plain_run(self, *inputs)
         ranks = self.mesh.pipeline
         self.mesh.total([0], ranks)  # All start together.
         self.tracer.take_seconds()

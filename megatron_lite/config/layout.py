@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from megatron_lite.config.options import as_typed, flag
@@ -127,11 +127,14 @@ def layout_faults(config: TrainConfig, world_size: int, split_faults: Faults) ->
 
 
 def workable_layouts(
-    config: TrainConfig, world_size: int, split_faults: Faults = decoder_split_faults
+    config: TrainConfig, world_size: int, split_faults: Faults = decoder_split_faults, values: Mapping[str, Sequence[Any]] = {},
 ) -> Iterator[TrainConfig]:
-    """The run under every layout of these ranks that has no fault, with the stages left to us."""
+    """The run under every layout of these ranks that has no fault, with the stages left to us.
+
+    `values` replaces the usual ones of some options.
+    """
     config = _with(config, {name: getattr(ParallelConfig, name) for name in STAGE_OPTIONS})
-    values = {name: of(config, world_size) for name, of in LAYOUT_OPTIONS.items()}
+    values = {name: of(config, world_size) for name, of in LAYOUT_OPTIONS.items()} | dict(values)
     layouts = [_with(config, {name: unused for name, (unused, *_) in values.items()})]
     for name, (_, *others) in values.items():
         candidates = [_with(layout, {name: value}) for layout in layouts for value in others]
@@ -174,9 +177,7 @@ def nearest_layout(config: TrainConfig, world_size: int, split_faults: Faults) -
     )
     working = (run for run in candidates if not any(layout_faults(run, world_size, split_faults)))
     changes = changed(min(working, key=distance))
-    dropped = [name for name in STAGE_OPTIONS if name in changes and not changes[name]]
-    typed = " ".join(as_typed(*change) for change in changes.items() if change[0] not in dropped)
-    return " and ".join([typed] * bool(typed) + [f"no {flag(name)}" for name in dropped])
+    return " ".join(as_typed(name, value) for name, value in changes.items())
 
 
 def batch_divides(config: TrainConfig, world_size: int) -> bool:

@@ -70,6 +70,7 @@ class Option:
     minimum: float | None = None
     maximum: float | None = None
     positional: bool = False
+    accepts_none: bool = False  # the word, with which a flag undoes a preset's value
     repeatable: bool = False  # whether its list grows with each flag
 
     @property
@@ -83,7 +84,7 @@ class Option:
 
     def convert(self, value: Any) -> Any:
         """The typed value of a flag's text, or of what YAML or JSON made of it."""
-        if value is None and self.is_optional:
+        if (value is None and self.is_optional) or (self.accepts_none and value == "none"):
             return None
         if self.is_list:
             items = value if isinstance(value, list | tuple) else [value]

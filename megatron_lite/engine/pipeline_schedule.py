@@ -1,5 +1,6 @@
 """Which of torch's schedules runs a step."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,9 @@ from torch.distributed.pipelining.schedules import (
 )
 
 from megatron_lite.parallel.pipeline_order import PipelineOrder
+
+# At any error it would bury the cause under a line for each pass of the step, on every rank.
+logging.getLogger("torch.distributed.pipelining.schedules").setLevel(logging.CRITICAL)
 
 
 def build_schedule(stages: list[Any], order: PipelineOrder, loss: Callable[..., Any] | None) -> Any:

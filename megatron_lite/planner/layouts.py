@@ -14,6 +14,7 @@ from megatron_lite.config.layout import (
 )
 from megatron_lite.config.pipeline_split import STAGE_OPTIONS
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.model.fp8_spec import fp8_faults
 from megatron_lite.monitoring.flops import GpuSpec
 from megatron_lite.planner.memory import rank_memory
 from megatron_lite.planner.speed import GPUS_IN_A_HOST, seconds_per_step
@@ -68,7 +69,7 @@ def _layouts(config: TrainConfig, world_size: int) -> Iterator[TrainConfig]:
     for run in workable_layouts(config, world_size, values=values):
         layout = run.parallel
         tensor = layout.tensor_model_parallel_size
-        if layout.offload_optimizer or not layout.offload_param:
+        if (layout.offload_optimizer or not layout.offload_param) and not any(fp8_faults(run)):
             splits_sequence = tensor > 1 and length % (tensor * layout.context_parallel_size) == 0
             yield _with(run, sequence_parallel=splits_sequence)
 

@@ -41,6 +41,8 @@ def describe_plan(plan: "RunPlan", *, as_json: bool, gpu_type: str | None) -> st
     gpu = gpu_named(gpu_type) if gpu_type else None
     if gpu and plan.config.precision.bf16 and not gpu.has_bf16:
         raise UserError(f"A {gpu.name} cannot compute in bf16. Pass --fp16 or --auto-precision.")
+    if gpu and plan.config.precision.fp8_format and not gpu.has_fp8:
+        raise UserError(f"A {gpu.name} cannot compute in fp8. Leave out --fp8-format.")
     facts = _arithmetic(plan)
     if plan.backend.has_block_specs:
         facts |= _estimates(plan, gpu)

@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.model.fp8_spec import fp8_layers
 from megatron_lite.model.stage_costs import StageCost
 from megatron_lite.monitoring.flops import GpuSpec, flops_per_token
 from megatron_lite.planner.workload import Workload
@@ -54,7 +55,8 @@ def _pass_seconds(work: Workload, gpu: GpuSpec, stage: StageCost) -> tuple[float
     """Of a micro-batch, forward and backward: in the rank's layers, and in its output layer."""
     config, layout, costs, tokens = work.config, work.config.parallel, stage.all_layers, work.tokens
     tensor, recompute = layout.tensor_model_parallel_size, layout.recompute_granularity
-    linear = costs.linear_flops / (_FP8_SPEEDUP if config.precision.fp8_format else 1)
+    in_fp8 = len(fp8_layers(config)) / config.model.num_layers
+    linear = costs.linear_flops * (1 - in_fp8 + in_fp8 / _FP8_SPEEDUP)
     scores = 2 * costs.attention_flops  # at half rate
     repeated = {None: 0, "selective": scores, "full": scores + linear}[recompute]
     elements, peak = tokens * config.model.hidden_size, gpu.peak_tflops(config) * 1e12
@@ -88,7 +90,7 @@ def _update_seconds(work: Workload, gpu: GpuSpec, stage: StageCost, beside: floa
     sent = {1: 4 + work.width, 2: work.width, 3: 0}[layout.zero_stage]
     traffic = _shard_seconds(work, gpu, stage, sent)
     on_host = layout.offload_optimizer * work.shard(stage) / HOST_UPDATES_PER_SECOND
-    return _exposed(traffic, beside if layout.zero_stage == 1 else 0) + on_host
+    return _exposed(traffic, beside) + on_host
 
 
 def _exposed(traffic: float, arithmetic: float) -> float:

@@ -26,9 +26,6 @@ from megatron_lite.training.state_memory import GB, least_memory_gb
 
 logger = logging.getLogger(__name__)
 
-# A rank's work above which compiling repays its minute: roughly a quarter of an hour of training.
-COMPILE_FROM_FLOP_ON_CPU = 1e14
-COMPILE_FROM_FLOP_ON_ACCELERATOR = 1e17
 COMPILE_BACKEND = "inductor"
 _FOR_STATE = (
     "Make the model smaller (--num-layers, --hidden-size), or spread it over more devices with "
@@ -56,14 +53,7 @@ def start_engine(plan: RunPlan, mesh: Mesh, tracer: PerformanceTracer) -> Engine
 
 
 def _should_compile(plan: RunPlan, mesh: Mesh) -> bool:
-    wanted = plan.config.parallel.compile
-    if wanted is None and plan.backend.has_static_shapes:
-        # By the whole run and not what is left of it, so that a resume decides the same way.
-        tokens = plan.batches.total_samples * plan.config.batch.seq_length
-        work = 6 * plan.backend.parameter_counts(plan.config)[0] * tokens / plan.world_size
-        on_cpu = mesh.device.type == "cpu"
-        wanted = work > (COMPILE_FROM_FLOP_ON_CPU if on_cpu else COMPILE_FROM_FLOP_ON_ACCELERATOR)
-    if not wanted:
+    if not plan.wants_compiling(on_cpu=mesh.device.type == "cpu"):
         return False
     if missing := next(
         filter(None, mesh.world.gather_objects(missing_compiler(mesh.device))), None

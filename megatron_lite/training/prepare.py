@@ -27,6 +27,10 @@ from megatron_lite.training.start import Start
 
 logger = logging.getLogger(__name__)
 
+# A rank's work above which compiling repays its minute: roughly a quarter of an hour of training.
+COMPILE_FROM_FLOP_ON_CPU = 1e14
+COMPILE_FROM_FLOP_ON_ACCELERATOR = 1e17
+
 
 @dataclass(frozen=True)
 class RunPlan:
@@ -46,6 +50,15 @@ class RunPlan:
     def datasets(self) -> Datasets:
         assert self.data is not None
         return self.data
+
+    def wants_compiling(self, on_cpu: bool) -> bool:
+        wanted = self.config.parallel.compile
+        if wanted is not None or not self.backend.has_static_shapes:
+            return bool(wanted)
+        # By the whole run and not what is left of it, so that a resume decides the same way.
+        tokens = self.batches.total_samples * self.config.batch.seq_length
+        work = 6 * self.backend.parameter_counts(self.config)[0] * tokens / self.world_size
+        return work > (COMPILE_FROM_FLOP_ON_CPU if on_cpu else COMPILE_FROM_FLOP_ON_ACCELERATOR)
 
     def hub_details(self) -> HubDetails:
         details = self.backend.hub_details()

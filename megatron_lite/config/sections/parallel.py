@@ -1,5 +1,6 @@
 """How the work is laid out over devices, and in which precision."""
 
+import functools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ ZERO_TUNING_SIZES = (
     *("stage3_max_reuse_distance", "stage3_param_persistence_threshold"),
     *("stage3_prefetch_bucket_size", "stage3_model_persistence_threshold", "sub_group_size"),
 )
+
+_stage_option = functools.partial(option, None, accepts_none=True)
 
 
 @dataclass(frozen=True)
@@ -29,23 +32,23 @@ class ParallelConfig:
         1, "Ranks that split each sequence, and exchange heads.", minimum=1, maximum=10_000
     )
     pipeline_model_parallel_size: int = option(1, "Pipeline stages.", minimum=1, maximum=10_000)
-    num_virtual_stages_per_pipeline_rank: int | None = option(
-        None, "Interleaved 1F1B: runs of layers (chunks) on each rank.", minimum=1, maximum=1000
+    num_virtual_stages_per_pipeline_rank: int | None = _stage_option(
+        "Interleaved 1F1B: runs of layers (chunks) on each rank.", minimum=1, maximum=1000
     )
-    num_layers_per_virtual_pipeline_stage: int | None = option(
-        None, "Interleaved 1F1B, by the layers in a chunk.", minimum=1
+    num_layers_per_virtual_pipeline_stage: int | None = _stage_option(
+        "Interleaved 1F1B, by the layers in a chunk.", minimum=1
     )
-    microbatch_group_size_per_virtual_pipeline_stage: int | None = option(
-        None, "Micro-batches that cross a chunk together. Default: the pipeline size.", minimum=1
+    microbatch_group_size_per_virtual_pipeline_stage: int | None = _stage_option(
+        "Micro-batches that cross a chunk together. Default: the pipeline size.", minimum=1
     )
-    pipeline_model_parallel_layout: str | None = option(
-        None, "Every stage's contents, such as 'Et*3|(tt|)*29,m|L'. Default: balanced by FLOPs."
+    pipeline_model_parallel_layout: str | None = _stage_option(
+        "Every stage's contents, such as 'Et*3|(tt|)*29,m|L'. Default: balanced by FLOPs."
     )
-    decoder_first_pipeline_num_layers: int | None = option(
-        None, "Layers on the first pipeline rank.", minimum=0
+    decoder_first_pipeline_num_layers: int | None = _stage_option(
+        "Layers on the first pipeline rank.", minimum=0
     )
-    decoder_last_pipeline_num_layers: int | None = option(
-        None, "Layers on the last pipeline rank.", minimum=0
+    decoder_last_pipeline_num_layers: int | None = _stage_option(
+        "Layers on the last pipeline rank.", minimum=0
     )
     account_for_embedding_in_pipeline_split: bool = option(
         False, "Split the layers evenly, counting the embedding as one."
