@@ -127,7 +127,10 @@ def layout_faults(config: TrainConfig, world_size: int, split_faults: Faults) ->
 
 
 def workable_layouts(
-    config: TrainConfig, world_size: int, split_faults: Faults = decoder_split_faults, values: Mapping[str, Sequence[Any]] = {},
+    config: TrainConfig,
+    world_size: int,
+    split_faults: Faults = decoder_split_faults,
+    values: Mapping[str, Sequence[Any]] = {},
 ) -> Iterator[TrainConfig]:
     """The run under every layout of these ranks that has no fault, with the stages left to us.
 

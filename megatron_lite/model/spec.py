@@ -38,6 +38,7 @@ class Setting:
     context_size: int = 1
     sequence_parallel: bool = False
     expert_size: int = 1
+    compiled: bool = False
     costs_only: bool = False  # leaves out the experts' tensors, of which there can be 50,000
 
     @property

@@ -6,6 +6,8 @@ from megatron_lite.chat.catalog import find_source
 from megatron_lite.config.checks import ModelRules, resolve
 from megatron_lite.config.layout import SPLIT_OPTIONS
 from megatron_lite.config.options import override
+from megatron_lite.config.pipeline_split import STAGE_OPTIONS
+from megatron_lite.config.sections.parallel import ParallelConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.corpus.sources import find_sources
 from megatron_lite.formats.hf.files import is_hub_id
@@ -18,7 +20,7 @@ def unchecked_plan(config: TrainConfig, world_size: int, as_json: bool) -> str |
         return None
     # Whether the model can be split is unknown, so only the data-parallel arithmetic is checked.
     layout = config.parallel
-    sizes = {name: values(config, 1)[0] for name, values in SPLIT_OPTIONS.items()}
+    sizes = {name: getattr(ParallelConfig, name) for name in (*SPLIT_OPTIONS, *STAGE_OPTIONS)}
     replicas = max(1, layout.data_parallel_size(world_size))
     batch = resolve(override(config, **sizes), replicas, ModelRules()).batch
     names = [*config.data.train_data, *config.data.valid_data]
