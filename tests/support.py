@@ -29,6 +29,22 @@ LLAMA = GPT | {
     "disable_bias_linear": True,
     "untie_embeddings_and_output_weights": True,
 }
+# DeepSeek's router after a dense layer, with every kind of balancing that ignores the layout.
+EXPERTS = LLAMA | {
+    "num_experts": 8,
+    "moe_layer_freq": "[0]+[1]*2",
+    "moe_ffn_hidden_size": 12,
+    "moe_shared_expert_intermediate_size": 8,
+    "moe_shared_expert_gate": True,
+    "moe_router_score_function": "sigmoid",
+    "moe_router_num_groups": 4,
+    "moe_router_group_topk": 2,
+    "moe_router_enable_expert_bias": True,
+    "moe_router_bias_update_rate": 0.003,
+    "moe_router_load_balancing_type": "seq_aux_loss",
+    "moe_aux_loss_coeff": 0.05,
+    "moe_z_loss_coeff": 0.01,
+}
 
 
 def write_corpus(prefix, seed=0, documents=300):

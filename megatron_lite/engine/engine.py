@@ -36,6 +36,7 @@ class StepResult:
     grad_norm: float  # before clipping; infinite if any gradient was not finite
     applied: bool
     other_terms: dict[str, float] = field(default_factory=dict)  # of the loss, before their weights
+    expert_loads: dict[int, list[int]] = field(default_factory=dict)  # by layer: each one's tokens
 
 
 class Engine:
@@ -101,7 +102,8 @@ class Engine:
             self._has_checked_optimizer = True
         sums = mesh.total([self._sum_here(outputs, term) for term in counts], mesh.world)
         means = {term.name: total / counts[term] for term, total in zip(counts, sums, strict=True)}
-        return StepResult(means.pop(NEXT_TOKEN.name), norm, applied, means)
+        loads = self._model.finish_step() if applied else {}
+        return StepResult(means.pop(NEXT_TOKEN.name), norm, applied, means, loads)
 
     def evaluate(self, batch: Batch) -> NDArray[np.float64]:
         """This rank's share of each row's summed loss. The shares of all ranks add up to it."""

@@ -76,6 +76,7 @@ class Reporter:
                 examples=examples,
                 extras=extras,
                 usage=tuple(usage),
+                expert_loads=result.expert_loads if result else {},
             )
         )
 
