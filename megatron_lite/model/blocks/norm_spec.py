@@ -15,8 +15,9 @@ def norm_spec(
     tensors = {"weight": TensorSpec((size,), axes, initial_mean=1.0 - config.apply_layernorm_1p)}
     if config.norm_bias:
         tensors["bias"] = TensorSpec((size,), axes)
-    # It keeps its input. A CPU's unfused RMSNorm keeps two fp32 copies instead.
+    # It keeps its input. A CPU's unfused RMSNorm, and a split norm, keep two fp32 copies instead.
     is_unfused = config.normalization == "rmsnorm" and not setting.on_gpu
+    is_unfused |= split and setting.tensor_size > 1
     kept = 8 if is_unfused else 4 if config.apply_layernorm_1p else setting.value_bytes
     own_size = size / setting.tensor_size if split else size
     return holding(setting, **tensors) + Cost(activation_bytes=kept * own_size * uses)
