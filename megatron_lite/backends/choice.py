@@ -3,8 +3,8 @@
 from typing import Any
 
 from megatron_lite.backends.interface import Backend
+from megatron_lite.backends.lora import LoraBackend
 from megatron_lite.backends.native.backend import NativeBackend
-from megatron_lite.backends.transformers.backend import TransformersBackend
 from megatron_lite.backends.transformers.source import TransformersSource
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.families.registry import NoNativeForm
@@ -31,7 +31,7 @@ def open_for_inference(location: str, trust_remote_code: bool, **options: Any) -
 
 
 def open_hf_model(location: str, config: TrainConfig) -> ModelSource:
-    """For a run. LoRA and quantization are peft's, so they need a transformers model."""
+    """For a run. peft says what LoRA trains, so that starts from a transformers model."""
     trust = config.tokenizer.trust_remote_code
     if config.finetuning.lora_rank or config.finetuning.quantize:
         return TransformersSource(location, trust)
@@ -43,5 +43,5 @@ def backend_for(source: ModelSource | None) -> Backend:
     if isinstance(source, TransformersSource) or (
         isinstance(source, Checkpoint) and not source.manifest.native
     ):
-        return TransformersBackend(source)
+        return LoraBackend(source)
     return NativeBackend(source)

@@ -51,8 +51,8 @@ LAYOUT_OPTIONS: dict[str, Values] = SPLIT_OPTIONS | {
 def data_parallel_only(config: TrainConfig) -> Iterator[str]:
     if sizes := [*_sizes_in_use(config), *map(flag, given_stage_options(config))]:
         yield (
-            "LoRA, and a transformers model that has no native form, train with data "
-            f"parallelism only, not with {' and '.join(sizes)}."
+            "A model that transformers runs trains with data parallelism only, not with "
+            f"{' and '.join(sizes)}."
         )
 
 
@@ -68,9 +68,6 @@ def _sizes_in_use(config: TrainConfig) -> list[str]:
 
 
 def decoder_split_faults(config: TrainConfig) -> Iterator[str]:
-    if config.finetuning.lora_rank:
-        yield from data_parallel_only(config)
-        return
     model, layout = config.model, config.parallel
     tensor = layout.tensor_model_parallel_size
     yield from pipeline_faults(config)

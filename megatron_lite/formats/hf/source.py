@@ -25,9 +25,10 @@ _MTP_PROJECTIONS = (".eh_proj.weight", "mtp.fc.weight")
 
 
 class HfSource(ModelSource):
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, revision: str | None = None) -> None:
         self.description = location
         self.files = ModelFiles(location)
+        self.files.revision = revision
         outer = self.files.config()
         self.stated = stated = text_config(outer)
         self._has_vision_tower = stated.get("model_type") != outer.get("model_type")
