@@ -1,6 +1,7 @@
 """Running a step's micro-batches one after another, without a pipeline."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
@@ -22,7 +23,7 @@ class ForwardBackward:
         outputs = []
         for batch in batches:
             with self.tracer.span("forward"):
-                output = self.zero.forward(batch)
+                output = self.zero.forward(replace(batch, factors=factors))
             with self.tracer.span("backward"):
                 self.zero.backward(output.weighted_sum(factors))
             outputs.append(detached(output))

@@ -6,6 +6,7 @@ add up the gradients, and reduce each bucket after its last backward pass.
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,7 +52,8 @@ class _Chunk(nn.Module):
         self.outputs: list[Output] = []
 
     def forward(self, inputs: Tensor) -> Tensor:
-        output = self.run(next(self.batches), inputs if inputs.is_floating_point() else None)
+        batch = replace(next(self.batches), factors=self.factors)
+        output = self.run(batch, inputs if inputs.is_floating_point() else None)
         self.outputs.append(detached(output))
         loss = output.weighted_sum(self.factors)
         if output.hidden is None:
@@ -81,7 +83,7 @@ class PipelineForwardBackward(ForwardBackward):
         mesh.total([0], mesh.pipeline)
 
     def train(self, batches: list[MicroBatch], factors: Mapping[str, float]) -> list[Output]:
-        self._rehearse(batches, factors)  # first, since its products add to the gradients
+        self._rehearse(batches, factors)
         return self._run(batches, self._begin_step(len(batches), factors))
 
     @torch.no_grad()
@@ -136,7 +138,7 @@ class PipelineForwardBackward(ForwardBackward):
             for index, chunk in zip(self._stage_indices(), self._chunks, strict=True):
                 like = self._input_of(index, batches[0].tokens.shape, training)
                 inputs = torch.zeros_like(like, device=device, requires_grad=like.requires_grad)
-                chunk.begin(batches, factors)
+                chunk.begin(batches, dict.fromkeys(factors, 0.0))
                 output = chunk(inputs)
                 if output.requires_grad:  # Unlike `backward`, this reaches none of ZeRO's hooks.
                     first = [inputs] if inputs.requires_grad else trained

@@ -108,9 +108,10 @@ class Decoder(TrainableModel, SplitModule):
         further = self._look_ahead(hidden, batch, sums)
         sums = self._of_all_tokens(sums)
         for depth, (states, seen) in enumerate(zip(further, batch.ahead, strict=True), 1):
-            sums[multi_token_name(depth)] = self.head.output(states, seen).total
+            name = multi_token_name(depth)
+            sums[name] = self.head.output(states, seen, factor=batch.factors.get(name)).total
         z_weight = self.config.z_loss if batch.draws is None else 0.0
-        losses = self.head.output(hidden, batch, z_weight)
+        losses = self.head.output(hidden, batch, z_weight, batch.factors.get(NEXT_TOKEN.name))
         sums[NEXT_TOKEN.name] = losses.total
         if z_weight:  # Only to be logged: both terms have one count, so `total` trains both.
             sums[OUTPUT_Z] = losses.z_total

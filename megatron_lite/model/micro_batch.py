@@ -1,6 +1,7 @@
 """What one forward pass is given."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -37,6 +38,8 @@ class MicroBatch:
     example_numbers: Tensor | None = None  # [batch, seq]: see `example_numbers`
     example_count: int = 0
     ahead: tuple["MicroBatch", ...] = ()  # as each depth of multi-token prediction sees it
+    # By loss term, what the backward pass will multiply its sum by.
+    factors: Mapping[str, float] = field(default_factory=dict)
 
     def counted_rows(self, values: Tensor) -> Tensor:
         """[batch, seq, width] -> [counted, width]."""

@@ -6,7 +6,6 @@ import functools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.model.blocks.layer import TransformerLayer
@@ -110,7 +109,7 @@ class VocabParallelEmbedding(SplitModule, Embedding):
     def forward(self, ids: Tensor) -> Tensor:
         rows = len(self.weight)
         ids = ids - self.split.tensor.rank * rows
-        found = F.embedding(ids.clamp(0, rows - 1), self.weight)
+        found = super().forward(ids.clamp(0, rows - 1))
         is_here = (ids >= 0) & (ids < rows)
         return self.split.reduce_from_tensor_parallel(found * is_here[..., None])
 

@@ -1,12 +1,12 @@
 """The two ends of the decoder: the embeddings, and the output layer with its loss."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.norm import Norm
 from megatron_lite.model.kernels.cross_entropy import ChunkedCrossEntropy, Losses
+from megatron_lite.model.kernels.embedding import look_up
 from megatron_lite.model.kernels.linear import project
 from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.parallel.split import SplitModule
@@ -18,7 +18,7 @@ class Embedding(nn.Module):
         self.weight = nn.Parameter(torch.empty(rows, width))
 
     def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.weight)
+        return look_up(ids, self.weight)
 
 
 class InputEmbedding(SplitModule):
@@ -49,10 +49,12 @@ class OutputLayer(SplitModule):
             config.vocab_size, cap=config.final_logit_softcapping
         )
 
-    def forward(self, hidden: Tensor, batch: MicroBatch, z_weight: float = 0.0) -> Losses:
+    def forward(
+        self, hidden: Tensor, batch: MicroBatch, z_weight: float = 0.0, factor: float | None = None
+    ) -> Losses:
         """Of the batch's labels, from own tokens [batch, own seq, width]."""
         counted = batch.counted_rows(self.split.copy_to_tensor_parallel(hidden))
-        return self.cross_entropy(counted, self.weight, batch.labels, batch.draws, z_weight)
+        return self.cross_entropy(counted, self.weight, batch.labels, batch.draws, z_weight, factor)
 
 
 class Head(nn.Module):

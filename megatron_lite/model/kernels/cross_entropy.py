@@ -1,6 +1,7 @@
 """The output layer and cross-entropy, a chunk of tokens at a time, so full logits never exist.
 
-A chunk's gradients are computed while its logits are at hand; the backward pass only scales them.
+A chunk's gradients are computed while its logits are at hand, and the backward pass only scales
+them. Where that scale is known beforehand, the weight's gradient goes straight into its fp32 sum.
 """
 
 from collections.abc import Callable
@@ -64,11 +65,14 @@ class ChunkedCrossEntropy:
         labels: Tensor,
         draws: Tensor | None = None,
         z_weight: float = 0.0,
+        factor: float | None = None,  # if given, the backward pass must follow, with this gradient
     ) -> Losses:
         """Of `hidden` [tokens, width], whose gradient the caller sums over `ranks`."""
         if not torch.is_grad_enabled():
             hidden, weight = hidden.detach(), weight.detach()
-        return Losses(*_Loss.apply(hidden, weight, labels, draws, z_weight, self))
+        if not hasattr(weight, "main_grad"):
+            factor = None
+        return Losses(*_Loss.apply(hidden, weight, labels, draws, z_weight, factor, self))
 
     def compile(self, backend: str) -> None:
         self.soft_cap = torch.compile(_soft_cap, backend=backend)
@@ -132,16 +136,24 @@ class _Loss(torch.autograd.Function):
         labels: Tensor,
         draws: Tensor | None,
         z_weight: float,
+        factor: float | None,
         cross_entropy: ChunkedCrossEntropy,
     ) -> tuple[Tensor, Tensor, Tensor]:
         for_hidden, for_weight = context.needs_input_grad[:2]
-        context.dtype = weight.dtype
+        context.dtype, context.factor = weight.dtype, factor
+        main_grad = None if factor is None else vars(weight)["main_grad"]
         dtype = arithmetic_dtype(weight.dtype, weight.device.type)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         normalizers = torch.empty_like(losses)
-        hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32) if for_hidden else None
-        weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if for_weight else None
+        hidden_gradient, weight_gradient = None, main_grad
+        if for_hidden:  # One that is yet to be scaled waits in fp32, so that it is rounded once.
+            hidden_gradient = torch.empty_like(
+                hidden, dtype=torch.float32 if factor is None else dtype
+            )
+        if for_weight and main_grad is None:
+            weight_gradient = torch.zeros_like(weight, dtype=torch.float32)
+        alpha = 1.0 if factor is None else factor
 
         budget = logits_chunk_bytes(on_cpu=weight.is_cpu)
         length = max(1, budget // dtype.itemsize // len(weight) // SHORTEST_CHUNK) * SHORTEST_CHUNK
@@ -157,11 +169,11 @@ class _Loss(torch.autograd.Function):
                 for_hidden or for_weight,
             )
             if gradient is not None and hidden_gradient is not None:
-                add_product(hidden_gradient[chunk], gradient, weight)
+                add_product(hidden_gradient[chunk], gradient, weight, alpha, beta=0)
             if gradient is not None and weight_gradient is not None:
-                add_product(weight_gradient, gradient.T, hidden[chunk])
+                add_product(weight_gradient, gradient.T, hidden[chunk], alpha)
 
-        context.gradients = hidden_gradient, weight_gradient
+        context.gradients = hidden_gradient, weight_gradient if main_grad is None else None
         z_total = normalizers.square().sum()
         context.mark_non_differentiable(losses, z_total)
         return losses.sum(), losses, z_total
@@ -170,5 +182,9 @@ class _Loss(torch.autograd.Function):
     def backward(context: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradients = context.gradients
         del context.gradients
-        scaled = [g if g is None else g.mul_(scale).to(context.dtype) for g in gradients]
-        return *scaled, None, None, None, None
+        if context.factor is None:
+            gradients = [g if g is None else g.mul_(scale) for g in gradients]
+        else:
+            agrees = (scale - context.factor).abs() <= 1e-6 * abs(context.factor)
+            torch._assert_async(agrees, "the loss was not weighted by the factor that it was given")
+        return *(g if g is None else g.to(context.dtype) for g in gradients), *[None] * 5

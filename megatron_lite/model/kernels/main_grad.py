@@ -30,14 +30,16 @@ def sum_in(slot: Tensor) -> Tensor:
     return _SUMS[int(slot.item())]
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
-    """Add to an fp32 sum; where the device can, with no temporary of the sum's size."""
+def add_product(
+    total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0, beta: int = 1
+) -> None:
+    """`addmm_`, also of 16-bit factors into an fp32 sum; where the device can, in one kernel."""
     if left.dtype == total.dtype:
-        total.addmm_(left, right, alpha=factor)
+        total.addmm_(left, right, alpha=alpha, beta=beta)
     elif nvidia.multiplies_into_fp32(left):
-        torch.addmm(total, left, right, out_dtype=total.dtype, alpha=factor, out=total)
+        torch.addmm(total, left, right, out_dtype=total.dtype, alpha=alpha, beta=beta, out=total)
     else:
-        total.add_(left @ right, alpha=factor)
+        (total if beta else total.zero_()).add_(left @ right, alpha=alpha)
 
 
 @torch.library.custom_op("megatron_lite::add_weight_gradient", mutates_args=())
