@@ -55,7 +55,7 @@ def read_config(stated: Mapping[str, Any], where: str) -> ModelConfig:
     sizes = (config.num_layers, config.num_attention_heads, config.vocab_size)
     if not all(sizes) or not config.max_position_embeddings:
         raise UserError(f"config.json of {where} gives no layers, heads, vocabulary or length.")
-    if fault := next(chain(architecture_faults(config), expert_faults(config)), None):
+    if fault := next(chain(architecture_faults(config, 0), expert_faults(config)), None):
         raise NoNativeForm(f"{where} has settings that our decoder does not take. {fault}")
     return config
 
