@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -210,7 +211,8 @@ def _world_size(
     if deepspeed and deepspeed.accumulation_steps and batch.micro_batch_size:
         per_replica = batch.micro_batch_size * deepspeed.accumulation_steps
         replicas = max(batch.global_batch_size // per_replica, 1)
-    return replicas * layout.model_size * layout.context_parallel_size
+    sharing = math.lcm(replicas * layout.context_parallel_size, layout.expert_model_parallel_size)
+    return sharing * layout.model_size
 
 
 def _complete_batch(config: TrainConfig, file: DeepSpeedFile, world_size: int) -> dict[str, int]:
