@@ -29,6 +29,11 @@ class TrainingState:
         self.model, self.mesh = model, shards.mesh
         self.shards, self.optimizer, self.optimizer_name = shards, optimizer, name
         self._unpacked: tuple[Tensor, dict[str, Any]] | None = None
+        # The tensors of which each partition holds a run.
+        self._names: dict[Tensor, list[str]] = {flat: [] for _, flat in shards.partitions}
+        for name, shard in shards.by_name.items():
+            if not shard.is_empty:
+                self._names[shard.partition].append(name)
 
     def parameter_count(self) -> int:
         here = sum(len(own.values) for own in self._saved_weights())
@@ -64,8 +69,8 @@ class TrainingState:
         copies: dict[str | None, dict[str, Tensor]] = {}
         keys = optimizer.tensor_keys if optimizer else {}
         # By partition, since packed state is unpacked for one at a time.
-        partitions = {name: id(shard.partition) for name, shard in by_name.items()}
-        for own in sorted(weights, key=lambda own: partitions.get(own.name, 0)):
+        order = {name: n for n, names in enumerate(self._names.values()) for name in names}
+        for own in sorted(weights, key=lambda own: order.get(own.name, -1)):
             copies.setdefault(None, {})[own.name] = own.values.to("cpu", copy=True)
             for key in keys.get(own.name, ()):
                 shard = by_name[own.name]
@@ -88,7 +93,8 @@ class TrainingState:
         shards = self.shards.by_name.items()
         slices = [slice_of(name, shard, shard.partition, self.mesh) for name, shard in shards]
         slices += [*buffer_slices(self.model, self.mesh), *frozen_slices(self.model, self.mesh)]
-        _fill(slices, read, "Setting the weights")
+        for own in with_progress(slices, "Setting the weights", lambda own: len(own.memory)):
+            own.fill(read)
 
     def allocate_optimizer(self, source: ModelSource) -> None:
         """All ranks call this before they load anything, since it overwrites the weights."""
@@ -100,7 +106,7 @@ class TrainingState:
         """Needs no other rank."""
         if source.optimizer is None or not _has_stepped(source):
             return
-        for _, partition in self.shards.partitions:
+        for partition in with_progress(list(self._names), "Loading the optimizer's state", len):
             state = self._state_of(partition)
             for key, value in state.items():
                 if _is_element_wise(value, partition):
@@ -116,17 +122,14 @@ class TrainingState:
     def _load_tensors(self, source: ModelSource, key: str, partition: Tensor, flat: Tensor) -> None:
         assert source.optimizer is not None
         flat.zero_()
-        slices = []
-        for name, shard in self.shards.by_name.items():
-            if shard.partition is not partition or shard.is_empty:
-                continue
+        for name in self._names[partition]:
             if key not in source.optimizer.tensor_keys[name]:
                 raise UserError(
                     f"{source.description} has no optimizer state {key} for {name}. "
                     "Pass --no-load-optim to start the optimizer afresh."
                 )
-            slices.append(slice_of(name, shard, flat, self.mesh))
-        _fill(slices, functools.partial(source.read, key=key), f"Loading the optimizer's {key}")
+            own = slice_of(name, self.shards.by_name[name], flat, self.mesh)
+            own.fill(functools.partial(source.read, key=key))
 
     def _saved_weights(self) -> list[Slice]:
         """Over all ranks, these hold each trained element once, and no padding."""
@@ -171,11 +174,6 @@ class TrainingState:
             for key, flat in flats.items()
             if _is_element_wise(flat, shard.partition)
         }
-
-
-def _fill(slices: list[Slice], read: Callable[[str, Box], Tensor], phase: str) -> None:
-    for own in with_progress(slices, phase, lambda own: len(own.memory)):
-        own.fill(read)
 
 
 def _has_stepped(source: ModelSource) -> bool:

@@ -95,7 +95,7 @@ def test_yaml_values_mean_what_was_typed(from_yaml, text, name, value):
         ("", "must hold `option: value` lines"),
         ("lr: {a: 1}", "not nested"),
         ("save: !!python/name:os.getcwd ''", "tags are not read"),
-        ("format_version: 2", "Upgrade"),
+        ("format_version: 3", "Upgrade"),
         ("squared_relu: true", "--squared-relu is not supported"),
         ("save: caf\xe9".encode("latin-1"), "line 1: this is not UTF-8"),
     ],

@@ -13,7 +13,7 @@ import yaml
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.text_file import read_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It has more options than version 1, and a missing one has its default.
 PRESETS = Path(__file__).parents[1] / "presets"
 # Counted with aliases written out, since a few hundred bytes of them can stand for terabytes.
 MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS = 100, 500_000, 16_000_000
@@ -42,11 +42,12 @@ def read_settings(path: Path, sections: Collection[str] = ()) -> list[YamlSettin
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold `option: value` lines, such as `num_layers: 12`.")
     settings = list(_settings(root, path, sections))
+    readable = [str(version) for version in range(1, FORMAT_VERSION + 1)]
     for setting in settings:
-        if setting.name == "format_version" and setting.value != str(FORMAT_VERSION):
+        if setting.name == "format_version" and setting.value not in readable:
             raise UserError(
                 f"{setting.place}: format_version is {setting.value}, and this megatron_lite reads "
-                f"version {FORMAT_VERSION}. Upgrade it."
+                f"up to version {FORMAT_VERSION}. Upgrade it."
             )
     return settings
 

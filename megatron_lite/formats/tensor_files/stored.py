@@ -125,7 +125,8 @@ def dtype_name(tensor: "Tensor") -> str:
 def raw_bytes(tensor: "Tensor") -> memoryview:
     import torch
 
-    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+    # Not `view(-1)`, which leaves a single element with any stride.
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def check_inventory(where: str, found: Mapping[str, object], wanted: Mapping[str, object]) -> None:
