@@ -46,6 +46,10 @@ class Setting:
         """Of a context rank's tokens, the share that one tensor rank has between blocks."""
         return 1 / self.tensor_size if self.sequence_parallel else 1
 
+    def unless_compiled(self, values: float) -> float:
+        """Of results that a compiled layer does not keep, as it redoes its element-wise work."""
+        return 0 if self.compiled else values
+
     def sent(self, values: float, ranks: int) -> float:
         """The bytes that a rank sends to gather or to scatter so many values."""
         return self.value_bytes * values * (ranks - 1) / ranks

@@ -1,15 +1,26 @@
 """What the engine asks of a model, be it our decoder or one from transformers."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 import torch
+import torch._functorch.config
 from torch import Tensor, nn
 
 from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.model.objective import NEXT_TOKEN, LossTerm, Output
 from megatron_lite.model.pieces import Piece, find_pieces
 from megatron_lite.model.spec import TensorSpec
+
+# A compiled layer keeps the results of its products, and redoes norms and activation functions in
+# kernels that its backward pass runs anyway. By default torch would keep a half more.
+_keeping_little = functools.partial(
+    torch._functorch.config.patch,
+    ban_recompute_materialized_backward=False,
+    ban_recompute_used_far_apart=False,
+    ban_recompute_long_fusible_chains=False,
+)
 
 
 class TrainableModel(nn.Module, ABC):
@@ -64,4 +75,5 @@ class TrainableModel(nn.Module, ABC):
         self.is_compiled = True
         # Compiling `forward`, not the module, keeps ZeRO-3's hooks out of the graph.
         for block in self.blocks():
-            block.forward = torch.compile(block.forward, backend=backend)  # type: ignore[method-assign]
+            compiled = torch.compile(block.forward, backend=backend)
+            block.forward = _keeping_little()(compiled)  # type: ignore[method-assign]

@@ -70,8 +70,25 @@ def test_a_layer_with_a_window_costs_less_than_its_neighbour_without():
 @pytest.mark.parametrize("dropout", [0, 0.1])
 @pytest.mark.parametrize("index", range(3))
 def test_the_activation_bytes_are_what_autograd_keeps(config, dropout, index):
-    config = replace(config, sliding_window=None, hidden_dropout=dropout, attention_dropout=dropout)
-    layer, kept = random_decoder(config).layers[str(index)], {}
+    config = replace(config, hidden_dropout=dropout, attention_dropout=dropout)
+    assert_keeps_what_its_spec_says(config, index)
+
+
+@pytest.mark.parametrize(
+    "name", [n if n == "llama" else pytest.param(n, marks=pytest.mark.slow) for n in CONFIGS]
+)
+def test_a_compiled_layer_keeps_less_as_its_spec_says(name):
+    torch.compiler.reset()
+    config = replace(CONFIGS[name], hidden_dropout=0, attention_dropout=0)
+    assert_keeps_what_its_spec_says(config, 2, compiled=True)
+
+
+def assert_keeps_what_its_spec_says(config, index, compiled=False):
+    config, dropout = replace(config, sliding_window=None), config.attention_dropout
+    model = random_decoder(config)
+    if compiled:  # This backend chooses what to keep as inductor does, and builds no kernels.
+        model.compile_parts("aot_eager_decomp_partition")
+    layer, kept = model.layers[str(index)], {}
     rotation = rotation_at(config, torch.arange(LENGTH)[None])
     given = {tensor.untyped_storage().data_ptr() for tensor in (*layer.parameters(), *rotation)}
 
@@ -83,5 +100,7 @@ def test_the_activation_bytes_are_what_autograd_keeps(config, dropout, index):
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         layer(hidden, rotation, seed=torch.tensor([0]) if dropout else None)
     measured = sum(storage.nbytes() for place, storage in kept.items() if place not in given)
-    expected = LENGTH * layer_costs(config, Setting(LENGTH))[index].activation_bytes
+    expected = (
+        LENGTH * layer_costs(config, Setting(LENGTH, compiled=compiled))[index].activation_bytes
+    )
     assert measured == pytest.approx(expected, rel=0.1)

@@ -27,7 +27,9 @@ def attention_spec(config: ModelConfig, setting: Setting, window: int | None) ->
             norm = norm_spec(config, setting, size, own[name])
             spec += norm.shared_by_heads().named(f"{name}_norm")
 
-    kept = width * setting.own_share + 2 * size * own.get("gate", 0)
+    kept = setting.unless_compiled(width * setting.own_share) + (
+        2 - setting.compiled
+    ) * size * own.get("gate", 0)
     if config.clip_qkv:
         kept += size * (own["query"] + 2 * own["key"])
     spec += Cost(activation_bytes=setting.value_bytes * kept)

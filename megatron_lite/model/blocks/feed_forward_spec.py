@@ -15,7 +15,10 @@ def feed_forward_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
         setting, inner, width, bias=bias, std=config.residual_init_std, row_parallel=True
     )
     spec = up().named("gate") if config.gated_mlp else BlockSpec()
-    kept = width * setting.own_share + kept_by_activation(config) * inner / setting.tensor_size
+    tensors = 1 + config.gated_mlp if setting.compiled else kept_by_activation(config)
+    kept = (
+        setting.unless_compiled(width * setting.own_share) + tensors * inner / setting.tensor_size
+    )
     spec += up(fused=config.gated_mlp).named("up") + down.named("down")
     return spec + Cost(activation_bytes=setting.value_bytes * kept)
 

@@ -26,7 +26,7 @@ def latent_attention_spec(config: ModelConfig, setting: Setting, window: int | N
     spec += up("query_up" if query_rank else "query", query_rank or width, config.head_size)
     spec += up("key_value_up", rank, config.qk_head_dim + config.v_head_dim)
     spec += output_spec(config, setting, heads * config.v_head_dim)
-    kept = width + query_rank + rank + rotary
+    kept = setting.unless_compiled(width + query_rank + rank) + rotary
     return (
         spec
         + scores_cost(config, setting, window, heads, config.v_head_dim)

@@ -19,5 +19,6 @@ def norm_spec(
     is_unfused = config.normalization == "rmsnorm" and not setting.on_gpu
     is_unfused |= split and setting.tensor_size > 1
     kept = 8 if is_unfused else 4 if config.apply_layernorm_1p else setting.value_bytes
+    kept = setting.value_bytes if setting.compiled else kept
     own_size = size / setting.tensor_size if split else size
     return holding(setting, **tensors) + Cost(activation_bytes=kept * own_size * uses)
