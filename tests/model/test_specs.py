@@ -22,6 +22,7 @@ from tests.model.test_decoder import CONFIGS, each_model
 from tests.reference import random_decoder
 
 LENGTH = 64
+COMPILED = CONFIGS | {"experts": replace(CONFIGS["llama"], num_experts=4)}
 
 
 @each_model
@@ -75,11 +76,11 @@ def test_the_activation_bytes_are_what_autograd_keeps(config, dropout, index):
 
 
 @pytest.mark.parametrize(
-    "name", [n if n == "llama" else pytest.param(n, marks=pytest.mark.slow) for n in CONFIGS]
+    "name", [n if n == "llama" else pytest.param(n, marks=pytest.mark.slow) for n in COMPILED]
 )
 def test_a_compiled_layer_keeps_less_as_its_spec_says(name):
     torch.compiler.reset()
-    config = replace(CONFIGS[name], hidden_dropout=0, attention_dropout=0)
+    config = replace(COMPILED[name], hidden_dropout=0, attention_dropout=0)
     assert_keeps_what_its_spec_says(config, 2, compiled=True)
 
 

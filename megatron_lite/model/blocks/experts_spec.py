@@ -33,11 +33,14 @@ def _routed_experts(config: ModelConfig, setting: Setting) -> BlockSpec:
     listed = range(0 if setting.costs_only else config.num_experts)
     held = one.cost.parameters * config.num_experts / setting.expert_size
     inner = config.expert_ffn_size / setting.tensor_size
+    kept = width + (5 if config.gated_mlp else 3) * inner
+    if setting.compiled:  # It sorts its own tokens again, but keeps those of other ranks.
+        kept = (width if setting.expert_size > 1 else 0) + (1 + config.gated_mlp) * inner
     cost = Cost(
         parameters=held,
         expert_parameters=held,
         linear_flops=topk * one.cost.linear_flops,
-        activation_bytes=size * topk * (width + (5 if config.gated_mlp else 3) * inner),
+        activation_bytes=size * topk * kept,
         linear_output_bytes=topk * one.cost.linear_output_bytes,
         tensor_bytes=setting.sent(4 * width, setting.tensor_size),
         expert_bytes=setting.sent(4 * topk * width, setting.expert_size),  # out and back, twice
