@@ -1,5 +1,6 @@
 """Megatron's other ways to say what our options say."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, make_dataclass
@@ -34,6 +35,7 @@ class _SpellingsWithRules:
         minimum=1,
         repeatable=True,
     )
+    ddp_bucket_size: int | None = option(None, "reduce_bucket_size of --zero-tuning.", minimum=1)
     ds_fused_adam: bool = option(False, "Make --optimizer adam mean adamw.")
     cpu_optimizer: bool = option(False, "The same, with --offload-optimizer.")
     muonadamw_beta1: float | None = option(None, "--adam-beta1 under --optimizer muon.")
@@ -107,6 +109,9 @@ def translate(source: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str
     if other.train_iters_to_skip:
         pairs = tuple(step for step in other.train_iters_to_skip for _ in range(2))
         values["train_range_to_skip"] = pairs + values.get("train_range_to_skip", ())
+    if other.ddp_bucket_size:
+        tuning = json.dumps({"reduce_bucket_size": other.ddp_bucket_size})
+        mean("--ddp-bucket-size", zero_tuning=tuning)
     if other.cpu_optimizer:
         mean("--cpu-optimizer", offload_optimizer=True)
 
