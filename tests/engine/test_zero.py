@@ -69,18 +69,30 @@ CASES = {
 LOOSER = {"bf16-pipeline": 1e-3, "experts-bf16-data": 1e-3, "experts-fp16-offload": 1e-4}
 
 
+SLOW = {"fp16-zero2-offload", "muon-chunks", "skipping-zero1", "experts-context"}
+SLOW |= {"experts-bf16-data", "experts-fp16-offload", "experts-sophia-data"}
+
+
+def cases(names):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in names]
+
+
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, request):
+    """With the runs that the selected tests name."""
     folder = tmp_path_factory.mktemp("zero")
     corpus = write_corpus(folder / "corpus")
+    selected = (item for item in request.session.items if item.path == request.path)
+    names = {item.callspec.params.get("name") for item in selected if hasattr(item, "callspec")}
+    chosen = {name: case for name, case in CASES.items() if name in names}
     with pytest.MonkeyPatch.context() as patches:
         allow_fp16(patches)
         skip_a_layer_for_some_rows(patches.setattr)
-        for name, options in ALONE.items():
-            train(job(corpus, folder / name, **COMMON | options))
+        for name in {alone for alone, _ in chosen.values()}:
+            train(job(corpus, folder / name, **COMMON | ALONE[name]))
     jobs = [
         job(corpus, folder / name, **COMMON | ALONE[alone] | layout)
-        for name, (alone, layout) in CASES.items()
+        for name, (alone, layout) in chosen.items()
     ]
     train_on_ranks(4, jobs, folder / "logs", Path(__file__).with_name("watch_zero.py"))
     return folder
@@ -90,7 +102,7 @@ def last_step(folder, name, rank):
     return json.loads((folder / f"{name}.{rank}.json").read_text())
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", cases(CASES))
 def test_four_ranks_equal_one(folder, name):
     run, alone = folder / name, folder / CASES[name][0]
     for key in ("loss", "grad_norm", "params_norm"):
@@ -103,7 +115,7 @@ OVERLAPPING = ["bf16", "fp16-offload", "muon-nccl", "muon-chunks", "bf16-zero2-n
 
 
 @pytest.mark.parametrize("rank", [0, 3])
-@pytest.mark.parametrize("name", [*OVERLAPPING, "bf16-pipeline"])
+@pytest.mark.parametrize("name", cases([*OVERLAPPING, "bf16-pipeline"]))
 def test_buckets_leave_during_the_backward_pass(folder, name, rank):
     kinds = [event[0] for event in last_step(folder, name, rank)]
     assert kinds[kinds.index("finish") :].count("reduce") == (name == "bf16-pipeline")  # tied
@@ -112,14 +124,15 @@ def test_buckets_leave_during_the_backward_pass(folder, name, rank):
         assert "backward" in kinds[kinds.index("reduce") :]
 
 
-@pytest.mark.parametrize("name", OVERLAPPING)
+@pytest.mark.parametrize("name", cases(OVERLAPPING))
 def test_layers_compute_before_later_weights_have_arrived(folder, name):
     kinds = [event[0] for event in last_step(folder, name, 0)]
     assert "gathered" in kinds[kinds.index("forward") : kinds.index("finish")]
 
 
-def test_zero_3_has_asked_for_the_next_layer_but_not_for_all(folder):
-    passes = [event for event in last_step(folder, "muon-zero3", 0) if event[0] != "orthogonalized"]
+@pytest.mark.parametrize("name", ["muon-zero3"])
+def test_zero_3_has_asked_for_the_next_layer_but_not_for_all(folder, name):
+    passes = [event for event in last_step(folder, name, 0) if event[0] != "orthogonalized"]
     assert len(passes) == 2 * 2 * 6
     for direction, layer, gathered in passes:
         following = layer + (1 if direction == "forward" else -1)

@@ -1,4 +1,4 @@
-"""tests/run_jobs.py, which also writes the order of each job's events to <run>.<rank>.json.
+"""tests/run_jobs.py, which also writes the events of each job's last step to <run>.<rank>.json.
 
 Collectives behave as badly here as NCCL's may: until it is waited for, a gather leaves NaN in the
 weights, and a reduction fails if its sums have changed.
@@ -62,17 +62,13 @@ def watch():
         buckets._is_gloo = lambda _: "nccl" not in config.checkpoint.save
         create(engine, model, config, *rest)
 
-    @around(Engine, "close")
-    def _(close, engine):
+    @around(Engine, "train_step")
+    def _(step, engine, *arguments):
+        events.clear()
+        result = step(engine, *arguments)
         path = Path(f"{engine.config.checkpoint.save}.{os.environ['RANK']}.json")
         path.write_text(json.dumps(events))
-        close(engine)
-        events.clear()
-
-    @around(Engine, "train_step")
-    def _(step, *arguments):
-        events[:] = []
-        return step(*arguments)
+        return result
 
     @around(TransformerLayer, "forward")
     def _(forward, layer, *arguments, **options):
@@ -95,7 +91,7 @@ def watch():
 
         def finish():
             wait()
-            torch.testing.assert_close(sums, before, rtol=0, atol=0, equal_nan=True)
+            assert sums.equal(before)
             sums.fill_(torch.nan)[bucket.own] = copy[bucket.own]
 
         return finish
