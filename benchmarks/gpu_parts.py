@@ -28,11 +28,11 @@ from megatron_lite.planner.memory import GB, rank_memory
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.training.prepare import prepare_run
 
-ROOT = Path(__file__).resolve().parents[1]
 WARM_UP_STEPS, TIMED_STEPS = 2, 4
 STEPS = WARM_UP_STEPS + TIMED_STEPS
 KERNELS_SHOWN = 20
 TOLERANCE = 0.02  # of a run in 16 bits, against fp32 or another layout
+FP8_TOLERANCE = 0.1  # Its first gradient is rounded to two or three bits.
 PACKED = {"reset_attention_mask": True, "reset_position_ids": True}
 TIED = {"untie_embeddings_and_output_weights": False}  # so that two stages share a weight
 LAYOUTS = {
@@ -70,6 +70,7 @@ class Machine:
     devices: int
     memory_gb: float
     only_first_device: dict[str, str]  # With more in sight, Trainer would use DataParallel.
+    has_fp8: bool = True  # A CPU emulates it.
 
     @property
     def is_cpu(self) -> bool:
@@ -87,6 +88,8 @@ def find_machine(rehearse: bool) -> Machine:
         return Machine("cpu", 2, psutil.virtual_memory().total / GB, {})
     import torch
 
+    from megatron_lite.model.kernels.nvidia import multiplies_in_fp8
+
     device = torch.accelerator.current_accelerator(check_available=True)
     if device is None:
         raise UserError(
@@ -97,7 +100,9 @@ def find_machine(rehearse: bool) -> Machine:
     facts = module.get_device_properties(0)
     variable = "ZE_AFFINITY_MASK" if device.type == "xpu" else "CUDA_VISIBLE_DEVICES"
     first = {variable: os.environ.get(variable, "0").split(",")[0]}
-    return Machine(facts.name, module.device_count(), facts.total_memory / GB, first)
+    return Machine(
+        facts.name, module.device_count(), facts.total_memory / GB, first, multiplies_in_fp8(device)
+    )
 
 
 @dataclass
@@ -106,6 +111,7 @@ class Check:
     folder: Path
     deadline: float = 0.0  # of the part that runs
     results: dict[str, Result] = field(default_factory=dict)
+    logs: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of the plain runs
 
     def workload(self, name: str) -> Workload:
         return (REHEARSED if self.machine.is_cpu else WORKLOADS)[name]
@@ -181,15 +187,19 @@ def layers_that_fit(check: Check, name: str) -> int:
     return 1
 
 
-def ours(check: Check, name: str, *, packed: bool = False, profiled: bool = False) -> Result:
+def ours(
+    check: Check, name: str, *, packed: bool = False, fp8: bool = False, profiled: bool = False
+) -> Result:
+    variant = (PACKED if packed else {}) | ({"fp8_format": "hybrid"} if fp8 else {})
     layers = layers_that_fit(check, name)
     while True:
-        run = check.folder / f"{name}-{layers}-{packed}"
-        arguments = check.arguments(name, num_layers=layers, **PACKED if packed else {})
+        run = check.folder / f"{name}-{layers}-{packed}-{fp8}"
+        arguments = check.arguments(name, num_layers=layers, **variant)
         extra = ["--trace-dir", check.folder, "--profile-steps", *[str(STEPS + 1)] * 2]
         try:
             with check.started(training_job(arguments + extra * profiled, run)) as wait:
-                result = speed_of(check, planned(arguments), wait(STEPS))
+                lines = wait(STEPS)
+                result = speed_of(check, planned(arguments), lines)
                 with suppress(SystemExit, TimeoutError):  # The part `kernels` says so.
                     wait(STEPS + 2 * profiled)
             break
@@ -197,10 +207,22 @@ def ours(check: Check, name: str, *, packed: bool = False, profiled: bool = Fals
             if "out of memory" not in str(failure) or layers == 1:
                 raise
             layers = layers * 4 // 5
-    if packed and check.results.get(name, {}).get("layers") == layers:
-        unpacked = check.results[name]["tokens_per_second"]
-        result["speed_against_unpacked"] = result["tokens_per_second"] / unpacked
+    if variant and check.results.get(name, {}).get("layers") == layers:
+        ratio = result["tokens_per_second"] / check.results[name]["tokens_per_second"]
+        result["speed_against_16_bits" if fp8 else "speed_against_unpacked"] = ratio
+        if fp8:
+            result |= agreement(lines, check.logs[name], FP8_TOLERANCE)
+    if not variant:
+        check.logs[name] = lines
     return result
+
+
+def in_fp8(check: Check, name: str) -> Result:
+    if not check.machine.has_fp8:
+        return {"status": "skipped", "reason": "this GPU has no fp8"}
+    if name not in check.results:
+        check.results[name] = {"status": "ok", **ours(check, name)}
+    return ours(check, name, fp8=True)
 
 
 def trainer(check: Check, name: str) -> Result:
@@ -209,7 +231,7 @@ def trainer(check: Check, name: str) -> Result:
     settings = vars(work) | {"log": str(log), "steps": STEPS + 1, "layers": layers}
     settings |= {"precision": "bf16", "documents": "joined"}
     settings |= {"mode": "compiled" if work.compile else "eager"}
-    command = [sys.executable, ROOT / "benchmarks/trainer_peer.py", json.dumps(settings)]
+    command = [sys.executable, runs.ROOT / "benchmarks/trainer_peer.py", json.dumps(settings)]
     try:
         result = speed_of(check, config, check.lines(Job(command, log), STEPS))
     except SystemExit as failure:
@@ -243,7 +265,9 @@ def kernels(check: Check) -> Result:
     return {"busy_seconds": seconds.total(), "kernels": rows}
 
 
-def agreement(lines: list[dict[str, Any]], expected: list[dict[str, Any]]) -> Result:
+def agreement(
+    lines: list[dict[str, Any]], expected: list[dict[str, Any]], tolerance: float = TOLERANCE
+) -> Result:
     """The last losses, and the first gradient norm, which the same weights and data give."""
     found, wanted = (statistics.mean(row["loss"] for row in run[-5:]) for run in (lines, expected))
     differences = {
@@ -251,7 +275,7 @@ def agreement(lines: list[dict[str, Any]], expected: list[dict[str, Any]]) -> Re
         "grad_norm_difference": abs(lines[0]["grad_norm"] / expected[0]["grad_norm"] - 1),
     }
     status = (
-        {} if all(value < TOLERANCE for value in differences.values()) else {"status": "failed"}
+        {} if all(value < tolerance for value in differences.values()) else {"status": "failed"}
     )
     return {"final_loss": lines[-1]["loss"], **differences, **status}
 
@@ -286,7 +310,7 @@ def loss_curve(check: Check) -> Result:
 def tests(check: Check) -> Result:
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
     command += ["--show-capture=no"]
-    command += ["-m", "gpu", ROOT / "tests/gpu", *["--on-gpu"] * (not check.machine.is_cpu)]
+    command += ["-m", "gpu", runs.ROOT / "tests/gpu", *["--on-gpu"] * (not check.machine.is_cpu)]
     with check.started(Job(["env", "-u", "RANK", *command], check.folder / "none")) as wait:
         return {"summary": wait(None)[0]["output"].strip().splitlines()[-1]}
 
@@ -323,11 +347,12 @@ PARTS = {
     "llama-1b": Part(partial(ours, name="llama-1b", profiled=True), 150),
     "llama-1b-trainer": Part(partial(trainer, name="llama-1b"), 200, ["accelerate"]),
     "llama3-8b": Part(partial(ours, name="llama3-8b"), 180),
+    "llama3-8b-fp8": Part(partial(in_fp8, name="llama3-8b"), 180),
     "llama-1b-packed": Part(partial(ours, name="llama-1b", packed=True), 120),
-    "llama3-8b-packed": Part(partial(ours, name="llama3-8b", packed=True), 150),
     "kernels": Part(kernels, 150),
     "loss-curve": Part(loss_curve, 120),
     "tests": Part(tests, 180, ["pytest", "hypothesis"]),
     "layouts": Part(layouts, 300, devices=2),
+    "llama3-8b-packed": Part(partial(ours, name="llama3-8b", packed=True), 150, is_extra=True),
     "llama3-8b-trainer": Part(partial(trainer, name="llama3-8b"), 200, ["accelerate"], 1, True),
 }

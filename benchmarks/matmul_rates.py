@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
-PRODUCTS = 24
+PRODUCTS = 48
 
 
 def rates(dtype: torch.dtype) -> list[float]:
@@ -26,5 +26,5 @@ def rates(dtype: torch.dtype) -> list[float]:
 if __name__ == "__main__":
     with Path(sys.argv[1]).open("w") as log:
         for _ in range(int(sys.argv[2])):
-            line = {name: rates(dtype) for name, dtype in DTYPES.items()}
+            line = {name: rates(DTYPES[name]) for name in sys.argv[3:]}
             print(json.dumps(line), file=log, flush=True)

@@ -1,10 +1,12 @@
 """What the training benchmarks share: data, real launches, and reading their metrics."""
 
+import io
 import json
 import os
 import signal
 import subprocess
 import sys
+import tarfile
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +17,7 @@ import numpy as np
 from megatron_lite.data.indexed.file import IndexedWriter
 from megatron_lite.runtime.launch import LOOPBACK, free_port
 
+ROOT = Path(__file__).resolve().parents[1]
 TRAIN = [sys.executable, "-m", "megatron_lite", "train"]
 VOCAB_SIZE = 32000
 LLAMA = {
@@ -51,6 +54,19 @@ def flags(**options: Any) -> list[str]:
         else:
             words += [f"--{name}", str(value)]
     return words
+
+
+def checkout(revision: str, folder: Path) -> Path:
+    """A folder with the package of that git revision. `revision` may also be such a folder."""
+    if (Path(revision) / "megatron_lite").is_dir():
+        return Path(revision).resolve()
+    archive = ["git", "-C", ROOT, "archive", "--end-of-options", revision, "megatron_lite"]
+    found = subprocess.run(archive, stdout=subprocess.PIPE)
+    if found.returncode:
+        sys.exit(f"{revision} is neither a git revision nor a folder that holds megatron_lite.")
+    with tarfile.open(fileobj=io.BytesIO(found.stdout)) as files:
+        files.extractall(folder / "checkout", filter="data")
+    return folder / "checkout"
 
 
 def random_corpus(folder: Path, size: str) -> Path:

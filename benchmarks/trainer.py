@@ -1,11 +1,11 @@
-"""Tokens a second and peak memory on one device, beside transformers' Trainer.
+"""Tokens a second and peak memory on one device, beside a release and transformers' Trainer.
 
     python benchmarks/trainer.py
     python benchmarks/trainer.py --seq-length 4096 --micro-batch-size 1 --documents joined apart
 
 Each side trains the same Llama on the same tokens with fused AdamW, in a process of its own, and
-the first step is not timed. On a CPU without bf16 instructions Trainer is several times faster in
-fp32, so pass --peer-precisions fp32; without AVX-512 its bf16 takes minutes for one micro-batch.
+the first step is not timed. Time outside the products is a step's time, less its FLOPs divided by
+the rate of one large product. Without bf16 instructions, a CPU needs minutes for Trainer's bf16.
 """
 
 import argparse
@@ -17,13 +17,21 @@ import tempfile
 from pathlib import Path
 
 import runs
+import torch
 from turns import Job, take_turns, training_job
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.decoder_spec import count_parameters
+from megatron_lite.model.kernels.linear import cpu_multiplies
 
 HERE = Path(__file__).parent
 PRECISIONS, MODES, DOCUMENTS = ("bf16", "fp32"), ("eager", "compiled"), ("joined", "apart")
+RELEASE = "5254720"
+Kind = tuple[str, str, str]  # the side, its precision and its documents
+
+
+def best_precision() -> str:
+    return "bf16" if torch.accelerator.is_available() or cpu_multiplies(torch.bfloat16) else "fp32"
 
 
 def flops_per_token(options: argparse.Namespace) -> float:
@@ -34,7 +42,10 @@ def flops_per_token(options: argparse.Namespace) -> float:
     return 6 * (multiplied + model.num_layers * model.hidden_size * options.seq_length)
 
 
-def our_job(options: argparse.Namespace, folder: Path, precision: str, documents: str) -> Job:
+def our_job(
+    options: argparse.Namespace, folder: Path, root: Path, precision: str, documents: str
+) -> Job:
+    """Of the package in `root`."""
     arguments = runs.timed_llama(
         folder,
         options.model,
@@ -48,7 +59,11 @@ def our_job(options: argparse.Namespace, folder: Path, precision: str, documents
         reset_attention_mask=documents == "apart",
         reset_position_ids=documents == "apart",
     )
-    return training_job(arguments, folder / f"{precision}-{documents}")
+    run = folder / f"{root == runs.ROOT}-{precision}-{documents}"
+    # Without the second variable, Python would prefer a package in the working directory.
+    return training_job(
+        arguments, run, environment={"PYTHONPATH": str(root), "PYTHONSAFEPATH": "1"}
+    )
 
 
 def peer_job(
@@ -59,26 +74,32 @@ def peer_job(
     return Job([sys.executable, HERE / "trainer_peer.py", json.dumps(vars(options) | job)], log)
 
 
-def print_table(options: argparse.Namespace, matmul: Job, jobs: dict[str, Job]) -> None:
-    rates = {p: [rate for line in matmul.lines() for rate in line[p]] for p in PRECISIONS}
-    for precision, found in rates.items():
-        median, best = statistics.median(found) / 1e9, max(found) / 1e9
-        print(f"{precision} matmul: median {median:,.0f} GFLOP/s, best {best:,.0f}")
-    print(f"{'':32}tokens/s  peak GB  of median bf16  of fp32  first's speed  first's memory")
+def print_table(options: argparse.Namespace, matmul: Job, jobs: dict[Kind, Job]) -> None:
+    """The first line of `matmul` is left out like every job's first step: it ran by itself."""
+    rates = {}
+    for precision in options.precisions:
+        found = [rate for line in matmul.lines()[1:] for rate in line[precision]]
+        rates[precision] = statistics.median(found)
+        print(f"{precision} matmul: median {rates[precision] / 1e9:,.0f} GFLOP/s of {len(found)}")
     tokens = options.seq_length * options.micro_batch_size * options.accumulation
-    first = None
-    for label, job in jobs.items():
-        last = job.lines()[-1]
-        speed, memory = tokens / job.steady_seconds(), last["peak_memory_gb"]
-        first = first or (speed, memory)
-        flops = speed * flops_per_token(options)
-        bf16, fp32 = (flops / statistics.median(rates[p]) for p in PRECISIONS)
-        note = f"  MFU {last['mfu']:.1%} by NVIDIA's count" if "mfu" in last else ""
+    print(f"{'':30}  tokens/s  peak GB  of matmul rate  s outside the products  steps in s")
+    figures = {}
+    for kind, job in jobs.items():
+        seconds, memory = job.steady_seconds(), job.lines()[-1]["peak_memory_gb"]
+        products = tokens * flops_per_token(options) / rates[kind[1]]
+        figures[kind] = seconds, seconds - products, memory
         print(
-            f"{label:30}{speed:10,.0f}{memory:9.2f}{bf16:16.0%}{fp32:9.0%}"
-            f"{first[0] / speed:14.2f}x{first[1] / memory:16.0%}{note}"
+            f"{' '.join(kind):30}{tokens / seconds:10,.0f}{memory:9.2f}{products / seconds:16.0%}"
+            f"{seconds - products:24.2f}  {' '.join(f'{step:.1f}' for step in job.seconds[1:])}"
         )
-        print(f"  steps of {', '.join(f'{seconds:.1f}' for seconds in job.seconds[1:])} s")
+    for (side, *setting), (seconds, outside, memory) in figures.items():
+        ours = figures["megatron_lite", *setting]
+        if side != "megatron_lite":
+            print(
+                f"Against {side} {' '.join(setting)}: {seconds / ours[0]:.2f}x the speed, "
+                f"{ours[1] / outside:.0%} of the time outside the products, "
+                f"{ours[2] / memory:.0%} of the memory"
+            )
 
 
 def main() -> None:
@@ -95,21 +116,25 @@ def main() -> None:
         default=["joined"],
         help="whether attention crosses the ends of a sequence's documents",
     )
-    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["bf16"])
-    parser.add_argument("--peer-precisions", nargs="+", choices=PRECISIONS, default=["bf16"])
-    parser.add_argument("--peers", nargs="*", choices=MODES, default=MODES)
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=[best_precision()])
+    parser.add_argument("--peers", nargs="*", choices=MODES, default=["compiled"], help="Trainer's")
+    parser.add_argument("--release", default=RELEASE, help="a git revision, a checkout, or ''")
     options = parser.parse_args()
     if options.steps < 2:
         parser.error("--steps must be at least 2, because the first is not timed")
 
     with tempfile.TemporaryDirectory() as name:
         folder, jobs = Path(name), {}
-        for kind in itertools.product(options.precisions, options.documents):
-            jobs[" ".join(["megatron_lite", *kind])] = our_job(options, folder, *kind)
-        for kind in itertools.product(options.peer_precisions, options.documents, options.peers):
-            jobs[" ".join(["Trainer", *kind])] = peer_job(options, folder, *kind)
+        roots = {"megatron_lite": runs.ROOT}
+        if options.release:
+            roots["release"] = runs.checkout(options.release, folder)
+        for side, *kind in itertools.product(roots, options.precisions, options.documents):
+            jobs[side, *kind] = our_job(options, folder, roots[side], *kind)
+        for mode, *kind in itertools.product(options.peers, options.precisions, options.documents):
+            jobs[f"Trainer {mode}", *kind] = peer_job(options, folder, *kind, mode)
         log = folder / "matmul.jsonl"
-        matmul = Job([sys.executable, HERE / "matmul_rates.py", log, str(options.steps)], log)
+        rates = [sys.executable, HERE / "matmul_rates.py", log, str(options.steps)]
+        matmul = Job([*rates, *options.precisions], log)
         take_turns([matmul, *jobs.values()], options.steps)
         print_table(options, matmul, jobs)
 

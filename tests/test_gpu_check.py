@@ -8,8 +8,8 @@ import sys
 from tests.support import ROOT
 
 PARTS = [
-    *("llama-1b", "llama-1b-trainer", "llama3-8b", "llama-1b-packed", "llama3-8b-packed"),
-    *("kernels", "loss-curve", "tests", "layouts", "llama3-8b-trainer"),
+    *("llama-1b", "llama-1b-trainer", "llama3-8b", "llama3-8b-fp8", "llama-1b-packed"),
+    *("kernels", "loss-curve", "tests", "layouts", "llama3-8b-packed", "llama3-8b-trainer"),
 ]
 
 
@@ -29,6 +29,8 @@ def test_a_rehearsal_runs_every_part(tmp_path):
     ours, peer = parts["llama-1b"], parts["llama-1b-trainer"]
     assert peer["our_speed_against_it"] == ours["tokens_per_second"] / peer["tokens_per_second"]
     assert ours["mfu"] is None and ours["peak_memory_gb"] > 0
+    assert 0 < parts["llama3-8b-fp8"]["grad_norm_difference"] < 0.1
+    assert parts["llama3-8b-fp8"]["speed_against_16_bits"] > 0
     assert len(parts["kernels"]["kernels"]) == 20
     assert len(parts["layouts"]["layouts"]) == 5
 
