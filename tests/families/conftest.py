@@ -1,3 +1,3 @@
-from tests.formats.conftest import llama, saved_llama
+from tests.formats.conftest import hub, llama, saved_llama
 
-__all__ = ["llama", "saved_llama"]
+__all__ = ["hub", "llama", "saved_llama"]

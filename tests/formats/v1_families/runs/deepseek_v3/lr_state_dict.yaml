@@ -1,0 +1,2 @@
+iteration: 2
+lr: 0.01
