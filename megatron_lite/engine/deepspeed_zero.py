@@ -1,6 +1,5 @@
 """ZeRO-3, on DeepSpeed's engine."""
 
-import gc
 import math
 from typing import Any
 
@@ -92,7 +91,6 @@ class DeepSpeedZero(Zero):
             # The gradient norm counts a tensor on the first tensor rank alone, unless it is split.
             split = bool(model.specs[name].split)
             patch(parameter, tensor_model_parallel=split, read_by=is_model_parallel_parameter)
-        gc.freeze()  # DeepSpeed collects garbage a dozen times while it starts.
         self._engine = deepspeed.initialize(
             model=model, optimizer=optimizer, config=settings, mpu=_ParallelUnit(mesh)
         )[0]
@@ -150,4 +148,3 @@ class DeepSpeedZero(Zero):
 
     def close(self) -> None:
         self._engine.destroy()
-        gc.unfreeze()

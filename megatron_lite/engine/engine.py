@@ -1,5 +1,6 @@
 """One training step and one evaluation pass, with the same result under every layout."""
 
+import gc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -49,6 +50,7 @@ class Engine:
         tracer: PerformanceTracer,
     ) -> None:
         self.config, self.dtype, self.mesh = config, dtype, mesh
+        gc.freeze()  # A full collection stalls a rank, and DeepSpeed starts with a dozen.
         self._zero = zero = start_zero(model, config, dtype, mesh)
         self._model, self.optimizer, self._loss_terms = model, zero.optimizer, model.loss_terms
         self._tracer, self._has_checked_optimizer = tracer, False
@@ -126,6 +128,7 @@ class Engine:
 
     def close(self) -> None:
         self._zero.close()
+        gc.unfreeze()
 
     def _train(
         self, batches: list[MicroBatch], counts: dict[LossTerm, int], clip: float, norm_limit: float
