@@ -5,6 +5,8 @@
 Generates a Llama with the layers of Llama 2 7B and takes it through every format, each conversion
 in a process of its own and with its checks on. The peer is transformers loading the model and
 saving it again. Needs free disk for three copies of the model.
+
+With --num-experts it is a Mixtral whose experts are an eighth as wide, which goes in and out again.
 """
 
 import argparse
@@ -41,7 +43,12 @@ def generate(args: argparse.Namespace, folder: Path) -> None:
         "num_attention_heads": args.hidden_size // 128,
         "vocab_size": args.vocab_size,
     }
-    layout = hf_tensors(FAMILIES["llama"].names, read_config(stated, "the generated model"))
+    if args.num_experts:
+        stated |= {"model_type": "mixtral", "num_local_experts": args.num_experts}
+        stated |= {"num_experts_per_tok": 8, "intermediate_size": stated["intermediate_size"] // 8}
+    layout = hf_tensors(
+        FAMILIES[stated["model_type"]].names, read_config(stated, "the generated model")
+    )
 
     def maker(shape: tuple[int, ...]):
         return lambda: torch.randn(shape).mul_(0.02).add_(len(shape) == 1).bfloat16()
@@ -69,6 +76,7 @@ def main() -> None:
     parser.add_argument("--num-layers", type=int, default=10)
     parser.add_argument("--hidden-size", type=int, default=4096, help="a multiple of 256")
     parser.add_argument("--vocab-size", type=int, default=32000)
+    parser.add_argument("--num-experts", type=int, default=0, help="at least 8")
     parser.add_argument("--scratch", help="where the models are written")
     args = parser.parse_args()
 
@@ -89,6 +97,8 @@ def main() -> None:
             ("ours to Megatron, tensor size 2", ["megatron", "--tensor-model-parallel-size", 2]),
             ("Megatron to Hugging Face", ["hf"]),
         ]
+        if args.num_experts:  # Megatron-DeepSpeed has no place for them.
+            steps[1:] = [("ours to Hugging Face", ["hf"])]
         for title, flags in steps:
             output = Path(scratch, flags[0])
             paths = ["--input", source, "--output", output]

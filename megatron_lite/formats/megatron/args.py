@@ -1,13 +1,16 @@
 """Megatron's saved `args`, to and from our ModelConfig."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from megatron_lite.config.layer_pattern import pattern_text
-from megatron_lite.config.options import build, flatten, options_of
+from megatron_lite.config.options import build, flag, flatten, options_of
 from megatron_lite.config.sections.flavor import Flavor
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.runtime.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 # Arguments that have the name and the meaning of an option of ours, in both code bases.
 _SHARED = (
@@ -105,6 +108,8 @@ def _experts(args: Mapping[str, Any], refused: list[str]) -> dict[str, Any]:
         refused.append("num_experts")
         return {}
     refused += ["add_bias_linear"] if args.get("add_bias_linear") else []
+    for name in filter(args.get, ("moe_expert_capacity_factor", "moe_input_jitter_eps")):
+        logger.warning("The job had %s. Our router adds no noise and drops no token.", flag(name))
     values = {name: args.get(name) for name in _EXPERTS}
     if isinstance(layers := values["moe_layer_freq"], list):
         values["moe_layer_freq"] = pattern_text(layers)

@@ -18,7 +18,7 @@ from megatron_lite.formats.tensor_files.stored import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-SHARD_BYTES = 5 * 10**9
+SHARD_BYTES, SHARD_TENSORS = 5 * 10**9, 2048
 _CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
@@ -43,17 +43,17 @@ def index_safetensors(path: Path) -> dict[str, StoredTensor]:
 
 def write_shards(folder: Path, tensors: Mapping[str, Callable[[], "Tensor"]]) -> None:
     """Write model.safetensors, or its shards and their index. Each tensor is made when needed."""
-    # A shard's header comes first but is known last, so it gets room for every tensor's entry.
-    room = 64 * (1 + sum(len(name) + 128 for name in tensors) // 64) + 56
     pending = list(tensors)[::-1]
     shards: list[list[str]] = []
     total = 0
     while pending:
+        # A shard's header comes first but is known last, so it gets room for all that might fit.
+        room = 64 * (1 + sum(len(name) + 128 for name in pending[-SHARD_TENSORS:]) // 64) + 56
         header: dict[str, Any] = {}
         size = 0
         with (folder / f"shard-{len(shards)}").open("wb") as file:
             file.seek(8 + room)
-            while pending and size < SHARD_BYTES:
+            while pending and size < SHARD_BYTES and len(header) < SHARD_TENSORS:
                 name = pending.pop()
                 tensor = tensors[name]()
                 header[name] = {
