@@ -25,6 +25,10 @@ LAYOUTS = {
     "zero-3": (2, "--zero-stage 3 --recompute-granularity full"),
     "pipeline": (2, "--pipeline-model-parallel-size 2"),
     "tensor": (2, "--tensor-model-parallel-size 2"),
+    "chunks": (2, "--pipeline-model-parallel-size 2 --num-virtual-stages-per-pipeline-rank 3"),
+    "sequence": (2, "--tensor-model-parallel-size 2 --sequence-parallel"),
+    "context": (2, "--context-parallel-size 2"),
+    "expert": (2, "--num-experts 8 --moe-ffn-hidden-size 256 --expert-model-parallel-size 2"),
 }
 
 

@@ -14,6 +14,7 @@ LAYOUTS = {
     "one rank": (1, {}),
     "data 2": (2, {}),
     "pipeline 2": (2, {"pipeline_model_parallel_size": 2}),
+    "2 chunks": (2, {"pipeline_model_parallel_size": 2, "num_virtual_stages_per_pipeline_rank": 2}),
     "tensor 2": (2, {"tensor_model_parallel_size": 2}),
 }
 # 16 micro-batches in a step, with the tokens of benchmarks/trainer.py's step.

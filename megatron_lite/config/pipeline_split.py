@@ -62,6 +62,20 @@ def given_split(config: TrainConfig) -> list[int] | None:
     return None
 
 
+def multi_token_stage(config: TrainConfig) -> int:
+    """The stage that ends with multi-token prediction's layers: the last, or a layout's choice."""
+    text = config.parallel.pipeline_model_parallel_layout or ""
+    named = (index for index, stage in enumerate(parse_layout(text)) if "m" in stage)
+    return next(named, config.parallel.pipeline_model_parallel_size * chunk_count(config) - 1)
+
+
+def embedding_ranks(config: TrainConfig) -> list[int]:
+    """The pipeline ranks that hold the word embedding, and so add up its gradient."""
+    model, ranks = config.model, config.parallel.pipeline_model_parallel_size
+    multi_token = multi_token_stage(config) % ranks if model.mtp_num_layers else 0
+    return sorted({0, multi_token, ranks - 1 if model.tied else 0})
+
+
 def spread(total: int, parts: int) -> list[int]:
     """As evenly as can be, with the larger parts last."""
     return [(total + index) // parts for index in range(parts)]
@@ -150,9 +164,10 @@ def _layout_faults(config: TrainConfig, text: str, size: str) -> Iterator[str]:
     for letter, name in (("t", "num_layers"), ("m", "mtp_num_layers")):
         if (found := letters.count(letter)) != (wanted := getattr(model, name) or 0):
             yield f"{flag(LAYOUT)} has {letter} {found} times, not {as_typed(name, wanted)}."
-    if sum("m" in stage for stage in stages) > 1:
-        yield f"{flag(LAYOUT)} must have every m in one stage."
-    if len(stages) % config.parallel.pipeline_model_parallel_size:
+    ranks = config.parallel.pipeline_model_parallel_size
+    if sum("m" in stage for stage in stages) > 1 or "m" in "".join(stages[:-ranks]):
+        yield f"{flag(LAYOUT)} must have every m in one stage, among the last {ranks}."
+    if len(stages) % ranks:
         yield f"{size} must divide the {len(stages)} stages of {flag(LAYOUT)}."
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.config.pipeline_split import chunk_count
+from megatron_lite.config.pipeline_split import chunk_count, multi_token_stage
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.engine.forward_backward import ForwardBackward, detached
 from megatron_lite.engine.pipeline_schedule import build_schedule
@@ -122,7 +122,8 @@ class PipelineForwardBackward(ForwardBackward):
         if stage == self.mesh.pipeline.size * len(self._chunks):
             return torch.empty((), device="meta")
         length = tokens[1] // self.config.parallel.sequence_parts
-        shape = (tokens[0], length, self.config.model.hidden_size)
+        model, is_past = self.config.model, training and stage > multi_token_stage(self.config)
+        shape = (tokens[0], length, model.hidden_size * (1 + is_past * model.mtp_num_layers))
         return torch.empty(shape, dtype=self._dtype, device="meta", requires_grad=training)
 
     def _rehearse(self, batches: list[MicroBatch], factors: Mapping[str, float]) -> None:

@@ -15,7 +15,7 @@ from megatron_lite.model.blocks.multi_token import (
     multi_token_name,
     multi_token_terms,
 )
-from megatron_lite.model.blocks.vocabulary import Head, InputEmbedding
+from megatron_lite.model.blocks.vocabulary import Head, InputEmbedding, OutputLayer
 from megatron_lite.model.decoder_spec import (
     OUTPUT_MATRIX,
     POSITION_EMBEDDING,
@@ -46,6 +46,7 @@ class Decoder(TrainableModel, SplitModule):
         *,
         with_embedding: bool = True,
         with_head: bool = True,
+        with_multi_token: bool | None = None,  # and the final norm; by default, with the head
     ) -> None:
         super().__init__()
         self.config = config
@@ -54,22 +55,37 @@ class Decoder(TrainableModel, SplitModule):
             self.loss_terms = (*self.loss_terms, LossTerm(OUTPUT_Z, config.z_loss))
         self.chunks = chunks or [range(config.num_layers)]
         indices = [index for chunk in self.chunks for index in chunk]
-        further = multi_token_layers(config) if with_head else ()
+        self.is_final = with_head if with_multi_token is None else with_multi_token
+        further = multi_token_layers(config) if self.is_final else ()
+        # For each use of the word embedding, whether it is on this rank.
+        uses = [
+            with_embedding,
+            *[with_head] * config.tied,
+            *[self.is_final] * config.mtp_num_layers,
+        ]
+        embeds = any(uses) if config.mtp_num_layers else with_embedding
         with torch.device("meta"):
-            self.embedding = InputEmbedding(config) if with_embedding or further else None
+            self.embedding = InputEmbedding(config) if embeds else None
             self.layers = nn.ModuleDict(
                 {str(index): TransformerLayer(config, index) for index in indices}
             )
             self.layers.update({str(index): MultiTokenLayer(config) for index in further})
-            self.head = Head(config) if with_head else None
+            self.head = Head(config) if with_head or self.is_final else None
+        for part, is_here in (("norm", self.is_final), ("output", with_head)):
+            if self.head is not None and not is_here:
+                delattr(self.head, part)
         self.balancing = Balancing(config, self.layers)
         self.loss_terms = (*self.loss_terms, *self.balancing.loss_terms, *multi_token_terms(config))
-        if config.tied and self.embedding is not None and self.head is not None:
-            self.head.output.weight = self.embedding.words.weight
-        if (config.tied or config.mtp_num_layers) and with_embedding != with_head:
+        if config.tied and self.embedding is not None and self.output_layer is not None:
+            self.output_layer.weight = self.embedding.words.weight
+        if any(uses) and not all(uses):
             self.tied_across_stages = (WORD_EMBEDDING,)
             if config.mtp_num_layers and POSITION_EMBEDDING in self.specs:
                 self.tied_across_stages = (WORD_EMBEDDING, POSITION_EMBEDDING)
+
+    @property
+    def output_layer(self) -> OutputLayer | None:
+        return getattr(self.head, "output", None)
 
     def load(
         self,
@@ -104,9 +120,14 @@ class Decoder(TrainableModel, SplitModule):
         )
         if self.head is None or chunk < len(self.chunks) - 1:
             return Output(self._of_all_tokens(sums), hidden=hidden)
-        hidden = self.head.norm(hidden)
-        further = self._look_ahead(hidden, batch, sums)
+        if self.is_final:
+            hidden = self.head.norm(hidden)
+            further = self._look_ahead(hidden, batch, sums)
+        else:  # An earlier stage has done that, and sends all depths' states side by side.
+            hidden, *further = hidden.chunk(1 + len(batch.ahead), dim=-1)
         sums = self._of_all_tokens(sums)
+        if self.output_layer is None:
+            return Output(sums, hidden=torch.cat([hidden, *further], dim=-1))
         for depth, (states, seen) in enumerate(zip(further, batch.ahead, strict=True), 1):
             name = multi_token_name(depth)
             sums[name] = self.head.output(states, seen, factor=batch.factors.get(name)).total
@@ -195,5 +216,5 @@ class Decoder(TrainableModel, SplitModule):
 
     def compile_parts(self, backend: str) -> None:
         super().compile_parts(backend)
-        if self.head is not None:
-            self.head.output.cross_entropy.compile(backend)
+        if self.output_layer is not None:
+            self.output_layer.cross_entropy.compile(backend)

@@ -147,7 +147,7 @@ def add_adapters(model: Decoder, plan: LoraPlan, device: torch.device) -> Adapte
     token_rows = {name: new_parameter(name, spec) for name in {*plan.token_rows.values()}}
     tables = {
         WORD_EMBEDDING: model.embedding and model.embedding.words,
-        OUTPUT_MATRIX: model.head and model.head.output,
+        OUTPUT_MATRIX: model.output_layer,
     }
     for vocabulary, name in plan.token_rows.items():
         if table := tables[vocabulary]:

@@ -8,7 +8,7 @@ from megatron_lite.config.pipeline_split import chunk_count, given_split
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.model.blocks.vocabulary_spec import head_spec
-from megatron_lite.model.decoder_spec import layer_costs
+from megatron_lite.model.decoder_spec import layer_costs, multi_token_cost
 from megatron_lite.model.spec import Setting
 
 
@@ -22,9 +22,11 @@ def stage_layers(config: TrainConfig) -> list[range]:
 
 @functools.lru_cache(maxsize=256)
 def split_layers(config: ModelConfig, seq_length: int, ranks: int, chunks: int = 1) -> list[range]:
-    """The split whose slowest rank does the least work. The last also runs the output layer."""
+    """The split whose slowest rank does the least work. The last also runs what follows."""
     setting = Setting(seq_length)
-    costs = [*layer_costs(config, setting), head_spec(config, setting).cost]
+    head = head_spec(config, setting).cost
+    further = [multi_token_cost(config, setting) + head] * config.mtp_num_layers
+    costs = [*layer_costs(config, setting), sum(further, head)]
     # Attention's kernels reach about half of the linear products' rate.
     loads = [round(cost.linear_flops + 2 * cost.attention_flops) for cost in costs]
     totals = list(itertools.accumulate(loads, initial=0))

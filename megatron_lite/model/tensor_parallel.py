@@ -51,8 +51,8 @@ def apply_tensor_parallelism(
         replicated = (name for name, spec in own.items() if TENSOR not in spec.split)
         if partial := [n for n in replicated if sequence_parallel or own[n].shared_by_heads]:
             module.__class__ = _summing_gradients(type(module), *partial)
-    if model.head is not None:
-        model.head.output.cross_entropy.ranks = ranks
+    if model.output_layer is not None:
+        model.output_layer.cross_entropy.ranks = ranks
 
 
 def _shrink(model: Decoder, parts: int) -> dict[Tensor, TensorSpec]:

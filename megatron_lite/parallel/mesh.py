@@ -67,7 +67,7 @@ class Mesh:
     model: Group = field(default_factory=Group)  # who together hold each weight once
     expert: Group = field(default_factory=Group)  # who hold a layer's experts, and exchange tokens
     expert_shards: Group = field(default_factory=Group)  # `gradients` and `shards`, for an expert
-    ends: Group = field(default_factory=Group)  # the first and last stage, for a tied embedding
+    ends: Group = field(default_factory=Group)  # the stages that hold the word embedding
 
     def along(self, axis: str) -> Group:
         """The ranks that differ from this one on that axis alone."""
@@ -87,7 +87,9 @@ class Mesh:
         return over.sum_(torch.tensor(numbers, dtype=torch.float64, device=self.device)).tolist()
 
 
-def build_mesh(device: torch.device, sizes: Mapping[str, int]) -> Mesh:
+def build_mesh(
+    device: torch.device, sizes: Mapping[str, int], embedding_ranks: Sequence[int] = (0,)
+) -> Mesh:
     """`sizes` is by axis. The one axis that it leaves out takes the remaining ranks."""
     rank, size = dist.get_rank(), dist.get_world_size()
     sizes = {CONTEXT: 1, EXPERT: 1, **sizes}
@@ -112,5 +114,7 @@ def build_mesh(device: torch.device, sizes: Mapping[str, int]) -> Mesh:
         name: group_of(lines_along(axes), name in BACKGROUND_GROUPS)
         for name, axes in GROUP_AXES.items()
     }
-    ends = [sorted({line[0], line[-1]}) for line in lines_along(GROUP_AXES["pipeline"])]
+    ends = [
+        [line[place] for place in embedding_ranks] for line in lines_along(GROUP_AXES["pipeline"])
+    ]
     return Mesh(device, world, **groups, ends=group_of(ends))

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 from dataclasses import dataclass, replace
 
 from megatron_lite.config.buffers import SHORTEST_CHUNK, bucket_elements, logits_chunk_bytes
@@ -48,21 +47,19 @@ def _stage_memory(work: Workload, stage: StageCost) -> Memory:
     in_layers = shard - (size - stage.all_layers.parameters) / layout.shard_count(work.world_size)
     state = optimizer_bytes(config, shard, in_layers)
     activations = _activation_bytes(work, stage)
-    buffers, update = _buffer_bytes(work, stage), _update_bytes(work, shard)
+    buffers, update = _buffer_bytes(work, stage), _update_bytes(work, stage)
+    is_own_master = width == 4 and layout.zero_stage < 3 and not layout.offload_optimizer
     parts = {
         "weights": width * (shard if layout.zero_stage == 3 else size),
         "gradients": 4 * (size if layout.zero_stage == 1 else shard),
-        "optimizer": 4 * shard + state,
+        "optimizer": (0 if is_own_master else 4 * shard) + state,
         "activations": activations,
     }
-    # An offloading optimizer has gradients of its own, and stages the new weights.
-    staging = (4 + width) * shard if layout.offload_optimizer else 0
+    # An offloading optimizer reads gradients of its own. DeepSpeed's also stages the new weights.
+    staging = layout.offload_optimizer * shard * {1: 4, 2: 0, 3: 4 + width}[layout.zero_stage]
     host = 0.0
     if work.gpu is None:
-        # The heap keeps what is freed, in pieces too small for the update's flat copies. The
-        # holes come to about one fp32 copy of the weights. Under ZeRO-3 it keeps nothing.
-        holes = 4 * size if layout.zero_stage < 3 else 0
-        parts |= {"buffers": buffers + update + staging, "process": PROCESS_GB * GB + holes}
+        parts |= {"buffers": buffers + update + staging, "process": PROCESS_GB * GB}
         saving = config.checkpoint
         if saving.save and (saving.save_interval or saving.rolling_save_minutes):
             parts["saving"] = checkpoint_gb(config) * GB / work.world_size
@@ -108,23 +105,27 @@ def _buffer_bytes(work: Workload, stage: StageCost) -> float:
     logit_bytes = width if gpu else 4  # Most CPUs multiply in fp32.
     chunk = logits_chunk_bytes(on_cpu=gpu is None) / logit_bytes
     logits = min(tokens * rows, max(chunk, SHORTEST_CHUNK * rows))
-    total = (4 + width) * (logits + stage.output.parameters)
-    if layout.zero_stage > 1:
-        tuning = json.loads(layout.zero_tuning or "{}")
-        bucket = tuning.get("reduce_bucket_size", bucket_elements(on_cpu=gpu is None))
-        total += 2 * 4 * min(bucket, stage.size)
+    total = (width if layout.compile and gpu else 4 + width) * logits  # Eager softmax widens them.
+    bucket = min(_bucket_elements(work), stage.size)
+    if layout.zero_stage == 1:  # Products add to the sums. Only gloo needs room to reduce them.
+        return total + (0 if gpu else 2 * 4 * bucket * (1 - work.shard(stage) / stage.size))
+    total += (4 * (1 + work.config.model.mtp_num_layers) + width) * stage.output.parameters
+    total += 3 * 4 * bucket
     if layout.zero_stage == 3:  # gathered: the block at work, its gradient, and the next block
         total += width * (3 * stage.largest_layer.parameters + stage.output.parameters)
     return total
 
 
-def _update_bytes(work: Workload, shard: float) -> float:
-    """The flat copy of the gradients that DeepSpeed makes for the step."""
-    config, layout, gpu = work.config, work.config.parallel, work.gpu
-    if layout.offload_optimizer:
-        return 0
-    if layout.zero_stage == 3:
-        return 4 * min(shard, 4 * bucket_elements(on_cpu=gpu is None))
-    if layout.zero_stage == 1 and work.width == 2 and not config.precision.fp16:
-        return 0  # That wrapper steps on its gradient sums where they are.
-    return 4 * shard
+def _update_bytes(work: Workload, stage: StageCost) -> float:
+    """Muon's matrices, or the flat copy of the gradients that DeepSpeed makes for the step."""
+    layout, bucket = work.config.parallel, _bucket_elements(work)
+    if work.config.optimizer.optimizer == "muon":
+        return 6 * 4 * min(bucket, stage.size)
+    if layout.zero_stage == 3 and not layout.offload_optimizer:
+        return 4 * min(work.shard(stage), 4 * bucket)
+    return 0
+
+
+def _bucket_elements(work: Workload) -> int:
+    default = bucket_elements(on_cpu=work.gpu is None)
+    return work.config.parallel.tuning.get("reduce_bucket_size", default)

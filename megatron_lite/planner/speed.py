@@ -82,7 +82,7 @@ def _pass_seconds(work: Workload, gpu: GpuSpec, stage: StageCost) -> tuple[float
     if layout.pipeline_model_parallel_size > 1:
         traffic += 2 * len(stage.chunks) * work.hidden_bytes / _link_rate(gpu, work.world_size)
     layers = arithmetic + _exposed(traffic, arithmetic) + exchanges
-    return layers, tokens * 3 * stage.output.linear_flops / rate
+    return layers, tokens * 3 * (1 + config.model.mtp_num_layers) * stage.output.linear_flops / rate
 
 
 def _update_seconds(work: Workload, gpu: GpuSpec, stage: StageCost, beside: float) -> float:

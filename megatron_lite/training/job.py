@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
 from pathlib import Path
 
+from megatron_lite.config.pipeline_split import embedding_ranks
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.engine import device as devices
 from megatron_lite.engine.distributed import join, temporary_groups
@@ -70,7 +71,7 @@ def run_job(
             CONTEXT: layout.context_parallel_size,
             EXPERT: layout.expert_model_parallel_size,
         }
-        mesh = build_mesh(ranks.device, sizes)
+        mesh = build_mesh(ranks.device, sizes, embedding_ranks(plan.config))
         at_end = plan.start.progress.iteration >= plan.batches.total_iterations
         mark = Path(save or "", run_folder.FINISHED_FILE)
         finished = at_end and ranks.world.from_first(bool(save) and mark.exists())

@@ -19,7 +19,10 @@ GROUP = "microbatch_group_size_per_virtual_pipeline_stage"
 LAYOUT = "pipeline_model_parallel_layout"
 # The steps have 1, 2, ... 7 micro-batches.
 RAMPED = {"micro_batch_size": 1, "global_batch_size": 7, "rampup_batch_size": [1, 1, 21]}
+MTP = {"mtp_num_layers": 2}
+ALL_MODELS = MODELS | {f"{name}-mtp": model | MTP for name, model in MODELS.items()}
 CASES = {
+    "mtp-alone": ("tied-mtp", {LAYOUT: "Et|tt|mm|L"}),
     "chunks": ("tied", {CHUNKS: 2}),
     "groups": ("untied", {CHUNKS: 2, GROUP: 3, "recompute_granularity": "full"}),
     "empty-stages": ("tied", {LAYOUT: "E|t||tt||L", "recompute_granularity": "selective"}),
@@ -30,13 +33,13 @@ CASES = {
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pipeline")
     write_corpus(folder / "corpus")
-    for model in MODELS:
+    for model in {model for model, _ in CASES.values()}:
         train(arguments(folder, model, model))
     return folder
 
 
 def arguments(folder, name, model, **options):
-    return job(folder / "corpus", folder / name, **MODELS[model] | RAMPED | options)
+    return job(folder / "corpus", folder / name, **ALL_MODELS[model] | RAMPED | options)
 
 
 def assert_as_on_one_rank(folder, name, model):
@@ -71,9 +74,13 @@ def test_buffers_do_not_pile_up_over_a_long_step(two_ranks):
 
 @pytest.mark.slow
 def test_compiled_chunks_and_four_ranks_equal_one(folder):
+    four = {"pipeline_model_parallel_size": 4}
+    train(arguments(folder, "untied-mtp", "untied-mtp"))
     cases = {
         "compiled": ("untied", PIPELINE | {CHUNKS: 2, "compile": True}),
-        "four": ("tied", {"pipeline_model_parallel_size": 4, LAYOUT: "E|t|||t|t||L"}),
+        "four": ("tied", four | {LAYOUT: "E|t|||t|t||L"}),
+        "three-embeddings": ("tied-mtp", four | {LAYOUT: "Et|ttmm||L"}),
+        "two-embeddings": ("untied-mtp", four | {LAYOUT: "Et|tt|mm|L"}),
     }
     for name, (model, layout) in cases.items():
         ranks = layout["pipeline_model_parallel_size"]

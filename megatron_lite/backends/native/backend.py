@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_lite.backends.interface import Backend, LoadOptions
 from megatron_lite.config.checks import DECODER_RULES
+from megatron_lite.config.pipeline_split import multi_token_stage
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.families.registry import check_tokenizer, write_config
@@ -88,6 +89,7 @@ class NativeBackend(Backend):
             stages[mesh.pipeline.rank :: mesh.pipeline.size],
             with_embedding=mesh.is_first_stage,
             with_head=mesh.is_last_stage,
+            with_multi_token=multi_token_stage(config) % mesh.pipeline.size == mesh.pipeline.rank,
         )
         for index, layer in model.layers.items():
             use_fp8(
