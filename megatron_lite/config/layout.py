@@ -78,6 +78,8 @@ def decoder_split_faults(config: TrainConfig) -> Iterator[str]:
         "--moe-ffn-hidden-size": model.moe_ffn_hidden_size or 0,
         "--moe-shared-expert-intermediate-size": model.moe_shared_expert_intermediate_size or 0,
     }
+    if model.experimental_attention_variant:
+        split["--linear-num-key-heads"] = model.linear_num_key_heads
     uneven = [f"{name} {size}" for name, size in split.items() if size % tensor]
     if uneven:
         yield f"{TENSOR} {tensor} must divide {' and '.join(uneven)}."
@@ -92,6 +94,9 @@ def _sequence_faults(config: TrainConfig) -> Iterator[str]:
     both = f"{TENSOR} {tensor} x " * (tensor > 1) + f"{CONTEXT} {context}"
     if context > 1 and heads % (tensor * context):
         yield f"{both} must divide --num-attention-heads {heads}."
+    values = config.model.linear_num_value_heads
+    if context > 1 and config.model.experimental_attention_variant and values % (tensor * context):
+        yield f"{both} must divide --linear-num-value-heads {values}."
     if config.batch.seq_length % layout.sequence_parts:
         sizes = f"{CONTEXT} {context}"
         if layout.sequence_parts > context:

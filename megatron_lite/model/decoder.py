@@ -203,7 +203,7 @@ class Decoder(TrainableModel, SplitModule):
         return list(self.layers.values())
 
     def is_embedding(self, name: str) -> bool:
-        return not name.startswith("layers.")
+        return not name.startswith("layers.") or ".convolution." in name
 
     def vocabulary_role(self, name: str) -> str | None:
         return {WORD_EMBEDDING: "input", OUTPUT_MATRIX: "output"}.get(name)

@@ -1,4 +1,4 @@
-"""Keys and values of the tokens so far, for generation."""
+"""What each layer keeps of the tokens so far, for generation: keys and values, or a state."""
 
 from collections.abc import Sequence
 
@@ -15,13 +15,18 @@ class KeyValueCache:
         """`padding` [batch]: how many filler tokens stand before each row's prompt."""
         self.padding = padding
         self.length = 0
-        self.layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self.layers: dict[nn.Module, tuple[Tensor, ...]] = {}  # each tensor is [batch, ...]
 
     def advance(self, count: int) -> Tensor:
         """The positions [batch, count] of the next tokens."""
         self.length += count
         places = torch.arange(self.length - count, self.length, device=self.padding.device)
         return (places - self.padding[:, None]).clamp(min=0)
+
+    def is_real(self, count: int) -> Tensor:
+        """[batch, count]: which of the latest tokens are not filler."""
+        places = torch.arange(self.length - count, self.length, device=self.padding.device)
+        return places >= self.padding[:, None]
 
     def attend(
         self,
@@ -50,4 +55,6 @@ class KeyValueCache:
         """Drop the other rows."""
         rows = torch.as_tensor(rows, device=self.padding.device)
         self.padding = self.padding[rows]
-        self.layers = {layer: (k[rows], v[rows]) for layer, (k, v) in self.layers.items()}
+        self.layers = {
+            layer: tuple(part[rows] for part in parts) for layer, parts in self.layers.items()
+        }

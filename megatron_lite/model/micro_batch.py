@@ -22,6 +22,11 @@ class Documents:
     def lengths(self) -> list[int]:
         return self.host_bounds.diff().tolist()
 
+    def numbers(self, batch: int, length: int) -> Tensor:
+        """[batch, seq]: each token's document."""
+        starts = self.bounds.new_zeros(batch * length + 1).index_fill(0, self.bounds.long(), 1)
+        return starts[:-1].cumsum(dim=0).view(batch, length)
+
 
 @dataclass(frozen=True)
 class MicroBatch:

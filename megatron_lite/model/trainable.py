@@ -41,7 +41,7 @@ class TrainableModel(nn.Module, ABC):
 
     @abstractmethod
     def is_embedding(self, name: str) -> bool:
-        """Whether that matrix is an embedding or the output layer, which Muon leaves to AdamW."""
+        """Whether Muon leaves it to AdamW: an embedding, the output layer or a convolution."""
 
     @abstractmethod
     def vocabulary_role(self, name: str) -> str | None:

@@ -13,7 +13,7 @@ from tests.engine.layouts import (
     assert_same_weights,
     with_gathering,
 )
-from tests.model.architectures import BIASED, GEMMA, LATENT, MULTI_TOKEN, OLMO, PLAIN_LATENT
+from tests.model.architectures import BIASED, GEMMA, HYBRID, LATENT, MULTI_TOKEN, OLMO, PLAIN_LATENT
 from tests.support import LLAMA, job, records, series, train, train_on_ranks, weights, write_corpus
 
 PACKED = {"reset_attention_mask": True, "reset_position_ids": True, **MASKED}
@@ -24,6 +24,7 @@ RUNS = {
     "olmo": {"model": OLMO, **MASKED},
     "biased": {"model": BIASED | MULTI_TOKEN, **MASKED},
     "latent": {"model": LATENT | MULTI_TOKEN, **PACKED, **OWN_RATE},
+    "hybrid": {"model": HYBRID | MULTI_TOKEN, **PACKED},
     "plain-latent": {"model": PLAIN_LATENT | MULTI_TOKEN, **MASKED, "optimizer": "sophiag"},
 }
 LAYOUTS = {
@@ -33,7 +34,7 @@ LAYOUTS = {
     "pipeline": PIPELINE,
     "zero3": with_gathering({"zero_stage": 3}),
 }
-QUICK = [("olmo", "tensor"), ("gemma", "context"), ("latent", "sequence"), ("latent", "pipeline")]
+QUICK = [("olmo", "tensor"), ("hybrid", "context"), ("latent", "sequence"), ("latent", "pipeline")]
 OTHERS = [(run, layout) for run in RUNS for layout in LAYOUTS if (run, layout) not in QUICK]
 
 

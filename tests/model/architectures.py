@@ -46,4 +46,15 @@ LATENT = LLAMA | {
     "v_head_dim": 8,
 }
 PLAIN_LATENT = LATENT | {"q_lora_rank": None, "qk_layernorm": False, "v_head_dim": 12}
+HYBRID = LLAMA | {
+    "experimental_attention_variant": "gated_delta_net",
+    "linear_attention_freq": "[1,0,1]",
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "linear_conv_kernel_dim": 3,
+    "apply_layernorm_1p": True,
+    "attention_output_gate": True,
+}
 MULTI_TOKEN = {"mtp_num_layers": 2, "mtp_loss_scaling_factor": 0.3}

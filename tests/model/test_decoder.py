@@ -17,7 +17,7 @@ from megatron_lite.model.kernels import linear as matmul
 from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.micro_batch import micro_batch
 from megatron_lite.model.recompute import wrap_blocks
-from tests.model.architectures import BIASED, GEMMA, LATENT, OLMO, PLAIN_LATENT
+from tests.model.architectures import BIASED, GEMMA, HYBRID, LATENT, OLMO, PLAIN_LATENT
 from tests.reference import random_decoder
 from tests.support import GPT, LLAMA
 
@@ -39,6 +39,7 @@ CONFIGS = {
     "olmo": small(OLMO),
     "biased": small(BIASED),
     "latent": small(LATENT),
+    "hybrid": small(HYBRID),
     "plain-latent": small(PLAIN_LATENT),
 }  # fmt: skip
 each_model = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
@@ -189,7 +190,8 @@ def test_initial_weights_have_megatrons_deviations(adjusted):
 
 
 @pytest.mark.parametrize(
-    ("name", "recompute"), [("gemma", "selective"), ("olmo", "full"), ("latent", None)]
+    ("name", "recompute"),
+    [("gemma", "selective"), ("olmo", "full"), ("latent", None), ("hybrid", "selective")],
 )
 def test_each_kind_of_block_compiles_without_a_break(name, recompute):
     config = replace(CONFIGS[name], hidden_dropout=0, attention_dropout=0)

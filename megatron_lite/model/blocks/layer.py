@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.attention import Attention
+from megatron_lite.model.blocks.delta_net import GatedDeltaNet
 from megatron_lite.model.blocks.experts import MixtureOfExperts
 from megatron_lite.model.blocks.feed_forward import FeedForward
 from megatron_lite.model.blocks.latent_attention import LatentAttention
@@ -50,6 +51,8 @@ class TransformerLayer(nn.Module):
 
 
 def _attention(config: ModelConfig, index: int) -> nn.Module:
+    if config.has_linear_attention(index):
+        return GatedDeltaNet(config)
     kind = LatentAttention if config.multi_latent_attention else Attention
     return kind(config, config.window_of(index))
 

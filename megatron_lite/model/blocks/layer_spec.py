@@ -2,6 +2,7 @@
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.attention_spec import attention_spec
+from megatron_lite.model.blocks.delta_net_spec import delta_net_spec
 from megatron_lite.model.blocks.experts_spec import experts_spec
 from megatron_lite.model.blocks.feed_forward_spec import feed_forward_spec
 from megatron_lite.model.blocks.latent_attention_spec import latent_attention_spec
@@ -28,5 +29,7 @@ def layer_spec(config: ModelConfig, setting: Setting, index: int) -> BlockSpec:
 
 
 def _attention(config: ModelConfig, setting: Setting, index: int) -> BlockSpec:
+    if config.has_linear_attention(index):
+        return delta_net_spec(config, setting)
     spec = latent_attention_spec if config.multi_latent_attention else attention_spec
     return spec(config, setting, config.window_of(index))

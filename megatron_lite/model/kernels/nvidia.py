@@ -1,5 +1,6 @@
 """The few kernels that we pick by hand on NVIDIA's GPUs."""
 
+import importlib.util
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,16 @@ def needs_ungrouped_heads(query: Tensor, *, masked: bool) -> bool:
 def has_variable_length_kernel(query: Tensor) -> bool:
     fits = query.shape[-1] % 8 == 0 and query.shape[-1] <= LARGEST_FLASH_HEAD
     return _is_cuda(query) and fits and _has_flash_attention(query.dtype)
+
+
+def has_delta_rule_kernel(key: Tensor) -> bool:
+    fits = key.dtype.itemsize == 2 and key.shape[-1] <= LARGEST_FLASH_HEAD
+    return _is_cuda(key) and fits and _has_fla()
+
+
+@torch.compiler.assume_constant_result
+def _has_fla() -> bool:
+    return importlib.util.find_spec("fla") is not None
 
 
 def multiplies_into_fp32(factor: Tensor) -> bool:
@@ -92,3 +103,32 @@ def variable_length_attention(
     )
     assert isinstance(attended, Tensor)
     return attended.view(query.shape)
+
+
+@torch.compiler.disable  # as fla's function is, so a compiled layer has a graph on each side of it
+def fla_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    documents: Documents | None,
+) -> Tensor:
+    """The kernel of flash-linear-attention, which takes documents as one row."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    group = value.shape[2] // key.shape[2]
+    parts = [
+        *(part.repeat_interleave(group, dim=2) for part in (query, key)),
+        value,
+        log_decay,
+        beta,
+    ]
+    bounds = {}
+    if documents is not None:
+        parts = [part.flatten(0, 1)[None] for part in parts]
+        bounds = {
+            "cu_seqlens": documents.bounds.long(),
+            "cu_seqlens_cpu": documents.host_bounds.long(),
+        }
+    return chunk_gated_delta_rule(*parts, scale=1.0, **bounds)[0].reshape(value.shape)
