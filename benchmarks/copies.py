@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -80,15 +80,22 @@ class EagerCopies(TorchDispatchMode):
         return True
 
 
-def computes(node: Node, toward: str) -> Iterator[bool]:
-    """For each neighbour in that direction, past any views, whether a copy can fuse with it."""
-    for other in getattr(node, toward):
-        if other.op != "call_function" or any(part in name_of(other.target) for part in KERNELS):
-            yield False
-        elif name_of(other.target) in ("getitem", "_unsafe_view") or other.target.is_view:
-            yield from computes(other, toward)
-        else:
-            yield name_of(other.target) not in COPIES
+def users(node: Node) -> list[Node]:
+    return list(node.users)
+
+
+def sources(node: Node) -> list[Node]:
+    return node.all_input_nodes[name_of(node.target) == "copy_" :]
+
+
+def fuses(neighbour: Node, onward: Callable[[Node], list[Node]]) -> bool:
+    """Whether this is element-wise arithmetic, or leads to it through views and other copies."""
+    if neighbour.op != "call_function":
+        return False
+    name = name_of(neighbour.target)
+    if name in (*COPIES, "getitem", "_unsafe_view") or neighbour.target.is_view:
+        return bool(onward(neighbour)) and all(fuses(node, onward) for node in onward(neighbour))
+    return not any(part in name for part in KERNELS)
 
 
 def copies_in(graph: GraphModule) -> int:
@@ -96,11 +103,11 @@ def copies_in(graph: GraphModule) -> int:
     for node in graph.graph.nodes:
         if node.op != "call_function" or name_of(node.target) not in COPIES:
             continue
-        if not all(computes(node, "users")):
-            inputs = node.all_input_nodes
-            for source, fused in zip(inputs, computes(node, "all_input_nodes"), strict=True):
+        if not users(node) or not all(fuses(user, users) for user in users(node)):
+            for source in sources(node):
                 values = source.meta["val"]
-                total += 0 if fused else values.nbytes + values.numel() * node.meta["val"].itemsize
+                if not fuses(source, sources):
+                    total += values.nbytes + values.numel() * node.meta["val"].itemsize
     return total
 
 
@@ -129,7 +136,9 @@ def count(name: str) -> dict[str, int]:
     config = ModelConfig(**runs.LLAMA, **runs.SIZES[name], vocab_size=runs.VOCAB_SIZES[name])
     model = Decoder(config).to(torch.bfloat16)
     compiler = aot_autograd(
-        fw_compiler=counting_compiler, partition_fn=min_cut_rematerialization_partition
+        fw_compiler=counting_compiler,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,  # as Inductor does
     )
     wrap_blocks(model, None, compiler)
     if find_spec("megatron_lite.model.kernels.main_grad"):  # which a baseline may lack

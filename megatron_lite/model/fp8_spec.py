@@ -10,7 +10,7 @@ from megatron_lite.parallel.axes import TENSOR
 
 
 def fp8_layers(config: TrainConfig) -> range:
-    """The layers whose linear products are in fp8. The output layer's never is."""
+    """The layers whose linear products are in fp8. The output layer and MTP's layers never are."""
     precision, count = config.precision, config.model.num_layers
     if not precision.first_last_layers_bf16:
         return range(count if precision.fp8_format else 0)
@@ -22,7 +22,7 @@ def fp8_faults(config: TrainConfig, is_native: bool = True) -> Iterator[str]:
         return
     if not is_native or config.finetuning.lora_rank:
         yield "--fp8-format is not supported with LoRA or a transformers model. Drop it."
-    elif config.model.num_experts:
+    elif config.model.num_experts > 1:
         yield "--fp8-format is not supported with --num-experts: experts have no fp8 kernel."
     elif not fp8_layers(config):
         yield (
