@@ -16,6 +16,8 @@ LAYOUTS = {
     "pipeline 2": (2, {"pipeline_model_parallel_size": 2}),
     "2 chunks": (2, {"pipeline_model_parallel_size": 2, "num_virtual_stages_per_pipeline_rank": 2}),
     "tensor 2": (2, {"tensor_model_parallel_size": 2}),
+    "sequence 2": (2, {"tensor_model_parallel_size": 2, "sequence_parallel": True}),
+    "context 2": (2, {"context_parallel_size": 2}),
 }
 # 16 micro-batches in a step, with the tokens of benchmarks/trainer.py's step.
 JOB = {"seq_length": 512, "micro_batch_size": 1, "global_batch_size": 16, "auto_precision": True}
@@ -25,11 +27,13 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     options = parser.parse_args()
     common = JOB | {"train_iters": options.steps, "compile": True, "no_save_optim": True}
     with tempfile.TemporaryDirectory() as name:
         folder, jobs = Path(name), {}
-        for label, (ranks, layout) in LAYOUTS.items():
+        for label in dict.fromkeys(["one rank", *options.layouts]):
+            ranks, layout = LAYOUTS[label]
             words = runs.timed_llama(folder, "56m", **common | layout)
             jobs[label] = training_job(words, folder / label, ranks=ranks, environment=ONE_THREAD)
         take_turns(list(jobs.values()), options.steps)

@@ -21,4 +21,9 @@ def norm_spec(
     kept = 8 if is_unfused else 4 if config.apply_layernorm_1p else setting.value_bytes
     kept = setting.value_bytes if setting.compiled else kept
     own_size = size / setting.tensor_size if split else size
-    return holding(setting, **tensors) + Cost(activation_bytes=kept * own_size * uses)
+    # A split norm all-reduces each of its fp32 statistics in both passes.
+    statistics = split * (1 if config.normalization == "rmsnorm" else 2)
+    sent = setting.sent(4 * statistics * 4 / setting.value_bytes, setting.tensor_size)
+    return holding(setting, **tensors) + Cost(
+        activation_bytes=kept * own_size * uses, tensor_bytes=sent
+    )

@@ -33,6 +33,15 @@ def row_parallel(
     return total if bias is None else total + bias
 
 
+@torch.library.custom_op("megatron_lite::copy_after", mutates_args=())
+def _copy_after(tensor: Tensor, earlier: Tensor) -> Tensor:
+    """Ties a gather to the backward pass. The compiler would else keep the forward one's result."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+_copy_after.register_fake(lambda tensor, _: tensor.new_empty(tensor.shape))
+
+
 class _ColumnParallel(torch.autograd.Function):
     """Keeps only its own tokens. Each collective of its backward pass runs beside a product: the
     input is gathered again during the input's gradient, which is summed during the weight's.
@@ -59,6 +68,8 @@ class _ColumnParallel(torch.autograd.Function):
         (inputs, weight, slot), (fp8, gathers, ranks) = context.saved_tensors, context.settings
         for_inputs, for_weight, _, for_bias = context.needs_input_grad[:4]
         ranks = Ranks(*ranks)
+        if gathers and torch.compiler.is_compiling():
+            inputs = _copy_after(inputs, gradient)
         gathered = all_gather(inputs, ranks) if gathers and for_weight else lambda: inputs
         total = None
         if for_inputs:

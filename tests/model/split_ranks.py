@@ -1,0 +1,227 @@
+"""A rank that checks its part of a split decoder against the whole one, without an engine."""
+
+import json
+import sys
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._dynamo.utils import counters
+
+from megatron_lite.data.batch import IGNORED, Batch
+from megatron_lite.engine.gloo import wait_for_idle_workers
+from megatron_lite.model.decoder import Decoder
+from megatron_lite.model.decoder_spec import layer_costs
+from megatron_lite.model.kernels import parallel_linear
+from megatron_lite.model.kernels.linear import Linear
+from megatron_lite.model.kernels.rope import rotation_at
+from megatron_lite.model.micro_batch import micro_batch
+from megatron_lite.model.recompute import wrap_blocks
+from megatron_lite.model.spec import Setting, TensorSpec
+from megatron_lite.model.tensor_parallel import apply_tensor_parallelism
+from megatron_lite.parallel import collectives
+from megatron_lite.parallel.axes import CONTEXT, PIPELINE, TENSOR
+from megatron_lite.parallel.mesh import Mesh, build_mesh
+from tests.model import test_decoder
+
+NORMS = {"qk_layernorm_all_heads": True, "normalization": "layernorm"}
+CONFIGS = test_decoder.CONFIGS | {"norms": replace(test_decoder.CONFIGS["llama"], **NORMS)}
+LENGTH = 16
+_random = np.random.default_rng(0)
+TOKENS = _random.integers(50, size=(2, LENGTH))
+DRAWS = _random.random(TOKENS.shape, np.float32)
+PACKED = Batch(
+    TOKENS,
+    np.where(TOKENS % 3, np.roll(TOKENS, -1, axis=1), IGNORED),
+    np.zeros(2),
+    positions=np.array([[*range(5), *range(11)], [*range(10), *range(6)]]),
+    documents=np.array([[0] * 5 + [1] * 11, [0] * 10 + [1] * 6]),
+)
+# As in fine-tuning: the first context rank has nothing to predict.
+ANSWERS = Batch(TOKENS, np.where(np.arange(LENGTH) > 12, TOKENS, IGNORED), np.zeros(2))
+
+
+class RunningMean(nn.Module):
+    """A block that lets tokens meet, and knows nothing of parallelism."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.scale = nn.Parameter(torch.empty(width))
+        self.up, self.down = Linear(width, width, True), Linear(width, width, True)
+
+    def forward(self, hidden, *_):
+        return self.down(self.up(self.scale * hidden.cumsum(1) / LENGTH).tanh()).cumsum(1)
+
+
+def with_running_mean(model):
+    """One that is built from column- and row-parallel layers, and one that is replicated."""
+    width = model.config.hidden_size
+    for layer, is_split in (("0", True), ("1", False)):
+        with torch.device("meta"):
+            model.layers[layer].attention = RunningMean(width)
+        for name, tensor in model.layers[layer].attention.named_parameters():
+            cut = {"up.weight": 0, "up.bias": 0, "down.weight": 1}.get(name) if is_split else None
+            spec = TensorSpec(tuple(tensor.shape), {} if cut is None else {TENSOR: cut})
+            model.specs[f"layers.{layer}.attention.{name}"] = spec
+
+
+def cut_like(whole, spec, shape, mesh):
+    if (dimension := spec.split.get(TENSOR)) is None:
+        return whole
+    padded = torch.cat([whole, *[torch.zeros_like(whole)] * 16], dimension)
+    return padded.narrow(dimension, mesh.tensor.rank * shape[dimension], shape[dimension])
+
+
+def build(config, mesh, sequence_parallel=False, change=None):
+    model = Decoder(config)
+    if change:
+        change(model)
+    apply_tensor_parallelism(model, mesh.tensor, mesh.context, sequence_parallel)
+    shapes = {name: piece.shape for name, piece in model.pieces().items()}
+
+    def read(name):
+        spec, draw = model.specs[name], torch.Generator().manual_seed(sum(name.encode()))
+        whole = spec.initial_mean + 0.2 * torch.randn(spec.shape, generator=draw)
+        return cut_like(whole, spec, shapes.get(name), mesh).clone()
+
+    return model.load(read).train()
+
+
+def step(model, mesh, batch, draws=None):
+    """The loss terms and the gradients, summed over the context ranks."""
+    run = LENGTH // mesh.context.size
+    scored = slice(mesh.context.rank * run, (mesh.context.rank + 1) * run)
+    model.zero_grad()
+    sums = model(micro_batch(batch, slice(None), mesh.device, draws, scored)).sums
+    sum(sums.values()).backward()
+    found = sums | {name: p.of(p.parameter.grad) for name, p in model.pieces().items()}
+    return {name: mesh.context.sum_(found[name].detach().clone()) for name in sorted(found)}
+
+
+def check_gradients(config, mesh, sequence_parallel, change=None, backend=None):
+    whole, part = (
+        build(config, Mesh(), change=change),
+        build(config, mesh, sequence_parallel, change),
+    )
+    wrap_blocks(part, None, backend)
+    for batch in ((PACKED, None), (ANSWERS, None), (PACKED, DRAWS))[: 1 if backend else 3]:
+        expected, found = step(whole, Mesh(), *batch), step(part, mesh, *batch)
+        largest = max(float(expected[name].abs().max()) for name in whole.pieces())
+        for name, wanted in expected.items():
+            if name in whole.specs:
+                wanted = cut_like(wanted, whole.specs[name], found[name].shape, mesh)
+            torch.testing.assert_close(
+                found[name], wanted, atol=1e-5 * largest, rtol=1e-5, msg=f"{name}: {{}}".format
+            )
+    assert not counters["graph_break"]
+
+
+@contextmanager
+def recording(mesh):
+    """The order of collectives and products, and the bytes that this rank sends, by group."""
+    groups = {g.process_group.group_name: g for g in (mesh.tensor, mesh.context) if g.size > 1}
+    record = SimpleNamespace(order=[], sent=Counter(), dtypes=set())
+
+    def recorded(name, function):
+        def call(tensor, *arguments):
+            record.order.append(name)
+            if name.startswith(("all_", "reduce_")):
+                group = groups[arguments[-1]]
+                times = {"all_reduce": 2, "all_gather_into_tensor": group.size}.get(name, 1)
+                record.sent[group] += times * tensor.nbytes * (group.size - 1) / group.size
+                record.dtypes.add(tensor.dtype)
+            return function(tensor, *arguments)
+
+        return call
+
+    names = ("all_reduce", "all_gather_into_tensor", "all_to_all_single", "wait_tensor")
+    operators = {name: recorded(name, getattr(collectives._ops, name)) for name in names}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(collectives, "_ops", SimpleNamespace(**operators))
+        for name in ("input_gradient", "weight_gradient"):
+            patch.setattr(parallel_linear, name, recorded(name, getattr(parallel_linear, name)))
+        yield record
+
+
+def check_costs(config, mesh, sequence_parallel, backend=None):
+    """What a layer keeps and sends is what its spec says."""
+    config, length = replace(config, sliding_window=None), 1024
+    model = build(config, mesh, sequence_parallel)
+    wrap_blocks(model, None, backend)
+    layer, kept = model.layers["0"], {}
+    rotation = rotation_at(config, torch.arange(length)[None])
+    given = {tensor.untyped_storage().data_ptr() for tensor in (*layer.parameters(), *rotation)}
+
+    def keep(tensor):
+        if tensor.untyped_storage().data_ptr() not in given:
+            kept[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    hidden = torch.randn(1, length // model.split.parts, config.hidden_size, requires_grad=True)
+    if backend:
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            layer(hidden, rotation)
+        whole = [t.shape for t in kept.values() if t.numel() == length * config.hidden_size]
+        assert not whole, "the compiler keeps a gathered input"
+        return
+    with recording(mesh) as recorder:
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            output = layer(hidden, rotation)[0]
+        output.sum().backward()
+    sizes = {"context_size": mesh.context.size, "sequence_parallel": sequence_parallel}
+    cost = layer_costs(config, Setting(length, mesh.tensor.size, **sizes))[0]
+    tokens = length // mesh.context.size
+    measured = sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+    found = [measured, recorder.sent[mesh.tensor], recorder.sent[mesh.context]]
+    stated = [tokens * n for n in (cost.activation_bytes, cost.tensor_bytes, cost.context_bytes)]
+    assert found[0] == pytest.approx(stated[0], rel=0.1), (found, stated)
+    assert found[1:] == pytest.approx(stated[1:], rel=0.05), (found, stated)
+
+
+def check_transport(config, mesh, sequence_parallel):
+    """All of it is in the compute precision, and a column-parallel layer's is beside products."""
+    model = build(config, mesh, sequence_parallel).bfloat16()
+    with recording(mesh) as recorder:
+        step(model, mesh, ANSWERS)
+    assert recorder.dtypes == {torch.bfloat16}
+    overlapped = "input_gradient all_reduce weight_gradient wait_tensor"
+    if sequence_parallel:
+        overlapped = (
+            "all_gather_into_tensor input_gradient all_to_all_single "
+            "wait_tensor weight_gradient wait_tensor"
+        )
+    assert " ".join(recorder.order).count(overlapped) == 2 * 3 * (mesh.tensor.size > 1)
+
+
+def main():
+    dist.init_process_group("gloo")
+    for tensor, context, sequence_parallel, backend, *only in json.loads(
+        Path(sys.argv[1]).read_text()
+    ):
+        mesh = build_mesh(torch.device("cpu"), {PIPELINE: 1, TENSOR: tensor, CONTEXT: context})
+        for name, config in CONFIGS.items():
+            if only and name not in only:
+                continue
+            print("checking", name, tensor, context, sequence_parallel, backend, flush=True)
+            config = replace(config, hidden_dropout=0, attention_dropout=0)
+            torch.compiler.reset()
+            check_gradients(config, mesh, sequence_parallel, backend=backend)
+            if not backend or (sequence_parallel and name == "llama"):
+                check_costs(config, mesh, sequence_parallel, backend)
+        plain = replace(CONFIGS["llama"], hidden_dropout=0, attention_dropout=0)
+        if not backend:
+            check_gradients(plain, mesh, sequence_parallel, with_running_mean)
+            check_transport(plain, mesh, sequence_parallel)
+    dist.destroy_process_group()
+    wait_for_idle_workers()
+
+
+if __name__ == "__main__":
+    main()
