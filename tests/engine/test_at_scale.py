@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron_lite import main
 from megatron_lite.cli.train import describe_failure
 from megatron_lite.engine import device
-from megatron_lite.engine.forward_backward import ForwardBackward
+from megatron_lite.engine.engine import Engine
 from megatron_lite.engine.patching import patch
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.optim import muon
@@ -84,9 +84,9 @@ def test_a_stage_has_receive_buffers_only_for_what_is_in_flight(folder, rank):
     assert max(map(int, seen(folder, rank, "many", "buffers"))) == 1
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_deepspeed_reads_no_value_until_the_last_pass_is_over(
-    corpus, tmp_path, monkeypatch, precision
+@pytest.mark.parametrize(("precision", "stage"), [("bf16", 1), ("fp16", 1), ("bf16", 2)])
+def test_a_step_reads_no_value_until_the_last_pass_is_over(
+    corpus, tmp_path, monkeypatch, precision, stage
 ):
     """On a GPU each such read would wait for the device."""
     events = []
@@ -97,7 +97,7 @@ def test_deepspeed_reads_no_value_until_the_last_pass_is_over(
                 events.append("read")
             return operator(*arguments, **options or {})
 
-    def watched(*arguments, train=ForwardBackward.train):
+    def watched(*arguments, train=Engine._train):
         with Reads():
             return train(*arguments)
 
@@ -107,7 +107,7 @@ def test_deepspeed_reads_no_value_until_the_last_pass_is_over(
         return output
 
     allow_fp16(monkeypatch)
-    monkeypatch.setattr(ForwardBackward, "train", watched)
+    monkeypatch.setattr(Engine, "_train", watched)
     monkeypatch.setattr(Decoder, "forward", forward)
     monkeypatch.setattr(
         type(device.get_accelerator()), "synchronize", lambda *_: events.append("wait")
@@ -118,6 +118,7 @@ def test_deepspeed_reads_no_value_until_the_last_pass_is_over(
             tmp_path,
             train_iters=1,
             eval_iters=0,
+            zero_stage=stage,
             loss_scale=8 if precision == "fp16" else None,
             **{precision: True},
         )
