@@ -82,7 +82,9 @@ def main() -> None:
             command = [sys.executable, HERE / "trainer_peer.py", json.dumps(job)]
             jobs[f"Trainer {mode}"] = Job(command, log)
         take_turns(list(jobs.values()), options.steps)
-        figures = {n: (j.steady_seconds(), j.lines()[-1]["peak_memory_gb"]) for n, j in jobs.items()}
+        figures = {
+            n: (j.steady_seconds(), j.lines()[-1]["peak_memory_gb"]) for n, j in jobs.items()
+        }
     print(f"{'':18}tokens/s  peak GB  our speed  our memory")
     our_seconds, our_memory = figures["megatron_lite"]
     for side, (seconds, memory) in figures.items():

@@ -1,4 +1,4 @@
-"""transformers' Trainer on the benchmark Llama. benchmarks/trainer.py runs it in a process."""
+"""transformers' Trainer on a benchmark's model, which the benchmark runs in a process."""
 
 import json
 import os
@@ -8,7 +8,14 @@ from pathlib import Path
 
 import torch
 from runs import SIZES, VOCAB_SIZES, random_corpus
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    LlamaConfig,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 from megatron_lite.data.indexed.file import IndexedFile
 
@@ -66,6 +73,8 @@ def main(job: dict) -> None:
         tie_word_embeddings=False,
         use_cache=False,
     )
+    if "config" in job:  # another model than the Llama
+        config = AutoConfig.for_model(**job["config"])
     arguments = TrainingArguments(
         output_dir=str(log.with_suffix("")),
         per_device_train_batch_size=job["micro_batch_size"],
@@ -80,7 +89,7 @@ def main(job: dict) -> None:
         report_to="none",
     )
     with torch.device("cpu" if ON_CPU else torch.accelerator.current_accelerator()):
-        model = LlamaForCausalLM(config)
+        model = AutoModelForCausalLM.from_config(config)
     Trainer(model, arguments, train_dataset=rows(job), callbacks=[StepLog(log)]).train()
 
 

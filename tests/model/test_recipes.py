@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 from megatron_lite.config.checks import resolve
+from megatron_lite.config.megatron.spellings import translate
 from megatron_lite.config.options import build
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.train import TrainConfig
@@ -260,3 +261,15 @@ def test_an_option_that_cannot_act_is_refused(options, message):
 def test_stored_norm_weights_are_not_read_as_zero_centered():
     with pytest.raises(UserError, match="--apply-layernorm-1p True does not fit the stored"):
         continued_model_config(CONFIGS["llama"], {"apply_layernorm_1p": True}, 8)
+
+
+def test_megatrons_spelling_of_yarn_is_for_latent_attention():
+    latent, yarn = {"multi_latent_attention": True}, {"rotary_scaling_factor": 40.0}
+    assert translate(yarn, latent) == {
+        "rope_scaling_type": "yarn",
+        "rope_scaling_factor": 40,
+        "rope_original_max_position_embeddings": 4096,
+    }
+    assert translate({"rope_type": "rope"}, latent) == {"rope_scaling_type": "none"}
+    with pytest.raises(UserError, match="do nothing without --multi-latent-attention"):
+        translate(yarn, {})

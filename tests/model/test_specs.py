@@ -56,7 +56,12 @@ def test_the_flops_are_those_that_pytorch_counts_less_the_masked_scores(config):
         model(batch).sums["next_token"].backward()
     counts = counter.get_flop_counts()["Global"]
     scores = counts.pop(torch.ops.aten.bmm)  # On `meta`, attention is two plain products.
-    assert LENGTH * training_flops(config, Setting(LENGTH)) == sum(counts.values()) + scores / 2
+    costs = enumerate(
+        layer_costs(config, Setting(LENGTH))
+    )  # The counter cannot see the delta rule.
+    unseen = sum(3 * cost.attention_flops for n, cost in costs if config.has_linear_attention(n))
+    expected = LENGTH * (training_flops(config, Setting(LENGTH)) - unseen)
+    assert expected == sum(counts.values()) + scores / 2
 
 
 def test_a_layer_with_a_window_costs_less_than_its_neighbour_without():

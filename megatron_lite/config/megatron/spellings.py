@@ -14,7 +14,8 @@ from megatron_lite.runtime.errors import UserError
 # Apex's fused Adam decouples its weight decay.
 _OPTIMIZER_NAMES = {"apex.adam": "adamw", "apex.sgd": "sgd", "dist_muon": "muon"}
 _ROPE = "use_rotary_position_embeddings"
-_LLAMA3_ROPE = {"rope_scaling_factor": 8.0, "rope_original_max_position_embeddings": 8192}
+_ORIGINAL = "rope_original_max_position_embeddings"
+_LLAMA3_ROPE = {"rope_scaling_factor": 8.0, _ORIGINAL: 8192}
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class _SpellingsWithRules:
     )
     no_position_embedding: bool = option(False, "No learned positions, which RoPE implies.")
     use_rope_scaling: bool = option(False, "Llama 3's RoPE scaling: by 8, from 8,192 tokens.")
+    rope_type: Literal["rope", "yarn"] | None = option(
+        None, "MLA: --rope-scaling-type none or yarn."
+    )
+    rotary_scaling_factor: float | None = option(
+        None, "MLA: YaRN by this factor, from 4,096 tokens.", minimum=1
+    )
     train_iters_to_skip: tuple[int, ...] = option(
         (),
         "--train-range-to-skip for single steps.",
@@ -103,6 +110,17 @@ def translate(source: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str
     if other.use_rope_scaling:
         mean("--use-rope-scaling", rope_scaling_type="llama3")
         values = _LLAMA3_ROPE | values
+    if other.rope_type or other.rotary_scaling_factor:
+        if not {**beneath, **values}.get("multi_latent_attention"):
+            raise UserError(
+                "--rope-type and --rotary-scaling-factor do nothing without "
+                "--multi-latent-attention. Use --rope-scaling-type and --rope-scaling-factor."
+            )
+        mean("--rope-type", rope_scaling_type="none" if other.rope_type == "rope" else "yarn")
+        if other.rotary_scaling_factor:
+            mean("--rotary-scaling-factor", rope_scaling_factor=other.rotary_scaling_factor)
+        if other.rope_type != "rope" and _ORIGINAL not in beneath:
+            values.setdefault(_ORIGINAL, 4096)
     for name, value in foreign.items():
         if FLAGS[name].means and value is not None and value is not False:
             mean(flag(name), **_meanings(FLAGS[name], value))

@@ -40,14 +40,16 @@ def delta_net_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
     keys = math.lcm(max(key_heads // ranks, 1), setting.context_size) * key_size
     values = convolved["value"] / ranks
     channels = 2 * keys + values
-    kept = width * setting.own_share + sum(projected.values()) / ranks + 2 * channels + 3 * values
+    kept = sum(projected.values()) / ranks + channels
+    kept += setting.unless_compiled(width * setting.own_share + channels + 3 * values)
     return (
         spec
         + output.named("output")
         + Cost(
             # As in NVIDIA's count: the recurrence's four products with the state, and the taps.
             attention_flops=2 * (4 * key_size * values + taps * sum(convolved.values()) / ranks),
-            activation_bytes=setting.value_bytes * kept + 4 * (channels + 2 * keys),
+            activation_bytes=setting.value_bytes * kept
+            + setting.unless_compiled(4 * (channels + 2 * keys)),
             context_bytes=setting.sent(
                 2 * (channels + values + 2 * heads / ranks), setting.context_size
             ),
