@@ -26,6 +26,8 @@ def latent_attention_spec(config: ModelConfig, setting: Setting, window: int | N
     spec += up("query_up" if query_rank else "query", query_rank or width, config.head_size)
     spec += up("key_value_up", rank, config.qk_head_dim + config.v_head_dim)
     spec += output_spec(config, setting, heads * config.v_head_dim)
+    # A context rank is sent the rotary key once, and not once for each of its heads.
+    spared = rotary * (heads / setting.tensor_size - setting.context_size)
     kept = setting.unless_compiled(width + query_rank + rank) + rotary
     return (
         spec
@@ -33,5 +35,6 @@ def latent_attention_spec(config: ModelConfig, setting: Setting, window: int | N
         + Cost(
             activation_bytes=setting.value_bytes * kept * setting.own_share,
             tensor_bytes=setting.sent(2 * rotary, setting.tensor_size),
+            context_bytes=-setting.sent(2 * spared, setting.context_size),
         )
     )
