@@ -1,4 +1,4 @@
-"""A rank's peak memory under each layout while it trains, saves and loads; and a save's stall.
+"""A rank's peak memory under each layout while it trains, saves and loads.
 
     python benchmarks/layout_memory.py
 
@@ -7,7 +7,6 @@ fullest rank's peak since its start, so each includes the phases before it in th
 """
 
 import argparse
-import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -29,12 +28,6 @@ LAYOUTS = {
 TINY = {"num_layers": 1, "hidden_size": 16, "ffn_hidden_size": 16}
 
 
-def spans(trace: Path, name: str) -> list[tuple[float, float]]:
-    """Start and end, in seconds."""
-    events = [event for event in json.loads(trace.read_text()) if event.get("name") == name]
-    return [(event["ts"] / 1e6, (event["ts"] + event["dur"]) / 1e6) for event in events]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--layers", type=int, default=16)
@@ -49,25 +42,21 @@ def main() -> None:
         print(
             f"GB above the {idle:.2f} of a rank with a tiny model, and as a share of the first row"
         )
-        print(f"{'':24}training      saving     loading   stall  on disk after")
+        print(f"{'':24}training      saving     loading")
 
         alone = None
         for label in options.layouts:
             ranks, layout = LAYOUTS[label]
             common = runs.timed_llama(folder, "56m", **job, **layout)
-            first = runs.flags(train_iters=3, save_interval=2, trace_dir=run / "trace")
+            first = runs.flags(train_iters=3, save_interval=2)  # The first save overlaps step 3.
             runs.train([*common, *first], run, ranks)
-            # The first save overlaps step 3. Its files are written before the second one begins.
-            trace = min((run / "trace").glob("*.json"))
-            (start, end), writes = spans(trace, "checkpoint")[0], spans(trace, "checkpoint write")
-            on_disk = writes[len(writes) // 2 - 1][1] - start
             steps = runs.train([*common, *runs.flags(train_iters=4)], run, ranks)
             peaks = [step["peak_memory_gb"] - idle for step in steps[1:]]
             alone = alone or peaks
             cells = (
                 f"{peak:6.2f} {peak / one:5.0%}" for peak, one in zip(peaks, alone, strict=True)
             )
-            print(f"{label:21}{''.join(cells)}{end - start:6.2f} s{on_disk:13.2f} s", flush=True)
+            print(f"{label:21}{''.join(cells)}", flush=True)
             shutil.rmtree(run)
 
 

@@ -29,6 +29,7 @@ class TrainingState:
         self.model, self.mesh = model, shards.mesh
         self.shards, self.optimizer, self.optimizer_name = shards, optimizer, name
         self._unpacked: tuple[Tensor, dict[str, Any]] | None = None
+        self._host_copies: dict[tuple[str, str | None], Tensor] = {}
         # The tensors of which each partition holds a run.
         self._names: dict[Tensor, list[str]] = {flat: [] for _, flat in shards.partitions}
         for name, shard in shards.by_name.items():
@@ -61,7 +62,10 @@ class TrainingState:
     def snapshot(
         self, optimizer: SavedOptimizer | None
     ) -> tuple[Part, dict[str | None, dict[str, Tensor]]]:
-        """This rank's part of a checkpoint, copied to the host. It needs no other rank."""
+        """This rank's part of a checkpoint, copied to the host. It needs no other rank.
+
+        The next snapshot overwrites the copies.
+        """
         mesh, by_name = self.mesh, self.shards.by_name
         weights = self._saved_weights()
         if mesh.stage.rank == 0:
@@ -71,11 +75,11 @@ class TrainingState:
         # By partition, since packed state is unpacked for one at a time.
         order = {name: n for n, names in enumerate(self._names.values()) for name in names}
         for own in sorted(weights, key=lambda own: order.get(own.name, -1)):
-            copies.setdefault(None, {})[own.name] = own.values.to("cpu", copy=True)
+            copies.setdefault(None, {})[own.name] = self._on_host(own.name, None, own.values)
             for key in keys.get(own.name, ()):
                 shard = by_name[own.name]
                 values = self._state_of(shard.partition)[key][shard.in_partition][: len(own.values)]
-                copies.setdefault(key, {})[own.name] = values.to("cpu", copy=True)
+                copies.setdefault(key, {})[own.name] = self._on_host(own.name, key, values)
         self.release()
         runs = {own.name: own.run for own in weights}
         # One rank of a stage names all of its tensors, so that the manifest has them in order.
@@ -130,6 +134,12 @@ class TrainingState:
                 )
             own = slice_of(name, self.shards.by_name[name], flat, self.mesh)
             own.fill(functools.partial(source.read, key=key))
+
+    def _on_host(self, name: str, key: str | None, values: Tensor) -> Tensor:
+        """The memory is kept, since a copy into fresh pages takes several times as long."""
+        if (name, key) not in self._host_copies:
+            self._host_copies[name, key] = torch.empty_like(values, device="cpu")
+        return self._host_copies[name, key].copy_(values)
 
     def _saved_weights(self) -> list[Slice]:
         """Over all ranks, these hold each trained element once, and no padding."""
