@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from megatron_lite.config.layer_pattern import layer_pattern
 from megatron_lite.config.options import flag
-from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.config.sections.model import OTHER_ACTIVATIONS, ModelConfig
 
 ROPE, LATENT = "use_rotary_position_embeddings", "multi_latent_attention"
 # A model may set at most one option of each group.
 EXCLUSIVE = (
-    ("swiglu", "geglu", "quick_geglu", "squared_relu"),
+    OTHER_ACTIVATIONS,
     ("quick_geglu", "openai_gelu"),
     ("squared_relu", "openai_gelu"),
     ("qk_layernorm", "qk_layernorm_all_heads"),

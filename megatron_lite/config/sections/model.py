@@ -8,6 +8,7 @@ from megatron_lite.config.layer_pattern import layer_pattern
 from megatron_lite.config.options import option
 
 MAX_LAYERS, MAX_WIDTH, MAX_ROWS, MAX_POSITIONS = 10_000, 1_000_000, 100_000_000, 2**31 - 1
+OTHER_ACTIVATIONS = ("swiglu", "geglu", "quick_geglu", "squared_relu")  # than plain GELU
 # The options that only one kind of RoPE scaling reads.
 OWN_ROPE_OPTIONS = {
     "llama3": ("rope_low_freq_factor", "rope_high_freq_factor"),
