@@ -31,8 +31,10 @@ def test_a_step_on_examples_has_the_loss_and_gradients_of_transformers(family, t
     assert series(tmp_path / "run") == pytest.approx([loss.item()], abs=1e-5)
     exported = load_hf(tmp_path / "run/hf")
     for name, weight in model.named_parameters():
-        expected = weight.detach() - 0.1 * weight.grad
-        assert torch.allclose(exported.get_parameter(name), expected, atol=1e-5), name
+        error = (weight - 0.1 * weight.grad - exported.get_parameter(name)).abs().max()
+        assert error < 1e-4 * (0.1 * weight.grad).abs().max() + 5e-7, (
+            name
+        )  # and a weight's last bit
     for name, buffer in model.named_buffers():  # The expert bias stays where it was.
         assert exported.get_buffer(name).equal(buffer), name
 
