@@ -58,8 +58,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--width", type=int, default=768)
     parser.add_argument("--vocab-size", type=int, default=16000)
-    parser.add_argument("--seq-length", type=int, default=128)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--seq-length", type=int, default=512)
+    parser.add_argument("--steps", type=int, default=2)
     os.environ["DS_ACCELERATOR"] = "cpu"
     options, further = parser.parse_known_args()
 

@@ -62,14 +62,19 @@ def _layouts(config: TrainConfig, world_size: int) -> Iterator[TrainConfig]:
     most_context = max(length // FEWEST_CONTEXT_TOKENS, config.parallel.context_parallel_size)
     values = {
         "sequence_parallel": [False],
-        "tensor_model_parallel_size": [size for size in sizes if size <= GPUS_IN_A_HOST],
+        "tensor_model_parallel_size": [
+            size
+            for size in sizes
+            if size <= GPUS_IN_A_HOST
+            and not any(fp8_faults(_with(config, tensor_model_parallel_size=size)))
+        ],
         "context_parallel_size": [size for size in sizes if size <= most_context],
         "expert_model_parallel_size": divisors(config.model.num_experts),
     }
     for run in workable_layouts(config, world_size, values=values):
         layout = run.parallel
         tensor = layout.tensor_model_parallel_size
-        if (layout.offload_optimizer or not layout.offload_param) and not any(fp8_faults(run)):
+        if layout.offload_optimizer or not layout.offload_param:
             splits_sequence = tensor > 1 and length % (tensor * layout.context_parallel_size) == 0
             yield _with(run, sequence_parallel=splits_sequence)
 

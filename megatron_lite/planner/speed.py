@@ -21,6 +21,7 @@ _HOOK_COSTS = {1: 1.0, 2: 1.01, 3: 1.05}  # by ZeRO stage: DeepSpeed's work arou
 _UNHIDDEN = 0.2  # of traffic that runs beside arithmetic
 _TENSOR_TRAFFIC_HIDDEN = 0.5  # the backward pass's, behind the products for the weights' gradients
 _FLOPS_IN_A_BYTE = 250  # that a GPU's peak rate does while its memory moves one byte
+_ROW_MOVES = 10  # reads and writes of a token's copy for one expert, in both passes
 _FP8_SPEEDUP = 1.5  # of the layers' products, with their casts
 
 
@@ -63,8 +64,7 @@ def _pass_seconds(work: Workload, gpu: GpuSpec, stage: StageCost) -> tuple[float
     busy = elements / (elements + _HALF_SPEED_ELEMENTS * tensor)
     rate = peak * SHARE_OF_PEAK * busy / _HOOK_COSTS[layout.zero_stage]
     arithmetic = tokens * (3 * (linear + scores) + repeated) / rate
-    # An expert gets few tokens, so reading its weights twice and updating their sums is not hidden.
-    arithmetic += costs.expert_parameters * (2 * work.width + 8) * _FLOPS_IN_A_BYTE / peak
+    arithmetic += _expert_memory_traffic(work, stage) * _FLOPS_IN_A_BYTE / peak
 
     exchanges = costs.tensor_bytes * (1 - _TENSOR_TRAFFIC_HIDDEN) / _link_rate(gpu, tensor)
     exchanges += _all_to_all_seconds(costs.context_bytes, layout.context_parallel_size, tensor, gpu)
@@ -79,10 +79,23 @@ def _pass_seconds(work: Workload, gpu: GpuSpec, stage: StageCost) -> tuple[float
     )
     offloaded = 2 * work.width * layout.offload_param + 8 * layout.offload_optimizer
     traffic += work.shard(stage) * offloaded / (HOST_LINK_GBPS * 1e9)
-    if layout.pipeline_model_parallel_size > 1:
-        traffic += 2 * len(stage.chunks) * work.hidden_bytes / _link_rate(gpu, work.world_size)
+    between = 2 * len(stage.chunks) * work.hidden_bytes / _link_rate(gpu, work.world_size)
+    if len(stage.chunks) > 1:  # Only an interleaved rank has another pass to run meanwhile.
+        traffic += between
+    elif layout.pipeline_model_parallel_size > 1:
+        exchanges += between
     layers = arithmetic + _exposed(traffic, arithmetic) + exchanges
     return layers, tokens * 3 * (1 + config.model.mtp_num_layers) * stage.output.linear_flops / rate
+
+
+def _expert_memory_traffic(work: Workload, stage: StageCost) -> float:
+    """Bytes that no arithmetic hides. An expert gets few tokens for reading its weights twice and
+    updating their sums, and each tensor rank sorts, multiplies and adds up rows of the full width.
+    """
+    model, held = work.config.model, stage.all_layers.expert_parameters
+    layers = held and held / stage.largest_layer.expert_parameters
+    rows = layers * work.tokens * model.moe_router_topk
+    return held * (2 * work.width + 8) + _ROW_MOVES * rows * model.hidden_size * work.width
 
 
 def _update_seconds(work: Workload, gpu: GpuSpec, stage: StageCost, beside: float) -> float:

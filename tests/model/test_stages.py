@@ -28,3 +28,13 @@ def test_no_other_split_has_a_faster_slowest_stage(layers, stages, vocabulary, f
 def test_equal_layers_are_spread_evenly_with_the_rest_on_later_stages():
     split = split_layers(ModelConfig(10, 1024, 4, 128), 32, 4)
     assert [len(stage) for stage in split] == [2, 3, 3, 2]
+
+
+@given(st.integers(8, 40), st.integers(2, 4), st.integers(2, 3), st.integers(1, 5000))
+def test_chunks_divide_each_ranks_balanced_share(layers, ranks, chunks, vocabulary):
+    config = ModelConfig(layers, 64, 4, vocabulary)
+    split = split_layers(config, 32, ranks, chunks)
+    assert [index for stage in split for index in stage] == list(range(layers))
+    by_rank = [[len(stage) for stage in split[rank::ranks]] for rank in range(ranks)]
+    assert [*map(sum, by_rank)] == [*map(len, split_layers(config, 32, ranks))]
+    assert all(max(own) - min(own) <= 1 for own in by_rank[:-1])

@@ -53,7 +53,7 @@ def test_bytes_for_each_parameter_follow_the_zero_paper(
 
 def test_recomputation_trades_memory_for_time(dry_run):
     plans = [
-        dry_run(f"--preset llama2-7b --world-size 8 --gpu-type h100 {flags}")
+        dry_run(f"--preset llama2-7b --world-size 8 --gpu-type h100 --no-compile {flags}")
         for flags in ("", "--recompute-activations", "--checkpoint-activations")
     ]
     none, selective, full = (plan["memory_parts_gb"]["activations"] for plan in plans)
@@ -77,6 +77,67 @@ def test_listed_layouts_fit_and_the_first_can_be_pasted(dry_run):
     assert "DOES NOT FIT" in text and "estimates" in text
     best = dry_run(f"{line} {text.partition('the first is: ')[2].splitlines()[0]}")
     assert best["fits"] and best["seconds"] == times[0]
+
+
+@pytest.mark.parametrize(
+    ("size", "gpus", "parameters", "nvidias"),
+    [
+        ("8b", 8, 8_030_261_248, [1, 1, 2, 1]),
+        ("70b", 64, 70_553_706_496, [4, 8, 1, 5]),
+        ("405b", 1024, 405_853_388_800, [8, 8, 2, 8]),
+    ],
+)
+def test_nvidias_layouts_of_llama_3_fit_and_are_nearly_the_fastest(
+    dry_run, size, gpus, parameters, nvidias
+):
+    plan = dry_run(f"--preset llama3-{size} --world-size {gpus} --gpu-type h100")
+    names = ["tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"]
+    assert [plan[name] for name in [*names, "num_virtual_stages_per_pipeline_rank"]] == nvidias
+    assert plan["parameters"] == parameters and plan["fits"]
+    assert plan["seconds"] < 1.05 * plan["layouts"][0]["seconds"]
+    near_top = plan["layouts"][: len(plan["layouts"]) // 4]
+    assert nvidias[:3] in [[layout[name] for name in names] for layout in near_top]
+
+
+def test_activations_follow_the_share_of_the_sequence_and_the_passes_in_flight(dry_run):
+    def activations(flags):
+        line = f"--preset llama2-7b --zero-stage 1 --world-size 4 --gpu-type l4 {flags}"
+        return dry_run(line)["memory_parts_gb"]["activations"]
+
+    whole, tensor = activations(""), "--tensor-model-parallel-size 2"
+    assert activations(f"{tensor} --sequence-parallel") == pytest.approx(whole / 2)
+    assert whole / 2 < activations("--context-parallel-size 2") < activations(tensor) < whole
+    # Korthikanti et al., 2022: the first of p stages keeps all layers' worth, and with m chunks
+    # 1 + (p - 1) / (p m) times that.
+    pipeline = "--pipeline-model-parallel-size 4 --num-layers-per-virtual-pipeline-stage"
+    assert activations(f"{pipeline} 8") == pytest.approx(whole, rel=0.03)
+    assert activations(f"{pipeline} 4") == pytest.approx(whole * (1 + 3 / 8), rel=0.03)
+
+
+def test_chunks_divide_the_bubble_and_fp8_saves_time(dry_run):
+    def seconds(flags):
+        line = "--preset llama3-70b --world-size 64 --global-batch-size 32 --gpu-type h100"
+        return dry_run(f"{line} --num-virtual-stages-per-pipeline-rank none {flags}")["seconds"]
+
+    one, five = (seconds(f"--num-layers-per-virtual-pipeline-stage {n}") for n in (10, 2))
+    assert one / five == pytest.approx((16 + 7) / (16 + 7 / 5), rel=0.1)
+    assert 1.2 < seconds("") / seconds("--fp8-format hybrid") < 1.5
+
+
+def test_expert_ranks_divide_the_experts_weights_but_not_their_optimizer_state(dry_run):
+    line = "--preset mixtral-8x7b --world-size 16 --gpu-type h100 --pipeline-model-parallel-size 1"
+    line += " --tensor-model-parallel-size 1 --expert-model-parallel-size"
+    plans = [dry_run(f"{line} {size}") for size in (1, 8)]
+    whole, divided = (plan["memory_parts_gb"] for plan in plans)
+    experts = 32 * 8 * 3 * 4096 * 14336
+    assert (whole["weights"] - divided["weights"]) * GB == pytest.approx(2 * experts * 7 / 8)
+    assert whole["optimizer"] == pytest.approx(divided["optimizer"])
+    assert {layout["expert_model_parallel_size"] for layout in plans[0]["layouts"]} == {1, 2, 4, 8}
+
+
+def test_deepseek_v3_is_planned_for_2048_gpus(dry_run):
+    plan = dry_run("--preset deepseek-v3 --world-size 2048 --gpu-type h100")
+    assert plan["fits"] and plan["layouts"][0]["expert_model_parallel_size"] > 1
 
 
 def test_too_few_cards_are_told_so(dry_run):
