@@ -35,6 +35,7 @@ def tensor_specs(config: ModelConfig) -> dict[str, TensorSpec]:
     return specs
 
 
+@functools.lru_cache(maxsize=8)
 def count_parameters(config: ModelConfig) -> int:
     return sum(math.prod(spec.shape) for spec in tensor_specs(config).values())
 
