@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 from megatron_lite.config.checks import resolve
+from megatron_lite.config.megatron.flavor import meanings
 from megatron_lite.config.megatron.spellings import translate
 from megatron_lite.config.options import build
 from megatron_lite.config.sections.model import ModelConfig
@@ -273,3 +274,8 @@ def test_megatrons_spelling_of_yarn_is_for_latent_attention():
     assert translate({"rope_type": "rope"}, latent) == {"rope_scaling_type": "none"}
     with pytest.raises(UserError, match="do nothing without --multi-latent-attention"):
         translate(yarn, {})
+
+
+@pytest.mark.parametrize("name", ["squared_relu", "quick_geglu"])
+def test_megatrons_fused_gelu_is_not_implied_beside_another_activation(name):
+    assert "openai_gelu" not in meanings("nvidia", {name: True}, {name})

@@ -7,6 +7,7 @@ from typing import Any
 from megatron_lite.config.megatron.flags import FLAGS
 from megatron_lite.config.options import Config, as_typed, flag, flatten, override
 from megatron_lite.config.sections.flavor import Flavor
+from megatron_lite.config.sections.model import OTHER_ACTIVATIONS
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import UserError, listed
 
@@ -129,7 +130,7 @@ def _model(given: Mapping[str, Any], typed: Collection[str]) -> Iterator[tuple[s
     # The fused bias-and-GELU kernel, which both use by default, computes the tanh form.
     is_fused = not (
         {"no_bias_gelu_fusion", "onnx_safe"} & {*typed}
-        or given.get("swiglu")
+        or any(given.get(name) for name in OTHER_ACTIVATIONS)
         or given.get("disable_bias_linear")
     )
     if is_fused and "openai_gelu" not in given and not _takes_our_defaults(typed):

@@ -7,7 +7,7 @@ from typing import Any
 from megatron_lite.config.layer_pattern import pattern_text
 from megatron_lite.config.options import build, flag, flatten, options_of
 from megatron_lite.config.sections.flavor import Flavor
-from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.config.sections.model import OTHER_ACTIVATIONS, ModelConfig
 from megatron_lite.runtime.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def read_args(args: Mapping[str, Any], vocab_size: int, where: str) -> ModelConf
         values |= {name: args.get(name) for name in ("mtp_num_layers", "mtp_loss_scaling_factor")}
     # Megatron's fused bias-and-GELU kernel, which is on by default, computes the tanh form.
     is_fused = args.get("bias_gelu_fusion") and args.get("add_bias_linear", True)
-    if is_fused and not (values["swiglu"] or args.get("onnx_safe")):
+    if is_fused and not any(args.get(name) for name in (*OTHER_ACTIVATIONS, "onnx_safe")):
         values["openai_gelu"] = True
     if stretch := args.get(_INTERPOLATION):
         values |= {"rope_scaling_type": "linear", "rope_scaling_factor": stretch}
