@@ -41,7 +41,6 @@ train_tokens: 14_800_000_000_000
 bf16: true
 pipeline_model_parallel_size: 16
 expert_model_parallel_size: 64
-recompute_granularity: full  # The paper fits by keeping its activations in fp8.
 recompute_granularity: full  # so that it fits in 80 GB without fp8
 
 # The paper's peak and floor. Its own schedule also has constant stretches and a growing batch.
