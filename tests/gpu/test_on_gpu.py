@@ -1,16 +1,19 @@
 """What only a real GPU can show. scripts/gpu_check.sh runs these, and rehearses them on a CPU."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from megatron_lite.config.sections.model import ModelConfig
-from megatron_lite.model.kernels.linear import add_product
+from megatron_lite.model.kernels.main_grad import add_product, give_main_grad
+from megatron_lite.model.kernels.nvidia import multiplies_in_fp8
 from megatron_lite.model.micro_batch import micro_batch
 from tests.engine.layouts import allow_fp16
 from tests.model.test_attention import check_attention
 from tests.model.test_decoder import PACKED, PLAIN
+from tests.model.test_fp8 import check_products
 from tests.reference import random_decoder, train_plainly
 from tests.support import LLAMA, VOCAB_SIZE, job, series, train, write_corpus
 
@@ -65,6 +68,14 @@ def test_the_device_adds_16_bit_products_to_an_fp32_sum(dtype):
     assert torch.equal(total.cpu(), 2.0**20 + left.T @ right)
 
 
+@pytest.mark.parametrize("fp8", ["e4m3", "hybrid"])
+@pytest.mark.parametrize("tokens", [21, 64])
+def test_fp8_products_follow_the_formula(fp8, tokens):
+    if DEVICE.type != "cpu" and not multiplies_in_fp8(DEVICE):
+        pytest.skip("this GPU has no fp8")
+    check_products(DEVICE, fp8, torch.bfloat16, 4e-3, tokens)
+
+
 def test_8_bit_adamw_follows_adamw_across_a_resume(corpus, tmp_path):
     pytest.importorskip("bitsandbytes")
     expected = train_plainly(job(corpus, tmp_path, optimizer="adamw"))
@@ -85,9 +96,12 @@ def test_forward_and_backward_never_wait_for_the_device(batch):
         pytest.skip("only CUDA can report a synchronization")
     config = ModelConfig(**LLAMA, vocab_size=50, attention_dropout=0)
     model = random_decoder(config).to("cuda", torch.bfloat16)
+    for parameter in model.parameters():
+        give_main_grad(parameter, torch.zeros_like(parameter, dtype=torch.float32))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        total = model(micro_batch(batch, slice(None), torch.device("cuda"))).sums["next_token"]
+        sent = micro_batch(batch, slice(None), torch.device("cuda"))
+        total = model(replace(sent, factors={"next_token": 1.0})).sums["next_token"]
         total.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

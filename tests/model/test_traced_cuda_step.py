@@ -19,6 +19,8 @@ from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.data.batch import IGNORED, Batch
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.kernels import nvidia
+from megatron_lite.model.kernels.linear import use_fp8
+from megatron_lite.model.kernels.main_grad import give_main_grad
 from megatron_lite.model.micro_batch import micro_batch
 from megatron_lite.model.recompute import wrap_blocks
 from megatron_lite.model.tensor_parallel import apply_tensor_parallelism
@@ -50,13 +52,21 @@ def packed_batches(count):
         yield Batch(tokens, labels, np.zeros(2), positions=tokens % 32, documents=documents)
 
 
-def traced_graphs(config, recompute, batches, tensor_size=1):
-    """The operators of each forward and backward graph. Reading a value on the host would raise."""
+class Operators(list):
+    """The names of a graph's operators, with the graph."""
+
+    def __init__(self, graph):
+        super().__init__(str(node.target) for node in graph.nodes)
+        self.graph = graph
+
+
+def traced_graphs(config, recompute, batches, tensor_size=1, fp8=None):
+    """Each forward and backward graph under ZeRO-1. Reading a value on the host would raise."""
     graphs = {"forward": [], "backward": []}
 
     def recorder(kind):
         def record(graph, _):
-            graphs[kind].append([str(node.target) for node in graph.graph.nodes])
+            graphs[kind].append(Operators(graph.graph))
             return make_boxed_func(graph.forward)
 
         return record
@@ -69,10 +79,16 @@ def traced_graphs(config, recompute, batches, tensor_size=1):
     model = Decoder(config).to(torch.bfloat16)
     apply_tensor_parallelism(model, Group(0, tensor_size, SimpleNamespace(group_name="tensor")))
     model.head.output.cross_entropy.ranks = Group()  # Its collectives would need real ranks.
+    use_fp8(model.layers, fp8)
     wrap_blocks(model, recompute, backend)
+    for parameter in model.parameters():
+        give_main_grad(parameter, torch.empty_like(parameter, dtype=torch.float32))
     for batch in batches:
-        model(micro_batch(batch, slice(None), DEVICE)).sums["next_token"].backward()
-    assert all(parameter.grad is not None for parameter in model.parameters())
+        sent = replace(micro_batch(batch, slice(None), DEVICE), factors={"next_token": 1.0})
+        model(sent).sums["next_token"].backward()
+    for name, parameter in model.named_parameters():
+        is_added_at_once = parameter.ndim == 2 and not (fp8 and name.startswith("layers."))
+        assert (parameter.grad is None) == is_added_at_once, name
     assert not counters["graph_break"]
     return graphs
 
@@ -89,6 +105,8 @@ def test_fifty_packed_batches_share_one_graph_of_a_layer_with_the_kernel_inside(
     assert "torch_attn._varlen_attn.default" in forward
     assert "torch_attn._varlen_attn_backward.default" in backward
     assert ("torch_attn._varlen_attn.default" in backward) == (recompute == "selective")
+    assert forward.count("aten.mm.default") == backward.count("aten.mm.default") == 4
+    assert backward.count("megatron_lite.add_weight_gradient.default") == 4
     assert "aten.expand.default" not in forward, "keys and values are not copied for each query"
     assert len(graphs["forward"]) <= 5  # and two parts of the loss, for one length and for any
 
@@ -101,3 +119,25 @@ def test_a_tensor_parallel_layer_is_one_graph_with_a_window_or_dropout(options, 
     graphs = traced_graphs(replace(CONFIG, **options), "selective", packed_batches(3), 2)
     [forward] = with_operator(graphs["forward"], "aten.mm")
     assert with_operator([forward], kernel) and with_operator([forward], "all_reduce")
+
+
+@pytest.mark.parametrize(("recompute", "tensor_size"), [(None, 1), ("selective", 2)])
+def test_fp8_products_get_what_cublas_asks_for_and_no_fp8_weight_is_kept(recompute, tensor_size):
+    config = replace(CONFIG, hidden_size=192, ffn_hidden_size=448)
+    tokens = np.zeros((1, 24), np.int64)  # no multiple of 16
+    batch = Batch(tokens, tokens, np.zeros(1), documents=tokens)
+    graphs = traced_graphs(config, recompute, [batch], tensor_size, "hybrid")
+    [forward], [backward] = (with_operator(graphs[kind], "_scaled_mm") for kind in graphs)
+    for graph, count, dtype in ((forward, 4, "e4m3fn"), (backward, 8, "e5m2")):
+        products = [node for node in graph.graph.nodes if "_scaled_mm" in str(node.target)]
+        assert len(products) == count and "aten.mm.default" not in graph
+        for node in products:
+            left, right, *scales = (given.meta["val"] for given in node.args[:4])
+            assert (str(left.dtype), right.dtype) == (f"torch.float8_{dtype}", torch.float8_e4m3fn)
+            assert left.is_contiguous() and right.T.is_contiguous()
+            assert right.shape[0] % 16 == right.shape[1] % 16 == 0
+            assert [(scale.shape, scale.dtype) for scale in scales] == [((), torch.float32)] * 2
+            assert node.meta["val"].dtype == torch.bfloat16
+    kept = [node.meta["val"] for node in backward.graph.find_nodes(op="placeholder")]
+    in_fp8 = [t for t in kept if isinstance(t, torch.Tensor) and t.dtype == torch.float8_e4m3fn]
+    assert all(min(tensor.shape) <= 32 for tensor in in_fp8), "only tokens are so few"
