@@ -12,7 +12,7 @@ from megatron_lite.model.kernels.nvidia import multiplies_in_fp8
 from megatron_lite.model.micro_batch import micro_batch
 from tests.engine.layouts import allow_fp16
 from tests.model.test_attention import check_attention
-from tests.model.test_decoder import PACKED, PLAIN
+from tests.model.test_decoder import CONFIGS, PACKED, PLAIN
 from tests.model.test_fp8 import check_products
 from tests.reference import random_decoder, train_plainly
 from tests.support import LLAMA, VOCAB_SIZE, job, series, train, write_corpus
@@ -106,3 +106,15 @@ def test_forward_and_backward_never_wait_for_the_device(batch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert total.isfinite()
+
+
+@pytest.mark.parametrize("name", ["gemma", "latent", "hybrid"])
+def test_each_kind_of_block_has_the_cpus_gradients_in_bf16(name):
+    """For the hybrid this checks fla's kernel, where that is installed."""
+    sizes = {"qk_head_dim": 12, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    config, found = replace(CONFIGS[name], **sizes), []
+    for device, dtype in ((DEVICE, torch.bfloat16), (torch.device("cpu"), torch.float32)):
+        model = random_decoder(config).to(device, dtype).eval()
+        model(micro_batch(PACKED, slice(None), device)).sums["next_token"].backward()
+        found.append(torch.cat([p.grad.flatten().float().cpu() for p in model.layers.parameters()]))
+    assert (found[0] - found[1]).norm() < 0.05 * found[1].norm()

@@ -25,6 +25,8 @@ from megatron_lite.model.micro_batch import micro_batch
 from megatron_lite.model.recompute import wrap_blocks
 from megatron_lite.model.tensor_parallel import apply_tensor_parallelism
 from megatron_lite.parallel.mesh import Group
+from tests.model.architectures import HYBRID, LATENT
+from tests.model.test_decoder import small
 from tests.support import LLAMA
 
 CONFIG = ModelConfig(**LLAMA, vocab_size=50, hidden_dropout=0, attention_dropout=0)
@@ -141,3 +143,18 @@ def test_fp8_products_get_what_cublas_asks_for_and_no_fp8_weight_is_kept(recompu
     kept = [node.meta["val"] for node in backward.graph.find_nodes(op="placeholder")]
     in_fp8 = [t for t in kept if isinstance(t, torch.Tensor) and t.dtype == torch.float8_e4m3fn]
     assert all(min(tensor.shape) <= 32 for tensor in in_fp8), "only tokens are so few"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "kernel"),
+    [
+        (LATENT | {"qk_head_dim": 12}, "_varlen_attn"),
+        (HYBRID | {"linear_attention_freq": "[1]*3"}, "delta_rule"),
+        (LLAMA | {"attn_logit_softcapping": 5}, "capped_attention"),
+    ],
+)
+def test_other_blocks_have_one_graph_for_any_documents(options, kernel):
+    config = small(options | {"hidden_dropout": 0, "attention_dropout": 0})
+    [forward] = with_operator(traced_graphs(config, None, packed_batches(4))["forward"], "aten.mm")
+    assert with_operator([forward], kernel)
