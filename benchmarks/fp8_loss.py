@@ -6,6 +6,7 @@ python benchmarks/fp8_loss.py tinyshakespeare.txt
 import argparse
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import runs
@@ -27,10 +28,14 @@ def main() -> None:
     job |= {"split": "9,1,0", "eval_interval": options.steps, "eval_iters": 40, "log_interval": 1}
     print(f"{'':8}{'training loss':>22}{'validation loss':>22}")
     expected = None
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as pool:
         job |= {"data_cache_path": Path(name) / "cache", "no_save_optim": True}
-        for label, precision in FORMATS.items():
-            lines = runs.train(runs.flags(**job | precision), Path(name) / label)
+        started = {
+            label: pool.submit(runs.train, runs.flags(**job | flags), Path(name) / label, threads=1)
+            for label, flags in FORMATS.items()
+        }
+        for label, run in started.items():
+            lines = run.result()
             trained = [line["loss"] for line in lines if "loss" in line][-LAST_STEPS:]
             valid = [line["valid_loss"] for line in lines if "valid_loss" in line][-1]
             losses = statistics.mean(trained), valid

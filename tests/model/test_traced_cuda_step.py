@@ -131,7 +131,9 @@ def test_fp8_products_get_what_cublas_asks_for_and_no_fp8_weight_is_kept(recompu
     graphs = traced_graphs(config, recompute, [batch], tensor_size, "hybrid")
     [forward], [backward] = (with_operator(graphs[kind], "_scaled_mm") for kind in graphs)
     for graph, count, dtype in ((forward, 4, "e4m3fn"), (backward, 8, "e5m2")):
-        products = [node for node in graph.graph.nodes if "_scaled_mm" in str(node.target)]
+        products = graph.graph.find_nodes(
+            op="call_function", target=torch.ops.aten._scaled_mm.default
+        )
         assert len(products) == count and "aten.mm.default" not in graph
         for node in products:
             left, right, *scales = (given.meta["val"] for given in node.args[:4])
