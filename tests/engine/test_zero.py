@@ -36,6 +36,9 @@ EXPERTS |= {"moe_ffn_hidden_size": 16}
 ALONE = {
     "tied-bf16": MODELS["tied"] | STILL | {"bf16": True},
     "untied-fp16": MODELS["untied"] | FP16,
+    # Only ZeRO-1 adds products to the sums without rounding them to 16 bits first.
+    "tied-bf16-zero2": MODELS["tied"] | STILL | {"bf16": True, "zero_stage": 2},
+    "untied-fp16-zero2": MODELS["untied"] | FP16 | {"zero_stage": 2},
     "muon": MODELS["untied"] | {"optimizer": "muon", "num_layers": 6},
     "skipping": MODELS["untied"] | {"optimizer": "sgd", "num_layers": 2},
     "experts": EXPERTS | {"optimizer": "muon"},
@@ -47,10 +50,10 @@ EXPERT, ZERO2, ZERO3 = {"expert_model_parallel_size": 2}, {"zero_stage": 2}, {"z
 CHUNKS = PIPELINE | {"num_virtual_stages_per_pipeline_rank": 2}
 CASES = {
     "bf16": ("tied-bf16", {}),
-    "bf16-zero2-nccl": ("tied-bf16", ZERO2),
+    "bf16-zero2-nccl": ("tied-bf16-zero2", {}),
     "bf16-pipeline": ("tied-bf16", PIPELINE),
     "fp16-offload": ("untied-fp16", OFFLOAD),
-    "fp16-zero2-offload": ("untied-fp16", ZERO2 | OFFLOAD),
+    "fp16-zero2-offload": ("untied-fp16-zero2", OFFLOAD),
     "muon-nccl": ("muon", {}),
     "muon-zero3": ("muon", ZERO3),
     "muon-tensor": ("muon", TENSOR),
