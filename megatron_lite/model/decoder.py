@@ -94,6 +94,7 @@ class Decoder(TrainableModel, SplitModule):
         device: torch.device | str = "cpu",
     ) -> Self:
         """This model with the weights that `read` gives by name, ready for inference."""
+        allocated = set()
         for name, piece in self.pieces().items():
             weight, parameter = read(name), piece.parameter
             if weight.shape != piece.shape:
@@ -101,7 +102,8 @@ class Decoder(TrainableModel, SplitModule):
             if piece.shape == parameter.shape:  # A tensor that is already right is not copied.
                 torch.utils.swap_tensors(parameter, nn.Parameter(weight.to(device, dtype)))
                 continue
-            if piece.start == 0:
+            if parameter not in allocated:
+                allocated.add(parameter)
                 empty = torch.empty_like(parameter, dtype=dtype, device=device)
                 torch.utils.swap_tensors(parameter, nn.Parameter(empty))
             piece.of(parameter.detach()).copy_(weight.detach())

@@ -167,8 +167,8 @@ class TransformersModel(TrainableModel):
         batch, self._batch = self._batch, None
         if batch is None or not self.chunks_loss:
             return plain(hidden)
-        loss = ChunkedCrossEntropy(len(head.weight))
-        self._losses = loss(hidden[0], head.weight, batch.labels, batch.draws)
+        loss, factor = ChunkedCrossEntropy(len(head.weight)), batch.factors.get(NEXT_TOKEN.name)
+        self._losses = loss(hidden[0], head.weight, batch.labels, batch.draws, factor=factor)
         return self._losses[0].view(1, 1, 1)
 
     def _pair_inputs(self, batch: MicroBatch) -> dict[str, Any]:
