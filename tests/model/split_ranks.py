@@ -30,9 +30,11 @@ from megatron_lite.parallel import collectives
 from megatron_lite.parallel.axes import CONTEXT, PIPELINE, TENSOR
 from megatron_lite.parallel.mesh import Mesh, build_mesh
 from tests.model import test_decoder
+from tests.support import LLAMA
 
-NORMS = {"qk_layernorm_all_heads": True, "normalization": "layernorm"}
-CONFIGS = test_decoder.CONFIGS | {"norms": replace(test_decoder.CONFIGS["llama"], **NORMS)}
+EXPERTS = {"num_experts": 4, "moe_shared_expert_intermediate_size": 8, "moe_aux_loss_coeff": [0.1]}
+EXPERTS |= {"moe_router_load_balancing_type": ["seq_aux_loss"], "moe_shared_expert_gate": True}
+CONFIGS = test_decoder.CONFIGS | {"experts": test_decoder.small(LLAMA | EXPERTS)}
 LENGTH = 16
 _random = np.random.default_rng(0)
 TOKENS = _random.integers(50, size=(2, LENGTH))

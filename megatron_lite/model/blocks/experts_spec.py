@@ -40,7 +40,7 @@ def _routed_experts(config: ModelConfig, setting: Setting) -> BlockSpec:
         parameters=held,
         expert_parameters=held,
         linear_flops=topk * one.cost.linear_flops,
-        activation_bytes=size * topk * kept,
+        activation_bytes=topk * (size * kept + 4 * 8),  # and four indices for each choice
         linear_output_bytes=topk * one.cost.linear_output_bytes,
         tensor_bytes=setting.sent(4 * width, setting.tensor_size),
         expert_bytes=setting.sent(4 * topk * width, setting.expert_size),  # out and back, twice
