@@ -40,11 +40,16 @@ LAUNCHES = {
         2,
         [
             ("tied", SEQUENCE | ZERO3_FULL),
+            ("tied", CONTEXT | ZERO2_SELECTIVE),
+            ("sophia", CONTEXT),
+        ],
+    ),
+    "two-more": (
+        2,
+        [
             ("untied", SEQUENCE | ZERO2_SELECTIVE),
             ("sophia", SEQUENCE),
-            ("tied", CONTEXT | ZERO2_SELECTIVE),
             ("untied", CONTEXT | ZERO3_FULL),
-            ("sophia", CONTEXT),
             ("one-key-head", CONTEXT),
         ],
     ),
@@ -85,7 +90,7 @@ def arguments(tmp_path_factory):
     "launch",
     [
         "two",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("four", "eight", "compiled")),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in list(LAUNCHES)[1:]),
     ],
 )
 def test_ranks_that_split_the_sequence_equal_one(arguments, tmp_path, launch):
