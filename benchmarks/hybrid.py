@@ -19,6 +19,7 @@ from transformers import AutoConfig
 from turns import Job, take_turns, training_job
 
 from megatron_lite.config.options import flatten
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.families.registry import read_config
 
 SIZES = {"small": (512, "56m"), "tiny": (32, "tiny")}  # the width, and the corpus
@@ -47,11 +48,12 @@ def qwen(size: str, length: int) -> dict:
 
 def our_job(options: argparse.Namespace, folder: Path, config: dict) -> Job:
     model = flatten(read_config(AutoConfig.for_model(**config).to_dict(), "the benchmark"))
+    defaults = flatten(ModelConfig(**runs.LLAMA))
     del model["vocab_size"]  # The tokenizer gives it.
     arguments = runs.timed_llama(
         folder,
         SIZES[options.model][1],
-        **{name: value for name, value in model.items() if value not in (None, [])},
+        **{name: value for name, value in model.items() if value not in (None, defaults[name])},
         seq_length=options.seq_length,
         micro_batch_size=1,
         train_iters=options.steps,
