@@ -19,8 +19,10 @@ from tests.support import LLAMA, job, records, series, train, train_on_ranks, we
 PACKED = {"reset_attention_mask": True, "reset_position_ids": True, **MASKED}
 SHORT = {"global_batch_size": 4, "eval_interval": 10, "eval_iters": 1}
 OWN_RATE = {"decoupled_lr": 1e-2, "decoupled_min_lr": 1e-3, "no_embedding_weight_decay": True}
+# At the usual rates, the tiny Gemma amplifies rounding a thousandfold in ten steps.
+GENTLE = {"lr": 5e-4, "decoupled_lr": 1e-3, "decoupled_min_lr": 1e-4}
 RUNS = {
-    "gemma": {"model": GEMMA | MULTI_TOKEN, **PACKED, **OWN_RATE},
+    "gemma": {"model": GEMMA | MULTI_TOKEN, **PACKED, **OWN_RATE | GENTLE},
     "olmo": {"model": OLMO, **MASKED},
     "biased": {"model": BIASED | MULTI_TOKEN, **MASKED},
     "latent": {"model": LATENT | MULTI_TOKEN, **PACKED, **OWN_RATE},
