@@ -46,6 +46,7 @@ def test_a_preset_balances_in_a_way_that_no_layout_changes(preset):
     assert model.moe_aux_loss_coeff[0] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "family"), [("shakespeare-moe", "qwen3_moe"), ("shakespeare-hybrid", "qwen3_5_text")]
 )

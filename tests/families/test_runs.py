@@ -15,8 +15,12 @@ from tests.families.runs import continued, job
 from tests.formats.models import TINY, edit_json, gap, hf_model, load_hf, read_json, stored_tensors
 from tests.support import series, train, train_on_ranks, weights
 
+# Between them, these have every block and every kind of router.
+QUICK = ("olmoe", "deepseek_v3", "gemma3_text", "qwen3_5_moe_text")
+FAMILIES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in TINY]
 
-@pytest.mark.parametrize("family", TINY)
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_step_on_examples_has_the_loss_and_gradients_of_transformers(family, tmp_path):
     model = hf_model(base := tmp_path / "base", family, max_position_embeddings=256)
     plain = {"optimizer": "sgd", "lr": 0.1, "lr_decay_style": "constant", "weight_decay": 0}
@@ -57,7 +61,7 @@ def test_the_balance_loss_goes_on_at_the_weight_that_the_config_gives_it(tmp_pat
     assert open_source(str(base)).model_config.moe_aux_loss_coeff == (0.5,)
 
 
-@pytest.mark.parametrize("family", TINY)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_generation_from_uneven_prompts_is_that_of_transformers(family, tmp_path):
     model = hf_model(tmp_path, family)
     ours = load_model(LoadConfig(model=str(tmp_path), dtype="fp32", device="cpu"))
