@@ -1,5 +1,6 @@
 """A rank like tests/run_jobs.py, in which the faults named in $FAULTS happen at chosen steps."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -32,8 +33,10 @@ def inject(setattr, faults, rank=0):
         factor[0] = fault if where == rank and isinstance(fault, float) else 1.0
         return train_step(engine, batch, samples, iteration, *rest)
 
-    def faulty_forward(model, *arguments):
-        output = forward(model, *arguments)
+    def faulty_forward(model, batch, *rest, **options):
+        if factor[0] != 1:  # The output layer must not apply the loss's factor ahead of time.
+            batch = dataclasses.replace(batch, factors={})
+        output = forward(model, batch, *rest, **options)
         return output._replace(
             sums={name: total * factor[0] for name, total in output.sums.items()}
         )

@@ -136,11 +136,12 @@ def _under_stored_model(request: TrainRequest, start: Start) -> TrainConfig:
 
 
 def _name_inherited_settings(model: ModelConfig, flags: ModelConfig, source: ModelSource) -> None:
+    stated = flatten(flags)
     inherited = [
         as_typed(name, value)
         for name, value in flatten(model).items()
         # Sizes that are unset in the flags are derived, here as there.
-        if (given := getattr(flags, name)) != value
+        if (given := stated[name]) != value
         and (given or given is False)
         and name != "vocab_size"
     ]

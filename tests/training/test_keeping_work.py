@@ -286,7 +286,7 @@ def test_a_loaded_checkpoint_that_its_run_prunes_is_not_called_damaged(
     newest, start = find_checkpoint(live).path, Engine.__init__
 
     def pruning(*arguments):
-        shutil.rmtree(newest)
+        shutil.rmtree(newest, ignore_errors=True)
         start(*arguments)
 
     def forbidden(*_):  # With hard links the run would go on: see test_live_start.py.
@@ -294,5 +294,6 @@ def test_a_loaded_checkpoint_that_its_run_prunes_is_not_called_damaged(
 
     monkeypatch.setattr(os, "link", forbidden)
     monkeypatch.setattr(Engine, "__init__", pruning)
-    assert main(["train", *flags(load=live)]) == 2
-    assert f"The run pruned {newest} while it was read" in capsys.readouterr().err
+    train(flags(load=live))
+    log = capsys.readouterr().err
+    assert f"{newest} is gone" in log and "Resuming after step 4" in log and "is damaged" not in log
