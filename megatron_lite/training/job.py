@@ -78,10 +78,10 @@ def run_job(
         if finished:
             logger.info("The run is complete, at step %d.", plan.start.progress.iteration)
         else:
-            finished = None
+            was_misread = True
             with suppress(Misread):
-                finished = _train(plan, mesh, stop, tracer)
-            if finished is None:  # The files' own checksums tell which is damaged.
+                finished, was_misread = _train(plan, mesh, stop, tracer), False
+            if was_misread:  # The files' own checksums tell which is damaged.
                 gc.collect()  # Frees the first model.
                 plan = with_complete_start(plan, make_plan, ranks, thorough=True)
                 finished = _train(plan, mesh, stop, tracer)

@@ -141,9 +141,7 @@ def _name_inherited_settings(model: ModelConfig, flags: ModelConfig, source: Mod
         as_typed(name, value)
         for name, value in flatten(model).items()
         # Sizes that are unset in the flags are derived, here as there.
-        if (given := stated[name]) != value
-        and (given or given is False)
-        and name != "vocab_size"
+        if (given := stated[name]) != value and (given or given is False) and name != "vocab_size"
     ]
     if inherited:
         logger.warning(

@@ -29,12 +29,12 @@ class Deferred(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, shape: Sequence[int], dtype: torch.dtype, read: Reader) -> Self:
-        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         tensor.read = read
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if op._schema.is_mutable and isinstance(args[0], Deferred):
             raise RuntimeError(f"it changes its weights as they load ({op}). Pass --zero-stage 2.")

@@ -74,7 +74,7 @@ class StoredTensor:
             raise quantized(self.path, self.dtype)
         box = full_box(self.shape) if box is None else box
         is_contiguous = self.strides == contiguous_strides(self.shape)
-        bits = self.bits_of(box) if is_contiguous else self.bits()[(*slices(box), ...)]
+        bits = self.bits_of(box) if is_contiguous else self.bits()[slices(box)]
         return torch.from_numpy(bits).view(getattr(torch, self.dtype)).contiguous()
 
     def bits_of(self, box: Box) -> np.ndarray:
@@ -90,7 +90,7 @@ class StoredTensor:
         with self.path.open("rb", buffering=0) as file:
             for offset, stretch in zip(offsets, stretches, strict=True):
                 while stretch.size:  # One call reads 2 GB at most.
-                    if not (count := os.preadv(file.fileno(), [stretch], offset)):
+                    if not (count := os.preadv(file.fileno(), [stretch.data], offset)):
                         raise damaged(self.path, "a tensor lies beyond its end")
                     offset, stretch = offset + count, stretch[count:]
         return bits
