@@ -42,6 +42,9 @@ LAYOUTS = {
     "tensor 2": {"tensor_model_parallel_size": 2},
     "pipeline 2": {"pipeline_model_parallel_size": 2},
 }
+EXPERT_LAYOUTS = {"ZeRO-1": {}, "expert 2": {"expert_model_parallel_size": 2}}
+OLMOE = {"num_experts": 64, "moe_router_topk": 8, "moe_ffn_hidden_size": 1024, "num_layers": 4}
+OLMOE |= {"moe_router_load_balancing_type": "seq_aux_loss", "moe_aux_loss_coeff": 0.01}
 Result = dict[str, Any]
 
 
@@ -52,6 +55,7 @@ class Workload:
     micro_batch_size: int
     accumulation: int
     compile: bool = True
+    changes: dict[str, Any] = field(default_factory=dict)  # to the model
 
 
 WORKLOADS = {
@@ -59,9 +63,11 @@ WORKLOADS = {
     "llama3-8b": Workload("llama3-8b", 8192, 1, 8),
     "loss-curve": Workload("56m", 512, 16, 1),
     "layouts": Workload("1b", 2048, 2, 8),
+    "experts": Workload("1b", 4096, 4, 8, changes=OLMOE),
 }
 # Compiling is most of a rehearsal's time, so only the first model's parts do it.
 REHEARSED = {name: Workload("tiny", 64, 2, 2, name == "llama-1b") for name in WORKLOADS}
+REHEARSED["experts"].changes.update(OLMOE, moe_ffn_hidden_size=8, num_layers=2)
 
 
 @dataclass(frozen=True)
@@ -126,7 +132,7 @@ class Check:
             **self.machine.precision,
             "compile": work.compile,
         }
-        return runs.timed_llama(self.folder, work.model, **job | options)
+        return runs.timed_llama(self.folder, work.model, **job | work.changes | options)
 
     @contextmanager
     def started(self, job: Job) -> Iterator[Callable[[int | None], list[dict[str, Any]]]]:
@@ -315,11 +321,12 @@ def tests(check: Check) -> Result:
         return {"summary": wait(None)[0]["output"].strip().splitlines()[-1]}
 
 
-def layouts(check: Check) -> Result:
+def layouts(check: Check, work: str, tried: dict[str, Any]) -> Result:
     """The same steps on all GPUs. Every layout must have the first one's losses and gradients."""
     ranks, rows, expected = check.machine.devices // 2 * 2, [], None
-    for name, layout in LAYOUTS.items():
-        job = training_job(check.arguments("layouts", ranks, **layout | TIED), check.folder / name)
+    for name, layout in tried.items():
+        arguments = check.arguments(work, ranks, **layout | TIED)
+        job = training_job(arguments, check.folder / f"{work} {name}")
         job.ranks = ranks
         try:
             lines = check.lines(job, STEPS)
@@ -328,7 +335,7 @@ def layouts(check: Check) -> Result:
             rows.append({"layout": name, "status": "failed", "reason": reason})
             continue
         expected = expected or lines
-        speed = speed_of(check, planned(check.arguments("layouts", ranks, **TIED)), lines, ranks)
+        speed = speed_of(check, planned(check.arguments(work, ranks, **TIED)), lines, ranks)
         rows.append({"layout": name, **speed, **agreement(lines, expected)})
     failed = any("status" in row for row in rows)
     return {"status": "failed" if failed else "ok", "ranks": ranks, "layouts": rows}
@@ -352,7 +359,9 @@ PARTS = {
     "kernels": Part(kernels, 150),
     "loss-curve": Part(loss_curve, 120),
     "tests": Part(tests, 180, ["pytest", "hypothesis"]),
-    "layouts": Part(layouts, 300, devices=2),
+    "experts": Part(partial(ours, name="experts"), 120),
+    "layouts": Part(partial(layouts, work="layouts", tried=LAYOUTS), 300, devices=2),
+    "expert-layouts": Part(partial(layouts, work="experts", tried=EXPERT_LAYOUTS), 150, devices=2),
     "llama3-8b-packed": Part(partial(ours, name="llama3-8b", packed=True), 150, is_extra=True),
     "llama3-8b-trainer": Part(partial(trainer, name="llama3-8b"), 200, ["accelerate"], 1, True),
 }

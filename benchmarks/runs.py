@@ -37,12 +37,13 @@ _SIZE_OPTIONS = (
     "num_key_value_heads",
 )
 SIZES = {
+    "20m": dict(zip(_SIZE_OPTIONS, (4, 512, 1408, 8, 4), strict=True)),
     "56m": dict(zip(_SIZE_OPTIONS, (8, 512, 1408, 8, 4), strict=True)),
     "1b": dict(zip(_SIZE_OPTIONS, (24, 2048, 5504, 16, 4), strict=True)),
     "llama3-8b": dict(zip(_SIZE_OPTIONS, (32, 4096, 14336, 32, 8), strict=True)),
     "tiny": dict(zip(_SIZE_OPTIONS, (2, 32, 64, 4, 2), strict=True)),
 }
-VOCAB_SIZES = {"56m": VOCAB_SIZE, "1b": VOCAB_SIZE, "llama3-8b": 128256, "tiny": 512}
+VOCAB_SIZES = {"20m": 8192, "56m": VOCAB_SIZE, "1b": VOCAB_SIZE, "llama3-8b": 128256, "tiny": 512}
 
 
 def flags(**options: Any) -> list[str]:

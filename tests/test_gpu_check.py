@@ -9,7 +9,8 @@ from tests.support import ROOT
 
 PARTS = [
     *("llama-1b", "llama-1b-trainer", "llama3-8b", "llama3-8b-fp8", "llama-1b-packed"),
-    *("kernels", "loss-curve", "tests", "layouts", "llama3-8b-packed", "llama3-8b-trainer"),
+    *("kernels", "loss-curve", "tests", "experts", "layouts", "expert-layouts"),
+    *("llama3-8b-packed", "llama3-8b-trainer"),
 ]
 
 

@@ -149,7 +149,7 @@ class Decoder(TrainableModel, SplitModule):
             assert self.embedding is not None
             joined = torch.cat([self.embedding(seen.tokens, seen.positions), states[-1]], dim=-1)
             states.append(
-                self.transform(joined, batch.positions, batch.documents, None, sums, [index], batch)
+                self.transform(joined, batch.positions, batch.documents, None, sums, [index], seen)
             )
         return states[1:]
 

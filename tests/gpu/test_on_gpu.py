@@ -13,6 +13,7 @@ from megatron_lite.model.micro_batch import micro_batch
 from tests.engine.layouts import allow_fp16
 from tests.model.test_attention import check_attention
 from tests.model.test_decoder import CONFIGS, PACKED, PLAIN
+from tests.model.test_experts import ALL_LOSSES, LOADS, check_grouped_product
 from tests.model.test_fp8 import check_products
 from tests.reference import random_decoder, train_plainly
 from tests.support import LLAMA, VOCAB_SIZE, job, series, train, write_corpus
@@ -76,6 +77,23 @@ def test_fp8_products_follow_the_formula(fp8, tokens):
     check_products(DEVICE, fp8, torch.bfloat16, 4e-3, tokens)
 
 
+@pytest.mark.parametrize("into_sum", [False, True])
+@pytest.mark.parametrize("loads", LOADS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_grouped_products_are_right_for_experts_that_get_no_token(into_sum, loads, dtype):
+    check_grouped_product(DEVICE, into_sum, loads, dtype)
+
+
+def test_a_compiled_mixture_with_idle_experts_equals_plain_pytorch(corpus, tmp_path):
+    """A step makes 256 choices among 256 experts, so many get no token."""
+    model = LLAMA | {"num_experts": 256, "num_layers": 1, "moe_ffn_hidden_size": 16}
+    arguments = job(corpus, tmp_path, model, bf16=True, compile=DEVICE.type != "cpu")
+    expected = train_plainly(arguments)
+    train(arguments)
+    assert min(series(tmp_path, "idle_experts")) > 0
+    assert series(tmp_path) == pytest.approx(expected["loss"], abs=0.01)
+
+
 def test_8_bit_adamw_follows_adamw_across_a_resume(corpus, tmp_path):
     pytest.importorskip("bitsandbytes")
     expected = train_plainly(job(corpus, tmp_path, optimizer="adamw"))
@@ -91,10 +109,13 @@ def test_fp16_overflows_then_learns(corpus, tmp_path):
 
 
 @pytest.mark.parametrize("batch", [PLAIN, PACKED], ids=["plain", "packed"])
-def test_forward_and_backward_never_wait_for_the_device(batch):
+@pytest.mark.parametrize("experts", [{}, {"num_experts": 8, **ALL_LOSSES}], ids=["dense", "moe"])
+def test_forward_and_backward_never_wait_for_the_device(batch, experts):
     if not torch.cuda.is_available():
         pytest.skip("only CUDA can report a synchronization")
-    config = ModelConfig(**LLAMA, vocab_size=50, attention_dropout=0)
+    if experts and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("PyTorch's grouped product is one kernel only on Hopper and Blackwell")
+    config = ModelConfig(**LLAMA, **experts, vocab_size=50, attention_dropout=0)
     model = random_decoder(config).to("cuda", torch.bfloat16)
     for parameter in model.parameters():
         give_main_grad(parameter, torch.zeros_like(parameter, dtype=torch.float32))

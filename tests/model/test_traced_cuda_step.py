@@ -27,6 +27,7 @@ from megatron_lite.model.tensor_parallel import apply_tensor_parallelism
 from megatron_lite.parallel.mesh import Group
 from tests.model.architectures import HYBRID, LATENT
 from tests.model.test_decoder import small
+from tests.model.test_experts import ALL_LOSSES, DEEPSEEK
 from tests.support import LLAMA
 
 CONFIG = ModelConfig(**LLAMA, vocab_size=50, hidden_dropout=0, attention_dropout=0)
@@ -89,7 +90,8 @@ def traced_graphs(config, recompute, batches, tensor_size=1, fp8=None):
         sent = replace(micro_batch(batch, slice(None), DEVICE), factors={"next_token": 1.0})
         model(sent).sums["next_token"].backward()
     for name, parameter in model.named_parameters():
-        is_added_at_once = parameter.ndim == 2 and not (fp8 and name.startswith("layers."))
+        is_matrix = parameter.ndim >= 2 and "router" not in name
+        is_added_at_once = is_matrix and not (fp8 and name.startswith("layers."))
         assert (parameter.grad is None) == is_added_at_once, name
     assert not counters["graph_break"]
     return graphs
@@ -121,6 +123,17 @@ def test_a_tensor_parallel_layer_is_one_graph_with_a_window_or_dropout(options, 
     graphs = traced_graphs(replace(CONFIG, **options), "selective", packed_batches(3), 2)
     [forward] = with_operator(graphs["forward"], "aten.mm")
     assert with_operator([forward], kernel) and with_operator([forward], "all_reduce")
+
+
+@pytest.mark.parametrize(("recompute", "tensor_size"), [(None, 1), ("selective", 2)])
+def test_an_expert_layer_is_one_graph_that_routes_and_multiplies_once(recompute, tensor_size):
+    config = replace(CONFIG, **DEEPSEEK, **ALL_LOSSES, num_experts=8)
+    graphs = traced_graphs(config, recompute, packed_batches(3), tensor_size)
+    [forward], [backward] = with_operator(graphs["forward"], "aten.mm"), graphs["backward"]
+    grouped = "megatron_lite.grouped_product.default"
+    assert forward.count(grouped) == backward.count(grouped) == 2
+    assert backward.count("megatron_lite.add_grouped_gradient.default") == 2
+    assert with_operator([forward], "topk") and not with_operator([backward], "topk")
 
 
 @pytest.mark.parametrize(("recompute", "tensor_size"), [(None, 1), ("selective", 2)])

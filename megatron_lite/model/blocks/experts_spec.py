@@ -3,26 +3,28 @@
 from dataclasses import replace
 
 from megatron_lite.config.sections.model import ModelConfig
-from megatron_lite.model.blocks.feed_forward_spec import feed_forward_spec
-from megatron_lite.model.spec import BlockSpec, Cost, Setting, TensorSpec, holding
+from megatron_lite.model.blocks.feed_forward_spec import feed_forward_spec, kept_by_activation
+from megatron_lite.model.spec import BlockSpec, Cost, Setting, TensorSpec, replicated_linear_spec
 
 
 def experts_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
-    spec = _scores(config, setting, config.num_experts).named("router")
+    width, experts, std = config.hidden_size, config.num_experts, config.init_method_std
+    spec = replicated_linear_spec(setting, width, experts, bias=False, std=std).named("router")
+    # fp32 logits and scores, and a few indices and weights for each choice.
+    routing = 8 * experts * setting.own_share + 40 * config.moe_router_topk
+    spec += Cost(activation_bytes=routing)
     if config.moe_router_enable_expert_bias:
-        spec += BlockSpec({"router.expert_bias": TensorSpec((config.num_experts,))})
+        spec += BlockSpec({"router.expert_bias": TensorSpec((experts,))})
     spec += _routed_experts(config, setting).named("experts")
+    own_token = setting.value_bytes * width * setting.own_share
     if inner := config.moe_shared_expert_intermediate_size:
         spec += feed_forward_spec(replace(config, ffn_hidden_size=inner), setting).named("shared")
+    else:  # With shared experts, they count the input that the router keeps too.
+        spec += Cost(activation_bytes=setting.unless_compiled(own_token))
     if config.moe_shared_expert_gate:
-        spec += _scores(config, setting, 1).named("shared_gate")
+        spec += replicated_linear_spec(setting, width, 1, bias=False, std=std).named("shared_gate")
+        spec += Cost(activation_bytes=own_token)
     return spec
-
-
-def _scores(config: ModelConfig, setting: Setting, count: int) -> BlockSpec:
-    weight = TensorSpec((count, config.hidden_size), initial_std=config.init_method_std)
-    flops = 2 * count * config.hidden_size * setting.own_share
-    return holding(setting, weight=weight) + Cost(linear_flops=flops)
 
 
 def _routed_experts(config: ModelConfig, setting: Setting) -> BlockSpec:
@@ -33,7 +35,7 @@ def _routed_experts(config: ModelConfig, setting: Setting) -> BlockSpec:
     listed = range(0 if setting.costs_only else config.num_experts)
     held = one.cost.parameters * config.num_experts / setting.expert_size
     inner = config.expert_ffn_size / setting.tensor_size
-    kept = width + (5 if config.gated_mlp else 3) * inner
+    kept = width + (kept_by_activation(config) + 1) * inner
     if setting.compiled:  # It sorts its own tokens again, but keeps those of other ranks.
         kept = (width if setting.expert_size > 1 else 0) + (1 + config.gated_mlp) * inner
     cost = Cost(

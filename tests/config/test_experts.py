@@ -1,0 +1,75 @@
+"""The options of a mixture of experts, and Megatron's other flags for them."""
+
+import pytest
+
+from megatron_lite.config.experts import balancing_warnings
+from megatron_lite.config.megatron.flags import is_unimplemented
+from megatron_lite.config.options import options_of
+from megatron_lite.config.train import TrainConfig
+from megatron_lite.runtime.errors import UserError
+from tests.config.requests import request, resolved
+
+EXPERTS = "--num-experts 8 --disable-bias-linear --num-layers 4"
+KIND = "--moe-router-load-balancing-type"
+
+
+def test_each_of_nvidias_flags_for_experts_has_a_fate(reference_data):
+    rows = (reference_data / "commands/nvidia-flags.tsv").read_text().splitlines()
+    names = [row.split()[0][2:].replace("-", "_") for row in rows if row.startswith("--moe-")]
+    assert len(names) > 50
+    assert all((name in options_of(TrainConfig)) != is_unimplemented(name) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"{KIND} sinkhorn", "sinkhorn is not supported"),
+        ("--moe-expert-capacity-factor 1", "dropless"),
+        ("--moe-router-dtype fp64", "routing is in fp32"),
+        ("--topk 2", "--topk: Megatron-DeepSpeed's expert layer"),
+        ("--expert-tensor-parallel-size 2", "split as dense layers are"),
+        ("--add-mlp-bias", "Experts have no biases"),
+        ("--moe-router-topk 9", "more than --num-experts 8"),
+        ("--moe-router-topk 1", "needs --moe-router-pre-softmax"),
+        ("--moe-router-enable-expert-bias", "needs --moe-router-score-function sigmoid"),
+        ("--moe-router-num-groups 3 --moe-router-group-topk 1", "must divide --num-experts"),
+        ("--moe-router-num-groups 8 --moe-router-group-topk 1", "must hold 2 experts"),
+        ("--moe-layer-freq [0,1]", "a list of 4 zeros and ones"),
+        ("--moe-layer-freq 0", "--moe-layer-freq takes"),
+        ("--moe-aux-loss-coeff 1 2", "one --moe-aux-loss-coeff for each"),
+        ("--expert-model-parallel-size 3", "3 must divide --num-experts 8"),
+        ("--num-experts 1 --moe-z-loss-coeff 1", "does nothing without --num-experts"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_its_cause(line, message):
+    with pytest.raises(UserError, match=message):
+        resolved(f"{EXPERTS} {line}", world_size=3)
+
+
+@pytest.mark.parametrize(("text", "layers"), [("2", [0, 2]), ("[0]+[1]*3", [1, 2, 3])])
+def test_the_layers_with_experts_are_megatrons(text, layers):
+    assert resolved(f"{EXPERTS} --moe-layer-freq {text}").model.expert_layers == layers
+
+
+def test_a_yaml_list_is_a_pattern_of_layers(tmp_path):
+    (tmp_path / "run.yaml").write_text("moe_layer_freq: [0, 1, 0, 1]\n")
+    asked = request(f"{EXPERTS} --config {tmp_path}/run.yaml")
+    assert asked.config().model.expert_layers == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("", ["Nothing balances"]),
+        ("--moe-aux-loss-coeff 1", ["depends on --micro-batch-size"]),
+        (
+            f"{KIND} seq_aux_loss global_aux_loss --moe-aux-loss-coeff 1 1",
+            ["global_aux_loss"],
+        ),
+        (f"{KIND} seq_aux_loss --moe-aux-loss-coeff 1", []),
+        ("--moe-router-score-function sigmoid --moe-router-enable-expert-bias", []),
+    ],
+)
+def test_a_run_is_told_if_its_balancing_follows_the_layout_or_is_off(line, said):
+    warnings = balancing_warnings(resolved(f"{EXPERTS} {line}").model)
+    assert all(part in warning for part, warning in zip(said, warnings, strict=True))
