@@ -25,7 +25,11 @@ ARCHITECTURES = {
     "gemma2": _DECODER | {"head_dim": 16, "final_logit_softcapping": 3.0, "sliding_window": 8},
     # Our decoder has no dynamic RoPE, which changes nothing at these lengths.
     "mixtral": _DECODER
-    | {"num_local_experts": 4, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+    | {
+        "num_local_experts": 4,
+        "head_dim": 16,
+        "rope_parameters": {"rope_type": "dynamic", "factor": 2.0},
+    },
     "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
     "bloom": {
         "hidden_size": 32,
