@@ -232,11 +232,17 @@ def test_nvidias_settings_cross(args, options):
     assert options.items() <= vars(read_args(SIZES | args, 300, "")).items()
 
 
+def test_zero_centred_norms_and_squared_relu_keep_their_meaning():
+    for name in ("apply_layernorm_1p", "layernorm_zero_centered_gamma"):
+        config = read_args(SIZES | {name: True, "squared_relu": True}, 300, "")
+        assert config.apply_layernorm_1p and config.squared_relu and not config.openai_gelu
+
+
 @pytest.mark.parametrize(
     "args",
     [
         {"rotary_interleaved": True},
-        {"layernorm_zero_centered_gamma": True},
+        {"attention_output_gate": True},
         {"apply_residual_connection_post_layernorm": True},
         {"moe_latent_size": 8},
         {"num_experts": [8]},
