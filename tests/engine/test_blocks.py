@@ -21,13 +21,14 @@ SHORT = {"global_batch_size": 4, "eval_interval": 10, "eval_iters": 1}
 OWN_RATE = {"decoupled_lr": 1e-2, "decoupled_min_lr": 1e-3, "no_embedding_weight_decay": True}
 # At the usual rates, the tiny Gemma amplifies rounding a thousandfold in ten steps.
 GENTLE = {"lr": 5e-4, "decoupled_lr": 1e-3, "decoupled_min_lr": 1e-4}
+SOPHIA = {"optimizer": "sophiag", "sophiag_eps": 1e-4}  # Else rounding decides some steps' signs.
 RUNS = {
     "gemma": {"model": GEMMA | MULTI_TOKEN, **PACKED, **OWN_RATE | GENTLE},
     "olmo": {"model": OLMO, **MASKED},
     "biased": {"model": BIASED | MULTI_TOKEN, **MASKED},
     "latent": {"model": LATENT | MULTI_TOKEN, **PACKED, **OWN_RATE},
     "hybrid": {"model": HYBRID | MULTI_TOKEN, **PACKED},
-    "plain-latent": {"model": PLAIN_LATENT | MULTI_TOKEN, **MASKED, "optimizer": "sophiag"},
+    "plain-latent": {"model": PLAIN_LATENT | MULTI_TOKEN, **MASKED, **SOPHIA},
 }
 LAYOUTS = {
     "tensor": TENSOR,
