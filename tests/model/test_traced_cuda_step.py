@@ -63,7 +63,7 @@ class Operators(list):
         self.graph = graph
 
 
-def traced_graphs(config, recompute, batches, tensor_size=1, fp8=None):
+def traced_graphs(config, recompute, batches, tensor_size=1, fp8=None, sequence_parallel=False):
     """Each forward and backward graph under ZeRO-1. Reading a value on the host would raise."""
     graphs = {"forward": [], "backward": []}
 
@@ -80,7 +80,8 @@ def traced_graphs(config, recompute, batches, tensor_size=1, fp8=None):
         partition_fn=min_cut_rematerialization_partition,
     )
     model = Decoder(config).to(torch.bfloat16)
-    apply_tensor_parallelism(model, Group(0, tensor_size, SimpleNamespace(group_name="tensor")))
+    ranks = Group(0, tensor_size, SimpleNamespace(group_name="tensor"))
+    apply_tensor_parallelism(model, ranks, sequence_parallel=sequence_parallel)
     model.head.output.cross_entropy.ranks = Group()  # Its collectives would need real ranks.
     use_fp8(model.layers, fp8)
     wrap_blocks(model, recompute, backend)
@@ -173,3 +174,11 @@ def test_other_blocks_have_one_graph_for_any_documents(options, kernel):
     config = small(options | {"hidden_dropout": 0, "attention_dropout": 0})
     [forward] = with_operator(traced_graphs(config, None, packed_batches(4))["forward"], "aten.mm")
     assert with_operator([forward], kernel)
+
+
+def test_sequence_parallelism_gathers_its_inputs_again_inside_the_backward_graph():
+    graphs = traced_graphs(CONFIG, None, packed_batches(2), 2, sequence_parallel=True)
+    [forward], [backward] = with_operator(graphs["forward"], "aten.mm"), graphs["backward"]
+    for graph, gathers in ((forward, 2), (backward, 4)):
+        assert sum("all_gather" in operator for operator in graph) == gathers
+        assert sum("reduce_scatter" in operator for operator in graph) == 2
