@@ -11,27 +11,28 @@ from megatron_lite.config.sections.model import ModelConfig
 
 
 class Rotation(NamedTuple):
-    cos: Tensor  # [batch or 1, seq, 1, rotary_size / 2], fp32
-    sin: Tensor
+    cos: Tensor  # [batch or 1, seq, 1, 1, rotary_size / 2], fp32
+    sin: Tensor  # [batch or 1, seq, 1, 2, rotary_size / 2], negated for the first half
 
 
 def rotation_at(config: ModelConfig, positions: Tensor, windowed: bool = False) -> Rotation:
     """Made anew for each pass: DeepSpeed would round a buffer to the model's precision."""
     if windowed and (base := config.rotary_base_local):
         config = replace(config, rotary_position_embeddings_theta=base, rope_scaling_type="none")
-    angles = positions[:, :, None, None].float() * _frequencies(config, positions.device)
-    return Rotation(angles.cos() * config.rotary_scale, angles.sin() * config.rotary_scale)
+    angles = positions[:, :, None, None, None].float() * _frequencies(config, positions.device)
+    cos, sin = angles.cos() * config.rotary_scale, angles.sin() * config.rotary_scale
+    return Rotation(cos, torch.cat([-sin, sin], dim=-2))
 
 
 def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
     """Turn [batch, seq, heads, head_size]. Of d turned channels, i pairs with i + d/2."""
-    half = rotation.cos.shape[-1]
-    first, second, unturned = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
-    parts = [
-        (first * rotation.cos - second * rotation.sin).to(heads.dtype),
-        (second * rotation.cos + first * rotation.sin).to(heads.dtype),
-    ]
-    return torch.cat([*parts, unturned] if unturned.shape[-1] else parts, dim=-1)
+    size = 2 * rotation.cos.shape[-1]
+    if size < heads.shape[-1]:
+        turned, unturned = heads.split([size, heads.shape[-1] - size], dim=-1)
+        return torch.cat([rotate(turned, rotation), unturned], dim=-1)
+    # Purely element-wise. Joining two halves would cost the compiled backward pass a copy.
+    halves = heads.unflatten(-1, (2, -1))
+    return (halves * rotation.cos + halves.flip(-2) * rotation.sin).to(heads.dtype).flatten(-2)
 
 
 def _frequencies(config: ModelConfig, device: torch.device) -> Tensor:
