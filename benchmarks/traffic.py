@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import runs
+import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -36,6 +37,7 @@ SENT = {
     "recv": lambda n: 0,
     "barrier": lambda n: 0,
 }
+ON_CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
 
 
 class BytesSent(TorchDispatchMode):
@@ -46,6 +48,9 @@ class BytesSent(TorchDispatchMode):
         self.by_group: Counter[str] = Counter()
 
     def __torch_dispatch__(self, operator: Any, types: Any, values: Any = (), options: Any = None):
+        if operator.namespace == "megatron_lite":  # Our own operators hold collectives too.
+            with self:
+                return operator.redispatch(ON_CPU, *values, **options or {})
         name = operator.__name__.replace("_", "")
         is_helper = name.startswith(("waittensor", "wraptensor"))
         if operator.namespace in ("c10d", "_c10d_functional") and not is_helper:
@@ -134,7 +139,11 @@ def main() -> None:
             job = common | layout | {"global_batch_size": MICRO_BATCHES * replicas}
             job |= {"train_iters": 2, "save": folder / str(index)}
             jobs.append(runs.timed_llama(folder, options.size, **job))
-        runs.launch([sys.executable, __file__, json.dumps(jobs)], n, {"COUNTS_TRAFFIC": "1"})
+        runs.launch(
+            [sys.executable, __file__, json.dumps(jobs)],
+            n,
+            {"COUNTS_TRAFFIC": "1", "DS_ACCELERATOR": "cpu"},
+        )
         print(f"{'':20}MB sent  formula   ratio")
         for index, (label, (_, kind, formula)) in enumerate(chosen.items()):
             counts = [json.loads(path.read_text()) for path in folder.glob(f"{index}.*.json")]
