@@ -240,7 +240,7 @@ def test_the_cache_and_the_spec_hold_for_experts(name):
 def test_flops_count_the_chosen_experts_and_an_expert_rank_holds_its_share():
     dense = replace(BASE, num_experts=1, ffn_hidden_size=2 * 12)
     routers = 3 * 3 * 2 * 8 * 32  # passes x layers x a product of 8 by 32
-    assert training_flops(BASE, Setting(16, 2)) == training_flops(dense, Setting(16)) + routers
+    assert training_flops(BASE, Setting(16, 2)) == training_flops(dense, Setting(16, 2)) + routers
     model, ranks = Decoder(BASE), Group(1, 4, SimpleNamespace(group_name="expert"))
     apply_expert_parallelism(model, Mesh(expert=ranks))
     layer, cost = model.layers["0"], layer_costs(BASE, Setting(16, expert_size=4))[0]
