@@ -5,8 +5,8 @@
 
 The model is compiled and trains in bf16 under ZeRO-1. Reads and writes both count. Inside a
 compiled graph a copy counts only where no element-wise kernel beside it could do it on the way. The
-engine needs real tensors, so its three passes are made here: it zeroes the fp32 sums, adds to them
-what arrives in `.grad`, and casts the master weights back.
+engine needs real tensors, so its passes are counted from sizes: it zeroes the fp32 sums, adds to
+them what arrives in `.grad`, and casts the master weights back.
 """
 
 import argparse
