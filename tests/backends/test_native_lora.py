@@ -10,6 +10,7 @@ from megatron_lite.families.registry import NoNativeForm
 from tests.backends.tiny_transformers import job, load, reference_loss, save_tiny
 from tests.chat.chats import sums
 from tests.engine.layouts import CONTEXT, GATHER_EVERYTHING, PIPELINE, SEQUENCE, TENSOR
+from tests.formats.models import TINY, hf_model
 from tests.support import series, train, train_on_ranks, weights
 
 LORA = {"lora_rank": 4, "lr": 0.01, "train_iters": 4}
@@ -75,6 +76,28 @@ def test_peft_goes_on_from_our_checkpoint_as_we_do(folder, arguments, model, mon
     train(arguments(model, "peft"))
     assert "LoRA runs in transformers" in "".join(capsys.readouterr())
     assert_same_training(folder / f"{model}-peft", folder / f"{model}-alone")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", TINY)
+def test_the_newer_families_train_the_adapters_that_peft_loads(tmp_path, capsys, family):
+    base = hf_model(tmp_path / "base", family, max_position_embeddings=256)
+    targets = {
+        name.rpartition(".")[2] for name, module in base.named_modules() if is_target(name, module)
+    }
+    options = LORA | {"lora_target_modules": sorted(targets), "export_hf": True}
+    train(job(tmp_path / "base", tmp_path / "run", **options))
+    assert "LoRA runs in transformers" not in "".join(capsys.readouterr())
+    before, *_, after = series(tmp_path / "run", "valid_loss")
+    adapted = peft.PeftModel.from_pretrained(base, tmp_path / "run/hf")
+    assert after < before - 0.01
+    assert reference_loss(adapted, sums(4, 12)).item() == pytest.approx(after, abs=1e-4)
+    train_on_ranks(2, [job(tmp_path / "base", tmp_path / "split", **options | SEQUENCE)], tmp_path)
+    assert_same_training(tmp_path / "split", tmp_path / "run")
+
+
+def is_target(name, module):
+    return isinstance(module, torch.nn.Linear) and "attn." in name
 
 
 def test_dropout_changes_training_and_not_validation(folder, arguments):
