@@ -15,8 +15,10 @@ from megatron_lite.backends.transformers import loading
 from megatron_lite.backends.transformers.backend import TransformersBackend
 from megatron_lite.backends.transformers.source import check_names
 from megatron_lite.config.checks import ModelRules
+from megatron_lite.config.experts import expert_faults
 from megatron_lite.config.layout import data_parallel_only, decoder_split_faults
 from megatron_lite.config.options import override
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.families.multimodal import text_name
 from megatron_lite.families.names import hf_tensors
@@ -35,6 +37,13 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# The options of a mixture that a LoRA run states, as they change no frozen weight.
+_BALANCING = (
+    "num_experts",
+    "moe_router_load_balancing_type",
+    "moe_aux_loss_coeff",
+    "moe_z_loss_coeff",
+)
 _FACTOR = re.compile(r"base_model\.model\.(.*)\.lora_[AB]\.default\.weight")
 _TOKEN_ROWS = re.compile(r"base_model\.model\.(.*)\.token_adapter\.trainable_tokens_delta\.default")
 
@@ -45,19 +54,34 @@ class LoraBackend(TransformersBackend):
     _base: HfSource | None = None  # None where transformers has to run the model
 
     def prepare(self, config: TrainConfig) -> None:
-        super().prepare(config)
-        if not config.finetuning.lora_rank:
+        unset = {name: getattr(ModelConfig, name) for name in _BALANCING}
+        super().prepare(override(config, **unset))
+        if config.finetuning.lora_rank:
+            self.rules = ModelRules(faults=self._faults, split_faults=self._split_faults)
+            try:
+                self._open_base(config)
+            except NoNativeForm as reason:
+                self._misfit = str(reason)
+                logger.info("LoRA runs in transformers, with data parallelism only: %s", reason)
+        if self._base is None:  # Then it cannot take those flags either.
+            self._check_model(config, self._stated)
+
+    def _open_base(self, config: TrainConfig) -> None:
+        if config.finetuning.quantize:
+            raise NoNativeForm("--quantize needs transformers' layers.")
+        base = HfSource(self._recipe.location, self._recipe.revision)
+        self._targets = _find_targets(base, self._trained_shapes)
+        self._base, self.has_static_shapes = base, True
+        if self._checkpoint is None or "moe_aux_loss_coeff" not in self._checkpoint.config:
+            balancing = {name: getattr(base.model_config, name) for name in _BALANCING}
+            self._source.model_config = override(self._source.model_config, **balancing)
+
+    def _faults(self, config: TrainConfig) -> Iterator[str]:
+        if self._base is None:
             return
-        self.rules = ModelRules(split_faults=self._split_faults)
-        try:
-            if config.finetuning.quantize:
-                raise NoNativeForm("--quantize needs transformers' layers.")
-            base = HfSource(self._recipe.location, self._recipe.revision)
-            self._targets = _find_targets(base, self._trained_shapes)
-            self._base, self.has_static_shapes = base, True
-        except NoNativeForm as reason:
-            self._misfit = str(reason)
-            logger.info("LoRA runs in transformers, with data parallelism only: %s", reason)
+        if config.model.num_experts != self._base.model_config.num_experts:
+            yield f"--num-experts cannot change {self._name}. Leave the flag out."
+        yield from expert_faults(self.as_built(config).model)
 
     def _split_faults(self, config: TrainConfig) -> Iterator[str]:
         if self._base is None:
@@ -71,10 +95,8 @@ class LoraBackend(TransformersBackend):
         free = ("hidden_dropout", "attention_dropout", "make_vocab_size_divisible_by", "vocab_size")
         model = override(
             self._base.model_config,
-            **{name: getattr(config.model, name) for name in free},
-            # An adapter's file has no place for what these would train.
-            mtp_num_layers=0,
-            moe_router_bias_update_rate=0.0,
+            **{name: getattr(config.model, name) for name in free + _BALANCING},
+            mtp_num_layers=0,  # transformers, which loads the adapters, has no such layers.
         )
         return dataclasses.replace(config, model=model)
 

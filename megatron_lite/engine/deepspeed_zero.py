@@ -40,7 +40,7 @@ def deepspeed_settings(
     sizes = (sum(p.numel() for p in block.parameters()) for block in model.blocks())
     layer = max(sizes, default=bucket)
     largest = max([layer, *(parameter.numel() for parameter in outside_blocks(model))])
-    zero = {
+    zero: dict[str, Any] = {
         "stage": 3,
         "reduce_bucket_size": bucket,
         "overlap_comm": on_accelerator,

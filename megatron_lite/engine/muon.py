@@ -70,9 +70,9 @@ class ShardedMatrices:
     def _plan(self, partitions: Mapping[Tensor, Tensor]) -> list[_Round]:
         mesh, specs, rank = self._mesh, self._specs, self._mesh.stage.rank
         own = [
-            Run(name, rank, mesh.tensor.rank, run.start, run.stop - run.start)
+            Run(name, rank, mesh.tensor.rank, held.start, held.stop - held.start)
             for name, shard in self._shards.items()
-            if shard.partition in partitions and (run := shard.in_piece).stop > run.start
+            if shard.partition in partitions and (held := shard.in_piece).stop > held.start
         ]
         runs: dict[str, list[Run]] = defaultdict(list)
         for theirs in mesh.stage.gather_objects(own):

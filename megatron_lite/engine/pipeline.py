@@ -104,9 +104,9 @@ class PipelineForwardBackward(ForwardBackward):
     def _new_schedule(self, micro_batches: int, tokens: torch.Size, training: bool) -> Any:
         ranks, stages = self.mesh.pipeline, []
         for index, chunk in zip(self._stage_indices(), self._chunks, strict=True):
-            ends = [self._input_of(stage, tokens, training) for stage in (index, index + 1)]
+            given, made = (self._input_of(stage, tokens, training) for stage in (index, index + 1))
             count = ranks.size * len(self._chunks)
-            stages.append(LeanStage(chunk, index, count, *ends, self.mesh, self._between))
+            stages.append(LeanStage(chunk, index, count, given, made, self.mesh, self._between))
         group = self.config.parallel.microbatch_group_size_per_virtual_pipeline_stage
         order = PipelineOrder(ranks.size, len(stages), micro_batches, group)
         return build_schedule(stages, order, (lambda loss, _: loss) if training else None)

@@ -47,7 +47,7 @@ class Balancing:
 
         def count(batch: Batch) -> int:
             numbers = example_numbers(batch)
-            return layers * (batch.tokens.size if numbers is None else np.count_nonzero(numbers))
+            return layers * int(batch.tokens.size if numbers is None else np.count_nonzero(numbers))
 
         return [LossTerm(TERMS[kind], c * layers, count) for kind, c in self.coefficients.items()]
 

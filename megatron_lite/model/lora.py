@@ -191,7 +191,7 @@ def _train_rows(
     table.token_rows, table.split = rows, split
     table.register_buffer("own_rows", is_here.nonzero()[:, 0].to(device))
     table.register_buffer("own_places", places[is_here].to(device))
-    table.__class__ = _with_token_rows(type(table))
+    table.__class__ = _with_token_rows(table.__class__)
 
 
 @functools.cache

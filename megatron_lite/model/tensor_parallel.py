@@ -50,14 +50,15 @@ def apply_tensor_parallelism(
             module.__class__ = _parallel_class(module, own["weight"].split[TENSOR])
         replicated = (name for name, spec in own.items() if TENSOR not in spec.split)
         if partial := [n for n in replicated if sequence_parallel or own[n].shared_by_heads]:
-            module.__class__ = _summing_gradients(type(module), *partial)
+            plain: type = type(module)
+            module.__class__ = _summing_gradients(plain, *partial)
     if model.output_layer is not None:
         model.output_layer.cross_entropy.ranks = ranks
 
 
 def _shrink(model: Decoder, parts: int) -> dict[Tensor, TensorSpec]:
     """Gives each parameter's spec. The tensors that share a parameter are split alike."""
-    specs = {}
+    specs: dict[Tensor, TensorSpec] = {}
     for parameter, name in {p.parameter: name for name, p in model.pieces().items()}.items():
         shape, specs[parameter] = list(parameter.shape), model.specs[name]
         if name in VOCABULARY_TENSORS:

@@ -60,7 +60,7 @@ def fitting_layouts(config: TrainConfig, world_size: int, gpu: GpuSpec) -> list[
 def _layouts(config: TrainConfig, world_size: int) -> Iterator[TrainConfig]:
     length, sizes = config.batch.seq_length, divisors(world_size)
     most_context = max(length // FEWEST_CONTEXT_TOKENS, config.parallel.context_parallel_size)
-    values = {
+    values: dict[str, list] = {
         "sequence_parallel": [False],
         "tensor_model_parallel_size": [
             size

@@ -96,6 +96,15 @@ def test_the_newer_families_train_the_adapters_that_peft_loads(tmp_path, capsys,
     assert_same_training(tmp_path / "split", tmp_path / "run")
 
 
+def test_balancing_is_the_bases_unless_a_flag_turns_it_off(tmp_path):
+    hf_model(tmp_path / "base", "mixtral", max_position_embeddings=256, router_aux_loss_coef=1.0)
+    options = LORA | {"lora_target_modules": "q_proj", "train_iters": 1}
+    train(job(tmp_path / "base", tmp_path / "on", **options))
+    train(job(tmp_path / "base", tmp_path / "off", **options, moe_aux_loss_coeff=0))
+    on, off = (series(tmp_path / run, "grad_norm")[0] for run in ("on", "off"))
+    assert series(tmp_path / "on") == series(tmp_path / "off") and abs(on - off) > 1e-4
+
+
 def is_target(name, module):
     return isinstance(module, torch.nn.Linear) and "attn." in name
 

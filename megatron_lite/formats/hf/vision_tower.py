@@ -28,7 +28,7 @@ _PROCESSORS = (
 class VisionTower:
     wrapper: Wrapper
     config: dict[str, Any]  # of the complete model
-    tensors: dict[str, Callable[[], "Tensor"]]
+    tensors: Mapping[str, Callable[[], "Tensor"]]
     processors: list[Path]
 
     def around(

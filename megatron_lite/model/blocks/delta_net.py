@@ -1,6 +1,7 @@
 """Gated DeltaNet, the linear attention of Qwen3.5: a fixed-size state replaces past keys."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -79,14 +80,16 @@ class GatedDeltaNet(SplitModule):
 
     def _kernel(self, name: str, head_size: int) -> Tensor:
         # A copy, because a view would keep ZeRO-3 from freeing the parameter.
-        weight = self.convolution[name].weight.to(torch.float32, copy=True)
+        taps: Any = self.convolution[name]
+        weight = taps.weight.to(torch.float32, copy=True)
         return self.split.own_heads(weight.view(-1, head_size, self.taps))
 
     def _continue(
         self, inputs: list[Tensor], log_decay: Tensor, beta: Tensor, cache: KeyValueCache
     ) -> Tensor:
         """The cache holds the state, and the last inputs of the convolution."""
-        state, *earlier = cache.layers.get(self, (None, *(part[:, :0] for part in inputs)))
+        at_start: Any = (None, *(part[:, :0] for part in inputs))
+        state, *earlier = cache.layers.get(self, at_start)
         inputs = [torch.cat(pair, dim=1) for pair in zip(earlier, inputs, strict=True)]
         new = (part[:, -beta.shape[1] :] for part in self._convolved(inputs, None))
         mixed, state = continue_delta_rule(state, *new, log_decay, beta)

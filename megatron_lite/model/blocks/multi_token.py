@@ -26,7 +26,7 @@ class MultiTokenLayer(TransformerLayer):
         self.projection = Linear(2 * width, width, False)
         self.final_norm = Norm(config, width)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, joined: Tensor, *context: Any, **named: Any
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """`joined` [batch, seq, 2 x width]: the next tokens' embeddings, then the hidden states."""
