@@ -12,6 +12,7 @@ from turns import take_turns, training_job
 
 LAYOUTS = {
     "one rank": (1, {}),
+    "two apart": (2, {}),  # Two jobs of one rank show what the machine itself allows.
     "data 2": (2, {}),
     "pipeline 2": (2, {"pipeline_model_parallel_size": 2}),
     "2 chunks": (2, {"pipeline_model_parallel_size": 2, "num_virtual_stages_per_pipeline_rank": 2}),
@@ -36,11 +37,16 @@ def main() -> None:
             ranks, layout = LAYOUTS[label]
             words = runs.timed_llama(folder, "56m", **common | layout)
             jobs[label] = training_job(words, folder / label, ranks=ranks, environment=ONE_THREAD)
+            if label == "two apart":  # Each adds its rank to the name of its folder.
+                alone = 'exec env RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 LOCAL_WORLD_SIZE=1 "$@$RANK"'
+                jobs[label].command = ["sh", "-c", alone, "sh", *jobs[label].command]
+                jobs[label].log = folder / f"{label}0" / "metrics.jsonl"
         take_turns(list(jobs.values()), options.steps)
     for label, job in jobs.items():
-        speed = JOB["seq_length"] * JOB["global_batch_size"] / job.steady_seconds()
-        share = jobs["one rank"].steady_seconds() / job.steady_seconds() / job.ranks
-        steps = ", ".join(f"{seconds:.1f}" for seconds in job.seconds[1:])
+        seconds = job.steady_seconds() / (2 if label == "two apart" else 1)
+        speed = JOB["seq_length"] * JOB["global_batch_size"] / seconds
+        share = jobs["one rank"].steady_seconds() / seconds / job.ranks
+        steps = ", ".join(f"{step:.1f}" for step in job.seconds[1:])
         print(f"{label:12}{speed:8,.0f} tokens/s{share:6.0%}   steps of {steps} s")
 
 

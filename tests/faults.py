@@ -62,7 +62,8 @@ def keep_final_parameters(folder, rank):
     def writing(engine):
         close(engine)  # which waits for the last weights
         tensors = {
-            name: p.detach().clone() for name, p in models.pop(engine).trained_tensors().items()
+            name: piece.parameter.detach().clone()
+            for name, piece in models.pop(engine).pieces().items()
         }
         torch.save(tensors, f"{folder}/{os.path.basename(engine.config.checkpoint.save)}-{rank}.pt")
 

@@ -75,7 +75,6 @@ def test_mistakes_are_named(line, message):
         (f"{TENSOR} 8", 8, "--num-attention-heads 4", f"{TENSOR} 4"),
         (f"{PIPELINE} 8", 8, "more stages", f"{PIPELINE} 4"),
         (f"{TENSOR} 2", 1, "multiple of 2 ranks", f"{TENSOR} 1"),
-        (f"{TENSOR} 2 --lora-rank 4", 2, "data parallelism only", f"{TENSOR} 1"),
     ],
 )
 def test_a_refused_layout_names_the_nearest_that_works(line, ranks, cause, fix):

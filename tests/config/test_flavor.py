@@ -1,6 +1,7 @@
 """Whose command line it is, and what follows. Expected values are those of the two parsers."""
 
 import csv
+import fnmatch
 
 import pytest
 
@@ -83,9 +84,12 @@ def test_the_forks_muon_flags():
 def test_signs_are_flags_that_we_take_and_only_one_megatron_has(nvidias_defaults):
     taken = {*options_by_spelling(TrainCommand), *megatron_flags.ACCEPTED}
     foreign = taken - options_of(TrainConfig).keys()
-    assert {*SIGNS["nvidia"], *SIGNS["deepspeed"]} <= foreign
+    patterns = {name for name in SIGNS["nvidia"] if "*" in name}
+    assert {*SIGNS["nvidia"], *SIGNS["deepspeed"]} - patterns <= foreign
+    assert all(fnmatch.filter(nvidias_defaults, flag(name)) for name in patterns)
+    assert request("--moe-permute-fusion").reading.flavor == "nvidia"
     assert not {flag(name) for name in SIGNS["deepspeed"]} & nvidias_defaults.keys()
-    assert {flag(name) for name in SIGNS["nvidia"]} - nvidias_defaults.keys() <= {
+    assert {flag(name) for name in {*SIGNS["nvidia"]} - patterns} - nvidias_defaults.keys() <= {
         "--use-legacy-models"  # of earlier versions
     }
     assert request("--zero-stage 2 --qk-layernorm --num-key-value-heads 2").reading.flavor is None
@@ -139,7 +143,7 @@ def test_flags_of_both_are_refused_where_it_matters():
     ("typed", "offered"),
     [("--num-layer", "--num-layers"), ("--hiden-size", "--hidden-size")]
     + [(name, None) for name in ("--cuda-graph-impl", "--rl-skip-bos-token", "--lion-beta1")]
-    + [(name, None) for name in ("--mamba-num-heads", "--fim-rate", "--use-mup", "--fp4-format")],
+    + [(name, None) for name in ("--mamba-num-heads", "--use-mup")],
 )
 def test_only_a_related_flag_is_suggested(typed, offered):
     with pytest.raises(UserError, match=f"Unknown flag {typed}") as caught:

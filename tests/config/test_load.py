@@ -96,7 +96,7 @@ def test_yaml_values_mean_what_was_typed(from_yaml, text, name, value):
         ("lr: {a: 1}", "not nested"),
         ("save: !!python/name:os.getcwd ''", "tags are not read"),
         ("format_version: 3", "Upgrade"),
-        ("squared_relu: true", "--squared-relu is not supported"),
+        ("fp4_format: e2m1", "--fp4-format e2m1 is not supported"),
         ("save: caf\xe9".encode("latin-1"), "line 1: this is not UTF-8"),
     ],
 )
@@ -107,8 +107,8 @@ def test_bad_yaml_is_refused_with_its_place(from_yaml, text, message):
 
 def test_all_mistakes_in_the_flags_are_reported_at_once():
     with pytest.raises(UserError) as error:
-        request("--num-layer 4 --use-flash-atn --lr fast --squared-relu --bf16")
-    for part in ("mean --num-layers?", "mean --use-flash-attn?", "'fast'", "--squared-relu"):
+        request("--num-layer 4 --use-flash-atn --lr fast --fp4-format e2m1 --bf16")
+    for part in ("mean --num-layers?", "mean --use-flash-attn?", "'fast'", "--fp4-format"):
         assert part in str(error.value)
 
 

@@ -8,6 +8,8 @@ from tests.support import GPT, LLAMA, series, weights
 
 # The loss mask differs from one micro-batch to the next, and neither vocabulary divides evenly.
 MASKED = {"eod_mask_loss": True, "log_params_norm": True}
+# With the default, Adam turns the rounding of a gradient near 1e-8 into a tenth of a step.
+MASKED |= {"adam_eps": 1e-6}
 MODELS = {
     "tied": {"model": GPT, **MASKED},
     "untied": {

@@ -38,6 +38,8 @@ MODELS = {
     "lora": {"lora_rank": 4, "chat_template": None},
 }
 SHORT = {"train_iters": 3, "eval_iters": 1, "sophiag_hessian_interval": 2}
+# With the defaults, the rounding of a gradient near zero would decide the sign of a full step.
+SHORT |= {"adam_eps": 1e-6, "sophiag_eps": 1e-4}
 CHUNKS = "num_virtual_stages_per_pipeline_rank"
 AXES = ("tensor_model_parallel_size", "context_parallel_size", "pipeline_model_parallel_size")
 FACTORS = {

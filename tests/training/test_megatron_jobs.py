@@ -9,7 +9,7 @@ from megatron_lite import main
 from tests.support import job, records, series, train, train_on_ranks, weights, write_corpus
 
 SMALL = """--num-layers 2 --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 8
-    --seq-length 16 --global-batch-size 8 --eval-iters 1 --train-iters 4"""
+    --seq-length 16 --global-batch-size 8 --eval-iters 1 --train-iters 4 --lr 0.01"""
 FEWER = {"alcf-7b": "", "llama2-1b": "--lr-warmup-iters 1"}
 
 

@@ -1,5 +1,6 @@
 """Whose command line it is, and what that Megatron means by it, in plain option values."""
 
+import fnmatch
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +64,7 @@ def read_signs(given: Mapping[str, Any], typed: Collection[str]) -> Reading:
     found = {
         flavor: listed(signs, limit=2)
         for flavor, names in SIGNS.items()
-        if (signs := [flag(name) for name in names if name in typed])
+        if (signs := [flag(sign) for name in names for sign in sorted(fnmatch.filter(typed, name))])
     }
     reason = ", and ".join(f"only {NAMES[flavor]} has {signs}" for flavor, signs in found.items())
     if len(found) > 1:
