@@ -52,6 +52,9 @@ class Backend(ABC):
     def prepare(self, config: TrainConfig) -> None:  # noqa: B027
         """Read what the model is, without its weights, and refuse flags that it cannot follow."""
 
+    def check_given(self, names: Collection[str]) -> None:  # noqa: B027
+        """Refuse options that were given at their default value, but that the model cannot take."""
+
     def fit(self, stored: ModelConfig, given: Mapping[str, Any], seq_length: int) -> ModelConfig:
         """The model to train, if the flags in `given` are laid over the stored one."""
         return override(stored, **given)

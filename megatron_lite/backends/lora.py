@@ -76,6 +76,10 @@ class LoraBackend(TransformersBackend):
             balancing = {name: getattr(base.model_config, name) for name in _BALANCING}
             self._source.model_config = override(self._source.model_config, **balancing)
 
+    def check_given(self, names: Collection[str]) -> None:
+        if self._base is None:
+            super().check_given(names)
+
     def _faults(self, config: TrainConfig) -> Iterator[str]:
         if self._base is None:
             return
@@ -179,7 +183,7 @@ def _find_targets(base: HfSource, trained: Mapping[str, tuple[int, ...]]) -> lis
             module = name.removeprefix("base_model.model.").split(".lora_")[0]
             raise NoNativeForm(
                 f"Our decoder adapts the linear layers of attention and of the MLP, not {module}. "
-                "Name others in --lora-target-modules."
+                "To use it, name those in --lora-target-modules, such as q_proj v_proj."
             )
         rows, start, group = {}, 0, sum(held.rows.values()) // held.groups
         for ours, count in held.rows.items():  # Within each group, the matrices take turns.

@@ -22,6 +22,7 @@ _EXCLUDED = {
     _PER_STAGE: (CHUNKS, *_ENDS),
     **dict.fromkeys(_ENDS, _ACCOUNTED),
 }
+ALTERNATIVES = [(name, other) for name, others in _EXCLUDED.items() for other in others]
 LONGEST_LAYOUT = 100_000  # characters, once its repetitions are written out
 
 

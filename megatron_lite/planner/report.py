@@ -177,6 +177,7 @@ def _ranks(facts: dict[str, Any], config: TrainConfig) -> str:
         + f" x {context} context" * (context > 1)
         + f", ZeRO-{layout.zero_stage}"
         + ", sequence parallelism" * layout.sequence_parallel
+        + ", fp8" * bool(config.precision.fp8_format)
         + f", experts divided among {experts} ranks" * (experts > 1)
     )
     if layout.pipeline_model_parallel_size > 1:

@@ -91,15 +91,20 @@ def run_job(
 
 def _introduce(plan: RunPlan, engine: Engine) -> None:
     mesh, start, batches = engine.mesh, plan.start, plan.batches
+    further = {
+        "context": mesh.context.size,
+        "expert": plan.config.parallel.expert_model_parallel_size,
+    }
     logger.info(
         "Training %s parameters in %s on %d x %s (data %d, pipeline %d, tensor %d, %sZeRO-%d) "
         "for %s.",
         f"{engine.state.parameter_count():,}",
-        str(engine.dtype).removeprefix("torch."),
+        str(engine.dtype).removeprefix("torch.")
+        + " and fp8" * bool(plan.config.precision.fp8_format),
         mesh.world.size,
         devices.device_name(mesh.device),
         *(mesh.batch.size, mesh.pipeline.size, mesh.tensor.size),
-        f"context {mesh.context.size}, " if mesh.context.size > 1 else "",
+        "".join(f"{axis} {size}, " for axis, size in further.items() if size > 1),
         plan.config.parallel.zero_stage,
         counted(batches.total_iterations, "step"),
     )

@@ -42,6 +42,7 @@ def resolve_request(
     with problems.collect():
         if start:  # Without one, the sizes that it would have given would be called missing.
             start.backend.prepare(_without_derived_sizes(request))
+            start.backend.check_given(request.given.keys() - request.stored)
             if start.source:
                 config = _under_stored_model(request, start)
                 tokenizer = tokenizer_for(start, tokenizer, config)

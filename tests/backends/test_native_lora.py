@@ -105,6 +105,13 @@ def test_balancing_is_the_bases_unless_a_flag_turns_it_off(tmp_path):
     assert series(tmp_path / "on") == series(tmp_path / "off") and abs(on - off) > 1e-4
 
 
+def test_a_mixture_that_transformers_runs_refuses_the_flag(tmp_path, capsys):
+    hf_model(tmp_path / "base", "mixtral", max_position_embeddings=256)
+    words = job(tmp_path / "base", None, **LORA, moe_aux_loss_coeff=0, dry_run=True)
+    assert main(["train", *words]) == 2
+    assert "router_aux_loss_coef of its config (0.001)" in capsys.readouterr().err
+
+
 def is_target(name, module):
     return isinstance(module, torch.nn.Linear) and "attn." in name
 

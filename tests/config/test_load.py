@@ -200,3 +200,11 @@ def test_a_dry_run_checks_the_folders_that_the_run_will_write(tmp_path, name):
 def test_rope_may_come_with_no_position_embedding():
     rope = "--use-rotary-position-embeddings"
     assert request(f"{rope} --no-position-embedding").values == request(rope).values
+
+
+def test_a_flag_for_the_stages_replaces_the_presets_other_way_to_say_it():
+    layout = (
+        request("--preset llama3-70b --num-layers-per-virtual-pipeline-stage 5").config().parallel
+    )
+    assert layout.num_layers_per_virtual_pipeline_stage == 5
+    assert layout.num_virtual_stages_per_pipeline_rank is None

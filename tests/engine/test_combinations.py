@@ -147,19 +147,26 @@ def test_a_pairwise_sample_resumes_from_another_layout_and_equals_one_rank(
     assert {case: text for case, text in found.items() if text} == {}
 
 
+def large_micro_batch(run, ranks):
+    """A pass costs the same at any size here. Only a pipeline needs two to show its order."""
+    rows = run.batch.global_batch_size // run.parallel.data_parallel_size(ranks)
+    return max(1, rows // run.parallel.pipeline_model_parallel_size, rows // 2 * (rows % 2 == 0))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", range(2, 9))
 def test_every_legal_layout_equals_one_rank(folder, arguments, ranks):
     """Offloading sends nothing between ranks, so the pairwise sample is enough for it."""
     sizes = {"num_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 8, "num_experts": 8}
     sizes |= {"linear_num_key_heads": 8, "moe_layer_freq": 2, "linear_attention_freq": 4}
-    sizes |= {"global_batch_size": 8 if 8 % ranks == 0 else ranks, "micro_batch_size": 1}
+    sizes |= {"global_batch_size": 8 if 8 % ranks == 0 else ranks, "eval_iters": 0}
     sizes |= {"train_iters": 2, "model": LLAMA | {"untie_embeddings_and_output_weights": False}}
-    alone = arguments(f"alone-{ranks}", "hybrid", **sizes)
+    alone = arguments(f"alone-{ranks}", "hybrid", **sizes, micro_batch_size=1)
     train(alone)
     config = override(read_train_request(alone).config(), expert_model_parallel_size=8)
     layouts = [
-        {name: getattr(run.parallel, name) for name in LAYOUT_OPTIONS} | {CHUNKS: chunks}
+        {name: getattr(run.parallel, name) for name in LAYOUT_OPTIONS}
+        | {CHUNKS: chunks, "micro_batch_size": large_micro_batch(run, ranks)}
         for run in workable_layouts(config, ranks)
         if batch_divides(run, ranks)
         and not (run.parallel.offload_optimizer or run.parallel.offload_param)

@@ -69,6 +69,8 @@ class TransformersBackend(Backend):
         return bool(stated and stated.get("is_encoder_decoder"))
 
     def prepare(self, config: TrainConfig) -> None:
+        from megatron_lite.backends.transformers.experts import balance_coefficient
+
         _check_flags(config)
         source = self._source
         self._trust = config.tokenizer.trust_remote_code
@@ -89,10 +91,19 @@ class TransformersBackend(Backend):
             attention_dropout=max(self._dropouts("attention_dropout").values(), default=0.0),
         )
         self._check_model(config, skeleton.config)
+        self._balance = balance_coefficient(skeleton)
         total = sum(parameter.numel() for parameter in skeleton.parameters())
         adapted = self._with_adapters(skeleton, 0).named_parameters()
         self._trained_shapes = {name: p.shape for name, p in adapted if p.requires_grad}
         self._counts = total, sum(shape.numel() for shape in self._trained_shapes.values())
+        is_of_0_1_0 = isinstance(source, Checkpoint) and "moe_aux_loss_coeff" not in source.config
+        if self._balance and is_of_0_1_0 and not self._stated.output_router_logits:
+            logger.warning(
+                "Release 0.1.0 trained %s without its load-balancing loss. From here on that loss "
+                "is trained, at the config's weight of %g.",
+                source.description,
+                self._balance,
+            )
         if isinstance(source, TransformersSource):
             source.model_config = self._own
             if source.misfit:
@@ -100,6 +111,14 @@ class TransformersBackend(Backend):
                     "Training it as a transformers model, since our decoder cannot: %s",
                     source.misfit,
                 )
+
+    def check_given(self, names: Collection[str]) -> None:
+        if self._balance and "moe_aux_loss_coeff" in names:
+            raise UserError(
+                f"--moe-aux-loss-coeff cannot change {self._name}, which trains as transformers "
+                f"builds it, with the router_aux_loss_coef of its config ({self._balance:g}). "
+                "Leave the flag out, or set that key in a copy of the model."
+            )
 
     def parameter_counts(self, config: TrainConfig, stage: int | None = None) -> tuple[int, int]:
         return self._counts

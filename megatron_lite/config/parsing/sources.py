@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.config import pipeline_split
 from megatron_lite.config.checks import EXCLUSIVE
 from megatron_lite.config.megatron import flags as megatron_flags
 from megatron_lite.config.megatron.spellings import Spellings, translate
@@ -24,7 +25,7 @@ from megatron_lite.runtime.errors import Problems, UserError, suggest
 
 # Setting one option of a group drops what the sources beneath set of it, so that `--epochs 1`
 # replaces a preset's train_iters.
-_ALTERNATIVES = (*EXCLUSIVE, LENGTHS, TRAINING_SOURCES)
+_ALTERNATIVES = (*EXCLUSIVE, *pipeline_split.ALTERNATIVES, LENGTHS, TRAINING_SOURCES)
 # How a run got going. A --load of that run's own checkpoints does not do it over again.
 _HOW_IT_STARTED = ("finetune", "no_load_optim", "load_tag", "override_opt_param_scheduler")
 _NESTEROV = "--muon-nesterov"
