@@ -4,11 +4,13 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Self
 
 import numpy as np
 
+from megatron_lite.data.indexed import provenance as indexed_provenance
 from megatron_lite.data.indexed import sidecar as indexed_sidecar
 from megatron_lite.data.indexed.index import (
     DTYPES,
@@ -19,6 +21,7 @@ from megatron_lite.data.indexed.index import (
     map_file,
     repair_command,
 )
+from megatron_lite.data.indexed.provenance import Origin, Provenance, ProvenanceWriter
 from megatron_lite.data.indexed.sidecar import Sidecar
 from megatron_lite.runtime.atomic import hidden_name, sync
 from megatron_lite.runtime.errors import UserError, naming
@@ -26,7 +29,7 @@ from megatron_lite.tokenizer import Tokenizer
 
 __all__ = ["IndexedFile", "IndexedWriter", "Sidecar", "beside", "token_dtype"]
 
-SUFFIXES = (".idx", ".bin", indexed_sidecar.SUFFIX)
+SUFFIXES = (".idx", ".bin", indexed_sidecar.SUFFIX, indexed_provenance.SUFFIX)
 _CHUNK = 1 << 20  # numbers copied at a time, so that memory stays flat
 
 
@@ -88,12 +91,27 @@ class IndexedFile:
     def document_start(self, index: int) -> int:
         return self.index.document_start(index)
 
+    @cached_property
+    def provenance(self) -> Provenance | None:
+        """Opened on first use, so training never depends on it."""
+        path = beside(self.prefix, indexed_provenance.SUFFIX)
+        if not path.exists():
+            return None
+        return Provenance(path, self.document_count, self._tokens.view(np.uint8))
+
+    def origin(self, document: int) -> Origin | None:
+        """Where a document came from, if that was recorded."""
+        if not 0 <= document < self.document_count:
+            raise IndexError(f"{self.prefix} has no document {document}")
+        return self.provenance.origin(document) if self.provenance else None
+
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         indexed_sidecar.check_tokenizer({self.prefix: self.sidecar}, tokenizer)
 
     def close(self) -> None:
         with suppress(AttributeError):  # It is closed already.
             del self.index, self._tokens
+        vars(self).pop("provenance", None)
 
     def __enter__(self) -> Self:
         return self
@@ -111,6 +129,7 @@ class IndexedWriter:
         self.prefix, self.dtype, self.sidecar = Path(prefix), np.dtype(dtype), sidecar
         self._code = {known: code for code, known in DTYPES.items()}[self.dtype]
         self.sequence_count = self.document_count = self.token_count = 0
+        self._provenance: ProvenanceWriter | None = None
 
     def __enter__(self) -> Self:
         self.prefix.parent.mkdir(parents=True, exist_ok=True)
@@ -118,10 +137,7 @@ class IndexedWriter:
         with ExitStack() as self._files:
             self._files.enter_context(naming(beside(self.prefix, ".bin")))
             self._index, self._data = self._create(".idx"), self._create(".bin")
-            self._lengths, self._ends = (
-                self._files.enter_context(tempfile.TemporaryFile(dir=self.prefix.parent))
-                for _ in range(2)
-            )
+            self._lengths, self._ends = self._scratch_file(), self._scratch_file()
             self._files = self._files.pop_all()
         return self
 
@@ -129,6 +145,14 @@ class IndexedWriter:
         path = self._new[suffix] = hidden_name(beside(self.prefix, suffix))
         self._files.callback(path.unlink, missing_ok=True)
         return self._files.enter_context(path.open("wb"))
+
+    def _scratch_file(self) -> IO[bytes]:
+        return self._files.enter_context(tempfile.TemporaryFile(dir=self.prefix.parent))
+
+    def record_provenance(self) -> ProvenanceWriter:
+        """The caller then owes it an origin for every document."""
+        self._provenance = ProvenanceWriter(self._scratch_file)
+        return self._provenance
 
     def add_document(self, ids: Sequence[int] | np.ndarray) -> None:
         """One sequence, or as in Megatron none if there are no ids."""
@@ -168,6 +192,10 @@ class IndexedWriter:
         if self.sidecar:
             files.append(self._create(indexed_sidecar.SUFFIX))
             files[-1].write(self.sidecar.as_json(self.token_count).encode())
+        if self._provenance:
+            self._data.flush()
+            files.append(self._create(indexed_provenance.SUFFIX))
+            self._provenance.write(files[-1], self.document_count, map_file(self._new[".bin"]))
         for file in files:
             file.flush()
             os.fsync(file.fileno())

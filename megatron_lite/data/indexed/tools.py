@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_lite.data.indexed import provenance
 from megatron_lite.data.indexed.file import (
     SUFFIXES,
     IndexedFile,
@@ -27,11 +28,12 @@ _OLD_HEADER = struct.Struct("<8s6Q")
 
 def check_output_prefix(output: Path, inputs: Sequence[Path | str], *, overwrite: bool) -> None:
     """The output guard for a prefix. `inputs` are files."""
-    index, data, sidecar = (beside(output, suffix) for suffix in SUFFIXES)
+    index, data, sidecar, record = (beside(output, suffix) for suffix in SUFFIXES)
     has_index = _start_of(index).startswith((MAGIC, OLD_MAGIC))
     has_sidecar = b'"tokenizer_fingerprint"' in _start_of(sidecar)
     # A .bin has no mark of its own, and a killed job can leave it without its .idx.
     ours = {index: has_index, data: has_index or has_sidecar, sidecar: has_sidecar}
+    ours[record] = _start_of(record).startswith(provenance.MAGIC)
     for path in ours:
         check_output(
             path,
@@ -39,7 +41,7 @@ def check_output_prefix(output: Path, inputs: Sequence[Path | str], *, overwrite
             inputs=inputs,
             kind="part of an indexed file",
             is_ours=ours.__getitem__,
-            overwrite=overwrite,
+            overwrite=overwrite or path == record,  # Without its data it describes nothing.
         )
 
 
@@ -72,12 +74,15 @@ def merge(prefixes: Sequence[Path], output: Path, *, overwrite: bool) -> list[Pa
     problems = Problems()
     dtypes: dict[Path, np.dtype] = {}
     sidecars: dict[Path, Sidecar] = {}
+    recorded: set[Path] = set()
     for prefix in prefixes:
         with problems.collect(), IndexedFile(prefix) as file:
             file.index.check()
             dtypes[prefix] = file.dtype
             if file.sidecar:
                 sidecars[prefix] = file.sidecar
+            if file.provenance:
+                recorded.add(prefix)
     problems.raise_if_any()
     sidecar = _common_sidecar(sidecars)
     # Of two equal files the later one is left out, and that must be an earlier run's output.
@@ -93,10 +98,15 @@ def merge(prefixes: Sequence[Path], output: Path, *, overwrite: bool) -> list[Pa
         )
     dtype = np.result_type(*{dtypes[prefix] for prefix in prefixes})
     with IndexedWriter(output, dtype, sidecar) as writer:
+        origins = writer.record_provenance() if recorded & kept else None
         for prefix in prefixes:
             with IndexedFile(prefix) as file:
                 writer.copy_tokens(beside(prefix, ".bin"), file.dtype)
                 writer.add_index(file.lengths, file.index.boundaries())
+                if origins and file.provenance:
+                    file.provenance.copy_to(origins)
+                elif origins:
+                    origins.add_unknown(file.document_count)
     return prefixes
 
 
@@ -144,7 +154,10 @@ def _common_sidecar(sidecars: dict[Path, Sidecar]) -> Sidecar | None:
 
 
 def repair(prefix: Path, output: Path) -> None:
-    """Write a copy with the same .bin and a right index."""
+    """Write a copy with the same .bin and a right index.
+
+    We never write a file that needs this, so a sidecar or a provenance file beside it is stale.
+    """
     data = map_file(beside(prefix, ".bin"))
     if map_file(beside(prefix, ".idx"))[: len(OLD_MAGIC)] == OLD_MAGIC:
         dtype, lengths, boundaries = _read_old_index(prefix, len(data))
