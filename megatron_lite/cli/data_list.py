@@ -2,6 +2,7 @@
 
 import glob
 import io
+import itertools
 import logging
 import math
 import sys
@@ -11,8 +12,11 @@ from typing import Literal
 
 from megatron_lite.config.options import REQUIRED, option
 from megatron_lite.config.parsing.flags import parse_config
+from megatron_lite.config.sections.data import DEFAULT_SPLIT
 from megatron_lite.data.blend.dataset_config import series_name, token_count
 from megatron_lite.data.blend.list_file import quote, read_list
+from megatron_lite.data.blend.split import Split
+from megatron_lite.data.indexed.file import IndexedFile
 from megatron_lite.data.indexed.prefixes import find_prefixes
 from megatron_lite.data.indexed.tools import without_earlier_merges
 from megatron_lite.runtime.atomic import write_text
@@ -35,6 +39,13 @@ class DataListConfig:
     temperature: float | None = option(
         None, "Weigh corpora by tokens ** (1 / this): 1 is by size, and more is flatter."
     )
+    max_epochs: float | None = option(
+        None, "Most epochs over a corpus. The rest of its share goes to the others.", minimum=0
+    )
+    train_tokens: int | None = option(None, "The run's length, for --max-epochs.", minimum=1)
+    split: str | None = option(
+        None, f"The run's --split, for --max-epochs. Default: {DEFAULT_SPLIT}, as in `train`."
+    )
     output: str | None = option(None, "File to write. Default: standard output.")
     overwrite: bool = option(False, "Replace that file.")
 
@@ -51,10 +62,19 @@ def run(argv: list[str]) -> None:
             is_ours=_is_list,
             overwrite=config.overwrite,
         )
+    split = _split_to_cap_by(config)
     corpora = _find_corpora(config)
+    if split:  # An epoch is a pass over the part that is trained on.
+        corpora = {
+            c: {p: _training_tokens(p, split) for p in files} for c, files in corpora.items()
+        }
+    if empty := [corpus for corpus, files in corpora.items() if not any(files.values())]:
+        raise UserError(f"--split leaves nothing of {listed(empty)} for training. Hold out less.")
     sizes = {corpus: sum(files.values()) for corpus, files in corpora.items()}
     weights = _corpus_weights(config, sizes)
     shares = {corpus: weights[corpus] / sum(weights.values()) for corpus in corpora}
+    if config.max_epochs is not None and config.train_tokens:
+        shares = _capped(shares, sizes, config.max_epochs, config.train_tokens)
 
     lines = []
     for corpus, files in corpora.items():
@@ -70,8 +90,45 @@ def run(argv: list[str]) -> None:
         sys.stdout.buffer.write("".join(lines).encode())
     else:
         print("".join(lines), end="")
-    rows = [(name, f"{shares[name]:.2%}", len(corpora[name]), sizes[name]) for name in corpora]
-    logger.info(format_table(("corpus", "share", "files", "tokens"), rows))
+    heads, rows = ["corpus", "share", "files", "tokens"], []
+    for name, size in sizes.items():
+        epochs = [f"{shares[name] * config.train_tokens / size:.2f}"] if config.train_tokens else []
+        rows.append((name, f"{shares[name]:.2%}", len(corpora[name]), size, *epochs))
+    logger.info(format_table(heads + ["epochs"] * bool(config.train_tokens), rows))
+
+
+def _split_to_cap_by(config: DataListConfig) -> Split | None:
+    if (config.max_epochs is None) != (config.train_tokens is None):
+        raise UserError("--max-epochs and --train-tokens need each other. Pass both or neither.")
+    if config.max_epochs is None and config.split is not None:
+        raise UserError("--split is for --max-epochs. Leave it out.")
+    return None if config.max_epochs is None else Split.parse(config.split or DEFAULT_SPLIT)
+
+
+def _training_tokens(prefix: Path, split: Split) -> int:
+    with IndexedFile(prefix) as file:
+        return len(split.cut(file)[0])
+
+
+def _capped(
+    shares: dict[str, float], sizes: dict[str, int], epochs: float, tokens: int
+) -> dict[str, float]:
+    """Corpora below their caps keep their ratios. Those that fill up first are settled first."""
+    used = sorted((name for name in shares if shares[name]), key=lambda n: sizes[n] / shares[n])
+    held = sum(sizes[name] for name in used)
+    if epochs * held < tokens:
+        raise UserError(
+            f"The corpora hold {held:,} tokens for training, so --max-epochs {epochs:g} allows "
+            f"{int(epochs * held):,} and not --train-tokens {tokens:,}. Add data, train on fewer "
+            f"tokens, or pass --max-epochs {math.ceil(100 * tokens / held) / 100:g}."
+        )
+    # Summed from the end: taking each share off the total would round tiny ones away.
+    wanted = list(itertools.accumulate(shares[name] for name in reversed(used)))
+    capped, left = dict(shares), 1.0
+    for name in used:
+        capped[name] = min(epochs * sizes[name] / tokens, left * shares[name] / wanted.pop())
+        left -= capped[name]
+    return capped
 
 
 def _is_list(path: Path) -> bool:

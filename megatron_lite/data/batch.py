@@ -23,6 +23,7 @@ class Batch:
     # [rows, source seq], for an encoder-decoder: the encoder's input, IGNORED where it is padding.
     source_tokens: Integers | None = None
     examples: int | None = None  # how many fine-tuning examples the rows hold
+    lengths: Integers | None = None  # [rows]: in text, the tokens before the padding; None is all
 
 
 class SampleStream(Protocol):

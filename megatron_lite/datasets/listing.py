@@ -12,8 +12,9 @@ from megatron_lite.config.options import flag
 from megatron_lite.config.sections.batch import BatchConfig
 from megatron_lite.config.sections.data import DEFAULT_SPLIT, DataConfig
 from megatron_lite.data.blend.dataset_config import DatasetConfig
+from megatron_lite.data.blend.exclusion_file import read_excluded
 from megatron_lite.data.blend.list_file import read_words
-from megatron_lite.data.blend.parts import BlendSource, cut_files
+from megatron_lite.data.blend.parts import BlendSource, FilePart, cut_files
 from megatron_lite.data.blend.resume import read_state
 from megatron_lite.data.blend.split import Split
 from megatron_lite.data.blend.token_files import FileFacts, TokenFiles
@@ -36,6 +37,7 @@ class Listing:
     parts: Parts
     facts: dict[Path, FileFacts]
     auto_tokenizer_fingerprint: str | None
+    excluded: dict[str, set[int]] | None  # what --exclude-documents names, by the files' contents
 
 
 def list_files(
@@ -73,8 +75,9 @@ def list_files(
     split = _split(data)
     if tokenizer is not None and (data.train_data or data.valid_data):
         problems.raise_if_any()  # Tokenizing may take hours.
-        saved = read_state(position).parts if position and position.get("kind") == "blend" else {}
-        raw_train, raw_valid = open_raw(data, batch, tokenizer, split, needed, list(saved.values()))
+        raw_train, raw_valid = open_raw(
+            data, batch, tokenizer, split, needed, _saved_parts(position)
+        )
         training = training or raw_train
         if raw_valid is not None:
             split = Split()
@@ -93,7 +96,17 @@ def list_files(
             f"The data flags name other data on the host {socket.gethostname()} than for the "
             "first rank. Give every host the same files and weights."
         )
-    return Listing(request, (train, valid, test), files.facts, fingerprint), tokenizer
+    excluded = first.excluded if first else None
+    if data.exclude_documents and not first:
+        today = [item.part for item in train]
+        excluded = read_excluded(Path(data.exclude_documents), today, _saved_parts(position))
+    return Listing(request, (train, valid, test), files.facts, fingerprint, excluded), tokenizer
+
+
+def _saved_parts(position: dict[str, Any] | None) -> list[FilePart]:
+    if position and position.get("kind") == "blend":
+        return list(read_state(position).parts.values())
+    return []
 
 
 def _refuse_trained(held_out: list[BlendSource], train: list[BlendSource]) -> None:

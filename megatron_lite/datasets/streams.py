@@ -1,17 +1,24 @@
 """From a run's flags to its training, validation and test streams."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from megatron_lite.config.options import flag, options_of
 from megatron_lite.config.sections.batch import BatchConfig
-from megatron_lite.config.sections.data import TRAINING_SOURCES, DataConfig, ReadingConfig
+from megatron_lite.config.sections.data import (
+    TRAINING_SOURCES,
+    DataConfig,
+    FimConfig,
+    ReadingConfig,
+)
 from megatron_lite.config.sections.finetune import FinetuneConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import SampleStream
 from megatron_lite.data.blend.changes import OTHER_VALIDATION
+from megatron_lite.data.blend.exclusions import Exclusions
+from megatron_lite.data.blend.fim import FillInTheMiddle
 from megatron_lite.data.blend.order import SampleOrder
 from megatron_lite.data.blend.parts import BlendSource, long_enough
 from megatron_lite.data.blend.reader import DocumentMasks, SampleReader
@@ -45,6 +52,13 @@ class Datasets:
     examples: ExampleFacts | None = None  # None where the run trains on plain text
     listing: Listing | None = None  # not for raw data, whose cache may be local to a host
     score_without: Callable[[frozenset[str]], Scoring] | None = None  # takes files' contents
+
+    def excluding(self, earlier: Exclusions) -> Self:
+        """With the documents that an earlier launch excluded. It comes before `resume`."""
+        if not isinstance(self.train, Blend) or not earlier.by_file:
+            return self
+        exclusions = self.train.exclusions.adding(earlier.by_file, 0)
+        return replace(self, train=replace(self.train, exclusions=exclusions))
 
     def resume(self, state: dict[str, Any] | None, consumed: int) -> Self:
         """The training stream goes on, and the others score nothing that it may have read."""
@@ -87,6 +101,9 @@ def open_datasets(
     data, batch, finetuning = config.data, config.batch, config.finetuning
     _check_flags(data, finetuning, tokenizer)
     if tokenizer is not None and is_finetuning_data(data, finetuning):
+        if data.exclude_documents or data.fim.fim_data:
+            name = "--exclude-documents" if data.exclude_documents else "--fim-data"
+            raise UserError(f"Leave out {name}: --train-data holds fine-tuning examples.")
         train, valid, tokenizer = open_finetuning_data(
             data, batch, finetuning, tokenizer, encoder_decoder=encoder_decoder, position=position
         )
@@ -111,7 +128,8 @@ def _open_text(
     train, valid, test = listing.parts
     given = [getattr(data, name) for name in _MASK_FLAGS]
     masks = DocumentMasks(tokenizer.eod_id, *given) if tokenizer and any(given) else None
-    reader = SampleReader(files, batch.seq_length, masks)
+    fim = FillInTheMiddle(data.fim, tokenizer) if tokenizer and data.fim.fim_data else None
+    reader = SampleReader(files, batch.seq_length, masks, fim)
 
     def evaluation(sources: list[BlendSource], unscored: frozenset[str]) -> Blend | None:
         clean = [item for item in sources if item.part.content not in unscored]
@@ -147,6 +165,8 @@ def _open_text(
         batch_history(batch),
         is_raw=bool(data.train_data),
         accepts_changes=data.accept_changed_data,
+        exclusions=Exclusions().adding(listing.excluded or {}, 0),
+        excludes_from=None if listing.excluded is None else frozenset(listing.excluded),
     )
     shared = None if data.train_data or data.valid_data else listing
     return Datasets(stream, valid_stream, test_stream, tokenizer, None, shared, score_without)
@@ -179,9 +199,20 @@ def _check_flags(data: DataConfig, finetuning: FinetuneConfig, tokenizer: Tokeni
         for source in getattr(data, name)[:1]:
             with problems.collect():
                 refuse_indexed(source, flag(name))
-    for name in ("train_data", "valid_data", *_MASK_FLAGS):
-        if getattr(data, name) and tokenizer is None:
+    for fault in _fim_faults(data.fim):
+        problems.add(fault)
+    for name in ("train_data", "valid_data", "fim_data", *_MASK_FLAGS):
+        if getattr(data.fim if name == "fim_data" else data, name) and tokenizer is None:
             problems.add(
                 f"{flag(name)} needs a tokenizer: pass --tokenizer-type or --tokenizer-model."
             )
     problems.raise_if_any()
+
+
+def _fim_faults(fim: FimConfig) -> Iterator[str]:
+    if not fim.fim_data:
+        for name in options_of(FimConfig):
+            if getattr(fim, name) != getattr(FimConfig, name):
+                yield f"{flag(name)} does nothing without --fim-data. Pass both or neither."
+    elif (fim.fim_split_sample is None) != (fim.fim_fragment_rate is None):
+        yield "--fim-split-sample and --fim-fragment-rate need each other. Pass both or neither."

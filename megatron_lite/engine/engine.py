@@ -38,6 +38,7 @@ class StepResult:
     applied: bool
     other_terms: dict[str, float] = field(default_factory=dict)  # of the loss, before their weights
     expert_loads: dict[int, list[int]] = field(default_factory=dict)  # by layer: each one's tokens
+    by_corpus: dict[str, tuple[float, int]] = field(default_factory=dict)  # summed loss, and tokens
 
 
 class Engine:
@@ -80,8 +81,12 @@ class Engine:
         lr: float,
         norm_limit: float,
         decoupled_lr: float,
-    ) -> StepResult:
-        """`batch` is this rank's `samples`. A gradient norm above the limit cancels the update."""
+        corpora: Sequence[str],
+    ) -> StepResult | None:
+        """`batch` is this rank's `samples`. A gradient norm above the limit cancels the update.
+
+        None if no rank has a token to train on. The corpora's figures join the step's two sums.
+        """
         mesh, layout = self.mesh, self.config.parallel
         batch = padded(batch, layout.sequence_parts)
         # Ranks that have the same tokens share a seed, which keeps what they replicate identical.
@@ -89,8 +94,12 @@ class Engine:
         seed = derive_seed(self.config.batch.seed, iteration, owner, mesh.pipeline.rank)
         seed_dropout(seed, mesh.device)
         own_counts = [term.count(batch) for term in self._loss_terms]
-        totals = zip(self._loss_terms, mesh.total(own_counts, mesh.batch), strict=True)
-        counts = {term: max(1, int(count)) for term, count in totals}
+        own_tokens = np.bincount(batch.corpora, (batch.labels != IGNORED).sum(axis=1), len(corpora))
+        totals = map(int, mesh.total([*own_counts, *own_tokens.tolist()], mesh.batch))
+        counts = {term: max(1, next(totals)) for term in self._loss_terms}
+        tokens = list(totals)
+        if not any(tokens):
+            return None
         if isinstance(self.optimizer, Sophia) and self.optimizer.wants_hessian_before(iteration):
             self._estimate_hessian(self.optimizer, batch, samples, counts[NEXT_TOKEN])
 
@@ -102,19 +111,25 @@ class Engine:
         if applied and not self._has_checked_optimizer:
             self.state.describe_optimizer()  # Refuse a user's optimizer now, not at the first save.
             self._has_checked_optimizer = True
-        sums = mesh.total([self._sum_here(outputs, term) for term in counts], mesh.world)
-        means = {term.name: total / counts[term] for term, total in zip(counts, sums, strict=True)}
+        by_row = self._row_losses(outputs, batch)
+        own = [
+            float(by_row.sum()) if t is NEXT_TOKEN else self._sum_here(outputs, t) for t in counts
+        ]
+        own += np.bincount(batch.corpora, by_row, len(corpora)).tolist()
+        sums = iter(mesh.total(own, mesh.world))
+        means = {term.name: next(sums) / count for term, count in counts.items()}
+        by_corpus = {
+            name: (loss, n) for name, loss, n in zip(corpora, sums, tokens, strict=True) if n
+        }
         loads = self._model.finish_step() if applied else {}
-        return StepResult(means.pop(NEXT_TOKEN.name), norm, applied, means, loads)
+        return StepResult(means.pop(NEXT_TOKEN.name), norm, applied, means, loads, by_corpus)
 
     def evaluate(self, batch: Batch) -> NDArray[np.float64]:
         """This rank's share of each row's summed loss. The shares of all ranks add up to it."""
         batch = padded(batch, self.config.parallel.sequence_parts)
         self._model.eval()
         outputs = self._forward_backward.evaluate(self._micro_batches(batch, training=False))
-        losses = self._on_host([output.token_losses for output in outputs])
-        rows = np.nonzero(batch.labels[:, self._scored(batch)] != IGNORED)[0][: len(losses)]
-        return np.bincount(rows, weights=losses, minlength=len(batch.labels)).astype(np.float64)
+        return self._row_losses(outputs, batch)
 
     @property
     def loss_scale(self) -> float | None:
@@ -149,9 +164,17 @@ class Engine:
         self._zero.scaler.after_step(overflowed=not math.isfinite(norm))
         return outputs, norm
 
+    def _row_losses(self, outputs: list[Output], batch: Batch) -> NDArray[np.float64]:
+        """In fp64, so that the micro-batch size does not round them."""
+        losses = self._on_host([output.token_losses for output in outputs])
+        by_row = np.zeros(len(batch.labels))
+        if len(losses):
+            counted = (batch.labels[:, self._scored(batch)] != IGNORED).sum(axis=1)
+            starts = counted.cumsum() - counted
+            by_row[counted > 0] = np.add.reduceat(losses, starts[counted > 0])
+        return by_row
+
     def _sum_here(self, outputs: list[Output], term: LossTerm) -> float:
-        if term is NEXT_TOKEN:  # In fp64, so that the micro-batch size does not round it.
-            return float(self._on_host([output.token_losses for output in outputs]).sum())
         return float(self._on_host([output.sums.get(term.name) for output in outputs]).sum())
 
     def _on_host(self, values: Sequence[torch.Tensor | None]) -> NDArray[np.float64]:

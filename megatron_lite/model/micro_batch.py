@@ -68,7 +68,15 @@ def padded(batch: Batch, multiple: int) -> Batch:
 
 
 def example_numbers(batch: Batch, rows: slice = slice(None)) -> Integers | None:
-    """In fine-tuning, each token's example, counted from 1 through the rows. Padding has 0."""
+    """Each token's example, or in text its row, counted from 1 through the rows. Padding has 0.
+
+    None is for text without padding.
+    """
+    if batch.lengths is not None:
+        lengths = batch.lengths[rows, None]
+        return np.arange(1, len(lengths) + 1)[:, None] * (
+            np.arange(batch.tokens.shape[1]) < lengths
+        )
     if batch.examples is None:
         return None
     # Only padding follows a row's last label.

@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_lite.runtime.errors import printable
+
 _IN_THE_BACKGROUND = {"checkpoint write"}  # spans that hold no step up
 
 
@@ -32,6 +34,7 @@ class StepReport:
     extras: dict[str, float] = field(default_factory=dict)  # such as params_norm
     usage: tuple[RankUsage, ...] = ()  # by rank; only on steps that are logged
     expert_loads: dict[int, list[int]] = field(default_factory=dict)  # by layer: each one's tokens
+    by_corpus: dict[str, tuple[float, int]] = field(default_factory=dict)  # summed loss, and tokens
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Interval:
         self._began = time.perf_counter()
         self._steps = self._samples = self._tokens = self._skipped = self._not_finite = 0
         self._losses: list[float] = []
+        self._by_corpus: dict[str, tuple[float, int]] = {}
 
     def add(self, report: StepReport, tokens: int) -> None:
         self._steps += 1
@@ -64,6 +68,9 @@ class Interval:
         self._not_finite += not math.isfinite(report.loss + (report.grad_norm or 0))
         if not report.skipped:
             self._losses.append(report.loss)
+            for corpus, (loss, count) in report.by_corpus.items():
+                earlier = self._by_corpus.get(corpus, (0.0, 0))
+                self._by_corpus[corpus] = earlier[0] + loss, earlier[1] + count
 
     def leave_out(self, seconds: float) -> None:
         """Do not count this much of the time, such as an evaluation's."""
@@ -84,6 +91,9 @@ class Interval:
             "peak_memory_gb": max(rank.peak_memory_gb for rank in usage),
             "seconds": {name: total / len(usage) / self._steps for name, total in totals.items()},
         }
+        if self._by_corpus:
+            by_corpus = self._by_corpus.items()
+            values["loss_by_corpus"] = {printable(name): loss / n for name, (loss, n) in by_corpus}
         if len(usage) > 1:
             values["slowest_rank"] = max(range(len(usage)), key=lambda rank: _own_time(usage[rank]))
         return values

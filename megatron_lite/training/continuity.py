@@ -35,6 +35,7 @@ _HARMLESS = (
     "max_skipped_steps",
     "skip_grad_spike",
     "accept_changed_data",
+    "exclude_documents",
     "plain_text",
     "template_may_drop",
 )

@@ -23,6 +23,7 @@ from megatron_lite.runtime.launch import Launch
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training import run_folder
 from megatron_lite.training.export import export_run
+from megatron_lite.training.kept_exclusions import keep_exclusions
 from megatron_lite.training.loading import Misread, load_state
 from megatron_lite.training.loop import Loop
 from megatron_lite.training.models import out_of_memory_explained, start_engine
@@ -133,6 +134,7 @@ def _train(plan: RunPlan, mesh: Mesh, stop: StopConditions, tracer: PerformanceT
         _introduce(plan, engine)
         if config.checkpoint.save and mesh.world.rank == 0:
             run_folder.begin_run(Path(config.checkpoint.save), config, plan.start)
+            keep_exclusions(Path(config.checkpoint.save), plan.datasets)
         metrics = stack.enter_context(_metrics(plan, mesh)) if mesh.world.rank == 0 else None
         saver = None
         if config.checkpoint.save:

@@ -83,7 +83,12 @@ class Loop:
             lr = self.plan.schedule.lr(progress.schedule_samples)
             decoupled_lr = self.plan.schedule.decoupled().lr(progress.schedule_samples)
             limit = norm_limit(progress, config)
-            result = self.engine.train_step(batch, samples, iteration, lr, limit, decoupled_lr)
+            corpora = self.plan.datasets.train.corpora
+            result = self.engine.train_step(
+                batch, samples, iteration, lr, limit, decoupled_lr, corpora
+            )
+            if result is None:
+                logger.warning("Step %d skipped: all its tokens are excluded or masked.", iteration)
         size = len(samples) * self.engine.mesh.batch.size
         first = progress.consumed_samples
         tokens = self.plan.datasets.train.token_count(range(first, first + size))

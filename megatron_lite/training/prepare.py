@@ -22,6 +22,7 @@ from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.training.continuity import check_continuity
 from megatron_lite.training.export import settle_export
 from megatron_lite.training.inheritance import check_inherited_mix
+from megatron_lite.training.kept_exclusions import kept_exclusions
 from megatron_lite.training.resolve import resolve_request
 from megatron_lite.training.start import Start
 
@@ -95,7 +96,7 @@ def prepare_run(
             position=start.progress.data if start.continues else None,
             listing=listing,
         )
-        tokenizer = data.tokenizer
+        data, tokenizer = data.excluding(kept_exclusions(config.checkpoint.save)), data.tokenizer
     config = _with_vocabulary(config, tokenizer, start)
     progress = start.progress
     batches = BatchSchedule(

@@ -77,6 +77,7 @@ class Reporter:
                 extras=extras,
                 usage=tuple(usage),
                 expert_loads=result.expert_loads if result else {},
+                by_corpus=result.by_corpus if result else {},
             )
         )
 

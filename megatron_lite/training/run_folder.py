@@ -23,6 +23,7 @@ from megatron_lite.runtime.atomic import hidden_name, set_aside, write_text
 from megatron_lite.runtime.errors import UserError, describe_os_error
 from megatron_lite.runtime.locks import held
 from megatron_lite.runtime.output_guard import check_model_path, check_output
+from megatron_lite.training.kept_exclusions import EXCLUSIONS_FILE
 from megatron_lite.training.start import LR_STATE_FILE, Start
 
 # Tells a launch script not to requeue. Unlike the last checkpoint, it follows the closing
@@ -32,7 +33,15 @@ LOCK_WAIT_SECONDS = 5  # for a job that was killed a moment ago to be gone
 VISIBILITY_WAIT_SECONDS = 10  # for a network file system to show a new file
 
 _PROBE = "probe"
-_WRITTEN_HERE = (CONFIG_FILE, FINISHED_FILE, LR_STATE_FILE, RUN_ID_FILE, SENT_FILE, _PROBE)
+_WRITTEN_HERE = (
+    CONFIG_FILE,
+    FINISHED_FILE,
+    LR_STATE_FILE,
+    RUN_ID_FILE,
+    SENT_FILE,
+    EXCLUSIONS_FILE,
+    _PROBE,
+)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 from megatron_lite.runtime.errors import UserError
 
 _PATHS = ("save", "load", "config", "deepspeed_config", "hf_config", "chat_template")
-_PATH_ENDINGS = ("_path", "_dir", "_file", "_file_list", "_data", "_model")
+_PATH_ENDINGS = ("_path", "_dir", "_file", "_file_list", "_data", "_model", "_documents")
 
 
 def expand_home(values: Mapping[str, Any]) -> dict[str, Any]:

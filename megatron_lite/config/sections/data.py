@@ -42,6 +42,29 @@ class ReadingConfig:
 
 
 @dataclass(frozen=True)
+class FimConfig:
+    """Fill-in-the-middle."""
+
+    fim_data: bool = option(False, "Move the middle of some documents to their end.")
+    fim_rate: float = option(0.5, "Share of the documents to rearrange.", minimum=0, maximum=1)
+    fim_spm_rate: float = option(
+        0.5, "Share of those with the suffix first (SPM), not the prefix.", minimum=0, maximum=1
+    )
+    fim_split_sample: str | None = option(
+        None, "Token between a document's fragments, each of which is rearranged on its own."
+    )
+    fim_fragment_rate: float | None = option(
+        None, "Share of a chosen document's fragments to rearrange.", minimum=0, maximum=1
+    )
+    fim_no_prefix: str | None = option(None, "Leave alone what starts with this text.")
+    fim_prefix_token: str = option("<fim_prefix>", "Token before the prefix.")
+    fim_middle_token: str = option("<fim_middle>", "Token before the middle.")
+    fim_suffix_token: str = option("<fim_suffix>", "Token before the suffix.")
+    fim_pad_token: str = option("<fim_pad>", "Token that fills a sample which came out short.")
+    fim_eod_token: str = option("<|endoftext|>", "Token that ends a document.")
+
+
+@dataclass(frozen=True)
 class DataConfig:
     """Data."""
 
@@ -55,6 +78,9 @@ class DataConfig:
     accept_changed_data: bool = option(
         False, "Resume although data has changed. Its epoch restarts, so text may repeat."
     )
+    exclude_documents: str | None = option(
+        None, "Output of `seen --json`. The run trains on none of its documents from here on."
+    )
 
     train_data: tuple[str, ...] = option(
         (), "Raw files, globs, folders or a data set id, tokenized on first use."
@@ -66,3 +92,4 @@ class DataConfig:
     eod_mask_loss: bool = option(False, "Do not train on the first token of a document.")
     reset_position_ids: bool = option(False, "Count positions from 0 again in each document.")
     reset_attention_mask: bool = option(False, "Let no token attend to an earlier document.")
+    fim: FimConfig = field(default_factory=FimConfig)

@@ -4,7 +4,7 @@ has been trained on.
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from megatron_lite.data.blend.order import SampleOrder
 from megatron_lite.data.blend.parts import FilePart
@@ -28,6 +28,8 @@ class Changes:
         """`order` continues `saved`. Raw text is one file, so any new one replaces the old."""
         self._is_raw = is_raw
         today = order.phases[-1].corpus_of
+        contents = {order.parts[key].content for key in today}
+        self._absent = [part for part in saved.parts.values() if part.content not in contents]
         past = [phase for phase in saved.phases if phase.start < consumed]
         before = past[-1].corpus_of if past else today
         self._gone = [saved.parts[key] for key in saved.counts(consumed) if key not in today]
@@ -76,6 +78,22 @@ class Changes:
             f"{cause}. Its epoch would restart and repeat text. Go on with the earlier data, or "
             f"pass --accept-changed-data. {START_AFRESH}"
         )
+
+    def refuse_lost_exclusions(
+        self, excluded: Collection[str], named: Collection[str] | None
+    ) -> None:
+        """Both are contents of files: with exclusions, and in this launch's --exclude-documents."""
+        if named is not None and (not named or any(p.content in named for p in self.entering)):
+            return
+        marks = {mark for part in self.entering for mark in (part.prefix, part.opening)}
+        for part in self._absent:
+            is_replaced = self._rewritten or marks & {part.prefix, part.opening}
+            if is_replaced and part.content in excluded:
+                raise UserError(
+                    f"Documents of {part.prefix} are excluded, but changed data takes its place, "
+                    "so they could be trained on again. Pass --exclude-documents with their "
+                    "records in the new data, or with an empty file if it does not hold them."
+                )
 
     def suspects(self, files: TokenFiles) -> set[str]:
         """The contents of the entering files whose held-out part may hold trained text.

@@ -1,4 +1,4 @@
-"""From samples to a batch, with its document masks."""
+"""From samples to a batch: without excluded documents, with FIM, and with document masks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,8 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from megatron_lite.data.batch import IGNORED, Batch, Integers
+from megatron_lite.data.blend.exclusions import Exclusions
+from megatron_lite.data.blend.fim import FillInTheMiddle, Flags
 from megatron_lite.data.blend.order import SampleLocation
 from megatron_lite.data.blend.token_files import TokenFiles
+from megatron_lite.runtime.seeds import derive_seed
+
+Row = tuple[Integers, Flags]  # a sample's ids, and which of them end a document
 
 
 @dataclass(frozen=True)
@@ -25,25 +30,41 @@ class SampleReader:
     files: TokenFiles
     seq_length: int
     masks: DocumentMasks | None = None
+    fim: FillInTheMiddle | None = None
 
     def tokens(self, sample: SampleLocation) -> Integers:
         """seq_length + 1 ids, or fewer where a held-out part is shorter than that."""
         stop = min(sample.offset + self.seq_length + 1, sample.part.tokens.stop)
         return self.files.read(sample.part.prefix, sample.offset, stop)
 
-    def batch(self, samples: Sequence[SampleLocation], corpora: Integers) -> Batch:
-        tokens = np.zeros((len(samples), self.seq_length), np.int64)
-        labels = np.full_like(tokens, IGNORED)
-        for row, sample in enumerate(samples):
-            ids = self.tokens(sample)
-            tokens[row, : len(ids) - 1] = ids[:-1]
-            labels[row, : len(ids) - 1] = ids[1:]
-        if self.masks is None:
-            return Batch(tokens, labels, corpora)
+    def row(self, sample: SampleLocation, number: int, seed: int, exclusions: Exclusions) -> Row:
+        """Excluded documents are cut out, not masked. The padding then follows every real token,
+        so no causal model can see it, whatever lets its tokens meet.
+        """
+        ids, content = self.tokens(sample), sample.part.content
+        ends = self._ends(sample, ids)
+        if content in exclusions.by_file:
+            first, starts = self._documents(sample, len(ids))
+            numbers = range(first - 1, first + len(starts))
+            stays = [not exclusions.holds(content, document, number) for document in numbers]
+            if not all(stays):
+                kept = np.repeat(stays, np.diff([0, *starts, len(ids)]))
+                ids, ends = ids[kept], ends[kept]
+        if self.fim:
+            ids, ends = self.fim.apply(ids, ends, derive_seed(seed, "fim", number))
+        return ids[: self.seq_length + 1], ends[: self.seq_length + 1]
 
-        ends = tokens == self.masks.eod_id
-        for sample, row_ends in zip(samples, ends, strict=True):
-            self._add_indexed_ends(sample, row_ends, self.masks.eod_id)
+    def batch(self, rows: Sequence[Row], corpora: Integers) -> Batch:
+        tokens = np.full((len(rows), self.seq_length), self.fim.pad_id if self.fim else 0, np.int64)
+        labels, ends = np.full_like(tokens, IGNORED), np.zeros(tokens.shape, bool)
+        real = [max(0, len(ids) - 1) for ids, _ in rows]
+        for row, ((ids, own_ends), length) in enumerate(zip(rows, real, strict=True)):
+            tokens[row, :length], labels[row, :length] = ids[:-1], ids[1:]
+            ends[row, :length] = own_ends[:-1]
+        lengths = None if set(real) <= {self.seq_length} else np.array(real, np.int64)
+        if self.masks is None:
+            return Batch(tokens, labels, corpora, lengths=lengths)
+
         starts = np.zeros_like(ends)
         starts[:, 1:] = ends[:, :-1]
         positions = documents = None
@@ -54,16 +75,24 @@ class SampleReader:
             positions = places - np.maximum.accumulate(places * starts, axis=1)
         if self.masks.reset_attention:
             documents = np.cumsum(starts, axis=1, dtype=np.int64)
-        return Batch(tokens, labels, corpora, positions, documents)
+        return Batch(tokens, labels, corpora, positions, documents, lengths=lengths)
 
-    def _add_indexed_ends(self, sample: SampleLocation, ends: np.ndarray, eod_id: int) -> None:
+    def _ends(self, sample: SampleLocation, ids: Integers) -> Flags:
         """Documents that no EOD closes end where the index says."""
-        facts = self.files.facts_of(sample.part.prefix)
-        if facts.eod_id == eod_id:
-            return
-        stop = sample.offset + self.seq_length + 1
-        found = self.files.document_starts(sample.part.prefix, sample.offset, stop)
-        starts = np.array(found, np.int64) - sample.offset
-        if facts.last_id != eod_id:  # Then that id is a BOS where it opens a document, as in GPT-2.
-            ends[starts[starts < self.seq_length]] = False
+        user = self.masks or self.fim
+        if user is None:
+            return np.zeros(len(ids), bool)
+        ends, facts = ids == user.eod_id, self.files.facts_of(sample.part.prefix)
+        if facts.eod_id == user.eod_id:
+            return ends
+        starts = self._documents(sample, len(ids))[1]
+        if facts.last_id != user.eod_id:  # Then it is a BOS where it opens a document, as in GPT-2.
+            ends[starts] = False
         ends[starts[starts > 0] - 1] = True
+        return ends
+
+    def _documents(self, sample: SampleLocation, length: int) -> tuple[int, Integers]:
+        """The number of the first document that starts in the sample, and where each starts."""
+        prefix, offset = sample.part.prefix, sample.offset
+        first, starts = self.files.documents_from(prefix, offset, offset + length)
+        return first, np.array(starts, np.int64) - offset

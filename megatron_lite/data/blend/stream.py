@@ -2,13 +2,14 @@
 
 import functools
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
 from megatron_lite.data.batch import Batch
 from megatron_lite.data.blend.changes import Changes
+from megatron_lite.data.blend.exclusions import Exclusions
 from megatron_lite.data.blend.order import Phase, SampleOrder
 from megatron_lite.data.blend.parts import FilePart
 from megatron_lite.data.blend.reader import SampleReader
@@ -34,6 +35,8 @@ class Blend:
     is_raw: bool = False  # whether its one file is --train-data, tokenized
     accepts_changes: bool = False
     unscored: frozenset[str] = frozenset()  # contents of files whose held-out part is not clean
+    exclusions: Exclusions = field(default_factory=Exclusions)
+    excludes_from: frozenset[str] | None = None  # contents of the files in --exclude-documents
 
     @functools.cached_property
     def corpora(self) -> tuple[str, ...]:
@@ -46,13 +49,18 @@ class Blend:
     def batch(self, samples: range) -> Batch:
         located = [self.order.locate(number) for number in samples]
         corpora = np.array([self._corpus_numbers[sample.corpus] for sample in located], np.int64)
-        return self.reader.batch(located, corpora)
+        rows = [
+            self.reader.row(sample, number, self.order.seed, self.exclusions)
+            for number, sample in zip(samples, located, strict=True)
+        ]
+        return self.reader.batch(rows, corpora)
 
     def token_count(self, samples: range) -> int:
         return len(samples) * self.order.seq_length
 
     def state(self, consumed: int) -> dict[str, Any]:
         return order_state(self.order) | {
+            **self.exclusions.state,
             "batch_sizes": [list(row) for row in self.batch_sizes],
             "raw": self.is_raw,
             "unscored": sorted(self.unscored),
@@ -65,10 +73,11 @@ class Blend:
         return [part for part in self.held_out if len(part.tokens) == part.file_size[0]]
 
     def resume(self, state: dict[str, Any] | None, consumed: int) -> Self:
+        exclusions = Exclusions.from_state(state).adding(self.exclusions.by_file, consumed)
         if state is None:
             order = replace(self.order, phases=(Phase(consumed, self.order.phases[-1].mix),))
             sizes = continue_history([], self.batch_sizes, consumed)
-            return replace(self, order=order, batch_sizes=sizes)
+            return replace(self, order=order, batch_sizes=sizes, exclusions=exclusions)
 
         saved = read_state(state)
         order = continue_order(saved, self.order, consumed)
@@ -76,6 +85,7 @@ class Blend:
         changes = Changes(saved, order, consumed, is_raw)
         if not self.accepts_changes:
             changes.refuse_rewritten()
+        changes.refuse_lost_exclusions(exclusions.by_file, self.excludes_from)
         unscored = changes.suspects(self.reader.files).union(state.get("unscored", ()))
         changes.refuse_trained([part for part in self.held_out if part.content not in unscored])
         if is_raw:
@@ -85,7 +95,13 @@ class Blend:
             changes.refuse_trained_rows([p for p in self._own_sets if p.content not in checked])
         log_mix_change(saved, order, consumed)
         sizes = continue_history(state["batch_sizes"], self.batch_sizes, consumed)
-        return replace(self, order=order, batch_sizes=sizes, unscored=frozenset(unscored))
+        return replace(
+            self,
+            order=order,
+            batch_sizes=sizes,
+            unscored=frozenset(unscored),
+            exclusions=exclusions,
+        )
 
     def summary(self, samples: range) -> str:
         """Epochs count from the start of the run, whatever the mix was before `samples`."""
@@ -100,9 +116,9 @@ class Blend:
             tokens = sum(len(part.tokens) for part in parts)
             rows.append((corpus, f"{share:.2%}", len(parts), tokens, to_read, f"{epochs:.2f}"))
             most, prefix = max((after[part.key] / sizes[part.key], part.prefix) for part in parts)
-            if epochs > _MOST_EPOCHS:
+            if round(epochs, 1) > _MOST_EPOCHS:
                 repeated.append(f"{corpus} ({epochs:.1f})")
-            elif most > _MOST_EPOCHS:
+            elif round(most, 1) > _MOST_EPOCHS:
                 repeated.append(f"{prefix.name} in {corpus} ({most:.1f})")
         if repeated:
             logger.warning(
@@ -110,4 +126,4 @@ class Blend:
                 "Text repeated so often adds little and gets memorized."
             )
         table = format_table(("corpus", "share", "files", "tokens", "to read", "epochs"), rows)
-        return "\n".join(cut_short(table.split("\n")))
+        return "\n".join([*cut_short(table.split("\n")), *self.exclusions.summary()])

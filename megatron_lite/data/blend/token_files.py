@@ -109,7 +109,7 @@ class TokenFiles:
             self._verify(path, status, facts.modified_ns[0], is_same)
         return self._check_ids(ids, prefix, start)
 
-    def document_starts(self, prefix: Path, start: int, stop: int) -> list[int]:
+    def documents_from(self, prefix: Path, start: int, stop: int) -> tuple[int, list[int]]:
         facts, path = self.facts_of(prefix), beside(prefix, ".idx")
         with self._lock:
             try:
@@ -121,7 +121,7 @@ class TokenFiles:
             self._verify(
                 path, status, facts.modified_ns[1], lambda: sizes == (facts.tokens, facts.sequences)
             )
-            return index.document_starts(start, stop)
+            return index.documents_from(start, stop)
 
     def _verify(
         self, path: Path, status: os.stat_result, modified_ns: int, is_same: Callable[[], bool]

@@ -102,6 +102,10 @@ class Index:
 
     def document_starts(self, start: int, stop: int) -> list[int]:
         """The token offsets in range(start, stop) at which a document starts."""
+        return self.documents_from(start, stop)[1]
+
+    def documents_from(self, start: int, stop: int) -> tuple[int, list[int]]:
+        """How many documents start before `start`, and the `document_starts` of the next ones."""
         # Not np.searchsorted, which would copy the arrays: the header leaves them unaligned.
         documents = range(self.document_count)
         first = bisect.bisect_left(documents, start, key=self._unchecked_start)
@@ -112,7 +116,7 @@ class Index:
                 break
             if offset >= start:
                 starts.append(offset)
-        return starts
+        return first, starts
 
     def boundaries(self) -> np.ndarray:
         """The whole table, checked: document i is sequences boundaries[i]:boundaries[i + 1]."""

@@ -23,6 +23,7 @@ from megatron_lite.runtime.errors import printable
 
 TAGS = {
     "loss": "lm-loss-training/lm loss",
+    "loss_by_corpus": "lm-loss-training-by-corpus",
     "lr": "learning-rate/learning-rate",
     "batch_size": "batch-size/batch-size",
     "loss_scale": "loss-scale/loss-scale",

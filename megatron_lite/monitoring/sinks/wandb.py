@@ -20,6 +20,7 @@ SAME_LOSS = 1e-3  # relative; another layout, or a GPU's kernels, move a loss by
 KEYS: dict[str, str | tuple[str, ...]] = {
     "loss": ("loss/lm loss", "lm-loss-training/lm loss"),
     "loss_avg": "loss/lm loss_avg",
+    "loss_by_corpus": "loss/by_corpus",
     "grad_norm": ("loss/grad_norm", "training/grad-norm"),
     "loss_scale": "loss/loss_scale",
     "params_norm": ("loss/params_norm", "training/params-norm"),
