@@ -6,6 +6,9 @@ The text is generated and never repeats. Its words follow Zipf's law over two mi
 English words at the head, and at the tail new ones spelled like them, so that fresh words keep
 missing our word cache as in a real corpus. Times are whole commands, start-up included. Then we
 alone read --scale times as much, to show how time and memory grow.
+
+With --shuffle-deduplicate, the comparison is instead between `--shuffle --deduplicate` and plain
+preprocessing, at both sizes. One document in twenty is then a repeat of another in its file.
 """
 
 import argparse
@@ -26,7 +29,7 @@ WORD_TYPES = 2_000_000
 ENDINGS = {" ": 0.85, ", ": 0.07, ". ": 0.055, ".\n\n": 0.015, "; ": 0.005, " \u2014 ": 0.005}
 
 
-def generate(paths: list[Path], megabytes: float) -> None:
+def generate(paths: list[Path], megabytes: float, has_repeats: bool = False) -> None:
     from pydoc_data.topics import topics
 
     import numpy as np
@@ -46,7 +49,10 @@ def generate(paths: list[Path], megabytes: float) -> None:
                 sizes = chance.lognormal(5.5, 1.0, 100).astype(int) + 5  # words a document
                 ranks = np.searchsorted(cumulative, chance.random(sizes.sum()) * cumulative[-1])
                 after = chance.choice(endings, sizes.sum(), p=list(ENDINGS.values()))
-                for document in np.split(words[ranks] + after, np.cumsum(sizes)[:-1]):
+                documents = np.split(words[ranks] + after, np.cumsum(sizes)[:-1])
+                if has_repeats:
+                    documents[-5:] = documents[:5]
+                for document in documents:
                     row = json.dumps({"text": "".join(document)}, ensure_ascii=False)
                     file.write(row.encode() + b"\n")
 
@@ -93,17 +99,46 @@ def in_child(target, *arguments) -> float:
     return time.perf_counter() - started
 
 
-def run_ours(args: argparse.Namespace, sources: list[Path], prefix: Path) -> tuple[float, float]:
+def run_ours(
+    args: argparse.Namespace, sources: list[Path], prefix: Path, *flags: str
+) -> tuple[float, float]:
     """Seconds and peak megabytes."""
     command = [sys.executable, "-m", "megatron_lite", "preprocess", "--input", *map(str, sources)]
     command += ["--output-prefix", str(prefix), "--no-add-bos", "--overwrite"]
-    command += ["--tokenizer-model", args.tokenizer_model]
+    command += ["--tokenizer-model", args.tokenizer_model, *flags]
     started = time.perf_counter()
     child = subprocess.Popen([*command, "--workers", str(args.workers)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit("preprocess failed")
     return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
+
+
+def document_count(prefix: Path) -> int:
+    with open(f"{prefix}_text_document.idx", "rb") as index:
+        return int.from_bytes(index.read(26)[18:], "little")
+
+
+def compare_with_plain(args: argparse.Namespace, shards: list[Path], prefix: Path) -> None:
+    """Each side runs once at each size, since the larger size takes most of the time."""
+    results = []
+    for some in [shards[:1], shards][: len(shards)]:
+        plain, plain_peak = run_ours(args, some, prefix)
+        count = document_count(prefix)
+        seconds, peak = run_ours(args, some, prefix, "--shuffle", "--deduplicate")
+        if (dropped := count - document_count(prefix)) < count // 20:
+            sys.exit("repeats were kept")
+        results.append((seconds, peak))
+        size = sum(shard.stat().st_size for shard in some) / 1e6
+        print(f"{size:.0f} MB, {args.workers} workers, {dropped:,} of {count:,} documents dropped")
+        print(f"plain                    {plain:6.1f} s  {plain_peak:.0f} MB peak")
+        print(f"--shuffle --deduplicate  {seconds:6.1f} s  {peak:.0f} MB peak")
+        print(f"ratio                    {seconds / plain:6.2f}x", flush=True)
+    if args.scale > 1:
+        time_ratio, memory_ratio = (large / small for small, large in zip(*results, strict=True))
+        print(
+            f"{args.scale}x the input: {time_ratio:.1f}x the time, {memory_ratio:.2f}x the memory"
+        )
 
 
 def main() -> None:
@@ -113,13 +148,17 @@ def main() -> None:
     parser.add_argument("--scale", type=int, default=10, help="1 leaves out the larger run")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3, help="the best of each side counts")
+    parser.add_argument("--shuffle-deduplicate", action="store_true", help="compare with plain")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         shards = [folder / f"{number:03}.jsonl" for number in range(args.scale)]
-        in_child(generate, shards, args.megabytes)
+        in_child(generate, shards, args.megabytes, args.shuffle_deduplicate)
         os.sync()  # Otherwise our own syncs would wait for the generated text.
+        if args.shuffle_deduplicate:
+            compare_with_plain(args, shards, folder / "ours")
+            return
         size = shards[0].stat().st_size / 1e6
         pool_runs, our_runs = [], []
         for _ in range(args.repeats):

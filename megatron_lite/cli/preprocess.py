@@ -9,7 +9,11 @@ from contextlib import ExitStack
 from megatron_lite.config.megatron.flavor import preprocess_flags_as_meant
 from megatron_lite.config.options import flag, options_of
 from megatron_lite.config.parsing.flags import parse_config
-from megatron_lite.config.sections.preprocess import MegatronPreprocessFlags, PreprocessConfig
+from megatron_lite.config.sections.preprocess import (
+    SHUFFLE_SEED,
+    MegatronPreprocessFlags,
+    PreprocessConfig,
+)
 from megatron_lite.corpus.records import with_separator
 from megatron_lite.corpus.snapshot import Snapshot
 from megatron_lite.corpus.sources import find_shards
@@ -17,6 +21,7 @@ from megatron_lite.data.indexed.file import IndexedFile, Sidecar, beside
 from megatron_lite.data.indexed.tools import check_output_prefix
 from megatron_lite.preprocess import outputs
 from megatron_lite.preprocess.job import Job, describe_skips, usable_cores
+from megatron_lite.preprocess.ordering import Ordering
 from megatron_lite.preprocess.ranks import Ranks
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.runtime.launch import detect_launch
@@ -57,6 +62,8 @@ def _plan(config: PreprocessConfig, ranks: Ranks, threads: int) -> Job:
     _check_megatron_flags(config.megatron, problems, is_talking=ranks.rank == 0)
     if len(set(keys)) < len(keys) or any("/" in key for key in keys):
         problems.add("--json-keys go into file names, so each must be given once, with no '/'.")
+    if config.seed is not None and not config.shuffle:
+        problems.add("--seed chooses the order of --shuffle. Pass that too, or drop --seed.")
     with problems.collect():
         prefix = outputs.output_prefix(config.output_prefix)
     with problems.collect():
@@ -79,6 +86,7 @@ def _plan(config: PreprocessConfig, ranks: Ranks, threads: int) -> Job:
             check_output_prefix(each, [*snapshot.files, *tokenizer_files], overwrite=True)
     add_bos = tokenizer.adds_bos if config.add_bos is None else config.add_bos
     append_eod = config.append_eod or tokenizer.adds_eod
+    seed = SHUFFLE_SEED if config.seed is None else config.seed
     return Job(
         snapshot=snapshot,
         shards=find_shards(snapshot.sources, "train"),
@@ -90,6 +98,8 @@ def _plan(config: PreprocessConfig, ranks: Ranks, threads: int) -> Job:
         threads=threads,
         log_interval=config.log_interval,
         ranks=ranks,
+        id_key=config.id_key,
+        ordering=Ordering(seed if config.shuffle else None, config.deduplicate),
     )
 
 

@@ -40,6 +40,7 @@ class RawRecord(NamedTuple):
     file: str
     line: int  # from 1; in a table, the row
     kind: str = "json"  # or "text" or "table"
+    item: int | None = None  # from 1, where JSON is not one object a line
 
     @property
     def where(self) -> str:
@@ -163,9 +164,10 @@ class RecordReader:
 
     def _json_values(self, stream: Any, encoding: str, name: str) -> Iterator[RawRecord]:
         chunks = iter(lambda: stream.read(streams.HEAD_BYTES), b"")
-        for line, value in json_stream.values(chunks, encoding, name, self.limit, self.too_large):
+        values = json_stream.values(chunks, encoding, name, self.limit, self.too_large)
+        for item, (line, value) in enumerate(values, 1):
             if self._is_row(value, name, line):
-                yield RawRecord(value, name, line)
+                yield RawRecord(value, name, line, item=item)
 
     def _is_row(self, value: Any, name: str, line: int) -> bool:
         if not isinstance(value, dict):

@@ -1,7 +1,7 @@
 """From a row's value to a document's text."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -62,7 +62,7 @@ def is_null(value: Any) -> bool:
 
 
 def documents(
-    records: Iterator[RawRecord],
+    records: Iterable[RawRecord],
     keys: Sequence[str],
     reader: RecordReader,
     *,

@@ -11,12 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus.records import MEGABYTE, WHOLE_TEXT_LETTERS
+from megatron_lite.corpus.row_ids import NO_ID, check_id_key
 from megatron_lite.corpus.snapshot import Snapshot, stamp, strict_stamp
 from megatron_lite.corpus.texts import BLANK, MENDED
 from megatron_lite.data.indexed.file import IndexedWriter, Sidecar, token_dtype
-from megatron_lite.preprocess.parts import JobPart, Result, Shard, group, local_path
+from megatron_lite.preprocess.ordering import Ordering
+from megatron_lite.preprocess.parts import JobPart, Result, Shard, group, local_path, source_name
 from megatron_lite.preprocess.progress import TokenizingProgress
 from megatron_lite.preprocess.ranks import Ranks
 from megatron_lite.preprocess.workers import Workers
@@ -27,6 +31,7 @@ from megatron_lite.tokenizer.base import digest
 logger = logging.getLogger(__name__)
 
 RULES_VERSION = 2  # Raise it when the same input would give other documents, to retire old work.
+REPEATS = "repeats"
 
 
 def usable_cores() -> int:
@@ -38,6 +43,10 @@ def describe_skips(counts: Counter[str]) -> str:
     words = [f"skipped {bad} and {blank}"]
     if counts[MENDED]:
         words.append(f"put U+FFFD for broken surrogates in {counted(counts[MENDED], 'text')}")
+    if counts[NO_ID]:
+        words.append(f"found no id for {counted(counts[NO_ID], 'document')}")
+    if REPEATS in counts:
+        words.append(f"dropped {counted(counts[REPEATS], 'repeated document')}")
     return "; ".join(words)
 
 
@@ -54,6 +63,8 @@ class Job:
     token_limit: int | None = None  # for each streamed data set
     log_interval: int | None = None
     ranks: Ranks = dataclasses.field(default_factory=Ranks)
+    id_key: str | None = None
+    ordering: Ordering = dataclasses.field(default_factory=Ordering)
 
     def _digest(self, shards: Sequence[Shard], stamp_of: Callable[[Path], Any], *more: Any) -> str:
         """Of all that decides the tokens of these shards, if they have no bad line."""
@@ -67,13 +78,19 @@ class Job:
         return digest([rules, len(self.prefixes), ids, files, cards, *more])
 
     def recipe(self) -> str:
-        return self._digest(self.shards, stamp, dataclasses.asdict(self.reading))
+        settings = dataclasses.asdict(self.reading)
+        if self.id_key is not None or self.ordering != Ordering():
+            settings |= {"id_key": self.id_key, **dataclasses.asdict(self.ordering)}
+        return self._digest(self.shards, stamp, settings)
 
     def _parts(self, recipe: str) -> list[JobPart]:
         parts = []
         for shards in group(self.shards):
             # Where a stream ends depends on all its shards, and on what was skipped in them.
-            name = self._digest(shards, strict_stamp, self._stream(shards[0]) and recipe)
+            stream = self._stream(shards[0]) and recipe
+            name = self._digest(
+                shards, strict_stamp, stream, self.id_key, *map(source_name, shards)
+            )
             parts.append(
                 JobPart(shards, self.parts_folder / name, len(self.prefixes), self.reading)
             )
@@ -89,6 +106,8 @@ class Job:
         parts = self._parts(recipe)
         if len(set(self.ranks.each(lambda: digest([part.folder.name for part in parts])))) > 1:
             raise UserError("The ranks see different input files. Put them on a shared disk.")
+        if (id_key := self.id_key) is not None:
+            self.ranks.first(lambda: check_id_key(id_key, self.shards, self.reading))
         left = self.ranks.first(lambda: self._unfinished(parts))
         mine = [parts[number] for number in left[self.ranks.rank :: self.ranks.size]]
         try:
@@ -128,7 +147,9 @@ class Job:
         total_bytes = sum(part.input_bytes for part in parts) if is_sized else 0
         label = f"rank {self.ranks.rank}: " if self.ranks.size > 1 else ""
         with TokenizingProgress(total_bytes, self.log_interval, label) as progress:
-            workers = Workers(self.tokenizer, self.reading, self.frame, self.threads, progress)
+            workers = Workers(
+                self.tokenizer, self.reading, self.id_key, self.frame, self.threads, progress
+            )
             for stream, some in streams.items():
                 workers.tokenize(some, self.token_limit if stream else None)
 
@@ -160,12 +181,26 @@ class Job:
                 f"{describe_skips(counts)}. Check the input and --json-keys."
             )
         sidecar = dataclasses.replace(self.frame, recipe=recipe)
+        if self.ordering != Ordering():
+            logger.info(f"sorting {counted(counts['documents'], 'document')} on disk")
+        written = 0
         with ExitStack() as writers:
             for output, prefix in enumerate(self.prefixes):
                 writer = IndexedWriter(prefix, token_dtype(self.tokenizer.vocab_size), sidecar)
-                writers.enter_context(writer)
-                for result in results:
-                    result.copy_to(writer, output)
+                self._write(writers.enter_context(writer), results, output, counts["documents"])
                 writer.finish()  # No output is replaced before all are written.
+                written += writer.document_count
             self.snapshot.check()
+        if self.ordering.deduplicate:
+            counts[REPEATS] = counts["documents"] - written
         return counts
+
+    def _write(self, writer: IndexedWriter, results: list[Result], output: int, most: int) -> None:
+        origins, dtype = writer.record_provenance(), writer.dtype
+        batches = (each for result in results for each in result.documents(output, dtype, origins))
+        size = sum(result.size(output) for result in results)
+        for batch in self.ordering.apply(batches, most, size, dtype, self.parts_folder):
+            entries = batch.entries
+            writer.add_tokens(batch.tokens)
+            writer.add_index(entries["length"], np.arange(len(batch) + 1))
+            origins.add(entries["source"], entries["row"], entries["id_length"], batch.ids)

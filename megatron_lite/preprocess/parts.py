@@ -17,7 +17,9 @@ import numpy as np
 
 from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus.hf_datasets import DatasetShard
-from megatron_lite.data.indexed.file import IndexedWriter, read_chunks
+from megatron_lite.data.indexed.prefixes import absolute
+from megatron_lite.data.indexed.provenance import ProvenanceWriter
+from megatron_lite.preprocess.documents import Documents
 from megatron_lite.runtime.atomic import hidden_name, write_json
 from megatron_lite.runtime.errors import naming
 
@@ -28,6 +30,11 @@ _MARKER = "done"
 
 def local_path(shard: Shard) -> Path | None:
     return shard if isinstance(shard, Path) else shard.path
+
+
+def source_name(shard: Shard) -> str:
+    """For the provenance file. Links are not followed, since a hub cache's lead to bare hashes."""
+    return str(absolute(path) if (path := local_path(shard)) else shard)
 
 
 def group(shards: Sequence[Shard]) -> Iterator[tuple[Shard, ...]]:
@@ -64,8 +71,8 @@ class JobPart:
         return self.folder / f"{self.reading.on_bad_line}-{self.reading.max_record_mb}"
 
     def files(self, folder: Path) -> list[Path]:
-        """The tokens and the lengths of each output in turn."""
-        kinds = ("tokens", "lengths")
+        """The documents and the names of their sources, for each output in turn."""
+        kinds = ("documents", "sources")
         return [folder / f"{output}.{kind}" for output in range(self.outputs) for kind in kinds]
 
     def result(self) -> "Result | None":
@@ -94,33 +101,20 @@ class Result:
     files: list[Path]
     counts: Counter[str]  # what was read and skipped
 
-    def copy_to(self, writer: IndexedWriter, output: int) -> None:
-        writer.copy_tokens(self.files[2 * output], writer.dtype)
-        with self.files[2 * output + 1].open("rb") as file:
-            for lengths in read_chunks(file, "<i4"):
-                writer.add_index(lengths, np.arange(len(lengths) + 1))
+    def size(self, output: int) -> int:
+        return self.files[2 * output].stat().st_size
 
-
-@dataclass(frozen=True)
-class Encoded:
-    tokens: np.ndarray  # the documents back to back
-    lengths: np.ndarray
-
-    def framed(self, bos_id: int | None, eod_id: int | None, dtype: np.dtype) -> "Encoded":
-        """With BOS and EOD around each document, and without those that gave no token."""
-        tokens, lengths = self.tokens.astype(dtype), self.lengths[self.lengths > 0]
-        marks = [mark for mark in (bos_id, eod_id) if mark is not None]
-        if marks:
-            ends = np.cumsum(lengths)
-            sides = [(bos_id, ends - lengths), (eod_id, ends)]
-            places = np.stack([side for mark, side in sides if mark is not None], axis=1)
-            tokens = np.insert(tokens, places.ravel(), np.tile(marks, len(lengths)))
-        return Encoded(tokens, lengths + len(marks))
-
-    def first(self, count: int) -> "Encoded":
-        """The fewest whole documents that have this many tokens."""
-        lengths = self.lengths[: np.searchsorted(np.cumsum(self.lengths), count) + 1]
-        return Encoded(self.tokens[: lengths.sum()], lengths)
+    def documents(
+        self, output: int, dtype: np.dtype, origins: ProvenanceWriter
+    ) -> Iterator[Documents]:
+        """Their sources are added to `origins`, and numbered as they are there."""
+        with self.files[2 * output + 1].open("rb") as lines:
+            names = (json.loads(line).encode(errors="surrogateescape") for line in lines)
+            first = origins.add_sources(names)
+        with self.files[2 * output].open("rb") as file:
+            for batch in Documents.read(file, dtype):
+                batch.entries["source"] += first
+                yield batch
 
 
 class PartWriter:
@@ -130,12 +124,13 @@ class PartWriter:
         self._scratch.mkdir(parents=True)
         self._files = [path.open("wb") for path in part.files(self._scratch)]
 
-    def append(self, output: int, encoded: Encoded) -> None:
-        arrays = (encoded.tokens, encoded.lengths.astype("<i4"))
-        for file, array in zip(self._files[2 * output :], arrays, strict=False):
-            with naming(Path(file.name)):
-                file.write(array.data)
-                file.flush()
+    def append(self, output: int, documents: Documents, new_sources: Sequence[str]) -> None:
+        file, names = self._files[2 * output : 2 * output + 2]
+        with naming(Path(file.name)):
+            documents.write(file)
+            names.writelines(f"{json.dumps(name)}\n".encode() for name in new_sources)
+            file.flush()
+            names.flush()
 
     def finish(self, counts: Counter[str]) -> None:
         for file in self._files:

@@ -8,15 +8,18 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus.records import RecordReader
+from megatron_lite.corpus.row_ids import NO_ID, id_of
 from megatron_lite.corpus.texts import BLANK, documents
 from megatron_lite.data.indexed.file import Sidecar, token_dtype
-from megatron_lite.preprocess.parts import Encoded, JobPart, PartWriter
+from megatron_lite.data.indexed.provenance import encode_id
+from megatron_lite.preprocess.documents import ENTRY, Documents
+from megatron_lite.preprocess.parts import JobPart, PartWriter, source_name
 from megatron_lite.preprocess.progress import TokenizingProgress
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import Tokenizer
@@ -25,19 +28,39 @@ from megatron_lite.tokenizer.simple import NullTokenizer
 BATCH_LETTERS = 1 << 18  # The tokenizer libraries need much memory for each letter.
 
 
+@dataclass
+class _Texts:
+    """The next batch of one output. A part numbers its sources through all its batches."""
+
+    source: int = -1
+    source_name: str | None = None
+    new_sources: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    origins: list[tuple[int, int, bytes]] = field(default_factory=list)  # source, row, id
+
+    def add(self, text: str, source_name: str, row: int, row_id: bytes) -> None:
+        if source_name != self.source_name:
+            self.source, self.source_name = self.source + 1, source_name
+            self.new_sources.append(source_name)
+        self.texts.append(text)
+        self.origins.append((self.source, row, row_id))
+
+
 @dataclass(frozen=True)
 class _Batch:
     writer: PartWriter
     counts: Counter[str]  # the part's
     output: int = 0
     size: int = 0
-    result: Future[Encoded] | None = None  # None marks the end of the part
+    new_sources: Sequence[str] = ()
+    result: Future[Documents] | None = None  # None marks the end of the part
 
 
 @dataclass(frozen=True)
 class Workers:
     tokenizer: Tokenizer
     reading: ReadingConfig
+    id_key: str | None
     frame: Sidecar
     threads: int
     progress: TokenizingProgress
@@ -52,13 +75,15 @@ class Workers:
                     batch.writer.finish(batch.counts)
                     continue
                 encoded = batch.result.result()
-                batch.counts[BLANK] += batch.size - len(encoded.lengths)
+                batch.counts[BLANK] += batch.size - len(encoded)
                 if token_limit is not None:
                     encoded = encoded.first(token_limit)
                     token_limit -= len(encoded.tokens)
-                batch.writer.append(batch.output, encoded)
-                batch.counts.update(documents=len(encoded.lengths), tokens=len(encoded.tokens))
-                self.progress.wrote(len(encoded.lengths), len(encoded.tokens))
+                batch.writer.append(batch.output, encoded, batch.new_sources)
+                batch.counts.update(documents=len(encoded), tokens=len(encoded.tokens))
+                if self.id_key is not None:
+                    batch.counts[NO_ID] += int((encoded.entries["id_length"] == 0).sum())
+                self.progress.wrote(len(encoded), len(encoded.tokens))
                 if token_limit is not None and token_limit <= 0:
                     batch.writer.finish(batch.counts)
                     return
@@ -82,29 +107,38 @@ class Workers:
         for part in parts:
             writer = cleanup.enter_context(closing(PartWriter(part)))
             reader = RecordReader(self.reading, self.progress.read)
-            for output, texts in self._texts(part, reader):
-                result = pool.submit(self._encode, texts, part)
-                yield _Batch(writer, reader.counts, output, len(texts), result)
+            for output, some in self._texts(part, reader):
+                result = pool.submit(self._encode, some, part)
+                size = len(some.texts)
+                yield _Batch(writer, reader.counts, output, size, some.new_sources, result)
             yield _Batch(writer, reader.counts)
 
-    def _texts(self, part: JobPart, reader: RecordReader) -> Iterator[tuple[int, list[str]]]:
+    def _texts(self, part: JobPart, reader: RecordReader) -> Iterator[tuple[int, _Texts]]:
         keys, takes_ids = self.reading.json_keys, isinstance(self.tokenizer, NullTokenizer)
-        texts: list[list[str]] = [[] for _ in range(part.outputs)]
-        size = 0
+        columns = keys if self.id_key in (None, *keys) else (*keys, str(self.id_key))
+        held, size = [_Texts() for _ in range(part.outputs)], 0
         for shard in part.shards:
-            records = reader.read_shard(shard, keys)
-            for key, text in documents(records, keys, reader, takes_ids=takes_ids):
-                texts[key % part.outputs].append(text)  # With one output, all keys go to it.
-                size += len(text) + 32  # Tiny documents cost memory beyond their letters.
-                if size >= BATCH_LETTERS:
-                    yield from ((output, some) for output, some in enumerate(texts) if some)
-                    texts, size = [[] for _ in texts], 0
-        yield from ((output, some) for output, some in enumerate(texts) if some)
+            name, as_given = source_name(shard), str(shard)
+            for record in reader.read_shard(shard, columns):
+                source = name + record.file.removeprefix(as_given)  # with an archive's member
+                row_id = b"" if self.id_key is None else encode_id(id_of(record, self.id_key))
+                for key, text in documents([record], keys, reader, takes_ids=takes_ids):
+                    # With one output, all keys go to it.
+                    held[key % part.outputs].add(text, source, record.item or record.line, row_id)
+                    size += len(text) + len(row_id) + 32  # Tiny documents cost memory too.
+                    if size >= BATCH_LETTERS:
+                        yield from (each for each in enumerate(held) if each[1].texts)
+                        held, size = [_Texts(some.source, some.source_name) for some in held], 0
+        yield from (each for each in enumerate(held) if each[1].texts)
 
-    def _encode(self, texts: list[str], part: JobPart) -> Encoded:
+    def _encode(self, some: _Texts, part: JobPart) -> Documents:
         try:
-            rows = self.tokenizer.encode_arrays(texts)
+            rows = self.tokenizer.encode_arrays(some.texts)
         except UserError as error:
             raise UserError(f"{listed(part.shards, 3)}: {error}") from None
-        encoded, frame = Encoded(np.concatenate(rows), np.array([*map(len, rows)])), self.frame
-        return encoded.framed(frame.bos_id, frame.eod_id, token_dtype(frame.vocab_size))
+        entries = np.zeros(len(rows), ENTRY)
+        entries["source"], entries["row"], ids = zip(*some.origins, strict=True)
+        entries["length"], entries["id_length"] = [*map(len, rows)], [*map(len, ids)]
+        tokens = np.concatenate(rows).astype(token_dtype(self.frame.vocab_size))
+        encoded = Documents(entries, tokens, np.frombuffer(b"".join(ids), np.uint8))
+        return encoded.framed(self.frame.bos_id, self.frame.eod_id)

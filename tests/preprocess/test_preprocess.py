@@ -175,7 +175,7 @@ main(sys.argv[2:])
 """
 
 
-@pytest.mark.parametrize(("moment", "done"), [("append", 2), ("copy_to", 4)])
+@pytest.mark.parametrize(("moment", "done"), [("append", 2), ("documents", 4)])
 def test_a_killed_job_goes_on(moment, done, tmp_path, as_if_large, capsys):
     for number in range(4):
         write_jsonl(tmp_path / f"in/{number}.jsonl", [str(number), ""])
@@ -187,7 +187,7 @@ def test_a_killed_job_goes_on(moment, done, tmp_path, as_if_large, capsys):
     said = capsys.readouterr()
     assert f"{done} of 4 shards" in said.err and "4 empty texts" in said.out
     assert texts(tmp_path / "out/o") == list("0123")
-    assert len(list((tmp_path / "out").iterdir())) == 3
+    assert len(list((tmp_path / "out").iterdir())) == 4
 
 
 def test_output_is_replaced_only_when_asked(tmp_path, capsys):
@@ -204,6 +204,8 @@ def test_output_is_replaced_only_when_asked(tmp_path, capsys):
     [
         (["--split-sentences"], 2, "--split-sentences is not supported"),
         (["--dataset-impl", "lazy"], 2, "--dataset-impl lazy"),
+        (["--seed", "1"], 2, "--seed chooses the order of --shuffle"),
+        (["--id-key", "di"], 2, "keys found are 'text'"),
         (["--add-bos"], 2, "has no BOS"),
         (["--json-keys", "text", "text"], 2, "given once"),
         (["--max-record-mb", "0.001"], 2, "limit of 0.001 MB. Raise --max-record-mb"),
@@ -283,7 +285,7 @@ def test_rows_that_are_added_meanwhile_are_not_missed(
     assert "resuming" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("suffix", [".bin", ".idx", ".meta.json"])
+@pytest.mark.parametrize("suffix", [".bin", ".idx", ".meta.json", ".provenance"])
 def test_no_input_and_no_foreign_file_is_replaced(suffix, tmp_path, capsys):
     source, other = write_jsonl(tmp_path / "a.jsonl", ["a"]), tmp_path / f"o_text_document{suffix}"
     other.write_text("notes")
@@ -326,13 +328,15 @@ assert not {{"torch", "deepspeed", "transformers"}} & set(sys.modules)
     assert sequences(tmp_path / "o") == [reference.encode("so it is", add_bos=True)]
 
 
-def test_under_mpiexec(tmp_path):
+@pytest.mark.parametrize("order", [[], pytest.param(["--shuffle"], marks=pytest.mark.slow)])
+def test_under_mpiexec(order, tmp_path):
     mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent)
     if mpiexec is None:
         pytest.skip("the mpich package is not installed")
     for number in range(3):
         write_jsonl(tmp_path / f"in/{number}.jsonl", [str(number) * 100_000] * (3 + number))
     words = arguments(tmp_path / "in", tmp_path / "mpi", *BYTES, "--log-interval", 1)
+    words += order
     command = [mpiexec, "-launcher", "fork", "-hosts", "127.0.0.1", "-n", "2"]
     command += [sys.executable, "-m", "megatron_lite", *words]
     settings = {"capture_output": True, "text": True, "timeout": 120}
@@ -344,5 +348,5 @@ def test_under_mpiexec(tmp_path):
     write_jsonl(tmp_path / "in/3.jsonl", ["mended"])
     finished = subprocess.run(command, **settings)
     assert finished.returncode == 0 and "3 of 4 shards" in finished.stderr
-    assert preprocess(tmp_path / "in", tmp_path / "alone", *BYTES) == 0
+    assert preprocess(tmp_path / "in", tmp_path / "alone", *BYTES, *order) == 0
     assert files(tmp_path / "mpi") == files(tmp_path / "alone")

@@ -7,6 +7,8 @@ from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.config.sections.flavor import FlavorConfig
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 
+SHUFFLE_SEED = 1234
+
 
 @dataclass(frozen=True)
 class MegatronPreprocessFlags:
@@ -17,8 +19,8 @@ class MegatronPreprocessFlags:
     keep_newlines: bool = option(False, "No effect: newlines are always kept.")
     lang: str | None = option(None, "No effect: it is the language of --split-sentences.")
     seq_length: int | None = option(None, "No effect: documents are stored whole.")
-    partitions: int | None = option(None, "No effect: documents always keep their order.")
-    keep_sequential_samples: bool = option(False, "No effect: documents always keep their order.")
+    partitions: int | None = option(None, "No effect: only --shuffle changes the order.")
+    keep_sequential_samples: bool = option(False, "No effect: only --shuffle changes the order.")
     chunk_size: int | None = option(None, "No effect: work is handed out by size.")
 
 
@@ -34,6 +36,10 @@ class PreprocessConfig:
     add_bos: bool | None = option(
         None, "Start each document with BOS, or --no-add-bos. Left out, the tokenizer decides."
     )
+    id_key: str | None = option(None, "Key or column that names a row. It goes into .provenance.")
+    shuffle: bool = option(False, "Shuffle the documents across all inputs.")
+    seed: int | None = option(None, f"Seed of --shuffle. Default: {SHUFFLE_SEED}.", minimum=0)
+    deduplicate: bool = option(False, "Of documents with the same tokens, keep only the first.")
     workers: int | None = option(None, "Threads that tokenize. Default: all cores.", minimum=1)
     overwrite: bool = option(False, "Replace output that other input or settings made.")
     log_interval: int | None = option(

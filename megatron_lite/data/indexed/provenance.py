@@ -6,7 +6,6 @@ source's name end, and the names. A column of numbers has the narrowest type tha
 
 import hashlib
 import json
-import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -109,7 +108,8 @@ class Provenance:
         try:
             text = self._piece(self._id_ends, self._ids, document) if len(self._ids) else b""
             value = json.loads(text.decode(errors="surrogatepass")) if text else None
-            return Origin(os.fsdecode(self._name(int(self._sources[document]))), row, value)
+            name = self._name(int(self._sources[document]))
+            return Origin(name.decode(errors="surrogateescape"), row, value)
         except (ValueError, IndexError, RecursionError):
             raise self._damaged() from None
 
