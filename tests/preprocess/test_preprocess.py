@@ -170,6 +170,7 @@ def dying(*arguments):
     calls.append(original(*arguments))
     if len(calls) == 3:
         os.kill(os.getpid(), 9)
+    return calls[-1]
 setattr(owner, sys.argv[1], dying)
 main(sys.argv[2:])
 """
