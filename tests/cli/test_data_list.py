@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from megatron_lite import DatasetConfig, main
-from tests.data.numbered import write_numbered
+from tests.data.numbered import open_flags, write_numbered
 
 SIZES = {"web/cc-000": 300, "web/more/cc-001": 600, "my code/stack-000": 100}
 
@@ -37,6 +37,21 @@ def test_weights(flags, weights, capsys):
     assert [source.corpus for source in sources] == ["web", "web", "my code"][: len(weights)]
 
 
+def test_a_capped_share_goes_to_the_others_until_they_are_full_too(caplog):
+    for number, (name, size) in enumerate({"a": 1000, "b": 3000, "c": 10**5, "d": 10**5}.items()):
+        write_numbered(f"more/{name}/0", number, [size // 10] * 10)
+    shares = ["--shares", "a=5", "b=1", "c=1", "d=3"]
+    cap = ["--max-epochs", "4", "--train-tokens", "1e5", "--split", "9,1"]
+    assert main(["data-list", "more/*", *shares, *cap, "--output", "mix.txt"]) == 0
+    # Four epochs of the 90% that is trained on. b fits its own 10%, but not with some of a's.
+    expected = {"a": 0.036, "b": 0.108, "c": 0.856 / 4, "d": 0.856 * 3 / 4}
+    assert DatasetConfig.from_file_list("mix.txt").corpus_shares == pytest.approx(expected)
+    table = open_flags(data_file_list="mix.txt", split="9,1").train.summary(range(25_000))
+    epochs = [float(line.split()[-1]) for line in table.splitlines()[1:3]]
+    assert epochs == pytest.approx([4, 4], abs=0.02)
+    assert "more than 4 epochs" not in caplog.text
+
+
 def test_corpora_by_name_and_a_list_that_moves_with_its_data():
     assert main(["data-list", "data", "--corpus-by", "name", "--output", "data/mix.txt"]) == 0
     shutil.move("data", "elsewhere")
@@ -66,6 +81,9 @@ def test_nothing_is_overwritten_unasked():
         (["--shares", "web=-1", "my code=1"], "CORPUS=WEIGHT"),
         (["--shares", "web=1", "my code=1", "--temperature", "2"], "Give one"),
         (["--temperature", "0"], "above 0"),
+        (["--max-epochs", "2"], "need each other"),
+        (["--split", "9,1"], "--split is for --max-epochs"),
+        (["--max-epochs", "2", "--train-tokens", "2500", "--split", "1"], "--max-epochs 2.5."),
         (["nowhere"], "nowhere is not a folder"),
         ([__file__], "Name folders, not files"),
         (["data"], "hold the same files"),
