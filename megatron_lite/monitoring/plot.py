@@ -108,7 +108,6 @@ def draw(runs: list[Run], x_axis: str, smooth: int | None, layers: Sequence[int]
 
 def _panels(runs: list[Run]) -> list[Panel]:
     keys = {key for run in runs for key in run.columns}
-    corpora = sorted(key for key in keys if key.startswith("valid_loss_by_corpus/"))
     panels = [
         Panel("loss", "Training loss", is_noisy=True),
         Panel("valid_loss", "Validation loss"),
@@ -119,8 +118,10 @@ def _panels(runs: list[Run]) -> list[Panel]:
         Panel("max_expert_load", "Busiest expert's load over the mean", True, from_zero=True),
         Panel("idle_experts", "Idle experts in all layers", from_zero=True),
     ]
-    if len(corpora) > 1:
-        panels += [Panel(key, f"Validation loss: {key.partition('/')[2]}") for key in corpora]
+    for overall in panels[:2]:
+        corpora = sorted(key for key in keys if key.startswith(f"{overall.key}_by_corpus/"))
+        for key in corpora if len(corpora) > 1 else ():
+            panels.append(Panel(key, f"{overall.title}: {key.partition('/')[2]}", overall.is_noisy))
     return [panel for panel in panels if panel.key in keys]
 
 

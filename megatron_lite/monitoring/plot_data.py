@@ -88,9 +88,9 @@ def _read_columns(path: Path) -> tuple[dict[str, np.ndarray], dict[int, np.ndarr
             if not loads[layer] or len(loads[layer][0]) == 1 + len(each):
                 loads[layer].append([row["iteration"], *each])
         values = {key: row.get(key) for key in (*_KEYS, *_X_KEYS.values())}
-        if isinstance(by_corpus := row.get("valid_loss_by_corpus"), dict):
-            for name, loss in by_corpus.items():
-                values[f"valid_loss_by_corpus/{printable(name)}"] = loss
+        for key in ("loss_by_corpus", "valid_loss_by_corpus"):
+            if isinstance(by_corpus := row.get(key), dict):
+                values |= {f"{key}/{printable(name)}": loss for name, loss in by_corpus.items()}
         for key, value in values.items():
             if isinstance(value, int | float) and math.isfinite(value):
                 points[key].extend((row["iteration"], value))

@@ -17,6 +17,7 @@ def write_run(folder, steps=6, spike=None):
         lines.append(
             {"iteration": step, "loss": loss, "lr": 0.1, "grad_norm": None if step == 2 else 1}
             | {"tokens_per_second": 50, "consumed_tokens": 100 * step, "seconds_per_step": 2}
+            | {"loss_by_corpus": {"web": 2 / step, "code": 1}}
         )
         if step % 3 == 0:
             by_corpus = {"web": step, "$co_de^$": 2 * step}
@@ -40,6 +41,7 @@ def test_each_panel_draws_each_runs_values(tmp_path, x_axis, scale):
     assert [run.label for run in runs] == ["a/run", "b/run"]
     assert np.allclose(found["Training loss"][1], [[scale * n, 1 / n] for n in (1, 2, 3)])
     assert found["Validation loss: web"][0].tolist() == [[3 * scale, 3], [6 * scale, 6]]
+    assert np.allclose(found["Training loss: web"][1], [[scale * n, 2 / n] for n in (1, 2, 3)])
     assert len(found["Gradient norm"][0]) == 5
     assert {"Validation loss", "Learning rate", "Tokens per second"} <= found.keys()
 
