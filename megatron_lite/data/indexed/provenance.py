@@ -20,6 +20,7 @@ SUFFIX = ".provenance"
 MAGIC, VERSION = b"MLITESRC", 1
 _HEADER = struct.Struct("<8sQ16s5Q")  # magic, version, the data's fingerprint, `_Sizes`
 _CHUNK = 1 << 16  # documents copied at a time
+_JSON = json.JSONEncoder(ensure_ascii=False)  # json.dumps would build one for each id.
 
 
 class Origin(NamedTuple):
@@ -30,7 +31,7 @@ class Origin(NamedTuple):
 
 def encode_id(value: str | int | None) -> bytes:
     """As JSON, so that 7 and "7" stay apart."""
-    text = "" if value is None else json.dumps(value, ensure_ascii=False)
+    text = "" if value is None else _JSON.encode(value)
     return text.encode(errors="surrogatepass")
 
 
