@@ -20,6 +20,7 @@ COMMANDS = {
     "evaluate": "score a model: perplexity, HumanEval, GSM8K",
     "inspect": "look inside data, a checkpoint or a training step",
     "plot": "draw the metrics of one or several runs",
+    "rollback": "take a run back to an earlier checkpoint, in its own folder",
     "data-list": "write a data list from folders of indexed files",
     "merge": "join indexed files",
     "repair": "copy an indexed file whose index leaves out the EOD tokens, mended",

@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_lite.config.options import flag, flatten, options_of, shown
 from megatron_lite.config.parsing.paths import expand_home
-from megatron_lite.config.parsing.stored import is_same_path
+from megatron_lite.config.parsing.stored import is_same_path, recorded_options
 from megatron_lite.config.sections.checkpoint import ExitConfig
 from megatron_lite.config.sections.data import DataConfig
 from megatron_lite.config.sections.finetune import FinetuneConfig
@@ -19,6 +19,7 @@ from megatron_lite.data.blend.dataset_config import without_suffix
 from megatron_lite.data.blend.split import Split
 from megatron_lite.formats.checkpoint.format import MANIFEST
 from megatron_lite.formats.checkpoint.store import Checkpoint, is_ours, iteration_folders
+from megatron_lite.formats.launches_file import rollbacks
 from megatron_lite.formats.megatron.source import MegatronSource, find_megatron
 from megatron_lite.formats.output_record import WEIGHT_FILES
 from megatron_lite.runtime.errors import Problems, listed
@@ -98,6 +99,10 @@ def _check_same_run(
 ) -> None:
     flags = config.checkpoint
     asked_for = loads_own_folder(flags, own)
+    if any(entry["step"] == own.progress.iteration for entry in rollbacks(own.path.parent)):
+        # What the run's latest launch was allowed to change, the same command may change again.
+        latest, now = recorded_options(own.path.parent), flatten(config)
+        changes = {name: text for name, text in changes.items() if latest.get(name) != now[name]}
     differences = [
         changes[name]
         for name in _ORIGIN

@@ -39,7 +39,7 @@ def settle_export(config: TrainConfig, start: Start, data: Datasets | None) -> T
     flags, export = config.checkpoint, config.export
     folder = Path(flags.save or "", EXPORT_FOLDER)
     before = start.source.config if start.is_own and isinstance(start.source, Checkpoint) else {}
-    own = _own_export(folder) if start.is_own else None
+    own = own_export(folder) if start.is_own else None
 
     wanted = export.export_hf
     if wanted is None and flags.save:
@@ -72,7 +72,7 @@ def _has_hf_form(config: TrainConfig, backend: Backend) -> bool:
     return True
 
 
-def _own_export(folder: Path) -> OutputRecord | None:
+def own_export(folder: Path) -> OutputRecord | None:
     """The record of `folder`, if that is the export of the run above it."""
     record = read_record(folder)
     if record is None:
@@ -128,7 +128,7 @@ def export_run(config: TrainConfig) -> None:
         )
         return
     folder = run_folder / EXPORT_FOLDER
-    own = _own_export(folder)
+    own = own_export(folder)
     _refuse_another(folder, is_own=own is not None)
     dtype = own.origin.dtype if own and own.origin else None
     origin = origin_of(checkpoint, dtype, bool(config.export.merge_lora))

@@ -13,7 +13,7 @@ import yaml
 from megatron_lite.config.parsing.stored import CONFIG_FILE, stored_values
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.formats.checkpoint.housekeeping import DAMAGED_SUFFIX, remove_leftovers
-from megatron_lite.formats.megatron.source import find_megatron
+from megatron_lite.formats.launches_file import LAUNCHES_FILE
 from megatron_lite.formats.metrics_file import METRICS_FILE
 from megatron_lite.monitoring.metrics import RUN_ID_FILE, read_run_id
 from megatron_lite.monitoring.sinks.wandb import SENT_FILE
@@ -24,11 +24,9 @@ from megatron_lite.runtime.errors import UserError, describe_os_error
 from megatron_lite.runtime.locks import held
 from megatron_lite.runtime.output_guard import check_model_path, check_output
 from megatron_lite.training.kept_exclusions import EXCLUSIONS_FILE
-from megatron_lite.training.start import LR_STATE_FILE, Start
+from megatron_lite.training.rollback import complete_rollback
+from megatron_lite.training.start import FINISHED_FILE, LOCK_FILE, LR_STATE_FILE, Start
 
-# Tells a launch script not to requeue. Unlike the last checkpoint, it follows the closing
-# evaluation and the export.
-FINISHED_FILE = "finished"
 LOCK_WAIT_SECONDS = 5  # for a job that was killed a moment ago to be gone
 VISIBILITY_WAIT_SECONDS = 10  # for a network file system to show a new file
 
@@ -36,6 +34,7 @@ _PROBE = "probe"
 _WRITTEN_HERE = (
     CONFIG_FILE,
     FINISHED_FILE,
+    LAUNCHES_FILE,
     LR_STATE_FILE,
     RUN_ID_FILE,
     SENT_FILE,
@@ -54,9 +53,10 @@ def claimed(folder: Path, mesh: Mesh) -> Iterator[None]:
         check_model_path(folder)
         with _as_save_problem(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(held(folder / ".lock", "the run folder", LOCK_WAIT_SECONDS))
+            stack.enter_context(held(folder / LOCK_FILE, "the run folder", LOCK_WAIT_SECONDS))
             remove_leftovers(folder, _WRITTEN_HERE)
             _refuse_foreign_files(folder)
+            complete_rollback(folder)
             probe.mkdir()
 
     with ExitStack() as stack:
@@ -148,9 +148,3 @@ def _is_annotated(path: Path) -> bool:
     if not path.exists():
         return False
     return path.read_bytes() != yaml.safe_dump(_read_config(path), sort_keys=False).encode()
-
-
-def write_lr_state(folder: Path, iteration: int, lr: float | None) -> None:
-    """As in Megatron-DeepSpeed, `lr` is the --lr flag. Nothing reads it back."""
-    if not find_megatron(folder):  # There the file is Megatron's.
-        write_text(folder / LR_STATE_FILE, yaml.safe_dump({"iteration": iteration, "lr": lr}))

@@ -41,7 +41,7 @@ def drop_destinations(file: OptionSource, flags: Mapping[str, Any]) -> list[str]
     in which only `save` was changed is another run's too.
     """
     save = flags.get("save", file.values.get("save"))
-    own = _recorded(Path(save)) if is_same_path(save, file.values.get("save")) else {}
+    own = recorded_options(Path(save)) if is_same_path(save, file.values.get("save")) else {}
     dropped = []
     for name, dependents in _DESTINATIONS.items():
         value = file.values.get(name)
@@ -61,7 +61,7 @@ def parents_options(file: OptionSource, path: Path, chosen: Mapping[str, Any]) -
     if not load or (save and is_same_path(path, Path(save, CONFIG_FILE))):
         return set()
     folder = Path(load) if Path(load, CONFIG_FILE).is_file() else Path(load).parent
-    parent = _recorded(folder)
+    parent = recorded_options(folder)
     if is_same_path(folder, save) or file.values.get("save") not in (parent.get("save"), save):
         return set()
     return {name for name, value in parent.items() if file.values.get(name) == value}
@@ -71,7 +71,7 @@ def is_same_path(first: str | Path | None, second: str | Path | None) -> bool:
     return bool(first and second and os.path.realpath(first) == os.path.realpath(second))
 
 
-def _recorded(folder: Path) -> dict[str, Any]:
+def recorded_options(folder: Path) -> dict[str, Any]:
     try:
         source = yaml_source(folder / CONFIG_FILE, Problems())
     except UserError:  # No run has been there.

@@ -16,6 +16,7 @@ FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 INDEX = "index.json"
 ROLLING_MARK = "rolling"  # beside the manifest and not in it, so that a user may delete it
+KEEP_MARK = "keep"  # which a user adds, so that the run never deletes the checkpoint
 OPTIMIZER_FOLDER = "optimizer"
 TOKENIZER_FOLDER = "tokenizer"
 WEIGHTS_FOLDER = "weights"

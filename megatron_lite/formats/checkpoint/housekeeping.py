@@ -6,7 +6,13 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from megatron_lite.formats.checkpoint.format import MANIFEST, ROLLING_MARK, Manifest, read_manifest
+from megatron_lite.formats.checkpoint.format import (
+    KEEP_MARK,
+    MANIFEST,
+    ROLLING_MARK,
+    Manifest,
+    read_manifest,
+)
 from megatron_lite.formats.checkpoint.store import checkpoint_folders
 from megatron_lite.formats.source import Progress
 from megatron_lite.runtime.atomic import PARTIAL_SUFFIX, hidden_name, remove_abandoned, unused_name
@@ -38,6 +44,7 @@ def prune(
     folders = checkpoint_folders(run_folder)
     # A link is the user's, and so is what it leads to.
     steps = [s for s, f in folders.items() if not f.is_symlink() and (f / MANIFEST).exists()]
+    steps = [step for step in steps if not (folders[step] / KEEP_MARK).exists()]
     rolling = [step for step in steps if (folders[step] / ROLLING_MARK).exists()]
     asked_for = [step for step in steps if step not in rolling]
     surplus = asked_for[:-keep_last] if keep_last else []

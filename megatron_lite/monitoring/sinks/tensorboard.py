@@ -47,6 +47,7 @@ TAGS = {
     "idle_experts_by_layer": "experts-idle-by-layer",
     "seconds": "timers",
     "slowest_rank": "timers/slowest_rank",
+    "slowest_rank_margin": "timers/slowest_rank_margin",
     "valid_loss": "lm-loss-validation/lm loss validation",
     "valid_ppl": "lm-loss-validation/lm loss validation ppl",
     "valid_loss_by_corpus": "lm-loss-validation-by-corpus",
@@ -54,19 +55,18 @@ TAGS = {
     "test_ppl": "lm-loss-validation/lm loss test ppl",
     "test_loss_by_corpus": "lm-loss-test-by-corpus",
 }
+_FILE_NAME = "events.out.tfevents.{}.megatron_lite.{}"  # the time, and the run's id
 _ITERATION_TAG = "steps-vs-samples/y=samples,x=steps"
 
 
 class TensorBoardSink(Sink):
     def __init__(self, config: TrainConfig, folder: Path, run_id: str, start: int) -> None:
         self._interval = config.logging.tensorboard_log_interval
-        # The id keeps a resume from touching the files of other runs in the same folder.
-        suffix = f".megatron_lite.{run_id}"
         self._written: set[tuple[int, str]] = set()
-        for path in folder.glob(f"events.out.tfevents.*{suffix}"):
-            self._take_back(path, start)
+        for path in event_files(folder, run_id):
+            self._written |= take_back(path, start)
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        self._file = AppendFile(folder / f"events.out.tfevents.{seconds}.{nanoseconds:09}{suffix}")
+        self._file = AppendFile(folder / _FILE_NAME.format(f"{seconds}.{nanoseconds:09}", run_id))
         version = Event(wall_time=time.time(), file_version="brain.Event:2")
         with suppress(OSError):  # The first entry writes it, or reports why it cannot.
             self._file.append(_framed(version, _arguments(config, start)))
@@ -94,22 +94,30 @@ class TensorBoardSink(Sink):
     def close(self, failed: bool) -> None:
         self._file.close()
 
-    def _take_back(self, path: Path, start_iteration: int) -> None:
-        """Cut the file after that step. After two records of preamble, each entry has three."""
-        keep_bytes = 0
-        with path.open("r+b") as file:
-            for index, record in enumerate(_records(file), -2):
-                if index >= 0 and index % 3 == 0:
-                    event = Event.FromString(record)
-                    if event.step > start_iteration or start_iteration == 0:
-                        break
-                    if event.step == start_iteration:
-                        self._written |= {(event.step, value.tag) for value in event.summary.value}
-                elif index >= 0 and index % 3 == 2:
-                    keep_bytes = file.tell()
-            file.truncate(keep_bytes)
-        if not keep_bytes:
-            path.unlink()
+
+def event_files(folder: Path, run_id: str) -> list[Path]:
+    """The id keeps a resume from touching the files of other runs in the same folder."""
+    return list(folder.glob(_FILE_NAME.format("*", run_id)))
+
+
+def take_back(path: Path, iteration: int) -> set[tuple[int, str]]:
+    """Cut the file after that step, and return the (step, tag) pairs that it has of that step."""
+    keep_bytes, written = 0, set()
+    with path.open("r+b") as file:
+        # After two records of preamble, each entry has three.
+        for index, record in enumerate(_records(file), -2):
+            if index >= 0 and index % 3 == 0:
+                event = Event.FromString(record)
+                if event.step > iteration or iteration == 0:
+                    break
+                if event.step == iteration:
+                    written |= {(event.step, value.tag) for value in event.summary.value}
+            elif index >= 0 and index % 3 == 2:
+                keep_bytes = file.tell()
+        file.truncate(keep_bytes)
+    if not keep_bytes:
+        path.unlink()
+    return written
 
 
 def _scalars(values: dict[str, float], step: int) -> Event:

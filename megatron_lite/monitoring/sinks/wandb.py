@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.formats.launches_file import rollbacks
 from megatron_lite.formats.metrics_file import FORMAT_VERSION, read_metrics
 from megatron_lite.monitoring.sinks.append import AppendFile
 from megatron_lite.monitoring.sinks.entry import LogEntry, Sink, printable_options
@@ -44,6 +45,7 @@ KEYS: dict[str, str | tuple[str, ...]] = {
     "idle_experts_by_layer": "experts-idle-by-layer",
     "seconds": "timers",
     "slowest_rank": "timers/slowest_rank",
+    "slowest_rank_margin": "timers/slowest_rank_margin",
     "valid_loss": "val/lm loss",
     "valid_ppl": "val/ppl_lm loss",
     "valid_loss_by_corpus": "val/by_corpus",
@@ -60,6 +62,8 @@ class WandbSink(Sink):
         options, save = config.logging, config.checkpoint.save
         folder = options.wandb_save_dir or os.environ.get("WANDB_DIR") or save or "."
         Path(folder).mkdir(parents=True, exist_ok=True)
+        if save and (earlier := rollbacks(Path(save))):  # W&B cannot take the later points back.
+            run_id += f"-rollback{earlier[-1]['number']}"
         run_id = os.environ.get("WANDB_RUN_ID", run_id)
         self._run = wandb.init(
             project=options.wandb_project,
