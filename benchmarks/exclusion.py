@@ -41,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--size", choices=("20m", "56m", "tiny"), default="20m")
     parser.add_argument("--excluded", type=int, default=100_000)
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--ranks", type=int, default=1)
     options = parser.parse_args()
     end = runs.VOCAB_SIZES[options.size] - 1

@@ -80,7 +80,7 @@ def test_sentencepiece_is_cut_within_words_and_gains_no_space(as_json):
     marks = [tokenizer.pieces().index(mark) for mark in MARKS[:3]]
     flags, bos, retokenized = {"fim_rate": 1, "fim_eod_token": "</s>"}, tokenizer.bos_id, 0
     for text in PARAGRAPHS[:10]:
-        ids = tokenizer.encode(text)
+        ids = tokenizer.encode(text)[len(text) % 2 :]  # A sample may start within a word.
         for row in applied([bos, *ids], 5, tokenizer, **flags):
             assert row[:2] == [bos, marks[0]]
             assert tokenizer.decode(undone(row[1:], marks)) == tokenizer.decode(ids)

@@ -1,7 +1,7 @@
 """Fill-in-the-middle (Bavarian et al., 2022), in the forms and at the rates of Megatron-LM."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from random import Random
 
 import numpy as np
@@ -28,8 +28,9 @@ class FillInTheMiddle:
         *marks, self.pad_id, eod, self._separator = _token_ids(config, tokenizer)
         self._prefix, self._middle, self._suffix = marks
         self.eod_id, self._closing = tokenizer.eod_id, (tokenizer.eod_id, eod)
-        # SentencePiece starts every text with a space, which the rest of a text must not get.
-        self._adds_space = tokenizer.decode(tokenizer.encode("0") * 2) != "00"
+        # SentencePiece starts every text with a space, so parts are encoded behind a newline.
+        self._lead = "" if tokenizer.decode(tokenizer.encode("0") * 2) == "00" else "\n"
+        self._lead_ids = tokenizer.encode(self._lead)
 
     def apply(self, ids: Integers, ends: Flags, seed: int) -> tuple[Integers, Flags]:
         """Each document's part of a sample is rearranged on its own. `ends` marks last tokens."""
@@ -61,15 +62,15 @@ class FillInTheMiddle:
             yield from tokens[stop : stop + 1]
 
     def _rearranged(self, tokens: list[int], random: Random) -> list[int]:
-        text, spared = self._tokenizer.decode(tokens), self._config.fim_no_prefix
-        if spared is not None and text.startswith(spared):
+        spared = self._config.fim_no_prefix
+        if spared is not None and self._tokenizer.decode(tokens).startswith(spared):
             return tokens
-        prefix, middle, suffix = self._cut(tokens, text, sorted([random.random(), random.random()]))
+        prefix, middle, suffix = self._cut(tokens, sorted([random.random(), random.random()]))
         if random.random() < self._config.fim_spm_rate:
             return [self._prefix, self._suffix, *suffix, self._middle, *prefix, *middle]
         return [self._prefix, *prefix, self._suffix, *suffix, self._middle, *middle]
 
-    def _cut(self, tokens: list[int], text: str, shares: list[float]) -> list[list[int]]:
+    def _cut(self, tokens: list[int], shares: list[float]) -> list[list[int]]:
         """Between characters, so that the model learns to go on from half a word. Where the way
         through text would lose something, such as a control token, between tokens.
         """
@@ -78,12 +79,11 @@ class FillInTheMiddle:
             bounds = [0, *(int(share * (length + 1)) for share in shares), length]
             return [slice(*pair) for pair in pairwise(bounds)]
 
-        places = thirds(len(text))
-        leads = ["\n" * (self._adds_space and place.start > 0) for place in places]
-        texts = [lead + text[place] for lead, place in zip(leads, places, strict=True)]
-        whole, newline, *parts = self._tokenizer.encode_batch([text, "\n", *texts])
-        parts = [part[len(newline) * len(lead) :] for lead, part in zip(leads, parts, strict=True)]
-        if whole == tokens and self._tokenizer.decode([*parts[0], *parts[1], *parts[2]]) == text:
+        tokenizer, skipped = self._tokenizer, len(self._lead_ids)
+        text = tokenizer.decode([*self._lead_ids, *tokens]).removeprefix(self._lead)
+        texts = [self._lead + text[place] for place in (slice(None), *thirds(len(text)))]
+        whole, *parts = (ids[skipped:] for ids in tokenizer.encode_batch(texts))
+        if whole == tokens and tokenizer.decode([*self._lead_ids, *chain(*parts)]) == texts[0]:
             return parts
         return [tokens[place] for place in thirds(len(tokens))]
 
