@@ -19,6 +19,7 @@ COMMANDS = {
     "generate": "sample text from a model",
     "evaluate": "score a model: perplexity, HumanEval, GSM8K",
     "inspect": "look inside data, a checkpoint or a training step",
+    "seen": "find the documents that a run has read, and their steps",
     "plot": "draw the metrics of one or several runs",
     "rollback": "take a run back to an earlier checkpoint, in its own folder",
     "data-list": "write a data list from folders of indexed files",

@@ -6,6 +6,7 @@ from megatron_lite.cli.inspect_data import Report, for_terminal, format_fields
 from megatron_lite.config.options import flatten
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.blend.resume import read_state
+from megatron_lite.data.history import Outcome
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.hf.source import HfSource
 from megatron_lite.formats.sources import open_source
@@ -33,6 +34,9 @@ def describe_model(location: str, tokenizer: Tokenizer | None, *, verify: bool) 
     if progress := source.progress:
         names = ("iteration", "consumed_samples", "consumed_tokens", "skipped_steps")
         report |= {name: getattr(progress, name) for name in names}
+        for outcome in (Outcome.SKIPPED, Outcome.CANCELLED, Outcome.UNRECORDED):
+            if found := [at.steps for at in progress.history.stretches if at.outcome is outcome]:
+                report[f"{outcome.name.lower()}_ranges"] = [[at[0], at[-1]] for at in found]
     report["optimizer"] = source.optimizer.name if source.optimizer else None
     stored = source.tokenizer()
     report["tokenizer"] = stored and {

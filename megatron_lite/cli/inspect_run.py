@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_lite.cli.inspect_data import builtin_tokenizer, for_terminal, print_examples
 from megatron_lite.config.checks import batch_faults
-from megatron_lite.config.options import build, options_of, override
+from megatron_lite.config.options import options_of, override
 from megatron_lite.config.parsing.load import TrainRequest, read_train_request
 from megatron_lite.config.sections.batch import LENGTHS
 from megatron_lite.config.sections.data import TRAINING_SOURCES
@@ -16,12 +16,14 @@ from megatron_lite.data.batch import IGNORED, Integers, SampleStream
 from megatron_lite.data.blend.order import SampleOrder
 from megatron_lite.data.blend.reader import SampleReader
 from megatron_lite.data.blend.resume import read_state, relocate
-from megatron_lite.data.blend.steps import batch_history, step_after, step_before
+from megatron_lite.data.blend.stored_files import refuse_lost
 from megatron_lite.data.blend.stream import Blend
 from megatron_lite.data.blend.token_files import TokenFiles
+from megatron_lite.data.history import Outcome, step_after
 from megatron_lite.data.indexed.file import IndexedFile
 from megatron_lite.datasets import Datasets, finetuning, open_datasets, tokens_needed
 from megatron_lite.datasets.batch_schedule import BatchSchedule
+from megatron_lite.datasets.packing import PackedExamples
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.source import Progress
 from megatron_lite.runtime.errors import Problems, UserError, counted
@@ -30,6 +32,14 @@ from megatron_lite.training.resolve import open_start, tokenizer_for
 from megatron_lite.training.start import Start
 
 logger = logging.getLogger(__name__)
+_WARNINGS = {
+    Outcome.SKIPPED: (
+        "The run passes over this step, for --train-range-to-skip or because none of its tokens "
+        "has a loss: it trains on nothing."
+    ),
+    Outcome.CANCELLED: "This step's update was cancelled for its gradient: it trained on nothing.",
+    Outcome.UNRECORDED: "The release that made this step did not record whether it was skipped.",
+}
 
 
 def show_examples(count: int, argv: list[str]) -> None:
@@ -63,37 +73,65 @@ def show_step(step: int, argv: list[str], max_tokens: int) -> None:
     run = start.source if isinstance(start.source, Checkpoint) and progress.iteration else None
     config = _complete_config(request, run)
     is_past = step <= progress.iteration
-    samples = _samples_of(step, config, run, progress)
+    samples, outcome = _samples_of(step, config, progress)
     logger.info(f"Step {step} takes samples {samples.start:,} to {samples.stop - 1:,}.")
-    at_that_step = build(TrainConfig, run.config) if run and is_past else config
-    skips = at_that_step.batch.train_range_to_skip
-    if any(first <= step <= last for first, last in zip(skips[::2], skips[1::2], strict=False)):
-        logger.warning("--train-range-to-skip passes over this step: it trains on nothing.")
+    marks = {}
+    if outcome is not Outcome.TRAINED:
+        logger.warning(_WARNINGS[outcome])
+        marks["outcome"] = outcome.name.lower()
+    json_marks = marks if request.json else None
 
     if is_past and progress.data and progress.data.get("kind") == "blend":
         order = read_state(progress.data)
         if any(request.values.get(name) for name in TRAINING_SOURCES if name != "train_data"):
             today = _open(config, start, tokenizer, None).train  # The files may have moved since.
             order = relocate(order, today.order) if isinstance(today, Blend) else order
-        _print_text(order, samples, tokenizer, max_tokens, as_json=request.json)
+        _print_text(order, samples, tokenizer, max_tokens, json_marks)
+        return
+    if is_past and progress.data:
+        examples, tokenizer = _past_examples(config, start, tokenizer)
+        if samples.start < progress.data["first_sample"]:
+            raise UserError(
+                f"The run's examples changed after step {step}. Pass a checkpoint from before "
+                "that change as --load."
+            )
+        _print_rows(examples, samples, tokenizer, max_tokens, json_marks)
         return
 
     datasets = _open(config, start, tokenizer, progress.data)
     stream = datasets.train
     if progress.consumed_samples:
         stream = stream.resume(progress.data, progress.consumed_samples)
-    if not is_past and any(request.values.get(name) for name in LENGTHS):
+    if any(request.values.get(name) for name in LENGTHS):
         length = BatchSchedule(config.batch, stream.samples_per_epoch).total_iterations
         if step > length and not progress.iteration:
             raise UserError(
                 f"--step {step} is beyond the run, which has {counted(length, 'step')}."
             )
     if isinstance(stream, Blend):
-        _print_text(stream.order, samples, tokenizer, max_tokens, as_json=request.json)
-    elif is_past and stream.state(progress.consumed_samples) != progress.data:
-        raise UserError("The examples are not those of the run. Pass the flags that it was given.")
+        _print_text(stream.order, samples, tokenizer, max_tokens, json_marks)
     else:
-        _print_rows(stream, samples, datasets.tokenizer, max_tokens, as_json=request.json)
+        _print_rows(stream, samples, datasets.tokenizer, max_tokens, json_marks)
+
+
+def examples_of(run: Checkpoint) -> tuple[PackedExamples, Tokenizer | None]:
+    """The fine-tuning examples that a checkpoint was trained on, from its own options."""
+    request, start, tokenizer = _open_start(["--load", str(run.path)])
+    return _past_examples(_complete_config(request, run), start, tokenizer)
+
+
+def _past_examples(
+    config: TrainConfig, start: Start, tokenizer: Tokenizer | None
+) -> tuple[PackedExamples, Tokenizer | None]:
+    position = start.progress.data or {}
+    datasets = _open(config, start, tokenizer, position)
+    stream = datasets.train
+    if not isinstance(stream, PackedExamples) or not stream.is_stream_of(position):
+        raise UserError(
+            "The examples are not those of the run. Restore its --train-data, and give no flag "
+            "that differs from its own."
+        )
+    return stream.resume(position, start.progress.consumed_samples), datasets.tokenizer
 
 
 def _open_start(argv: list[str]) -> tuple[TrainRequest, Start, Tokenizer | None]:
@@ -133,21 +171,20 @@ def _complete_config(request: TrainRequest, run: Checkpoint | None) -> TrainConf
     return config
 
 
-def _samples_of(
-    step: int, config: TrainConfig, run: Checkpoint | None, progress: Progress
-) -> range:
+def _samples_of(step: int, config: TrainConfig, progress: Progress) -> tuple[range, Outcome]:
+    """A past step follows the checkpoint's record, and a later one the flags."""
     if step > progress.iteration:
-        return step_after(config.batch, progress.consumed_samples, step - progress.iteration - 1)
-    history = (progress.data or {}).get("batch_sizes")
-    if run and progress.data and not history:
-        batch = build(TrainConfig, run.config).batch
-        if step_after(batch, 0, progress.iteration).start != progress.consumed_samples:
-            raise UserError("This run's batch size changed. Pass an earlier checkpoint as --load.")
-        history = batch_history(batch)
-    samples = step_before(history or [], progress.consumed_samples, progress.iteration - step)
-    if samples is None:
-        raise UserError(f"Step {step} was made by another trainer, in a data order of its own.")
-    return samples
+        samples = step_after(config.batch, progress.consumed_samples, step - progress.iteration - 1)
+        skips = config.batch.train_range_to_skip
+        ranges = zip(skips[::2], skips[1::2], strict=False)
+        is_skipped = any(first <= step <= last for first, last in ranges)
+        return samples, Outcome.SKIPPED if is_skipped else Outcome.TRAINED
+    if found := progress.history.step(step):
+        return found.samples, found.outcome
+    cause = "another trainer, in a data order of its own"
+    if progress.data and progress.data.get("kind") == "examples":
+        cause += ", or by release 0.1 with a batch size that it did not record"
+    raise UserError(f"Step {step} was made by {cause}.")
 
 
 def _open(
@@ -167,21 +204,20 @@ def _print_text(
     samples: range,
     tokenizer: Tokenizer | None,
     max_tokens: int,
-    *,
-    as_json: bool,
+    json_marks: dict[str, str] | None,  # what each row of JSON also gets; None prints text
 ) -> None:
     located = [order.locate(number) for number in samples]
-    if as_json:
+    refuse_lost(sample.part for sample in located)
+    if json_marks is not None:
         for sample in located:
             place = {"file": str(sample.part.prefix), "offset": sample.offset}
-            print(json.dumps({"corpus": sample.corpus} | place))
+            print(json.dumps({"corpus": sample.corpus} | place | json_marks))
         return
     files = TokenFiles()
     for part in dict.fromkeys(sample.part for sample in located):
         with IndexedFile(part.prefix) as file:
             tokenizer = tokenizer or builtin_tokenizer(file)
-            if files.add(file).content != part.content:
-                raise UserError(f"{part.prefix} has changed since the run trained on it.")
+            files.add(file)
     reader = SampleReader(files, order.seq_length)
     for number, sample in zip(samples, located, strict=True):
         title = f"sample {number}: {sample.corpus}, {sample.part.prefix}, offset {sample.offset}"
@@ -195,8 +231,7 @@ def _print_rows(
     samples: range,
     tokenizer: Tokenizer | None,
     max_tokens: int,
-    *,
-    as_json: bool,
+    json_marks: dict[str, str] | None,
 ) -> None:
     """A row of packed examples has no one place in a file, so its text stands in for that."""
     for number in samples:
@@ -207,7 +242,7 @@ def _print_rows(
         row["text"] = _as_text(inputs[inputs != IGNORED], tokenizer, max_tokens)
         row["trained"] = _as_text(batch.labels[batch.labels != IGNORED], tokenizer, max_tokens)
         shown = f"--- sample {number}: {corpus}\n{row['text']}\n--- trained\n{row['trained']}"
-        print(json.dumps(row) if as_json else for_terminal(shown))
+        print(for_terminal(shown) if json_marks is None else json.dumps(row | json_marks))
 
 
 def _as_text(tokens: Integers, tokenizer: Tokenizer | None, max_tokens: int) -> str:

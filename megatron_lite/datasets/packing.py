@@ -110,6 +110,10 @@ class PackedExamples:
         self._fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
     @property
+    def sets(self) -> Sequence[ExampleSet]:
+        return self._sets
+
+    @property
     def corpora(self) -> tuple[str, ...]:
         return tuple(each.name for each in self._sets)
 
@@ -222,6 +226,11 @@ class PackedExamples:
             for each in self._sets
         ]
         return "\n".join(cut_short(lines))
+
+    def sequences_in(self, sample: int) -> tuple[ExampleSet, Integers]:
+        """The source of a row, and the numbers of its examples in that source's file."""
+        examples = self._examples_of(sample)
+        return self._sets[self._set_of[examples[0]]], self._sequences[examples]
 
     def _examples_of(self, sample: int) -> Integers:
         epoch, place = divmod(sample - self._first_sample, self.samples_per_epoch)

@@ -23,7 +23,6 @@ from megatron_lite.data.blend.order import SampleOrder
 from megatron_lite.data.blend.parts import BlendSource, long_enough
 from megatron_lite.data.blend.reader import DocumentMasks, SampleReader
 from megatron_lite.data.blend.split import Split
-from megatron_lite.data.blend.steps import batch_history
 from megatron_lite.data.blend.stream import Blend
 from megatron_lite.data.blend.token_files import TokenFiles
 from megatron_lite.datasets.batch_schedule import BatchSchedule
@@ -162,7 +161,6 @@ def _open_text(
         reader,
         sum(item.part.sample_count(batch.seq_length) for item in train),
         held_out,
-        batch_history(batch),
         is_raw=bool(data.train_data),
         accepts_changes=data.accept_changed_data,
         exclusions=Exclusions().adding(listing.excluded or {}, 0),

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.config.sections.model import ModelConfig
+from megatron_lite.data.history import StepHistory
 from megatron_lite.formats.tensor_files.stored import dtype_name
 from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.runtime.boxes import Box, slices
@@ -35,6 +36,10 @@ class Progress:
     data: dict[str, Any] | None = None  # SampleStream.state; None where another trainer ran
     schedule: dict[str, Any] | None = None  # Schedule.state
     loss_scaler: dict[str, Any] | None = None
+    history: StepHistory = field(default_factory=StepHistory)
+    idle_tokens: int = 0  # those of `consumed_tokens` whose step is recorded to have made no update
+    # The schedules that a resume replaced or restarted, by the last step that each applied to.
+    earlier_schedules: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def has_applied_a_step_since(self, earlier: "Progress") -> bool:
         """Only an applied step adds a norm, and a restart of the optimizer clears them."""

@@ -14,7 +14,7 @@ from megatron_lite.monitoring.profiler import TorchProfiler
 from megatron_lite.runtime.errors import RunFailure, counted
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training.prepare import RunPlan
-from megatron_lite.training.progress import after_step, bad_last_step, norm_limit
+from megatron_lite.training.progress import after_step, bad_last_step, earlier_schedules, norm_limit
 from megatron_lite.training.reporter import Reporter
 from megatron_lite.training.saving import Saver
 from megatron_lite.training.stopping import URGENT_REASONS, StopConditions
@@ -122,6 +122,7 @@ class Loop:
             progress,
             data=self.plan.datasets.train.state(progress.consumed_samples),
             schedule=self.plan.schedule.state(),
+            earlier_schedules=earlier_schedules(self.plan.start, self.plan.schedule.state()),
             loss_scaler=self.engine.loss_scaler_state(),
         )
 

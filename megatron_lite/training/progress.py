@@ -3,10 +3,13 @@
 import math
 import statistics
 from dataclasses import replace
+from typing import Any
 
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.data.history import Outcome
 from megatron_lite.engine.engine import StepResult
 from megatron_lite.formats.source import Progress
+from megatron_lite.training.start import Start
 
 NORM_HISTORY = 50
 NORMS_BEFORE_JUDGING = 10
@@ -28,9 +31,14 @@ def after_step(
     result: StepResult | None,  # None: the step's data was passed over
     loss_scale: float | None,  # that the step ran with
 ) -> Progress:
+    outcome, step = Outcome.SKIPPED, progress.iteration + 1
+    if result is not None:
+        outcome = Outcome.TRAINED if result.applied else Outcome.CANCELLED
     progress = replace(
         progress,
-        iteration=progress.iteration + 1,
+        iteration=step,
+        history=progress.history.after(step, progress.consumed_samples, batch_size, outcome),
+        idle_tokens=progress.idle_tokens + tokens * outcome.is_idle,
         consumed_samples=progress.consumed_samples + batch_size,
         consumed_tokens=progress.consumed_tokens + tokens,
     )
@@ -49,6 +57,20 @@ def after_step(
         return progress
     norms = (*progress.recent_grad_norms, result.grad_norm)[-NORM_HISTORY:]
     return replace(progress, skipped_in_a_row=0, recent_grad_norms=norms)
+
+
+def earlier_schedules(start: Start, today: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Those of the start, and its own if this launch replaces or restarts that."""
+    saved = start.source.progress if start.source and start.continues else None
+    if saved is None or not saved.schedule:
+        return start.progress.earlier_schedules
+    # A cool-down that is added to a schedule says itself where it begins.
+    is_kept = start.progress.schedule and all(
+        today.get(name, value) == value
+        for name, value in saved.schedule.items()
+        if saved.schedule.get("cooldown_samples") or not name.startswith("cooldown_")
+    )
+    return saved.earlier_schedules | ({} if is_kept else {str(saved.iteration): saved.schedule})
 
 
 def bad_last_step(before: Progress, after: Progress, result: StepResult | None) -> str | None:

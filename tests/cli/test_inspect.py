@@ -9,6 +9,7 @@ import pytest
 from megatron_lite import main
 from megatron_lite.config.options import build, flatten
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.data.history import Outcome
 from megatron_lite.data.indexed.file import IndexedWriter, Sidecar
 from megatron_lite.datasets import open_datasets
 from megatron_lite.formats.checkpoint.format import Manifest
@@ -55,14 +56,15 @@ def train(steps, progress=None, save=True, **values):
     config = build(TrainConfig, {"seq_length": 4, "seed": 5} | values)
     stream = open_datasets(config, None, tokens_needed=None).train
     progress = progress or Progress()
-    consumed, read = progress.consumed_samples, []
+    consumed, history, read = progress.consumed_samples, progress.history, []
     if consumed:
         stream = stream.resume(progress.data, consumed)
-    for _ in range(steps):
+    for step in range(progress.iteration + 1, progress.iteration + steps + 1):
         size = config.batch.size_at(consumed)
+        history = history.after(step, consumed, size, Outcome.TRAINED)
         read.append(places(stream, range(consumed, consumed + size)))
         consumed += size
-    progress = Progress(progress.iteration + steps, consumed, data=stream.state(consumed))
+    progress = Progress(step, consumed, data=stream.state(consumed), history=history)
     if save:
         with CheckpointDraft.begin(Path("run"), progress.iteration) as draft:
             draft.commit(Manifest(flatten(config), progress, {"w": [2, 3]}))
@@ -146,6 +148,7 @@ def test_a_past_step_follows_moved_data_and_notices_changed_data(inspect):
     assert f"\n{offset} {offset + 1} " in inspect("run --step 1 --data-path new/a")
     write_numbered("a", 9, [10] * 100)
     assert "has changed" in inspect("run --step 1", 2)
+    assert "has changed" in inspect("run --step 1 --json", 2)
 
 
 def test_a_step_follows_the_checkpoint_that_train_would_resume(inspect):

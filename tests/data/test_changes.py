@@ -44,7 +44,7 @@ class Run:
         return data
 
     def as_version_1(self):
-        names = ("kind", "seq_length", "seed", "files", "phases", "batch_sizes")
+        names = ("kind", "seq_length", "seed", "files", "phases")
         self.state = {name: self.state[name] for name in names} | {"version": 1}
 
 

@@ -10,7 +10,7 @@ from typing import Self
 
 from megatron_lite.data.blend.parts import BlendSource, FilePart
 from megatron_lite.data.blend.shares import ShareTree, apportion
-from megatron_lite.data.blend.shuffle import shuffled
+from megatron_lite.data.blend.shuffle import numbers_of, shuffled
 from megatron_lite.runtime.errors import UserError
 
 # Weights are whole numbers that sum to about this: exact in any JSON reader, and fine enough that
@@ -103,6 +103,22 @@ class SampleOrder:
         return SampleLocation(
             phase.corpus_of[key], part, part.tokens.start + window * self.seq_length
         )
+
+    def samples_with(self, key: str, tokens: range, counts: Counter[str]) -> list[int]:
+        """The inverse of `locate`: the samples that hold any of these tokens of a file, as inputs
+        or as labels. `counts` is the result of `self.counts` for the samples so far.
+        """
+        part, length = self.parts[key], self.seq_length
+        size, start = part.sample_count(length), part.tokens.start
+        first, last = (tokens.start - start - 1) // length, (tokens.stop - start - 1) // length
+        before = [each[key] for each in self._counts_at_starts]
+        samples = []
+        for window in range(max(first, 0), min(last + 1, size)) if tokens else ():
+            for number in numbers_of(window, size, f"{self.seed}/{key}", counts[key]):
+                index = bisect.bisect_right(before, number) - 1
+                phase = self.phases[index]
+                samples.append(phase.start + phase.tree.sample_of(key, number - before[index]))
+        return sorted(samples)
 
     def counts(self, samples: int) -> Counter[str]:
         """By file key, how many of the run's first `samples` it gives."""

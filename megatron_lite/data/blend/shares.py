@@ -1,5 +1,6 @@
 """Dividing samples by weight, in whole numbers."""
 
+import functools
 import heapq
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -18,6 +19,8 @@ class _Fork(NamedTuple):
 
 # The weight, the least file key inside (which breaks ties), and the tree.
 _Branch = tuple[int, str, _Fork | str]
+# From a node to the root: the fork above it, whether it is that fork's left, and the fork's way.
+_Way = tuple[_Fork, bool, "_Way"] | None
 
 
 class ShareTree:
@@ -45,6 +48,30 @@ class ShareTree:
             else:
                 node, sample = node.right, sample - before
         return node, sample
+
+    def sample_of(self, key: str, number: int) -> int:
+        """The inverse of `locate`."""
+        way = self._ways_up[key]
+        while way is not None:
+            fork, is_left, way = way
+            middle = (2 * number + 1) * fork.weight
+            if is_left:
+                number = (middle - 1) // (2 * fork.left_weight)
+            else:
+                number = middle // (2 * (fork.weight - fork.left_weight))
+        return number
+
+    @functools.cached_property
+    def _ways_up(self) -> dict[str, _Way]:
+        ways = {}
+        waiting: list[tuple[_Fork | str, _Way]] = [(self._root, None)]
+        while waiting:
+            node, way = waiting.pop()
+            if isinstance(node, _Fork):
+                waiting += [(node.left, (node, True, way)), (node.right, (node, False, way))]
+            else:
+                ways[node] = way
+        return ways
 
     def counts(self, samples: int) -> dict[str, int]:
         """How many of the first `samples` each file gives."""

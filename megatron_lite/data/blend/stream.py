@@ -14,7 +14,6 @@ from megatron_lite.data.blend.order import Phase, SampleOrder
 from megatron_lite.data.blend.parts import FilePart
 from megatron_lite.data.blend.reader import SampleReader
 from megatron_lite.data.blend.resume import continue_order, log_mix_change, order_state, read_state
-from megatron_lite.data.blend.steps import BatchHistory, continue_history
 from megatron_lite.runtime.errors import listed
 from megatron_lite.runtime.table import cut_short, format_table
 
@@ -31,7 +30,6 @@ class Blend:
     reader: SampleReader
     samples_per_epoch: int
     held_out: tuple[FilePart, ...] = ()  # what the run scores: it must never have trained on these
-    batch_sizes: BatchHistory = ((0, 0),)  # only saved, so that `inspect` finds a step's samples
     is_raw: bool = False  # whether its one file is --train-data, tokenized
     accepts_changes: bool = False
     unscored: frozenset[str] = frozenset()  # contents of files whose held-out part is not clean
@@ -61,7 +59,6 @@ class Blend:
     def state(self, consumed: int) -> dict[str, Any]:
         return order_state(self.order) | {
             **self.exclusions.state,
-            "batch_sizes": [list(row) for row in self.batch_sizes],
             "raw": self.is_raw,
             "unscored": sorted(self.unscored),
             "own_sets": sorted({part.content for part in self._own_sets}),
@@ -76,8 +73,7 @@ class Blend:
         exclusions = Exclusions.from_state(state).adding(self.exclusions.by_file, consumed)
         if state is None:
             order = replace(self.order, phases=(Phase(consumed, self.order.phases[-1].mix),))
-            sizes = continue_history([], self.batch_sizes, consumed)
-            return replace(self, order=order, batch_sizes=sizes, exclusions=exclusions)
+            return replace(self, order=order, exclusions=exclusions)
 
         saved = read_state(state)
         order = continue_order(saved, self.order, consumed)
@@ -94,11 +90,9 @@ class Blend:
             checked = set(state.get("own_sets", unchanged))
             changes.refuse_trained_rows([p for p in self._own_sets if p.content not in checked])
         log_mix_change(saved, order, consumed)
-        sizes = continue_history(state["batch_sizes"], self.batch_sizes, consumed)
         return replace(
             self,
             order=order,
-            batch_sizes=sizes,
             unscored=frozenset(unscored),
             exclusions=exclusions,
         )

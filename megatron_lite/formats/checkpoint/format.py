@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.data.history import StepHistory
 from megatron_lite.formats.source import HubDetails, Progress, SavedOptimizer
 from megatron_lite.runtime.atomic import write_json
 from megatron_lite.runtime.errors import UserError
@@ -71,6 +72,7 @@ def describe_file(path: Path) -> dict[str, Any]:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    content["progress"]["history"] = str(manifest.progress.history)
     content["hub_details"] = manifest.hub_details.to_json()
     write_json(folder / MANIFEST, {**content, "sha256": _checksum(content)})
 
@@ -94,12 +96,22 @@ def read_manifest(folder: Path) -> Manifest:
         raise DamagedCheckpoint(folder, f"{MANIFEST} does not match its checksum")
     progress, optimizer = content.pop("progress"), content.pop("optimizer")
     progress["recent_grad_norms"] = tuple(progress["recent_grad_norms"])
+    progress["history"] = _read_history(progress, content["config"])
     return Manifest(
         progress=Progress(**progress),
         optimizer=optimizer and SavedOptimizer(**optimizer),
         hub_details=HubDetails(**content.pop("hub_details")),
         **content,
     )
+
+
+def _read_history(progress: dict[str, Any], config: dict[str, Any]) -> StepHistory:
+    end = progress["iteration"], progress["consumed_samples"]
+    if "history" in progress or not progress["data"]:
+        return StepHistory.parse(progress.get("history", ""), *end)
+    # Version 1 kept the batch sizes in a blend's state, and for examples only the last launch's.
+    last = [0, config["global_batch_size"], *config["rampup_batch_size"]]
+    return StepHistory.from_batch_sizes(progress["data"].get("batch_sizes", [last]), *end)
 
 
 def _checksum(content: dict[str, Any]) -> str:

@@ -9,6 +9,7 @@ import yaml
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.hf import run_facts
 from megatron_lite.formats.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.formats.output_record import CARD_MARK
 from megatron_lite.formats.source import ModelSource
@@ -39,13 +40,16 @@ def model_card(source: ModelSource, config: ModelConfig | None, *, is_adapter: b
             "Context": config.max_position_embeddings,
         }
     if source.progress:
-        facts |= {"Steps": source.progress.iteration, "Tokens": source.progress.consumed_tokens}
+        facts |= run_facts.counts(source.progress)
     facts |= {"Data": details.datasets, "Licences of the data": details.licenses}
     facts["Sources of the data"] = [at for at in details.sources if not at.startswith(("/", "~"))]
 
     sections = [_table("Model", facts.items())]
     if isinstance(source, Checkpoint):
-        options = [(name.replace("_", "-"), source.config.get(name)) for name in _OPTIONS]
+        values = {name: source.config.get(name) for name in _OPTIONS}
+        values |= run_facts.options(source.progress)
+        options = [(name.replace("_", "-"), value) for name, value in values.items()]
+        sections.append(_table("Data mix", run_facts.mixes(source.progress).items()))
         results = _results(source.path.parent / METRICS_FILE, source.progress.iteration)
         sections += [_table("Training option", options), _table("Result", results.items())]
     return _card(tags, sections)
