@@ -13,6 +13,7 @@ from megatron_lite.config.sections.data import TRAINING_SOURCES
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import IGNORED, Integers, SampleStream
+from megatron_lite.data.blend.exclusions import Exclusions
 from megatron_lite.data.blend.order import SampleOrder
 from megatron_lite.data.blend.reader import SampleReader
 from megatron_lite.data.blend.resume import read_state, relocate
@@ -28,6 +29,7 @@ from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.source import Progress
 from megatron_lite.runtime.errors import Problems, UserError, counted
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
+from megatron_lite.training.kept_exclusions import kept_exclusions
 from megatron_lite.training.resolve import open_start, tokenizer_for
 from megatron_lite.training.start import Start
 
@@ -86,7 +88,8 @@ def show_step(step: int, argv: list[str], max_tokens: int) -> None:
         if any(request.values.get(name) for name in TRAINING_SOURCES if name != "train_data"):
             today = _open(config, start, tokenizer, None).train  # The files may have moved since.
             order = relocate(order, today.order) if isinstance(today, Blend) else order
-        _print_text(order, samples, tokenizer, max_tokens, json_marks)
+        exclusions = Exclusions.from_state(progress.data)
+        _print_text(order, exclusions, samples, tokenizer, max_tokens, json_marks)
         return
     if is_past and progress.data:
         examples, tokenizer = _past_examples(config, start, tokenizer)
@@ -99,7 +102,8 @@ def show_step(step: int, argv: list[str], max_tokens: int) -> None:
         return
 
     datasets = _open(config, start, tokenizer, progress.data)
-    stream = datasets.train
+    folder = config.checkpoint.save or config.checkpoint.load
+    stream = datasets.excluding(kept_exclusions(folder)).train
     if progress.consumed_samples:
         stream = stream.resume(progress.data, progress.consumed_samples)
     if any(request.values.get(name) for name in LENGTHS):
@@ -109,7 +113,7 @@ def show_step(step: int, argv: list[str], max_tokens: int) -> None:
                 f"--step {step} is beyond the run, which has {counted(length, 'step')}."
             )
     if isinstance(stream, Blend):
-        _print_text(stream.order, samples, tokenizer, max_tokens, json_marks)
+        _print_text(stream.order, stream.exclusions, samples, tokenizer, max_tokens, json_marks)
     else:
         _print_rows(stream, samples, datasets.tokenizer, max_tokens, json_marks)
 
@@ -149,6 +153,7 @@ def _complete_config(request: TrainRequest, run: Checkpoint | None) -> TrainConf
     """The run's saved options lie beneath the flags, so its folder alone is enough."""
     given = request.values
     replaced = {*options_of(TokenizerConfig), "load", "load_tag", "save", "finetune"}
+    replaced.add("exclude_documents")  # The checkpoint has what that file held.
     for group in (TRAINING_SOURCES, LENGTHS, ("global_batch_size", "rampup_batch_size")):
         if given.keys() & set(group):
             replaced |= set(group)
@@ -201,6 +206,7 @@ def _open(
 
 def _print_text(
     order: SampleOrder,
+    exclusions: Exclusions,
     samples: range,
     tokenizer: Tokenizer | None,
     max_tokens: int,
@@ -208,22 +214,25 @@ def _print_text(
 ) -> None:
     located = [order.locate(number) for number in samples]
     refuse_lost(sample.part for sample in located)
-    if json_marks is not None:
-        for sample in located:
-            place = {"file": str(sample.part.prefix), "offset": sample.offset}
-            print(json.dumps({"corpus": sample.corpus} | place | json_marks))
-        return
-    files = TokenFiles()
-    for part in dict.fromkeys(sample.part for sample in located):
-        with IndexedFile(part.prefix) as file:
-            tokenizer = tokenizer or builtin_tokenizer(file)
-            files.add(file)
-    reader = SampleReader(files, order.seq_length)
+    reader = SampleReader(TokenFiles(), order.seq_length)
     for number, sample in zip(samples, located, strict=True):
-        title = f"sample {number}: {sample.corpus}, {sample.part.prefix}, offset {sample.offset}"
-        print(
-            for_terminal(f"--- {title}\n{_as_text(reader.tokens(sample), tokenizer, max_tokens)}")
-        )
+        prefix, excluded = sample.part.prefix, list(reader.excluded(sample, number, exclusions))
+        if json_marks is not None:
+            row = {"corpus": sample.corpus, "file": str(prefix), "offset": sample.offset}
+            print(
+                json.dumps(
+                    row | ({"excluded_documents": excluded} if excluded else {}) | json_marks
+                )
+            )
+            continue
+        if tokenizer is None:
+            with IndexedFile(prefix) as file:
+                tokenizer = builtin_tokenizer(file)
+        title = f"sample {number}: {sample.corpus}, {prefix}, offset {sample.offset}"
+        if excluded:
+            title += f", without the excluded documents {', '.join(map(str, excluded))}"
+        ids = reader.row(sample, number, order.seed, exclusions)[0]
+        print(for_terminal(f"--- {title}\n{_as_text(ids, tokenizer, max_tokens)}"))
 
 
 def _print_rows(

@@ -308,5 +308,5 @@ def test_a_large_index_is_checked_wherever_it_is_used(array, place, value, start
         with pytest.raises(UserError, match="damaged"):
             index.Index(Path(folder, "a")).check()
         with contextlib.suppress(UserError):
-            found = index.Index(Path(folder, "a")).document_starts(start, start + 12)
+            found = index.Index(Path(folder, "a")).documents_from(start, start + 12)[1]
             assert found == [at for at in range(start, start + 12) if at % 5 == 0 and at < 300]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from megatron_lite import main
 from megatron_lite.data.batch import IGNORED
 from megatron_lite.data.indexed.file import IndexedFile
 from megatron_lite.engine.engine import Engine
@@ -106,7 +107,9 @@ def test_the_layout_changes_neither_exclusion_nor_the_loss_by_corpus(tmp_path, n
             assert series(tmp_path / name, key) == expected, (name, key)
 
 
-def test_an_exclusion_outlasts_a_launch_that_died_before_it_saved(tmp_path, monkeypatch, steps):
+def test_an_exclusion_outlasts_a_launch_that_died_before_it_saved(
+    tmp_path, monkeypatch, steps, capsys
+):
     data, run = write_data(tmp_path / "data"), tmp_path / "run"
     without = job(None, run, **data | {"exclude_documents": None})
     train([*without, "--exit-interval", "1"])
@@ -115,6 +118,19 @@ def test_an_exclusion_outlasts_a_launch_that_died_before_it_saved(tmp_path, monk
         train(job(None, run, **data))
     train(without)
     assert [batch.lengths is not None for batch, _ in steps] == [False, True, True]
+
+    def inspected(*flags):
+        capsys.readouterr()
+        assert main(["inspect", str(run), *flags]) == 0
+        return capsys.readouterr().out.splitlines()
+
+    for step, (batch, _) in enumerate(steps[:2], 1):
+        rows = list(map(json.loads, inspected("--step", str(step), "--json")))
+        is_cut = (batch.labels[:, -1] == IGNORED).tolist()
+        assert ["excluded_documents" in row for row in rows] == is_cut
+    texts = inspected("--step", "2")[1::2]
+    shown = [len(text.replace("<EOD>", " EOD ").split()) for text in texts]
+    assert [max(0, count - 1) for count in shown] == batch.lengths.tolist()
 
 
 def test_a_step_with_nothing_left_is_passed_over(tmp_path):

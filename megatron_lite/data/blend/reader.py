@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -41,18 +42,31 @@ class SampleReader:
         """Excluded documents are cut out, not masked. The padding then follows every real token,
         so no causal model can see it, whatever lets its tokens meet.
         """
-        ids, content = self.tokens(sample), sample.part.content
+        ids = self.tokens(sample)
         ends = self._ends(sample, ids)
-        if content in exclusions.by_file:
-            first, starts = self._documents(sample, len(ids))
-            numbers = range(first - 1, first + len(starts))
-            stays = [not exclusions.holds(content, document, number) for document in numbers]
-            if not all(stays):
-                kept = np.repeat(stays, np.diff([0, *starts, len(ids)]))
-                ids, ends = ids[kept], ends[kept]
+        if excluded := self.excluded(sample, number, exclusions):
+            kept = np.ones(len(ids), bool)
+            for span in excluded.values():
+                kept[span] = False
+            ids, ends = ids[kept], ends[kept]
         if self.fim:
             ids, ends = self.fim.apply(ids, ends, derive_seed(seed, "fim", number))
         return ids[: self.seq_length + 1], ends[: self.seq_length + 1]
+
+    def excluded(
+        self, sample: SampleLocation, number: int, exclusions: Exclusions
+    ) -> dict[int, slice]:
+        """The documents that are cut from this training sample, and their places in it."""
+        content, length = sample.part.content, self.seq_length + 1
+        if content not in exclusions.by_file:
+            return {}
+        first, starts = self._documents(sample, length)
+        spans = enumerate(pairwise([0, *starts.tolist(), length]), first - 1)
+        return {
+            document: slice(start, stop)
+            for document, (start, stop) in spans
+            if start < stop and exclusions.holds(content, document, number)
+        }
 
     def batch(self, rows: Sequence[Row], corpora: Integers) -> Batch:
         tokens = np.full((len(rows), self.seq_length), self.fim.pad_id if self.fim else 0, np.int64)

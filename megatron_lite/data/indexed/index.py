@@ -100,12 +100,8 @@ class Index:
         self._check_blocks(entry)
         return self.sequence_start(int(self._table[entry]) + document - entry)
 
-    def document_starts(self, start: int, stop: int) -> list[int]:
-        """The token offsets in range(start, stop) at which a document starts."""
-        return self.documents_from(start, stop)[1]
-
     def documents_from(self, start: int, stop: int) -> tuple[int, list[int]]:
-        """How many documents start before `start`, and the `document_starts` of the next ones."""
+        """How many documents start before `start`, and where those in range(start, stop) do."""
         # Not np.searchsorted, which would copy the arrays: the header leaves them unaligned.
         documents = range(self.document_count)
         first = bisect.bisect_left(documents, start, key=self._unchecked_start)
