@@ -40,6 +40,8 @@ class Excerpts:
             start, stop = file.document_start(number), file.document_start(number + 1)
             ids = file.tokens(start, stop)[: self.max_tokens or None].tolist()
             place = {"file": str(file.prefix), "document": number, "offset": start}
+            if origin := file.origin(number):
+                place |= origin._asdict()
             text = tokenizer.decode(ids) if tokenizer else None
             excerpts.append(place | {"tokens": stop - start, "ids": ids, "text": text})
         return excerpts
@@ -123,6 +125,9 @@ def format_data(report: Report) -> str:
     for excerpt in report["excerpts"]:
         where = f"{excerpt['corpus']}: {excerpt['file']}, " if "corpus" in excerpt else ""
         title = f"--- {where}document {excerpt['document']}, {counted(excerpt['tokens'], 'token')}"
+        if "source" in excerpt:
+            title += f", from {excerpt['source']}, row {excerpt['row']}"
+            title += "" if excerpt["id"] is None else f", id {excerpt['id']}"
         body = " ".join(map(str, excerpt["ids"])) if excerpt["text"] is None else excerpt["text"]
         cut = " [...]" if len(excerpt["ids"]) < excerpt["tokens"] else ""
         blocks.append(f"{title}\n{body}{cut}")

@@ -5,13 +5,14 @@ import math
 from megatron_lite.cli.inspect_data import Report, for_terminal, format_fields
 from megatron_lite.config.options import flatten
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.data.blend.exclusions import Exclusions
 from megatron_lite.data.blend.resume import read_state
 from megatron_lite.data.history import Outcome
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.hf.source import HfSource
 from megatron_lite.formats.sources import open_source
 from megatron_lite.model.decoder_spec import count_parameters
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, counted
 from megatron_lite.tokenizer import Tokenizer
 
 
@@ -47,12 +48,24 @@ def describe_model(location: str, tokenizer: Tokenizer | None, *, verify: bool) 
     if progress and progress.data and progress.data.get("kind") == "blend":
         phases = read_state(progress.data).phases
         report["mixes"] = [{"first_sample": at.start, "shares": at.shares} for at in phases]
+        if excluded := Exclusions.from_state(progress.data).by_first_sample:
+            report["excluded"] = [
+                {
+                    "first_step": progress.history.step_of(first)[0],
+                    "documents": sum(map(len, files.values())),
+                }
+                for first, files in excluded.items()
+            ]
     config = source.config if isinstance(source, Checkpoint) else flatten(source.model_config)
     return report | {"config": config}
 
 
 def format_model(report: Report) -> str:
-    blocks = [format_fields({k: v for k, v in report.items() if k not in ("mixes", "config")})]
+    apart = ("mixes", "excluded", "config")
+    blocks = [format_fields({k: v for k, v in report.items() if k not in apart})]
+    for entry in report.get("excluded", ()):
+        documents = counted(entry["documents"], "document")
+        blocks.append(f"Excluded from step {entry['first_step']:,} on: {documents}.")
     for mix in report.get("mixes", ()):
         shares = {corpus: f"{share:.2%}" for corpus, share in mix["shares"].items()}
         blocks.append(f"The mix from sample {mix['first_sample']:,}:\n{format_fields(shares)}")

@@ -46,7 +46,7 @@ class SeenConfig:
     document: tuple[str, ...] = option((), "PREFIX NUMBER: one document, counted from 0.")
     load_tag: str | None = option(None, "The checkpoint to count up to. Default: the newest.")
     json: bool = option(False, "Print JSON, one document a line.")
-    data_file_list: str | None = option(None, "Where the run's files are, if they have moved.")
+    data_file_list: str | None = option(None, "Files that have moved, or are yet to be read.")
     data_path: tuple[str, ...] = option((), "The same, as prefixes.")
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
 

@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from megatron_lite.config.options import build
+from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.blend.dataset_config import DatasetConfig
 from megatron_lite.data.blend.exclusions import Exclusions
 from megatron_lite.data.blend.order import SampleOrder
 from megatron_lite.data.blend.parts import cut_files
 from megatron_lite.data.blend.resume import read_state, relocate
-from megatron_lite.data.blend.split import Split
 from megatron_lite.data.blend.token_files import TokenFiles
 from megatron_lite.data.history import Outcome
 from megatron_lite.data.indexed.file import IndexedFile
+from megatron_lite.datasets.listing import split_of
 from megatron_lite.datasets.past import Past, PastExamples, PastText, Visit
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.runtime.errors import UserError
@@ -74,8 +77,13 @@ class SeenRun:
             return
         order = read_state(state)
         if moved:
-            today = cut_files(moved, Split(), None, TokenFiles())[0]
-            order = relocate(order, SampleOrder.for_training(today, order.seq_length, order.seed))
+            split = split_of(build(TrainConfig, self.checkpoint.config).data)
+            sources = cut_files(moved, split, None, TokenFiles())[0]
+            today = SampleOrder.for_training(sources, order.seq_length, order.seed)
+            # Files that the run has yet to read are searched too, for --exclude-documents.
+            known = {part.content for part in order.parts.values()}
+            unread = {key: part for key, part in today.parts.items() if part.content not in known}
+            order = replace(order, parts=relocate(order, today).parts | unread)
         self.past = PastText(order, consumed, Exclusions.from_state(state))
 
     def tokenizer(self) -> Tokenizer | None:

@@ -72,7 +72,7 @@ def list_files(
             with problems.collect():
                 dataset = DatasetConfig.from_data_path(words, f"--{name}-data-path")
                 own_sets[name] = cut_files(dataset, Split(), tokenizer, files)[0]
-    split = _split(data)
+    split = split_of(data)
     if tokenizer is not None and (data.train_data or data.valid_data):
         problems.raise_if_any()  # Tokenizing may take hours.
         raw_train, raw_valid = open_raw(
@@ -134,7 +134,7 @@ def _indexed_set(data: DataConfig) -> DatasetConfig:
     return DatasetConfig.from_data_path(data.data_path)
 
 
-def _split(data: DataConfig) -> Split:
+def split_of(data: DataConfig) -> Split:
     split = Split.parse(data.split)
     for name in ("train_data_path", "valid_data_path", "valid_data"):
         if getattr(data, name):

@@ -13,7 +13,9 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.history import Outcome
 from megatron_lite.datasets import open_datasets
 from megatron_lite.formats.checkpoint.format import Manifest
+from megatron_lite.formats.checkpoint.store import find_checkpoint
 from megatron_lite.formats.checkpoint.writer import CheckpointDraft
+from megatron_lite.formats.hf.model_card import model_card
 from megatron_lite.formats.source import Progress
 from megatron_lite.tokenizer import ByteTokenizer
 from tests.data.numbered import FILE_STRIDE, write_numbered
@@ -108,6 +110,24 @@ def test_files_that_moved_grew_or_changed(seen):
     assert seen("--document c 0 --json", 2) == []
 
 
+def test_a_file_that_the_run_has_yet_to_read_can_be_named(seen):
+    launch(2, data_path="a")
+    [record] = seen("--document b 3 --data-path a b --json")
+    assert (record["steps"], record["held_out"]) == ([], False) and record["fingerprint"]
+
+
+def test_a_checkpoint_of_the_first_release_says_what_it_cannot_tell(seen, capsys):
+    stored = Path(__file__).parents[1] / "formats" / "v1"
+    shutil.copytree(stored / "run", "run")
+    data = f"--data-path {stored}/squares_text_document"
+    records = seen(f"--steps 1 2 {data} --json")
+    assert records and all(each["unrecorded_steps"] == each["steps"] for each in records)
+    assert "did not record" in seen.errors
+    assert main(["inspect", "run", "--step", "1", "--json", *data.split()]) == 0
+    assert '"outcome": "unrecorded"' in capsys.readouterr().out
+    assert "| Tokens | at most" in model_card(find_checkpoint(Path("run")), None)
+
+
 def raw_run(rows, steps, progress=None, **values):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     flags = {"train_data": ["rows.jsonl"], "data_cache_path": "cache", "seq_length": 64}
@@ -137,7 +157,7 @@ def test_a_contamination_report_of_a_run_on_raw_text(seen):
 
 
 def test_examples_over_epochs_and_after_they_changed(seen, capsys):
-    rows = [{"text": f"Q: what is <{number}>? A: {'x' * number}"} for number in range(12)]
+    rows = [{"text": f"Q: what is <{number}>? A: x{'x' * number}"} for number in range(12)]
     flags = {"response_template": "A:", "global_batch_size": 2}
     read, progress = raw_run(rows, 7, **flags)
     Path("test.txt").write_text("\n".join(f"<{number}>" for number in range(12)))

@@ -83,6 +83,12 @@ def test_a_run_with_a_skip_a_spike_a_rollback_and_a_new_mix(tmp_path, monkeypatc
     }
     assert outcomes == {1: None, 2: "skipped", 3: "cancelled", 4: None, 5: "skipped", 6: None}
 
+    [report] = output("inspect", "run")
+    assert (report["skipped_ranges"], report["cancelled_ranges"]) == ([[2, 2], [5, 5]], [[3, 3]])
+    assert report["excluded"] == [{"first_step": 5, "documents": 1}]
+    [report] = output("inspect", a, "--first-document", "5", "--documents", "1")
+    assert (report["excerpts"][0]["row"], report["excerpts"][0]["id"]) == (6, 105)
+
     card = model_card(find_checkpoint(Path("run")), None)
     for row in (
         f"Tokens | {16 * sum(map(len, trained.values()))}",
