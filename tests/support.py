@@ -144,7 +144,9 @@ def _be_rank(command, environment, log):
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def run_on_ranks(count, jobs, folder, script=ROOT / "tests" / "run_jobs.py", environment=None):
+def run_on_ranks(
+    count, jobs, folder, script=ROOT / "tests" / "run_jobs.py", environment=None, grace=60
+):
     """Several jobs in one launch. Importing is most of a rank's cost, so the ranks are forked
     from a server that has done it. When one fails, the others get a while to end by themselves."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -161,7 +163,7 @@ def run_on_ranks(count, jobs, folder, script=ROOT / "tests" / "run_jobs.py", env
             rank.start()
         multiprocessing.connection.wait([rank.sentinel for rank in ranks], 3000)
         for rank in ranks:
-            rank.join(60)
+            rank.join(grace)
     finally:
         for rank in filter(server.Process.is_alive, ranks):
             rank.kill()

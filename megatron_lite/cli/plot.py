@@ -1,5 +1,6 @@
 """`megatron-lite plot`: the metrics of runs in one picture or page."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from megatron_lite.config.parsing.flags import parse_config
 from megatron_lite.runtime.atomic import atomic_file
 from megatron_lite.runtime.errors import UserError, counted, require
 from megatron_lite.runtime.output_guard import check_output
+
+logger = logging.getLogger(__name__)
 
 _SUFFIXES = (".png", ".svg", ".pdf", ".html")
 
@@ -42,7 +45,7 @@ def run(argv: Sequence[str]) -> None:
         )
     require("matplotlib", extra="plot", needed_for="plot")
 
-    from megatron_lite.monitoring.plot import is_our_plot, render
+    from megatron_lite.monitoring.plot import is_our_plot, option_lines, render
     from megatron_lite.monitoring.plot_data import metrics_files, read_runs
 
     check_output(
@@ -59,4 +62,6 @@ def run(argv: Sequence[str]) -> None:
     content = render(runs, output, config.x_axis, config.smooth, config.expert_layers)
     with atomic_file(output) as file:
         file.write(content)
+    if lines := option_lines(runs):  # Through the log, since scripts read the path from stdout.
+        logger.info("The runs differ in these options:\n  %s", "\n  ".join(lines))
     print(output)

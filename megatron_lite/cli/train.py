@@ -102,6 +102,11 @@ def describe_failure(error: BaseException, rank: int) -> str:
         return f"rank {rank} on {host} failed:\n{''.join(traceback.format_exception(error))}"
     # NCCL names the cause in its last lines. What follows those is a C++ stack.
     cause = str(error).partition("\nException raised from")[0].strip()
+    if verdict := " ".join(getattr(error, "__notes__", ())):
+        return (
+            f"{verdict} After --distributed-timeout-minutes, rank {rank} lost contact with another "
+            "rank and gave up. Run the same command again to resume from the last checkpoint."
+        )
     return (
         f"rank {rank} lost contact with another rank: that one failed or was killed, or the "
         "network is down, or it was silent for longer than --distributed-timeout-minutes. Run the "

@@ -7,9 +7,11 @@ import socket
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
 import deepspeed
 import torch
@@ -23,7 +25,9 @@ from megatron_lite.parallel.mesh import Group, Mesh
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.launch import LOOPBACK, Launch, export_rendezvous
 
+Result = TypeVar("Result")
 _STORE_PATIENCE_SECONDS = 3.0
+_FAILURES, _HOST = "megatron_lite/failures", "megatron_lite/host/{}"  # keys in the store
 
 
 def join(launch: Launch, timeout: timedelta) -> Mesh:
@@ -59,6 +63,7 @@ def join(launch: Launch, timeout: timedelta) -> Mesh:
         # and then spend most of a minute building one.
         patch(deepspeed.ops, _probe_compatible_ops=dict)
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout)
+    default_store().set(_HOST.format(launch.rank), socket.gethostname())
     return Mesh(device, Group(launch.rank, launch.world_size, dist.group.WORLD))
 
 
@@ -128,19 +133,34 @@ def is_lost_contact(error: BaseException) -> bool:
 
 def is_first_to_fail() -> bool:
     """True on one rank of a failing job; also on any that can no longer ask the others."""
-    earlier_failures = []
-
-    def ask() -> None:
-        try:
-            store = distributed_c10d._get_default_store()
-            earlier_failures.append(store.add("megatron_lite/failures", 1) - 1)
-        except (RuntimeError, ValueError):  # The store went down with its rank, or never came up.
-            earlier_failures.append(0)
-
-    asking = threading.Thread(target=ask, daemon=True)  # Over a dead link the call never returns.
     stderr = os.dup(2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # A store that is gone prints a C++ stack.
-    asking.start()
-    asking.join(_STORE_PATIENCE_SECONDS)
-    os.dup2(stderr, 2)
-    return not any(earlier_failures)
+    try:
+        return within(_STORE_PATIENCE_SECONDS, lambda: default_store().add(_FAILURES, 1)) == 1
+    except (RuntimeError, ValueError, TimeoutError):  # It went down, or never came up.
+        return True
+    finally:
+        os.dup2(stderr, 2)
+
+
+def within(seconds: float, action: Callable[[], Result]) -> Result:
+    """The result, or TimeoutError. Over a dead link, a call to the store never returns."""
+    result: Future[Result] = Future()
+
+    def act() -> None:
+        try:
+            result.set_result(action())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=act, daemon=True).start()
+    return result.result(seconds)
+
+
+def default_store() -> dist.Store:
+    return distributed_c10d._get_default_store()
+
+
+def hosts_of(ranks: Iterable[int]) -> list[str]:
+    """Any one rank may ask, also about a rank that has frozen."""
+    return [host.decode() for host in default_store().multi_get([*map(_HOST.format, ranks)])]

@@ -2,10 +2,11 @@
 
 import functools
 import logging
+import os
 import re
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -20,6 +21,7 @@ from megatron_lite.monitoring.sinks.console import LogSink, TerminalSink
 from megatron_lite.monitoring.sinks.entry import LogEntry, Sink
 from megatron_lite.monitoring.sinks.jsonl import JsonLinesSink
 from megatron_lite.monitoring.sinks.wandb import WandbSink
+from megatron_lite.monitoring.stragglers import Stragglers
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import UserError, describe_os_error, printable
 
@@ -41,6 +43,7 @@ class TrainingMetrics(AbstractContextManager["TrainingMetrics"]):
         world_size: int = 1,
         device_name: str = "",
         token_work: tuple[float, ...] = (),
+        hosts: Sequence[str] = (),  # by rank
     ) -> None:
         """What earlier launches logged after `start` is dropped.
 
@@ -51,6 +54,7 @@ class TrainingMetrics(AbstractContextManager["TrainingMetrics"]):
         self._position = (start.iteration, start.consumed_samples, start.consumed_tokens)
         gpu = gpu_of_device(device_name)
         self._peak_tflops = config.logging.peak_tflops or (gpu and gpu.peak_tflops(config))
+        self._stragglers = Stragglers(config, hosts)
         self._recorded: dict[str, float] = {}
         self._failed: set[str] = set()
         self._sinks: dict[str, Sink] = {}
@@ -97,7 +101,7 @@ class TrainingMetrics(AbstractContextManager["TrainingMetrics"]):
         optional = {"loss_scale": report.loss_scale, "examples": report.examples}
         values |= {key: value for key, value in optional.items() if value is not None}
         if report.usage:
-            values |= self._interval.summary(report.usage)
+            values |= self._interval.summary(report.usage, self._stragglers)
             values |= self._efficiency(values["tokens_per_second_per_rank"])
             values |= {"seq_length": self._config.batch.seq_length, "world_size": self._world_size}
             values |= self._expert_values(report)
@@ -198,6 +202,11 @@ class TrainingMetrics(AbstractContextManager["TrainingMetrics"]):
 def read_run_id(path: Path) -> str | None:
     saved = path.read_text(errors="replace").strip()
     return saved if re.fullmatch(r"[\w-]+", saved) else None
+
+
+def read_run_id_in(folder: Path) -> str | None:
+    path = folder / RUN_ID_FILE
+    return read_run_id(path) if os.access(path, os.R_OK) else None
 
 
 def _run_id(save: Path | None) -> str:

@@ -15,11 +15,17 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
 
+from megatron_lite.monitoring.lineage import differing_options
 from megatron_lite.monitoring.plot_data import EXPERT_LOADS, Run
 
 MOST_POINTS = 1000
 MOST_MAPS = 6  # of a run's expert loads, unless the layers are named
+MOST_OPTIONS = 12  # listed under a picture; a page lists them all
 _COLUMNS = 3
+_MARKS: dict[str, Any] = {
+    "launch": {"linestyle": ":", "linewidth": 0.8, "alpha": 0.6},
+    "change of mix": {"linestyle": "-.", "linewidth": 1.2},
+}
 _MARK = "Made by megatron-lite plot"  # in the metadata, by which a later plot may replace the file
 _MARK_KEYS = {"png": "Software", "svg": "Creator", "pdf": "Creator"}
 _MARK_REACH = 2**16  # It lies within this many bytes of the start, or in a PDF of the end.
@@ -44,6 +50,7 @@ tr > :first-child {{ text-align: left; }}
 </style>
 <table>{rows}</table>
 {picture}
+<table>{options}</table>
 </html>
 """
 
@@ -83,7 +90,12 @@ def draw(runs: list[Run], x_axis: str, smooth: int | None, layers: Sequence[int]
     panels = _panels(runs)
     maps = [(run, layer) for run in runs for layer in _mapped_layers(run, layers)]
     rows = math.ceil((len(panels) + len(maps)) / _COLUMNS)
-    figure = Figure(figsize=(4.2 * _COLUMNS, 2.9 * rows + 0.4), layout="constrained")
+    options = _cut_short(option_lines(runs))
+    height = 2.9 * rows + 0.4 + 0.16 * len(options)
+    figure = Figure(figsize=(4.2 * _COLUMNS, height), layout="constrained")
+    if options:
+        figure.supxlabel("\n".join(options), x=0.01, ha="left", size=8, family="monospace")
+    marks = [_marks(run, x_axis) for run in runs]
     lines = [
         Line2D([], [], color=f"C{index % 10}", linestyle=("-", "--", ":")[index // 10 % 3])
         for index in range(len(runs))
@@ -92,9 +104,12 @@ def draw(runs: list[Run], x_axis: str, smooth: int | None, layers: Sequence[int]
     for place, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, _COLUMNS, place, sharex=first)
         first = first or axes
-        for run, line in zip(runs, lines, strict=True):
+        for run, line, own_marks in zip(runs, lines, marks, strict=True):
             style = {"color": line.get_color(), "linestyle": line.get_linestyle()}
             _draw_series(axes, *run.series(panel.key, x_axis), panel, smooth, style)
+            for name, x in own_marks.items():
+                whole_height = {"transform": axes.get_xaxis_transform(), "label": name}
+                axes.vlines(x, 0, 1, color=line.get_color(), **whole_height, **_MARKS[name])
         _dress(axes, panel, x_axis)
     for place, (run, layer) in enumerate(maps, len(panels) + 1):
         axes = figure.add_subplot(rows, _COLUMNS, place, sharex=first)
@@ -102,8 +117,35 @@ def draw(runs: list[Run], x_axis: str, smooth: int | None, layers: Sequence[int]
         title = f"Expert loads: layer {layer}" + f" of {run.label}" * (len(runs) > 1)
         _dress(axes, Panel(EXPERT_LOADS, title), x_axis)
     labels = [run.label for run in runs]
-    figure.legend(lines, labels, loc="outside upper center", ncols=min(len(runs), 4), frameon=False)
+    for name in dict.fromkeys(name for own_marks in marks for name in own_marks):
+        lines.append(Line2D([], [], color="gray", **_MARKS[name]))
+        labels.append(name)
+    columns = min(len(lines), 4)
+    figure.legend(lines, labels, loc="outside upper center", ncols=columns, frameon=False)
     return figure
+
+
+def _marks(run: Run, x_axis: str) -> dict[str, np.ndarray]:
+    """Where on the x axis the run was launched again, and where its mix changed."""
+    steps = {
+        "launch": [launch["step"] for launch in run.launches if launch["step"]],
+        "change of mix": [launch["step"] for launch in run.launches if launch.get("new_mix")],
+    }
+    return {name: run.places(np.array(each), x_axis) for name, each in steps.items() if each}
+
+
+def option_lines(runs: list[Run]) -> list[str]:
+    """The options in which the runs differ."""
+    lines = []
+    for name, values in differing_options([run.options for run in runs]).items():
+        each = (f"{run.label}: {value}" for run, value in zip(runs, values, strict=True))
+        lines.append(f"{name}  {' | '.join(each)}")
+    return lines
+
+
+def _cut_short(lines: list[str]) -> list[str]:
+    cut = [line if len(line) <= 180 else line[:177] + "..." for line in lines[:MOST_OPTIONS]]
+    return cut + [f"and {len(lines) - len(cut)} more options"] * (len(lines) > len(cut))
 
 
 def _panels(runs: list[Run]) -> list[Panel]:
@@ -205,4 +247,12 @@ def _page(runs: list[Run], svg: str) -> str:
         rows.append("<tr><td>" + "<td>".join(cells))
     title = html.escape(", ".join(run.label for run in runs))
     picture = svg[svg.index("<svg") :]
-    return _PAGE.format(mark=_MARK, title=title, rows="\n".join(rows), picture=picture)
+    differences = differing_options([run.options for run in runs])
+    table = [("Option", [run.label for run in runs]), *differences.items()] if differences else []
+    options = "\n".join(
+        f"<tr><th>{html.escape(name)}" + "".join(f"<td>{html.escape(cell)}" for cell in cells)
+        for name, cells in table
+    )
+    return _PAGE.format(
+        mark=_MARK, title=title, rows="\n".join(rows), picture=picture, options=options
+    )

@@ -7,10 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from megatron_lite.config.parsing.stored import recorded_options
+from megatron_lite.formats.launches_file import Entry
 from megatron_lite.formats.metrics_file import METRICS_FILE, read_metrics
+from megatron_lite.monitoring.lineage import lineage
 from megatron_lite.runtime.errors import Problems, UserError, printable
 
 _X_KEYS = {"samples": "consumed_samples", "tokens": "consumed_tokens", "time": "seconds_per_step"}
@@ -33,6 +37,8 @@ class Run:
     label: str
     columns: dict[str, np.ndarray]  # each [points, 2]: the step, and the value
     expert_loads: dict[int, np.ndarray]  # by layer, [points, 1 + experts]: the step, and the loads
+    launches: list[Entry]  # with those of the runs that it branched from
+    options: dict[str, Any]  # of the latest launch
 
     def series(self, key: str, x_axis: str) -> tuple[np.ndarray, np.ndarray]:
         """Where on the x axis each of this key's values lies, and the values."""
@@ -64,7 +70,10 @@ def read_runs(locations: Sequence[str], labels: Sequence[str] = ()) -> list[Run]
     problems, runs = Problems(), []
     for path, label in zip(paths, labels or _labels(paths), strict=True):
         with problems.collect():
-            runs.append(Run(printable(label), *_read_columns(path)))
+            history = lineage(path)
+            options = recorded_options(path.parent) if path.name == METRICS_FILE else {}
+            columns, loads = _read_columns(path, history.files)
+            runs.append(Run(printable(label), columns, loads, history.launches, options))
     problems.raise_if_any()
     return runs
 
@@ -76,14 +85,21 @@ def _labels(paths: list[Path]) -> list[str]:
     return [str(place.relative_to(shared)) for place in places]
 
 
-def _read_columns(path: Path) -> tuple[dict[str, np.ndarray], dict[int, np.ndarray]]:
+def _rows(files: list[tuple[Path, float]]) -> Iterator[dict[str, Any]]:
+    for path, last_step in files:
+        yield from (row for row, _ in read_metrics(path) if row["iteration"] <= last_step)
+
+
+def _read_columns(
+    path: Path, history: list[tuple[Path, float]]
+) -> tuple[dict[str, np.ndarray], dict[int, np.ndarray]]:
     if not path.is_file():
         raise UserError(
             f"{path} does not exist. Name a run's --save folder, or its {METRICS_FILE}."
         )
     points: dict[str, array] = defaultdict(lambda: array("d"))
     loads: dict[int, list[list[int]]] = defaultdict(list)
-    for row, _ in read_metrics(path):
+    for row in _rows(history):
         for layer, each in _expert_loads(row.get(EXPERT_LOADS)):
             if not loads[layer] or len(loads[layer][0]) == 1 + len(each):
                 loads[layer].append([row["iteration"], *each])

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_lite.monitoring.stragglers import Stragglers
 from megatron_lite.runtime.errors import printable
 
 _IN_THE_BACKGROUND = {"checkpoint write"}  # spans that hold no step up
@@ -76,7 +77,7 @@ class Interval:
         """Do not count this much of the time, such as an evaluation's."""
         self._began += seconds
 
-    def summary(self, usage: tuple[RankUsage, ...]) -> dict[str, Any]:
+    def summary(self, usage: tuple[RankUsage, ...], stragglers: Stragglers) -> dict[str, Any]:
         elapsed = time.perf_counter() - self._began
         names = sorted({name for rank in usage for name in rank.seconds} - _IN_THE_BACKGROUND)
         totals = {name: sum(rank.seconds.get(name, 0) for rank in usage) for name in names}
@@ -94,11 +95,7 @@ class Interval:
         if self._by_corpus:
             by_corpus = self._by_corpus.items()
             values["loss_by_corpus"] = {printable(name): loss / n for name, (loss, n) in by_corpus}
-        if len(usage) > 1:
-            values["slowest_rank"] = max(range(len(usage)), key=lambda rank: _own_time(usage[rank]))
-        return values
-
-
-def _own_time(usage: RankUsage) -> float:
-    """Ranks wait for the slowest where gradients are summed, so those spans cannot tell it."""
-    return usage.seconds.get("data", 0) + usage.seconds.get("forward", 0)
+        by_rank = [
+            {name: rank.seconds.get(name, 0) / self._steps for name in names} for rank in usage
+        ]
+        return values | stragglers.summary(by_rank, self._steps, elapsed / self._steps)

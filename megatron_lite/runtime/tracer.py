@@ -21,7 +21,10 @@ class PerformanceTracer(AbstractContextManager["PerformanceTracer"]):
     """
 
     def __init__(self, trace_dir: Path | str | None = None, rank: int = 0) -> None:
-        self._rank = rank
+        # Where the thread that made the tracer is, for the report on a job that stalls.
+        self.step, self.phase, self.spans = 0, "start-up", 0
+        self._rank, self._owner = rank, threading.get_ident()
+        self._open: list[str] = []
         self._lock = threading.Lock()
         self._seconds: dict[str, float] = defaultdict(float)
         self._named_threads: set[int] = set()
@@ -40,10 +43,16 @@ class PerformanceTracer(AbstractContextManager["PerformanceTracer"]):
 
     @contextmanager
     def span(self, name: str) -> Iterator[None]:
+        if is_owner := threading.get_ident() == self._owner:
+            self._open.append(name)
+            self.phase, self.spans = name, self.spans + 1
         start = time.perf_counter_ns()
         try:
             yield
         finally:
+            if is_owner:
+                self._open.pop()
+                self.phase = self._open[-1] if self._open else f"after {name}"
             elapsed = time.perf_counter_ns() - start
             with self._lock:
                 self._seconds[name] += elapsed / 1e9

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.config.options import flag, flatten, options_of, shown
+from megatron_lite.config.options import convert_values, flag, flatten, options_of, shown
 from megatron_lite.config.parsing.paths import expand_home
 from megatron_lite.config.parsing.stored import is_same_path, recorded_options
 from megatron_lite.config.sections.checkpoint import ExitConfig
@@ -19,7 +19,7 @@ from megatron_lite.data.blend.dataset_config import without_suffix
 from megatron_lite.data.blend.split import Split
 from megatron_lite.formats.checkpoint.format import MANIFEST
 from megatron_lite.formats.checkpoint.store import Checkpoint, is_ours, iteration_folders
-from megatron_lite.formats.launches_file import rollbacks
+from megatron_lite.formats.launches_file import UNFINISHED, rollbacks
 from megatron_lite.formats.megatron.source import MegatronSource, find_megatron
 from megatron_lite.formats.output_record import WEIGHT_FILES
 from megatron_lite.runtime.errors import Problems, listed
@@ -99,9 +99,10 @@ def _check_same_run(
 ) -> None:
     flags = config.checkpoint
     asked_for = loads_own_folder(flags, own)
-    if any(entry["step"] == own.progress.iteration for entry in rollbacks(own.path.parent)):
+    folder, step = own.path.parent, own.progress.iteration
+    if any(each["step"] == step or each["outcome"] == UNFINISHED for each in rollbacks(folder)):
         # What the run's latest launch was allowed to change, the same command may change again.
-        latest, now = recorded_options(own.path.parent), flatten(config)
+        latest, now = recorded_options(folder), convert_values(TrainConfig, flatten(config))
         changes = {name: text for name, text in changes.items() if latest.get(name) != now[name]}
     differences = [
         changes[name]

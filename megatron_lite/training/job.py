@@ -9,7 +9,7 @@ from pathlib import Path
 from megatron_lite.config.pipeline_split import embedding_ranks
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.engine import device as devices
-from megatron_lite.engine.distributed import join, temporary_groups
+from megatron_lite.engine.distributed import hosts_of, join, temporary_groups
 from megatron_lite.engine.engine import Engine
 from megatron_lite.engine.gloo import calm_polling_threads
 from megatron_lite.monitoring.metrics import TrainingMetrics
@@ -24,12 +24,14 @@ from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training import run_folder
 from megatron_lite.training.export import export_run
 from megatron_lite.training.kept_exclusions import keep_exclusions
+from megatron_lite.training.launch_record import LaunchRecord
 from megatron_lite.training.loading import Misread, load_state
 from megatron_lite.training.loop import Loop
 from megatron_lite.training.models import out_of_memory_explained, start_engine
 from megatron_lite.training.prepare import RunPlan
 from megatron_lite.training.reporter import Reporter
 from megatron_lite.training.saving import Saver
+from megatron_lite.training.stalls import StallWatch
 from megatron_lite.training.startup import (
     MakePlan,
     pinned_start,
@@ -56,15 +58,19 @@ def run_job(
     if ranks.world.from_first(stop.kill_switch_is_set()):
         logger.info("Not starting: --kill-switch-file %s exists.", stop.config.kill_switch_file)
         return
-    if plan is None:
-        with tracer.span("dataset"):
-            plan = plan_on_every_rank(make_plan, config.data, ranks, {})
 
     with ExitStack() as stack:
+        seconds = 60 * layout.distributed_timeout_minutes
+        watch = stack.enter_context(StallWatch(ranks.world, seconds, tracer))
+        if plan is None:
+            with tracer.span("dataset"):
+                plan = plan_on_every_rank(make_plan, config.data, ranks, {})
         stack.enter_context(stop)
         stack.enter_context(temporary_groups())
         if save:
             stack.enter_context(run_folder.claimed(Path(save), ranks))
+        folder = Path(save) if save and ranks.world.rank == 0 else None
+        record = stack.enter_context(LaunchRecord(folder, stop, tracer, watch))
         plan = with_complete_start(plan, make_plan, ranks, thorough=False)
         sizes = {
             PIPELINE: layout.pipeline_model_parallel_size,
@@ -81,11 +87,11 @@ def run_job(
         else:
             was_misread = True
             with suppress(Misread):
-                finished, was_misread = _train(plan, mesh, stop, tracer), False
+                finished, was_misread = _train(plan, mesh, stop, tracer, record), False
             if was_misread:  # The files' own checksums tell which is damaged.
                 gc.collect()  # Frees the first model.
                 plan = with_complete_start(plan, make_plan, ranks, thorough=True)
-                finished = _train(plan, mesh, stop, tracer)
+                finished = _train(plan, mesh, stop, tracer, record)
         if finished and save:
             on_first_rank(ranks, lambda: _finish(plan.config, mark))
 
@@ -124,8 +130,12 @@ def _introduce(plan: RunPlan, engine: Engine) -> None:
         logger.info("%s", plan.datasets.train.summary(ahead))
 
 
-def _train(plan: RunPlan, mesh: Mesh, stop: StopConditions, tracer: PerformanceTracer) -> bool:
+def _train(
+    plan: RunPlan, mesh: Mesh, stop: StopConditions, tracer: PerformanceTracer, record: LaunchRecord
+) -> bool:
     config = plan.config
+    hosts = hosts_of(range(mesh.world.size)) if mesh.world.rank == 0 else []
+    record.begin(plan, mesh, hosts)
     devices.share_cores(mesh)
     with ExitStack() as stack:
         with pinned_start(plan.start, mesh.world):
@@ -135,7 +145,7 @@ def _train(plan: RunPlan, mesh: Mesh, stop: StopConditions, tracer: PerformanceT
         if config.checkpoint.save and mesh.world.rank == 0:
             run_folder.begin_run(Path(config.checkpoint.save), config, plan.start)
             keep_exclusions(Path(config.checkpoint.save), plan.datasets)
-        metrics = stack.enter_context(_metrics(plan, mesh)) if mesh.world.rank == 0 else None
+        metrics = stack.enter_context(_metrics(plan, mesh, hosts)) if mesh.world.rank == 0 else None
         saver = None
         if config.checkpoint.save:
             saver = stack.enter_context(Saver(Path(config.checkpoint.save), plan, engine, tracer))
@@ -147,7 +157,7 @@ def _train(plan: RunPlan, mesh: Mesh, stop: StopConditions, tracer: PerformanceT
         return Loop(plan, engine, reporter, saver, stop, tracer, profiler).run()
 
 
-def _metrics(plan: RunPlan, mesh: Mesh) -> TrainingMetrics:
+def _metrics(plan: RunPlan, mesh: Mesh, hosts: list[str]) -> TrainingMetrics:
     return TrainingMetrics(
         plan.config,
         start=plan.start.progress,
@@ -155,6 +165,7 @@ def _metrics(plan: RunPlan, mesh: Mesh) -> TrainingMetrics:
         world_size=mesh.world.size,
         device_name=devices.device_name(mesh.device),
         token_work=examples.token_work if (examples := plan.datasets.examples) else (),
+        hosts=hosts,
     )
 
 

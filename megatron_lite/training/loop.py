@@ -41,20 +41,24 @@ class Loop:
         ahead = prefetch(self.plan.datasets.train, self._own_samples())
         with self.stop.catching_ctrl_c(), ahead as batches:
             for samples in self._own_samples():
+                self.tracer.step = progress.iteration + 1
                 with self.tracer.span("data"):
                     batch = next(batches)
                 before = progress
                 progress, result = self._step(progress, batch, samples)
 
                 overdue = self.saver is not None and self.saver.is_overdue()
-                reason, overdue = self.stop.vote(progress.iteration, self.engine.mesh, overdue)
+                requested = self.saver is not None and self.saver.take_request()
+                reason, (overdue, requested) = self.stop.vote(
+                    progress.iteration, self.engine.mesh, overdue, requested
+                )
                 finished = progress.iteration == self.plan.batches.total_iterations
                 leaving = finished or reason is not None
                 self.reporter.step(before, progress, batch, result, leaving=leaving)
                 self._fail_if_stuck(progress)
                 if finished:
                     self._check_last_step(before, progress, batch, result)
-                self._checkpoint(progress, leaving, overdue)
+                self._checkpoint(progress, leaving, requested, overdue)
                 if finished or reason not in URGENT_REASONS:
                     self._evaluate_if_due(progress)
                 if leaving and not finished:
@@ -103,11 +107,13 @@ class Loop:
         elif progress.iteration % self.plan.config.batch.eval_interval == 0:
             self.reporter.evaluation(progress.iteration, "valid")
 
-    def _checkpoint(self, progress: Progress, leaving: bool, overdue: bool) -> None:
+    def _checkpoint(
+        self, progress: Progress, leaving: bool, requested: bool, overdue: bool
+    ) -> None:
         if self.saver is None:
             return
         interval = self.plan.config.checkpoint.save_interval
-        asked_for = leaving or bool(interval and progress.iteration % interval == 0)
+        asked_for = leaving or requested or bool(interval and progress.iteration % interval == 0)
         if not (asked_for or overdue):
             self.saver.poll(progress)
             return

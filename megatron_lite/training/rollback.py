@@ -25,7 +25,7 @@ from megatron_lite.formats.launches_file import (
 )
 from megatron_lite.formats.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.formats.output_record import EXPORT_FOLDER
-from megatron_lite.monitoring.metrics import RUN_ID_FILE, read_run_id
+from megatron_lite.monitoring.metrics import RUN_ID_FILE, read_run_id_in
 from megatron_lite.runtime.atomic import atomic_file, sync
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.runtime.locks import held
@@ -105,7 +105,7 @@ def _cut_tensorboard(folder: Path, aside: Path, step: int, launches: list[Entry]
     places = [folder / "tensorboard"]
     if named := recorded_options(folder).get("tensorboard_dir"):
         places += {Path(launch.get("working_directory", ""), named) for launch in launches or [{}]}
-    run_id = read_run_id(folder / RUN_ID_FILE) if (folder / RUN_ID_FILE).exists() else None
+    run_id = read_run_id_in(folder)
     for place in places:
         for path in event_files(place, run_id) if run_id else ():
             _copy_once(path, aside / "tensorboard")

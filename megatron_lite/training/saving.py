@@ -30,6 +30,8 @@ from megatron_lite.training.start import write_lr_state
 
 logger = logging.getLogger(__name__)
 
+REQUEST_FILE = "save_now"
+
 
 @dataclass(frozen=True)
 class _Pending:
@@ -63,6 +65,18 @@ class Saver(AbstractContextManager["Saver"]):
         """Whether a rolling checkpoint is due by this rank's clock. The ranks must then agree."""
         minutes = self.plan.config.checkpoint.rolling_save_minutes
         return 0 < 60 * minutes <= time.monotonic() - self._saved_at
+
+    def take_request(self) -> bool:
+        """Whether this rank found and removed the request for a save. The ranks must then agree."""
+        path = self.folder / REQUEST_FILE
+        if self.mesh.world.rank > 0 or not os.path.isfile(path):
+            return False
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:  # To obey a request that stays would save at every step.
+            logger.warning("No checkpoint is saved on request: %s", describe_os_error(error))
+            return False
+        return True
 
     def save(self, progress: Progress, *, rolling: bool = False) -> None:
         self._follow(progress)

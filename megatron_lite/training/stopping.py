@@ -33,6 +33,7 @@ class StopConditions:
 
     def __init__(self, config: ExitConfig) -> None:
         self.config = config
+        self.reason: str | None = None  # of the latest vote
         self._started = time.monotonic()
         self._signalled = False
         self._interrupted = False
@@ -54,8 +55,8 @@ class StopConditions:
     def kill_switch_is_set(self) -> bool:
         return bool(self.config.kill_switch_file and Path(self.config.kill_switch_file).exists())
 
-    def vote(self, iteration: int, mesh: "Mesh", wants_save: bool) -> tuple[str | None, bool]:
-        """The reason to stop if any rank has one, and whether any wants to save: one all-reduce."""
+    def vote(self, iteration: int, mesh: "Mesh", *wishes: bool) -> tuple[str | None, list[bool]]:
+        """The reason to stop if any rank has one, and whether any has each wish: one all-reduce."""
         interval, minutes = self.config.exit_interval, self.config.exit_duration_in_mins
         elapsed = (time.monotonic() - self._started) / 60
         seen_here = {
@@ -65,9 +66,10 @@ class StopConditions:
             "--exit-duration-in-mins": minutes is not None and elapsed >= minutes,
             "--kill-switch-file": mesh.world.rank == 0 and self.kill_switch_is_set(),
         }
-        saves, *votes = mesh.total([wants_save, *seen_here.values()], mesh.world)
-        reasons = (name for name, count in zip(seen_here, votes, strict=True) if count)
-        return next(reasons, None), saves > 0
+        votes = mesh.total([*seen_here.values(), *wishes], mesh.world)
+        reasons = (name for name, count in zip(seen_here, votes, strict=False) if count)
+        self.reason = next(reasons, None)
+        return self.reason, [count > 0 for count in votes[len(seen_here) :]]
 
     def _note(self, *_: object) -> None:
         self._signalled = True

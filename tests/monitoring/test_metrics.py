@@ -122,7 +122,8 @@ def test_a_line_sums_up_the_steps_since_the_last(tmp_path, monkeypatch, capsys):
         " global_batch_size=    4 | lm loss=4.000000 | loss_scale=8.0 | grad_norm=2.000 |"
         " params_norm=7.000 | actual_seqlen=   16 | number_of_skipped_iterations=  2 |"
     )
-    assert "time=backward 67%, forward 33% | slowest_rank=1 | time_left=2.4 min" in line
+    assert "time=backward 67%, forward 33% | slowest_rank=1 | slowest_rank_margin=200% |" in line
+    assert line.endswith(" time_left=2.4 min |")
 
 
 def test_flops_follow_megatrons_formula():

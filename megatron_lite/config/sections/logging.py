@@ -22,6 +22,7 @@ class LoggingConfig:
     wandb_save_dir: str | None = option(None, "Where W&B keeps its files. Default: --save.")
     log_params_norm: bool = option(False, "Log the norm of the weights.")
     log_optimizer_states_to_tensorboard: bool = option(False, "Log norms of the optimizer's state.")
+    log_straggler: bool = option(False, "Log every rank's times, besides the slowest rank.")
     peak_tflops: float | None = option(
         None, "One device's peak TFLOP/s, for MFU. Default: that of a known GPU.", minimum=1e-6
     )

@@ -26,6 +26,7 @@ _LOG_FIELDS = {
     "peak_memory_gb": "peak_memory_gb={:.2f}",
     "time_shares": "time={}",
     "slowest_rank": "slowest_rank={:d}",
+    "slowest_rank_margin": "slowest_rank_margin={:.0%}",
     "time_left": "time_left={}",
 }
 _TERMINAL_FIELDS = {

@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ class JsonLinesSink(Sink):
             return
         row = {
             "iteration": entry.iteration,
+            "time": round(time.time(), 3),
             **entry.values,
             "consumed_samples": entry.consumed_samples,
             "consumed_tokens": entry.consumed_tokens,
