@@ -142,3 +142,10 @@ def test_masks_and_exclusions_hold_under_fim(flags, tmp_path):
 def test_flags_that_cannot_act_are_refused(flags, changes, message):
     with pytest.raises(UserError, match=message):
         open_flags(**{"tokenizer": BYTES} | flags | changes)
+
+
+@pytest.mark.parametrize("changes", [{"fim_data": True}, {"exclude_documents": "out.jsonl"}])
+def test_fine_tuning_refuses_both_flags(tmp_path, changes):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "1+1=", "response": "2"}\n')
+    with pytest.raises(UserError, match=r"Leave out --(fim-data|exclude-documents): --train-data"):
+        open_flags(BYTES, train_data=str(tmp_path / "rows.jsonl"), **changes)

@@ -5,7 +5,7 @@ import json
 from megatron_lite import main
 from megatron_lite.data.blend.stream import Blend
 from megatron_lite.data.indexed.file import IndexedFile
-from tests.support import job, records, train, write_corpus
+from tests.support import job, records, series, train, write_corpus
 
 
 def test_inspect_shows_what_each_step_read_across_a_mix_change(tmp_path, monkeypatch, capsys):
@@ -51,3 +51,16 @@ def test_a_run_goes_on_with_a_rewritten_file_only_when_told_and_stops_scoring_it
     train([*flags, "--accept-changed-data"])
     assert list(records(run, "valid_loss")[-1]["valid_loss_by_corpus"]) == ["b"]
     assert "accept_changed_data: true" not in (run / "config.yaml").read_text()
+
+
+def test_fim_changes_the_loss_and_a_resume_does_not(tmp_path):
+    corpus = write_corpus(tmp_path / "a")
+    short = {"train_iters": 2, "eval_iters": 1, "no_compile": True}
+    marks = {f"fim_{role}_token": n for n, role in enumerate(("prefix", "middle", "suffix", "pad"))}
+    train(job(corpus, tmp_path / "plain", **short))
+    train(job(corpus, tmp_path / "fim", fim_data=True, **marks, **short))
+    for stop in (1, None):
+        train(
+            job(corpus, tmp_path / "resumed", fim_data=True, exit_interval=stop, **marks, **short)
+        )
+    assert series(tmp_path / "resumed") == series(tmp_path / "fim") != series(tmp_path / "plain")
