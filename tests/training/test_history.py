@@ -3,8 +3,10 @@
 import itertools
 import json
 import shutil
+import sys
 import time
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -16,7 +18,7 @@ from megatron_lite.monitoring.plot import draw
 from megatron_lite.monitoring.plot_data import read_runs
 from megatron_lite.runtime.locks import held
 from megatron_lite.training import rollback
-from tests.monitoring.test_metrics import LOSS, scalars
+from tests.monitoring.test_metrics import LOSS, open_metrics, scalars
 from tests.support import job, records, series, train, write_corpus
 
 SMALL = {"num_layers": 1, "micro_batch_size": 8, "train_iters": 6, "eval_iters": 1}
@@ -136,6 +138,7 @@ def test_a_rollback_that_is_cut_short_anywhere_is_completed(home, run, tmp_path,
             rollback.roll_back(cut, 2)
         assert files(cut) == files(whole)
         assert [entry["outcome"] for entry in read_launches(cut)[2:]] == ["finished"]
+    monkeypatch.undo()
     assert list(checkpoint_folders(halfway)) == [2, 4]
     train(later_command(home, halfway, exit_interval=3))
     assert [entry["step"] for entry in read_launches(halfway)[2:]] == [2, 2]
@@ -200,3 +203,14 @@ def test_a_file_that_is_not_ours_is_left_alone(home, tmp_path, capsys, line, mes
     assert main(["train", *job(home / "a", tmp_path, **SMALL)]) == 2
     assert message in capsys.readouterr().err
     assert (tmp_path / "launches.jsonl").read_text() == line
+
+
+def test_a_rollback_starts_another_wandb_run(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := MagicMock())
+    monkeypatch.delenv("WANDB_RUN_ID", raising=False)
+    for step in (6, 4, 2):  # Nothing comes after step 6.
+        rollback.roll_back(run, step)
+        open_metrics(run, "--wandb-project p", step).__exit__(None)
+    own = (run / "run_id.txt").read_text().strip()
+    ids = [call.kwargs["id"] for call in wandb.init.call_args_list]
+    assert ids == [own, f"{own}-rollback1", f"{own}-rollback2"]
