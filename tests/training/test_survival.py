@@ -18,6 +18,7 @@ import torch
 
 from megatron_lite import main
 from megatron_lite.formats.checkpoint.store import checkpoint_folders, find_checkpoint
+from megatron_lite.formats.launches_file import read_launches
 from megatron_lite.model.decoder_spec import WORD_EMBEDDING, tensor_specs
 from megatron_lite.runtime.launch import free_port
 from megatron_lite.runtime.locks import held
@@ -189,6 +190,8 @@ def test_a_killed_rank_ends_the_rest_and_leaves_no_lock(corpus, tmp_path):
     assert "Traceback" not in output_of(tmp_path)
     train(arguments)
     assert len(series(tmp_path / "run")) == 10
+    killed, second = read_launches(tmp_path / "run")
+    assert (killed["outcome"], killed["last_step"], second["outcome"]) == ("killed", 4, "finished")
 
 
 @pytest.mark.slow
