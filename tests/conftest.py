@@ -51,8 +51,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file goes first, or one worker would run it alone at the end."""
-    items.sort(key=lambda item: item.path.name != "test_gpu_check.py")
+    """The longest files go first, or one worker would run them alone at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_gpu_check.py", "test_combinations.py"))
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
 
 PARTS = [
@@ -23,8 +25,9 @@ def check(folder, *arguments, **variables):
     return ended, json.loads(output.read_text())["parts"] if output.exists() else None
 
 
-def test_a_rehearsal_runs_every_part(tmp_path):
-    ended, parts = check(tmp_path, "--rehearse")
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_rehearsal_runs_every_part(tmp_path, compiles):
+    ended, parts = check(tmp_path, "--rehearse", TORCHDYNAMO_DISABLE=str(int(not compiles)))
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert [(name, part["status"]) for name, part in parts.items()] == [(n, "ok") for n in PARTS]
     ours, peer = parts["llama-1b"], parts["llama-1b-trainer"]

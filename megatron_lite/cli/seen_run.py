@@ -33,7 +33,8 @@ class SeenRun:
     ) -> None:
         """`steps` is the first and the last to report on, or empty for all that are known."""
         self.checkpoint, progress = checkpoint, checkpoint.progress
-        self._history, self._examples_tokenizer = progress.history, None
+        self._history = progress.history
+        self._examples_tokenizer: Tokenizer | None = None
         if not progress.data or not progress.history.stretches:
             raise UserError(
                 f"{checkpoint.path} does not record which samples its steps took: another trainer "

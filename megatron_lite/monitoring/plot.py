@@ -108,8 +108,8 @@ def draw(runs: list[Run], x_axis: str, smooth: int | None, layers: Sequence[int]
             style = {"color": line.get_color(), "linestyle": line.get_linestyle()}
             _draw_series(axes, *run.series(panel.key, x_axis), panel, smooth, style)
             for name, x in own_marks.items():
-                whole_height = {"transform": axes.get_xaxis_transform(), "label": name}
-                axes.vlines(x, 0, 1, color=line.get_color(), **whole_height, **_MARKS[name])
+                look: dict = {"color": line.get_color(), "label": name, **_MARKS[name]}
+                axes.vlines(x, 0, 1, transform=axes.get_xaxis_transform(), **look)
         _dress(axes, panel, x_axis)
     for place, (run, layer) in enumerate(maps, len(panels) + 1):
         axes = figure.add_subplot(rows, _COLUMNS, place, sharex=first)

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
+_group_named: Any = _resolve_process_group  # An operator's arguments can hold only its name.
+
 
 @torch.library.custom_op("megatron_lite::plan_exchange", mutates_args=())
 def plan_exchange(loads: Tensor, ranks: int, group: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -20,7 +22,7 @@ def plan_exchange(loads: Tensor, ranks: int, group: str) -> tuple[Tensor, Tensor
     and the order that sorts the received rows, which come by rank and then by expert, by expert.
     """
     arriving = torch.empty_like(loads)
-    dist.all_to_all_single(arriving, loads.contiguous(), group=_resolve_process_group(group))
+    dist.all_to_all_single(arriving, loads.contiguous(), group=_group_named(group))
     sizes = torch.stack([loads, arriving]).view(2, ranks, -1).sum(dim=2).cpu()
     own = torch.arange(len(loads), device=loads.device) % (len(loads) // ranks)
     experts = own.repeat_interleave(arriving, output_size=int(sizes[1].sum()))
@@ -57,7 +59,7 @@ def send_back(
 def _all_to_all(
     parts: list[Tensor], sent: list[int], received: list[int], group: str
 ) -> list[Tensor]:
-    results, ranks = _with_rows(parts, sum(received)), _resolve_process_group(group)
+    results, ranks = _with_rows(parts, sum(received)), _group_named(group)
     pending = [
         dist.all_to_all_single(result, part.contiguous(), received, sent, ranks, async_op=True)
         for result, part in zip(results, parts, strict=True)

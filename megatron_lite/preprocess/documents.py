@@ -53,8 +53,9 @@ class Documents:
             np.concatenate([[0], np.cumsum(self.entries[name])])[stops]
             for name in ("length", "id_length")
         )
-        runs = map(np.split, self.arrays, (stops, token_stops, id_stops))
-        return map(Documents, *runs)
+        ends: tuple[np.ndarray, ...] = np.asarray(stops), token_stops, id_stops
+        cuts = zip(self.arrays, ends, strict=True)
+        return map(Documents, *(np.split(array, places) for array, places in cuts))
 
     def first(self, count: int) -> "Documents":
         """The fewest whole documents that have this many tokens."""

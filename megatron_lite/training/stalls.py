@@ -103,7 +103,7 @@ class StallWatch(AbstractContextManager["StallWatch"]):
         is_over, callers = self._ask(look)
         if callers and not is_over and not self._has_answered:
             line = json.dumps([self._world.rank, self._place(), is_waiting()]) + "\n"
-            self._ask(lambda: store.append(f"{call}/answers", line))
+            self._ask(lambda: store.append(f"{call}/answers", line))  # type: ignore[attr-defined]
             self._ask(lambda: store.add(f"{call}/count", 1))
             self._has_answered = True
             self._write_stacks()

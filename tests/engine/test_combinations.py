@@ -49,7 +49,6 @@ FACTORS = {
     "zero_stage": (1, 2, 3),
     "recompute_granularity": (None, "full", "selective"),
     "optimizer": ("adamw", "sgd", "sophiag", "muon"),  # adamw8bit rounds by the layout.
-    "name": tuple(MODELS),
 }
 
 
@@ -71,9 +70,10 @@ def is_legal(case):
     )
 
 
-def pairwise_sample(seed=0):
+def pairwise_sample(models, seed=0):
     """Cases in which every two values that can go together do, and for each one to resume from."""
-    every = (dict(zip(FACTORS, row, strict=True)) for row in itertools.product(*FACTORS.values()))
+    factors = FACTORS | {"name": models}
+    every = (dict(zip(factors, row, strict=True)) for row in itertools.product(*factors.values()))
     legal, draws = list(filter(is_legal, every)), random.Random(seed)
     draws.shuffle(legal)
 
@@ -123,12 +123,16 @@ def differences(run, expected):
 
 
 @pytest.mark.parametrize(
-    "script", ["traced_ranks.py", pytest.param("../run_jobs.py", marks=pytest.mark.slow)]
+    ("models", "script"),
+    [
+        pytest.param(["gpt", "deepseek", "lora"], "traced_ranks.py", id="traced"),
+        pytest.param(list(MODELS), "../run_jobs.py", id="compiled", marks=pytest.mark.slow),
+    ],
 )
 def test_a_pairwise_sample_resumes_from_another_layout_and_equals_one_rank(
-    folder, arguments, script
+    folder, arguments, models, script
 ):
-    script, sample = Path(__file__).parent / script, pairwise_sample()
+    script, sample = Path(__file__).parent / script, pairwise_sample(models)
     for name, optimizer in sorted({(case["name"], case["optimizer"]) for _, case in sample}):
         train(arguments(f"{name}-{optimizer}", name, optimizer=optimizer, micro_batch_size=1))
     for ranks in (2, 4):

@@ -34,7 +34,8 @@ class VisionTower:
     def around(
         self, text: Mapping[str, Callable[[], "Tensor"]]
     ) -> dict[str, Callable[[], "Tensor"]]:
-        return {self.wrapper.tensor_name(name): make for name, make in text.items()} | self.tensors
+        renamed = {self.wrapper.tensor_name(name): make for name, make in text.items()}
+        return {**renamed, **self.tensors}
 
     def copy_processors(self, folder: Path) -> None:
         for path in self.processors:
