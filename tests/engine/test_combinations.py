@@ -122,6 +122,7 @@ def differences(run, expected):
         return str(error)[:400]
 
 
+@pytest.mark.timeout(3000)
 @pytest.mark.parametrize(
     ("models", "script"),
     [
@@ -158,6 +159,7 @@ def large_micro_batch(run, ranks):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(3000)  # Eight ranks have 127 layouts.
 @pytest.mark.parametrize("ranks", range(2, 9))
 def test_every_legal_layout_equals_one_rank(folder, arguments, ranks):
     """Offloading sends nothing between ranks, so the pairwise sample is enough for it."""
