@@ -1,4 +1,4 @@
-"""One decoder for GPT-2 and the Llama family."""
+"""One decoder for every native family."""
 
 import functools
 from collections.abc import Callable, Sequence
