@@ -15,7 +15,7 @@ from megatron_lite.data.blend.dataset_config import DatasetConfig
 from megatron_lite.data.blend.stored_files import WHERE_NOW
 from megatron_lite.data.indexed.file import IndexedFile, as_prefix
 from megatron_lite.data.text_search import TextSearch
-from megatron_lite.formats.checkpoint.store import find_checkpoint
+from megatron_lite.formats.checkpoint.store import checkpoint_folders, find_checkpoint
 from megatron_lite.runtime.errors import UserError, counted, listed, printable
 from megatron_lite.runtime.progress import with_progress
 from megatron_lite.tokenizer import load_tokenizer
@@ -37,13 +37,19 @@ class SeenConfig:
     """Find the documents that a run has read, and the steps that trained on each."""
 
     run: str = option(REQUIRED, "A run's folder, or one of its checkpoints.", positional=True)
-    text: str | None = option(None, "File of texts to look for: one a line, or rows.")
+    text: str | None = option(
+        None, "File of texts to look for: one a line, or rows.", only_once=True
+    )
     json_keys: tuple[str, ...] = option((), "Keys or columns of --text that hold the texts.")
     ngram_words: int = option(
         RUN_WORDS, "So many words in a row match too; 0 matches only whole texts.", minimum=0
     )
-    steps: tuple[int, ...] = option((), "FIRST LAST: the documents of these steps.", minimum=1)
-    document: tuple[str, ...] = option((), "PREFIX NUMBER: one document, counted from 0.")
+    steps: tuple[int, ...] = option(
+        (), "FIRST LAST: the documents of these steps.", minimum=1, only_once=True
+    )
+    document: tuple[str, ...] = option(
+        (), "PREFIX NUMBER: one document, counted from 0.", only_once=True
+    )
     load_tag: str | None = option(None, "The checkpoint to count up to. Default: the newest.")
     json: bool = option(False, "Print JSON, one document a line.")
     data_file_list: str | None = option(None, "Files that have moved, or are yet to be read.")
@@ -57,7 +63,9 @@ def run(argv: Sequence[str]) -> None:
     checkpoint = find_checkpoint(Path(config.run).expanduser(), config.load_tag)
     if checkpoint is None:
         tag = f" {config.load_tag}" if config.load_tag else ""
-        raise UserError(f"{config.run} has no megatron_lite checkpoint{tag}. Name a run's --save.")
+        others = listed(checkpoint_folders(Path(config.run).expanduser()), 10)
+        fix = f"It has those of steps {others}." if others else "Name a run's --save."
+        raise UserError(f"{config.run} has no megatron_lite checkpoint{tag}. {fix}")
     moved = DatasetConfig.from_data_path(config.data_path) if config.data_path else None
     if config.data_file_list:
         moved = DatasetConfig.from_file_list(config.data_file_list)
@@ -136,6 +144,11 @@ def _search(seen: SeenRun, config: SeenConfig) -> Iterator[Record]:
         + f", and share {config.ngram_words} words in a row with {partly:,} more" * bool(partly)
         + "."
     )
+    if short := sum(len(text.split()) < config.ngram_words for text in texts):
+        logger.info(
+            f"Under {config.ngram_words} words, a text is found only with its exact case and "
+            f"punctuation. That holds for {short:,} of these; a lower --ngram-words covers more."
+        )
 
 
 def _as_line(record: dict[str, Any]) -> str:

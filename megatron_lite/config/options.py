@@ -72,6 +72,7 @@ class Option:
     positional: bool = False
     accepts_none: bool = False  # the word, with which a flag undoes a preset's value
     repeatable: bool = False  # whether its list grows with each flag
+    only_once: bool = False  # whether a second flag is refused, where losing the first would harm
 
     @property
     def label(self) -> str:

@@ -13,7 +13,7 @@ from megatron_lite.runtime.text_file import read_text
 
 def read_queries(path: Path, keys: Sequence[str]) -> list[tuple[int, str]]:
     """Each text, with the number of its line or row from 1."""
-    if keys or format_suffix(path) in (*JSON_SUFFIXES, ".parquet", ".arrow"):
+    if keys or format_suffix(path) in (*JSON_SUFFIXES, ".parquet", ".arrow", ".csv", ".tsv"):
         texts = _from_rows(path, keys or ReadingConfig.json_keys)
     else:
         lines = enumerate(read_text(path, "--text").split("\n"), start=1)

@@ -198,3 +198,20 @@ def test_refusals(seen, words, message):
     Path("words.txt").write_text("some words\n")
     seen(words, 2)
     assert message in seen.errors
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("seen run --text a.txt --text b.txt", "--text is given twice"),
+        ("seen run --document a 1 --document a 2", "--document is given twice"),
+        ("train --exclude-documents a --exclude-documents b", "--exclude-documents is given twice"),
+        ("seen run --text q.csv", "q.csv is not JSON Lines"),
+        ("seen run --steps 1 1 --load-tag 9", "It has those of steps 2"),
+    ],
+)
+def test_what_would_give_a_falsely_clean_report_is_refused(capsys, words, message):
+    launch(2, data_path=["a"])
+    Path("q.csv").write_text('id,question\n1,"Which is it,"\n')
+    assert main(words.split()) == 2
+    assert message in capsys.readouterr().err

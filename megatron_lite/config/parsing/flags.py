@@ -14,6 +14,12 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See {self.prog} --help.")
 
 
+class _StoreOnce(argparse.Action):
+    def __call__(self, _: Any, given: argparse.Namespace, value: Any, typed: Any = None) -> None:
+        if vars(given).setdefault(self.dest, value) != value:
+            raise UserError(f"{typed} is given twice. Give it once; files can be joined into one.")
+
+
 def parse_config(config_class: type[Config], argv: Sequence[str], command: str) -> Config:
     return build(config_class, parse_flags(config_class, argv, command))
 
@@ -69,5 +75,6 @@ def _add_argument(parser: _Parser, found: Option) -> None:
         # The opposite switch lets a flag undo what a preset or YAML file turned on.
         parser.add_argument(flag(opposite(found.name)), dest=found.name, action="store_false")
     else:
-        action, count = "extend" if found.repeatable else "store", "+" if found.is_list else None
+        action: Any = "extend" if found.repeatable else _StoreOnce if found.only_once else "store"
+        count = "+" if found.is_list else None
         parser.add_argument(*_spellings(found), dest=found.name, action=action, nargs=count)

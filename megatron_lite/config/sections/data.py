@@ -79,7 +79,9 @@ class DataConfig:
         False, "Resume although data has changed. Its epoch restarts, so text may repeat."
     )
     exclude_documents: str | None = option(
-        None, "Output of `seen --json`. The run trains on none of its documents from here on."
+        None,
+        "Output of `seen --json`. The run trains on none of its documents from here on.",
+        only_once=True,
     )
 
     train_data: tuple[str, ...] = option(
