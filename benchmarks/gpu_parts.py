@@ -23,6 +23,7 @@ from megatron_lite.config.options import override
 from megatron_lite.config.parsing.load import read_train_request
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.monitoring.flops import flops_per_token, gpu_named, gpu_of_device
+from megatron_lite.planner import workload
 from megatron_lite.planner.layouts import USABLE_SHARE
 from megatron_lite.planner.memory import GB, rank_memory
 from megatron_lite.runtime.errors import UserError
@@ -187,7 +188,7 @@ def layers_that_fit(check: Check, name: str) -> int:
     config = planned(check.arguments(name))
     gpu = gpu_of_device(check.machine.name) or gpu_named("h100")
     for layers in range(config.model.num_layers, 1, -1):
-        memory = rank_memory(override(config, num_layers=layers), 1, gpu)
+        memory = rank_memory(workload.Workload.of(override(config, num_layers=layers), 1, gpu))
         if memory.total_gb <= USABLE_SHARE * check.machine.memory_gb:
             return layers
     return 1

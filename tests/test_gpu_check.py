@@ -25,18 +25,23 @@ def check(folder, *arguments, **variables):
     return ended, json.loads(output.read_text())["parts"] if output.exists() else None
 
 
-@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_rehearsal_runs_every_part(tmp_path, compiles):
-    ended, parts = check(tmp_path, "--rehearse", TORCHDYNAMO_DISABLE=str(int(not compiles)))
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_rehearsal_runs_every_part(tmp_path, whole):
+    """The default run does not compile, and leaves out parts that only repeat another's code."""
+    repeats = () if whole else ("layouts", "llama3-8b-packed", "llama3-8b-trainer")
+    names = [name for name in PARTS if name not in repeats]
+    chosen = [] if whole else ["--parts", *names]
+    ended, parts = check(tmp_path, "--rehearse", *chosen, TORCHDYNAMO_DISABLE=str(int(not whole)))
     assert ended.returncode == 0, ended.stdout + ended.stderr
-    assert [(name, part["status"]) for name, part in parts.items()] == [(n, "ok") for n in PARTS]
+    assert [(name, part["status"]) for name, part in parts.items()] == [(n, "ok") for n in names]
     ours, peer = parts["llama-1b"], parts["llama-1b-trainer"]
     assert peer["our_speed_against_it"] == ours["tokens_per_second"] / peer["tokens_per_second"]
     assert ours["mfu"] is None and ours["peak_memory_gb"] > 0
     assert 0 < parts["llama3-8b-fp8"]["grad_norm_difference"] < 0.1
     assert parts["llama3-8b-fp8"]["speed_against_16_bits"] > 0
     assert len(parts["kernels"]["kernels"]) == 20
-    assert len(parts["layouts"]["layouts"]) == 5
+    assert len(parts["expert-layouts"]["layouts"]) > 1
+    assert not whole or len(parts["layouts"]["layouts"]) == 5
 
 
 def test_a_failing_part_stops_no_other_and_a_missing_package_skips_its_own(tmp_path):

@@ -62,6 +62,7 @@ def assert_same_training(run, expected):
     torch.testing.assert_close(weights(run), weights(expected), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow  # The pairwise sample in tests/engine has one of these models.
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("model", MODELS)
 def test_two_ranks_equal_one(folder, two_ranks, model, layout):

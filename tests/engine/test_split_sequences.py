@@ -86,13 +86,8 @@ def arguments(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize(
-    "launch",
-    [
-        "two",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in list(LAUNCHES)[1:]),
-    ],
-)
+@pytest.mark.slow  # The pairwise sample has these axes too.
+@pytest.mark.parametrize("launch", LAUNCHES)
 def test_ranks_that_split_the_sequence_equal_one(arguments, tmp_path, launch):
     ranks, cases = LAUNCHES[launch]
     runs = {tmp_path / f"{variant}-{n}": (variant, each) for n, (variant, each) in enumerate(cases)}
