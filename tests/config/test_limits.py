@@ -79,6 +79,7 @@ def test_what_has_no_end_is_refused_by_name(small, tmp_path):
         assert status == 2 and words in said and len(said) < 600, said[:600]
 
 
+@pytest.mark.slow
 def test_every_number_at_its_largest_gives_a_plan_or_a_refusal(small):
     lines = [
         f"{small} --{name} {found.maximum or (2**63 - 1 if found.kind is int else 1e308)}"

@@ -46,9 +46,8 @@ def corpus(tmp_path_factory):
     return write_corpus(tmp_path_factory.mktemp("data") / "corpus")
 
 
-@pytest.mark.parametrize(
-    "cases", [QUICK, pytest.param(OTHERS, marks=pytest.mark.slow)], ids=["some", "others"]
-)
+@pytest.mark.slow  # The default run has these blocks in the pairwise sample and in test_split.py.
+@pytest.mark.parametrize("cases", [QUICK, OTHERS], ids=["some", "others"])
 def test_two_ranks_equal_one(cases, corpus, tmp_path):
     jobs = [
         job(corpus, tmp_path / f"{run}-{layout}", **RUNS[run], **SHORT, **LAYOUTS[layout])

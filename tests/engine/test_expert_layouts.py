@@ -22,13 +22,13 @@ EXPERT = {"expert_model_parallel_size": 2}
 BIAS = "layers.1.mlp.router.expert_bias"
 ON_TWO = {
     "expert": EXPERT,
-    "expert-selective": EXPERT | {"recompute_granularity": "selective", "micro_batch_size": 1},
-    "expert-context": EXPERT | CONTEXT,
     "zero3": {"zero_stage": 3},
-    "sequence": SEQUENCE,
     "pipeline": PIPELINE | {"pipeline_model_parallel_layout": "Et|ttL"},  # no experts at first
 }
 ON_MORE = {
+    "expert-selective": (2, EXPERT | {"recompute_granularity": "selective", "micro_batch_size": 1}),
+    "expert-context": (2, EXPERT | CONTEXT),
+    "sequence": (2, SEQUENCE),
     "expert-recomputed-offload": (2, EXPERT | OFFLOAD | {"recompute_granularity": "full"}),
     "zero1": (2, {}),
     "zero2": (2, {"zero_stage": 2}),

@@ -28,6 +28,9 @@ CASES = {
     for model in MODELS
     for name, layout in (ON_TWO_RANKS | MORE_ON_TWO_RANKS).items()
 }
+# Offloading and recomputation are in the pairwise sample too.
+QUICK = [f"{m}-{n}" for m in MODELS for n in ("zero1", "zero2", "zero3", "pipeline", "tensor")]
+FURTHER = [name for name in CASES if name not in QUICK]
 BF16_LAYOUTS = (
     "zero1",
     "zero2",
@@ -63,7 +66,7 @@ def one_rank(arguments):
 
 @pytest.fixture(scope="module")
 def two_ranks(folder, arguments, one_rank):
-    jobs = [arguments(name, model, **layout) for name, (model, layout) in CASES.items()]
+    jobs = [arguments(name, CASES[name][0], **CASES[name][1]) for name in QUICK]
     jobs += [arguments(f"bf16-{n}", "tied", bf16=True, **ON_TWO_RANKS[n]) for n in BF16_LAYOUTS]
     jobs += [arguments(f"ramped-{n}", "tied", **RAMP_UP, **ON_TWO_RANKS[n]) for n in RAMPED_LAYOUTS]
     train_on_ranks(2, jobs, folder / "logs")
@@ -86,8 +89,17 @@ def test_the_micro_batch_size_changes_nothing(folder, arguments, one_rank, size)
     assert_same_run(folder / f"micro-{size}", folder / "untied")
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_two_ranks_equal_one(folder, two_ranks, name):
+@pytest.fixture(scope="module")
+def further(folder, arguments, one_rank):
+    jobs = [arguments(name, CASES[name][0], **CASES[name][1]) for name in FURTHER]
+    train_on_ranks(2, jobs, folder / "further-logs")
+
+
+@pytest.mark.parametrize(
+    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in FURTHER)]
+)
+def test_two_ranks_equal_one(request, folder, name):
+    request.getfixturevalue("two_ranks" if name in QUICK else "further")
     assert_same_run(folder / name, folder / CASES[name][0])
     assert_same_weights(folder / name, weights(folder / CASES[name][0]), 1e-4)
 
