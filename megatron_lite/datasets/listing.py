@@ -20,6 +20,7 @@ from megatron_lite.data.blend.split import Split
 from megatron_lite.data.blend.token_files import FileFacts, TokenFiles
 from megatron_lite.data.indexed.file import IndexedFile
 from megatron_lite.data.indexed.sidecar import auto_tokenizer_fingerprint
+from megatron_lite.datasets.mock import mock_dataset
 from megatron_lite.datasets.raw import open_raw
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import Tokenizer
@@ -58,7 +59,9 @@ def list_files(
         files.facts.update(first.facts)
         return first, tokenizer and tokenizer_for_data(tokenizer, first.auto_tokenizer_fingerprint)
     training, fingerprint = None, None
-    if not data.train_data:
+    if data.mock_data and tokenizer:
+        training = mock_dataset(tokenizer, data.data_cache_path)
+    elif not data.train_data:
         with problems.collect():
             training = _indexed_set(data)
     if training and tokenizer:
@@ -143,4 +146,6 @@ def split_of(data: DataConfig) -> Split:
                     f"With {flag(name)}, --split holds nothing out of the training data."
                 )
             return Split()
-    return split
+    if data.mock_data and data.split != DEFAULT_SPLIT:
+        logger.info("--mock-data is split into thirds whatever --split says, as in Megatron.")
+    return Split.parse("1,1,1") if data.mock_data else split

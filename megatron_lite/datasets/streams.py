@@ -166,7 +166,7 @@ def _open_text(
         exclusions=Exclusions().adding(listing.excluded or {}, 0),
         excludes_from=None if listing.excluded is None else frozenset(listing.excluded),
     )
-    shared = None if data.train_data or data.valid_data else listing
+    shared = None if data.train_data or data.valid_data or data.mock_data else listing
     return Datasets(stream, valid_stream, test_stream, tokenizer, None, shared, score_without)
 
 
@@ -199,7 +199,7 @@ def _check_flags(data: DataConfig, finetuning: FinetuneConfig, tokenizer: Tokeni
                 refuse_indexed(source, flag(name))
     for fault in _fim_faults(data.fim):
         problems.add(fault)
-    for name in ("train_data", "valid_data", "fim_data", *_MASK_FLAGS):
+    for name in ("train_data", "valid_data", "mock_data", "fim_data", *_MASK_FLAGS):
         if getattr(data.fim if name == "fim_data" else data, name) and tokenizer is None:
             problems.add(
                 f"{flag(name)} needs a tokenizer: pass --tokenizer-type or --tokenizer-model."

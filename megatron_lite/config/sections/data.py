@@ -13,6 +13,7 @@ TRAINING_SOURCES = (
     "data_args_path",
     "train_data_path",
     "train_data",
+    "mock_data",
 )
 
 
@@ -74,6 +75,7 @@ class DataConfig:
     train_data_path: tuple[str, ...] = option((), "Like --data-path, but none of it is held out.")
     valid_data_path: tuple[str, ...] = option((), "Like --data-path: files for validation.")
     test_data_path: tuple[str, ...] = option((), "Like --data-path: files for the final test.")
+    mock_data: bool = option(False, "Train on made-up documents that count upwards, to try a job.")
     split: str = option(DEFAULT_SPLIT, "Shares of each file for training, validation and test.")
     accept_changed_data: bool = option(
         False, "Resume although data has changed. Its epoch restarts, so text may repeat."
@@ -89,7 +91,7 @@ class DataConfig:
     )
     valid_data: tuple[str, ...] = option((), "Like --train-data, for validation.")
     reading: ReadingConfig = field(default_factory=ReadingConfig)
-    data_cache_path: str | None = option(None, "Where tokenized --train-data is kept.")
+    data_cache_path: str | None = option(None, "Where tokenized --train-data and --mock-data go.")
 
     eod_mask_loss: bool = option(False, "Do not train on the first token of a document.")
     reset_position_ids: bool = option(False, "Count positions from 0 again in each document.")
