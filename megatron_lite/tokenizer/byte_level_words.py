@@ -8,14 +8,14 @@ from megatron_lite.tokenizer.word_cache import SEPARATOR, WordCache
 
 # In these patterns, as in ByteLevel's own, no match has a space after a character other than white
 # space, none looks behind, and only one that ends in white space looks ahead.
-_PATTERN = (
+WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _SPLITS = [
     {
         "type": "Split",
-        "pattern": {"Regex": _PATTERN % digits},
+        "pattern": {"Regex": WORD_PATTERN % digits},
         "behavior": "Isolated",
         "invert": False,
     }

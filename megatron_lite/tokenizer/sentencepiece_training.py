@@ -1,30 +1,12 @@
 """Training a SentencePiece model."""
 
 import io
-import random
 import re
-from collections.abc import Iterable
 
 import sentencepiece
 
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer.sentencepiece_proto import ModelProto
-
-# SentencePiece drops longer lines without a word, so they are cut, at a space if there is one.
-_LINE = re.compile(r"[^\n]{1,1000}(?=[ \n]|\Z)|[^\n]{1,1000}")
-
-
-def sample_lines(texts: Iterable[str], count: int, seed: int) -> list[str]:
-    """An even draw from all the text (reservoir sampling), in memory that follows `count`."""
-    chance = random.Random(seed)
-    kept: list[str] = []
-    lines = (line for text in texts for line in _LINE.findall(text) if not line.isspace())
-    for seen, line in enumerate(lines):
-        if seen < count:
-            kept.append(line)
-        elif (place := chance.randrange(seen + 1)) < count:
-            kept[place] = line
-    return kept
 
 
 def train(lines: list[str], vocab_size: int, model_type: str, threads: int) -> bytes:

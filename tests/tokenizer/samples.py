@@ -11,7 +11,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.tokenizer import load_tokenizer
-from megatron_lite.tokenizer.sentencepiece_training import sample_lines, train
+from megatron_lite.tokenizer.line_sample import sample_lines
+from megatron_lite.tokenizer.sentencepiece_training import train
 
 PROSE = "\n\n".join(topics.values())[:80_000]
 PARAGRAPHS = [paragraph for paragraph in PROSE.split("\n\n") if paragraph.strip()]
