@@ -25,7 +25,7 @@ COMMANDS = {
     "data-list": "write a data list from folders of indexed files",
     "merge": "join indexed files",
     "repair": "copy an indexed file whose index leaves out the EOD tokens, mended",
-    "train-tokenizer": "make a SentencePiece tokenizer from your text",
+    "train-tokenizer": "make a SentencePiece or byte-level BPE tokenizer from your text",
 }
 
 
