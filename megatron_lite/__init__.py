@@ -6,7 +6,9 @@ from typing import Any
 __version__ = "0.1.0"
 __all__ = [
     "OPTIMIZER_FACTORIES",
+    "PARAMETER_GROUPS",
     "DatasetConfig",
+    "ParameterGroup",
     "PerformanceTracer",
     "TrainingMetrics",
     "UserError",
@@ -16,7 +18,9 @@ __all__ = [
 # Imported on first use, so that preprocessing and --help never wait for torch.
 _HOMES = {
     "OPTIMIZER_FACTORIES": "optim.factories",
+    "PARAMETER_GROUPS": "model.multipliers",
     "DatasetConfig": "data.blend.dataset_config",
+    "ParameterGroup": "model.multipliers",
     "PerformanceTracer": "runtime.tracer",
     "TrainingMetrics": "monitoring.metrics",
     "UserError": "runtime.errors",

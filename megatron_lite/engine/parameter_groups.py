@@ -1,13 +1,70 @@
 """The optimizer's parameter groups: which there are, and which of them a tensor joins."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
+from torch import nn
+
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.engine.zero import names_of_parameters
+from megatron_lite.model.multipliers import (
+    Multipliers,
+    ParameterGroup,
+    check_groups,
+    multipliers_of,
+)
 from megatron_lite.model.trainable import TrainableModel
+from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
+from megatron_lite.parallel.mesh import Mesh
+from megatron_lite.runtime.errors import UserError
 
 
-def group_settings(config: TrainConfig) -> dict[str, dict[str, Any]]:
+def tensor_multipliers(
+    model: TrainableModel, config: TrainConfig, mesh: Mesh
+) -> dict[str, Multipliers]:
+    """Of each tensor that this rank trains."""
+    texts, names = config.optimizer.parameter_groups, list(model.pieces())
+    if texts:
+        everywhere = mesh.world.gather_objects({name: model.specs[name] for name in names})
+        check_groups(texts, {name: spec for part in everywhere for name, spec in part.items()})
+    groups = [ParameterGroup.parse(text) for text in texts]
+    return {name: multipliers_of(name, groups) for name in names}
+
+
+def build_optimizer(
+    model: TrainableModel,
+    config: TrainConfig,
+    multipliers: Mapping[str, Multipliers],
+    device: torch.device,
+) -> torch.optim.Optimizer:
+    """The tensors that share a parameter must have the same multipliers."""
+    settings, names = _group_settings(config), names_of_parameters(model)
+    members: dict[str, dict[Multipliers, list[nn.Parameter]]] = {key: {} for key in settings}
+    for parameter in model.trained_tensors().values():
+        key = _group_of(model, names[parameter], members)
+        members[key].setdefault(multipliers[names[parameter]], []).append(parameter)
+    if not names:  # A pipeline stage may train nothing, which torch's optimizers refuse.
+        members["vectors"][Multipliers()] = [nn.Parameter(torch.zeros(1, device=device))]
+    groups = [settings[key] | {"params": p} for key in settings for p in members[key].values()]
+    optimizer = OPTIMIZER_FACTORIES[config.optimizer.optimizer](groups, config.optimizer)
+
+    # Afterwards, so that they also multiply what a factory has set.
+    for group in optimizer.param_groups:
+        found = {multipliers[names[p]] for p in group["params"] if p in names} or {Multipliers()}
+        if len(found) > 1:
+            raise UserError(
+                f"The optimizer {config.optimizer.optimizer} merges groups that have different "
+                "multipliers. Its factory must keep the groups that it is given."
+            )
+        own = found.pop()
+        group["lr"] *= own.lr_mult
+        if "weight_decay" in group:
+            group["weight_decay"] *= own.wd_mult
+    return optimizer
+
+
+def _group_settings(config: TrainConfig) -> dict[str, dict[str, Any]]:
     """All of a group but its "params", by a key of ours. Every pipeline stage gets the same."""
     decay, decoupled_lr = config.optimizer.weight_decay, config.schedule.decoupled_lr
     groups = {
@@ -23,7 +80,7 @@ def group_settings(config: TrainConfig) -> dict[str, dict[str, Any]]:
     return groups
 
 
-def group_of(model: TrainableModel, name: str, keys: Collection[str]) -> str:
+def _group_of(model: TrainableModel, name: str, keys: Collection[str]) -> str:
     if len(model.specs[name].shape) < 2:
         return "vectors"
     if (role := model.vocabulary_role(name)) and role in keys:

@@ -5,9 +5,11 @@ says so in `holds`, which maps the parameter's attribute to those tensors' names
 seen from the module's parent: `{"weight": ["query.weight", "key.weight", "value.weight"]}`.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +55,44 @@ def find_pieces(
             pieces[name] = Piece(parameter, 0, shape)
     place = {name: index for index, name in enumerate(specs)}
     return {name: pieces[name] for name in sorted(pieces, key=place.__getitem__)}
+
+
+def unfuse(model: nn.Module, pieces: Mapping[str, Piece], kinds: Mapping[str, Any]) -> None:
+    """Cut each parameter whose tensors are of several kinds into parameters of one kind, without
+    their values. Its module then reads a copy in which they are joined again.
+    """
+    for path, module in model.named_modules():
+        parent = path[: path.rfind(".") + 1]
+        for attribute, names in list(getattr(module, "holds", {}).items()):
+            kind_of = {name: kinds.get(parent + name) for name in names}
+            runs = [[*run] for _, run in itertools.groupby(names, kind_of.get)]
+            if len(runs) == 1:
+                continue
+            fused, holder = module._parameters.pop(attribute), vars(module)
+            assert fused is not None
+            parts = {f"{attribute}_{number}": run for number, run in enumerate(runs)}
+            for part, run in parts.items():
+                size = sum(pieces[parent + name].shape.numel() for name in run)
+                module.register_parameter(part, nn.Parameter(fused.new_empty(size)))
+            del holder["holds"][attribute]
+            holder["holds"] |= parts
+            holder.setdefault("unfused", {})[attribute] = tuple(parts), tuple(fused.shape)
+            if not hasattr(type(module), attribute):  # Any other reader calls `read_parameter`.
+                plain: type = type(module)
+                module.__class__ = _joining(plain, attribute)
+
+
+def read_parameter(module: Any, attribute: str) -> Tensor:
+    if attribute in module._parameters:
+        return module._parameters[attribute]
+    parts, shape = module.unfused[attribute]
+    return torch.cat([module._parameters[part] for part in parts]).view(shape)
+
+
+@functools.cache
+def _joining(base: type, attribute: str) -> type:
+    read = property(lambda module: read_parameter(module, attribute))
+    return type(base.__name__, (base,), {attribute: read})
 
 
 def _runs(specs: Sequence[TensorSpec], elements: int) -> Iterator[tuple[int, torch.Size]]:

@@ -15,6 +15,7 @@ from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.decoder_spec import VOCABULARY_TENSORS
 from megatron_lite.model.kernels.linear import Linear
 from megatron_lite.model.kernels.parallel_linear import column_parallel, row_parallel
+from megatron_lite.model.pieces import read_parameter
 from megatron_lite.model.spec import TensorSpec
 from megatron_lite.parallel.axes import TENSOR
 from megatron_lite.parallel.collectives import Ranks, ranks_of
@@ -96,7 +97,7 @@ def _summing_gradients(base: type, *names: str) -> type:
 
     def reader(name: str) -> property:
         def read(module: Any) -> Tensor:
-            parameter = module._parameters[name]
+            parameter = read_parameter(module, name)
             # A copy, because a view would keep ZeRO-3 from freeing the parameter.
             trains = parameter.requires_grad and torch.is_grad_enabled()
             return module.split.sum_gradient(parameter.clone()) if trains else parameter

@@ -15,7 +15,9 @@ from megatron_lite.datasets.batch_schedule import BatchSchedule
 from megatron_lite.datasets.listing import Listing
 from megatron_lite.formats.megatron.source import MegatronSource
 from megatron_lite.formats.source import HubDetails
+from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.model.fp8_spec import fp8_faults
+from megatron_lite.model.multipliers import check_groups
 from megatron_lite.optim.schedule import Schedule, build_schedule
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import Tokenizer
@@ -109,6 +111,9 @@ def prepare_run(
         config = settle_export(config, start, data)
         if tokenizer and config.export.export_hf and not start.continues:
             start.backend.check_export(config.model, tokenizer)
+    with problems.collect():
+        if config.optimizer.parameter_groups and start.backend.has_our_tensor_names:
+            check_groups(config.optimizer.parameter_groups, tensor_specs(config.model))
     with problems.collect():
         check_continuity(start, config)
     problems.raise_if_any()

@@ -19,6 +19,7 @@ from megatron_lite.datasets import open_datasets
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.hf.publish import check_publishable
 from megatron_lite.formats.source import ModelSource
+from megatron_lite.model.multipliers import PARAMETER_GROUPS, ParameterGroup
 from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
 from megatron_lite.runtime.errors import Problems, UserError, listed, require, suggest
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
@@ -51,6 +52,8 @@ def resolve_request(
                 model = start.architecture.model_config(request.values, tokenizer)
                 config = dataclasses.replace(config, model=model)
             config = resolve(config, world_size, start.backend.rules)
+    with problems.collect():
+        config = _with_parameter_groups(config)
     _check_extras(config, problems)
     data = config.data
     is_indexed = (data.data_file_list or data.data_path) and not data.train_data
@@ -164,6 +167,13 @@ def tokenizer_for(start: Start, given: Tokenizer | None, config: TrainConfig) ->
             f"trained with {stored.eod_id}. Keep --vocab-size and --megatron-flavor as they were."
         )
     return tokenizer_for_weights(stored, given, config.tokenizer, source.description, resumed)
+
+
+def _with_parameter_groups(config: TrainConfig) -> TrainConfig:
+    """Each once, in one spelling: a stored config already has those that a script registers."""
+    given = [*map(str, PARAMETER_GROUPS), *config.optimizer.parameter_groups]
+    latest_first = dict.fromkeys(str(ParameterGroup.parse(text)) for text in reversed(given))
+    return override(config, parameter_groups=[*reversed(latest_first)])
 
 
 def _check_extras(config: TrainConfig, problems: Problems) -> None:

@@ -1,0 +1,84 @@
+"""Multipliers of the learning rate and the weight decay, by patterns of tensor names."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple, Self
+
+from megatron_lite.model.spec import TensorSpec
+from megatron_lite.runtime.errors import Problems, UserError, listed
+
+
+class Multipliers(NamedTuple):
+    lr_mult: float = 1.0
+    wd_mult: float = 1.0
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    """The tensors whose names match a shell pattern. Where groups overlap, the later one wins."""
+
+    pattern: str
+    lr_mult: float | None = None
+    wd_mult: float | None = None
+
+    @property
+    def given(self) -> dict[str, float]:
+        values = {key: getattr(self, key) for key in Multipliers._fields}
+        return {key: float(value) for key, value in values.items() if value is not None}
+
+    def __str__(self) -> str:
+        return " ".join([self.pattern, *(f"{key}={value}" for key, value in self.given.items())])
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        try:
+            pattern, *words = text.split()
+            values = {key: float(value) for key, value in (word.split("=") for word in words)}
+            if 0 < len(values) == len(words) and all(0 <= v < math.inf for v in values.values()):
+                return cls(pattern, **values)
+        except (ValueError, TypeError):
+            pass
+        raise UserError(
+            f"--parameter-groups cannot read {text!r}. A group is one quoted word: a pattern, "
+            'then multipliers of at least 0, such as "layers.*.mlp.* lr_mult=0.5 wd_mult=0".'
+        )
+
+
+PARAMETER_GROUPS: list[ParameterGroup] = []  # A run puts them before those of its flag.
+
+
+def multipliers_of(name: str, groups: Iterable[ParameterGroup]) -> Multipliers:
+    values: dict[str, float] = {}
+    for group in groups:
+        values |= group.given if fnmatchcase(name, group.pattern) else {}
+    return Multipliers(**values)
+
+
+def check_groups(texts: Iterable[str], trained: Mapping[str, TensorSpec]) -> None:
+    """`trained` are all the model's trained tensors."""
+    groups, problems = [ParameterGroup.parse(text) for text in texts], Problems()
+    for group in groups:
+        matched = [spec for name, spec in trained.items() if fnmatchcase(name, group.pattern)]
+        if not matched:
+            problems.add(
+                f"The parameter group {group.pattern} matches no trained tensor. A pattern must "
+                f"match a whole name, and the names are {listed([*trained], limit=8)}."
+            )
+        elif group.wd_mult not in (None, 0, 1) and all(len(spec.shape) < 2 for spec in matched):
+            problems.add(
+                f"The parameter group {group.pattern} matches only biases and norms, which have "
+                "no weight decay to multiply. Remove its wd_mult."
+            )
+    problems.raise_if_any()
+    # Expert ranks would have different groups, and Muon's exchanges need the same on all.
+    alike: dict[str, Multipliers] = {}
+    for name in (name for name, spec in trained.items() if spec.is_expert and groups):
+        own = multipliers_of(name, groups)
+        if alike.setdefault(re.sub(r"experts\.\d+", "", name), own) != own:
+            raise UserError(
+                f"The parameter groups set {name} apart from the other experts of its layer, "
+                "which must all have the same multipliers. Write experts.* in the pattern."
+            )
