@@ -154,11 +154,14 @@ def _complete_config(request: TrainRequest, run: Checkpoint | None) -> TrainConf
     given = request.values
     replaced = {*options_of(TokenizerConfig), "load", "load_tag", "save", "finetune"}
     replaced.add("exclude_documents")  # The checkpoint has what that file held.
-    for group in (TRAINING_SOURCES, LENGTHS, ("global_batch_size", "rampup_batch_size")):
+    sizes = ("global_batch_size", "rampup_batch_size", "step_batch_size_schedule")
+    for group in (TRAINING_SOURCES, LENGTHS, sizes):
         if given.keys() & set(group):
             replaced |= set(group)
     saved = run.config if run else {}
     config = request.config({name: saved[name] for name in saved.keys() - replaced})
+    if config.batch.stages and not config.batch.global_batch_size:
+        config = override(config, global_batch_size=config.batch.default_size(1))
     batch = config.batch
     if not batch.seq_length or not (batch.global_batch_size or batch.micro_batch_size):
         raise UserError(

@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NoReturn
 
 from megatron_lite.cli.failures import BAD_INPUT, EXPECTED_ERRORS, message_of, status_of
@@ -66,6 +67,7 @@ def _dry_run(request: TrainRequest, launch: Launch) -> None:
 
 
 def _train(request: TrainRequest, launch: Launch) -> None:
+    from megatron_lite.training.determinism import deterministic_kernels
     from megatron_lite.training.prepare import prepare_run
     from megatron_lite.training.stopping import StopConditions
 
@@ -79,7 +81,8 @@ def _train(request: TrainRequest, launch: Launch) -> None:
                 plan = make_plan({}, None)
         from megatron_lite.training.job import run_job
 
-        run_job(config, make_plan, launch, stop, tracer, plan)
+        with deterministic_kernels() if config.parallel.deterministic_mode else nullcontext():
+            run_job(config, make_plan, launch, stop, tracer, plan)
 
 
 def _end_this_rank(error: BaseException, launch: Launch) -> NoReturn:

@@ -32,6 +32,8 @@ EXCLUSIVE = (
     ("override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler"),
     ("bf16", "fp16", "auto_precision"),
     ("hf_model", "hf_config"),
+    ("rampup_batch_size", "step_batch_size_schedule"),
+    ("keep_last", "save_retain_interval"),
     *architecture.EXCLUSIVE,
 )
 # Options that would do nothing without another one.
@@ -39,6 +41,7 @@ _NEEDS = {
     "load": ("load_tag", "exit_on_missing_checkpoint"),
     "save": ("keep_last", "push_to_hub", "export_hf"),
     "keep_last": ("keep_every",),
+    "save_interval": ("save_retain_interval",),
     "trace_dir": ("profile_steps",),
     "wandb_project": ("wandb_exp_name", "wandb_entity", "wandb_save_dir"),
     "lr_constant_plus_cooldown": ("lr_constant_plus_cooldown_frac",),
@@ -137,7 +140,7 @@ def resolve(config: TrainConfig, world_size: int, rules: ModelRules = DECODER_RU
     replicas = max(layout.data_parallel_size(world_size), 1)
     filled = override(
         config,
-        global_batch_size=batch.global_batch_size or batch.micro_batch_size * replicas,
+        global_batch_size=batch.global_batch_size or batch.default_size(replicas),
         max_position_embeddings=config.model.max_position_embeddings or batch.seq_length or None,
     )
     problems = Problems()
@@ -199,10 +202,10 @@ def _combinations(config: TrainConfig) -> Iterator[str]:
     yield from _embedding_rates(config)
     if config.precision.min_loss_scale > config.precision.initial_loss_scale:
         yield "--min-loss-scale is above --initial-loss-scale. Lower it."
-    if config.batch.rampup_batch_size:
+    for growing in sorted(chosen & {"rampup_batch_size", "step_batch_size_schedule"}):
         for name in sorted(chosen & {"lr_warmup_iters", "lr_decay_iters", "lr_wsd_decay_iters"}):
             yield (
-                f"With --rampup-batch-size steps differ in size, so give {flag(name)} as "
+                f"With {flag(growing)} steps differ in size, so give {flag(name)} as "
                 f"{flag(name.replace('iters', 'samples'))}."
             )
 
@@ -238,8 +241,25 @@ def batch_faults(batch: BatchConfig) -> Iterator[str]:
                 f"the limit is {MAX_RAMP_STEPS:,}. Its third number counts samples, not tokens: "
                 "lower it."
             )
-    if batch.train_samples and batch.train_samples < first:
+    if batch.stages:
+        yield from _stage_faults(batch)
+    elif batch.train_samples and batch.train_samples < first:
         yield f"--train-samples {batch.train_samples} is less than one batch of {first}. Raise it."
+
+
+def _stage_faults(batch: BatchConfig) -> Iterator[str]:
+    if batch.global_batch_size != batch.stages[-1][1]:
+        yield (
+            f"--step-batch-size-schedule ends with a batch of {batch.stages[-1][1]}, not "
+            f"--global-batch-size {batch.global_batch_size}. Drop the second flag."
+        )
+    pairs = itertools.pairwise(batch.stages)
+    steps = sum((stop - start) // size for (start, size), (stop, _) in pairs)
+    if batch.seq_length and steps > MAX_RAMP_STEPS:
+        yield (
+            f"--step-batch-size-schedule takes {steps:,} steps to reach its last batch, and the "
+            f"limit is {MAX_RAMP_STEPS:,}. Lower its thresholds, or raise its batches."
+        )
 
 
 def _ramp_steps(first: int, increment: int, samples: int, full: int) -> float:
@@ -253,6 +273,8 @@ def _uneven_batch(config: TrainConfig, replicas: int) -> str:
     micro, full = batch.micro_batch_size, batch.global_batch_size
     unit = micro * replicas
     rule = f"--micro-batch-size {micro} x {counted(replicas, 'data-parallel rank')} = {unit}"
+    if batch.stages:
+        return f"Each batch of --step-batch-size-schedule must be a multiple of {rule}."
     if full % unit == 0:
         return f"--rampup-batch-size's start and increment must be multiples of {rule}."
     fix = f"Use --global-batch-size {max(round(full / unit), 1) * unit}"
@@ -268,6 +290,9 @@ def _ranges(config: TrainConfig, world_size: int) -> Iterator[str]:
         first > last for first, last in zip(skip[::2], skip[1::2], strict=True)
     ):
         yield "--train-range-to-skip takes pairs of steps, FIRST LAST, each pair in order."
+    retain, interval = config.checkpoint.save_retain_interval, config.checkpoint.save_interval
+    if retain and interval and retain % interval:
+        yield f"--save-retain-interval {retain} must be a multiple of --save-interval {interval}."
     if profile and (len(profile) != 2 or profile[0] > profile[1]):
         yield "--profile-steps takes two steps, FIRST LAST, with FIRST no later than LAST."
     if profile and max(config.logging.profile_ranks, default=0) >= world_size:

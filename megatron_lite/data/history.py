@@ -111,7 +111,7 @@ def _sizes(batch: BatchConfig, position: int, stop: int) -> Iterator[tuple[int, 
 
 def step_after(batch: BatchConfig, consumed: int, steps: int) -> range:
     """The samples of the step that follows `consumed` samples and `steps` more steps."""
-    while steps and batch.size_at(consumed) != batch.global_batch_size:
+    while steps and not batch.is_steady_at(consumed):
         consumed, steps = consumed + batch.size_at(consumed), steps - 1
     consumed += steps * batch.global_batch_size
     return range(consumed, consumed + batch.size_at(consumed))

@@ -18,7 +18,7 @@ class BatchSchedule:
         self._batch, self._first = batch, start[0]
         # Samples consumed before each step of the ramp-up, and before the first full one.
         self._starts = [start[1]]
-        while batch.size_at(self._starts[-1]) != batch.global_batch_size:
+        while not batch.is_steady_at(self._starts[-1]):
             self._starts.append(self._starts[-1] + batch.size_at(self._starts[-1]))
         self.total_iterations = self._count_iterations(samples_per_epoch)
         self.total_samples = self.samples_before(self.total_iterations)
@@ -41,7 +41,9 @@ class BatchSchedule:
     def _count_iterations(self, samples_per_epoch: int | None) -> int:
         batch = self._batch
         limits = [batch.train_iters] if batch.train_iters else []
-        if batch.train_samples:
+        if batch.train_samples and batch.stages:  # Megatron rounds up here, and down otherwise.
+            limits.append(self._steps_to_reach(batch.train_samples))
+        elif batch.train_samples:
             limits.append(self._steps_within(batch.train_samples))
         if batch.train_tokens:
             limits.append(self._steps_to_reach(-(-batch.train_tokens // batch.seq_length)))

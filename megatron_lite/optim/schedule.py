@@ -184,7 +184,7 @@ def _from_flags(config: TrainConfig, total_samples: int, saved_length: float = 0
         return tokens / batch.seq_length if tokens else (iters or 0) * size or count or 0
 
     # --train-tokens beside another length stops the run without shortening the decay.
-    run = samples(0 if batch.rampup_batch_size else batch.train_iters, batch.train_samples)
+    run = samples(batch.train_iters if batch.is_steady_at(0) else 0, batch.train_samples)
     if not (batch.train_iters or batch.epochs):
         run = run or samples(tokens=batch.train_tokens)
     decay = samples(flags.lr_decay_iters, flags.lr_decay_samples, flags.lr_decay_tokens)

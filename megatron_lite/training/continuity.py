@@ -29,7 +29,13 @@ logger = logging.getLogger(__name__)
 
 _ORIGIN = ("load", "load_tag", "hf_model", "hf_config", "finetune")
 _PLACES = ("load", "hf_model", "hf_config")
-_BATCH = ("seed", "seq_length", "global_batch_size", "rampup_batch_size")
+_BATCH = (
+    "seed",
+    "seq_length",
+    "global_batch_size",
+    "rampup_batch_size",
+    "step_batch_size_schedule",
+)
 _HARMLESS = (
     "make_vocab_size_divisible_by",
     "data_cache_path",

@@ -117,9 +117,11 @@ class Loop:
         if not (asked_for or overdue):
             self.saver.poll(progress)
             return
+        retain = self.plan.config.checkpoint.save_retain_interval
+        is_kept = requested or (asked_for and progress.iteration % (retain or 1) == 0)
         with self.tracer.span("checkpoint"):
             self.reporter.flush()
-            self.saver.save(self._with_states(progress), rolling=not asked_for)
+            self.saver.save(self._with_states(progress), rolling=not is_kept)
             if leaving:
                 self.saver.wait()
 

@@ -25,6 +25,7 @@ from megatron_lite.runtime.errors import Problems, UserError, listed, require, s
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 from megatron_lite.tokenizer.simple import NullTokenizer
 from megatron_lite.tokenizer.stored import tokenizer_for_weights
+from megatron_lite.training.determinism import environment_faults
 from megatron_lite.training.inheritance import under_start
 from megatron_lite.training.start import Start, choose_start
 
@@ -133,7 +134,9 @@ def _under_stored_model(request: TrainRequest, start: Start) -> TrainConfig:
     config = dataclasses.replace(config, model=model)
 
     saved = start.source.config if isinstance(start.source, Checkpoint) and start.continues else {}
-    if saved.get("global_batch_size") and not config.batch.global_batch_size:
+    if saved.get("global_batch_size") and not (
+        config.batch.global_batch_size or config.batch.stages
+    ):
         # The default follows the rank count, and a new layout must not change the result.
         config = override(config, global_batch_size=saved["global_batch_size"])
     return config
@@ -186,6 +189,8 @@ def _check_extras(config: TrainConfig, problems: Problems) -> None:
     with problems.collect():
         if name == "adamw8bit":
             require("bitsandbytes", extra="finetune", needed_for="--optimizer adamw8bit")
+    for fault in environment_faults() if config.parallel.deterministic_mode else ():
+        problems.add(fault)
     with problems.collect():
         check_publishable(config.export)
     with problems.collect():

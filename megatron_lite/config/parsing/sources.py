@@ -25,7 +25,13 @@ from megatron_lite.runtime.errors import Problems, UserError, suggest
 
 # Setting one option of a group drops what the sources beneath set of it, so that `--epochs 1`
 # replaces a preset's train_iters.
-_ALTERNATIVES = (*EXCLUSIVE, *pipeline_split.ALTERNATIVES, LENGTHS, TRAINING_SOURCES)
+_ALTERNATIVES = (
+    *EXCLUSIVE,
+    *pipeline_split.ALTERNATIVES,
+    LENGTHS,
+    TRAINING_SOURCES,
+    ("global_batch_size", "step_batch_size_schedule"),
+)
 # How a run got going. A --load of that run's own checkpoints does not do it over again.
 _HOW_IT_STARTED = ("finetune", "no_load_optim", "load_tag", "override_opt_param_scheduler")
 _NESTEROV = "--muon-nesterov"

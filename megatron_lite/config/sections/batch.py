@@ -1,12 +1,19 @@
 """The size of a step and the length of the run."""
 
+import functools
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from megatron_lite.config.options import option
+from megatron_lite.runtime.errors import UserError
 
 LENGTHS = ("train_iters", "train_samples", "train_tokens", "epochs")
 MAX_SEQ_LENGTH, MAX_BATCH = 100_000_000, 10_000_000
 MAX_RAMP_STEPS, MAX_EVAL_ITERS, MAX_EPOCHS = 1_000_000, 10_000_000, 1_000_000
+_SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+_STAGE = re.compile(":".join([r"(\d{1,19}(?:\.\d{1,19})?(?:E\d\d?)?)([KMBT]?)"] * 2))
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,9 @@ class BatchConfig:
     )
     rampup_batch_size: tuple[int, ...] = option(
         (), "START INCREMENT SAMPLES: grow the batch over that many samples.", minimum=0
+    )
+    step_batch_size_schedule: tuple[str, ...] = option(
+        (), "TOKENS:BATCH ...: the global batch from so many tokens on, such as 0:768 250B:1536."
     )
     train_iters: int | None = option(None, "Length in steps.", minimum=1)
     train_samples: int | None = option(None, "Length in samples.", minimum=1)
@@ -42,8 +52,44 @@ class BatchConfig:
         1234, "Seed of initial weights, data order and dropout.", minimum=0, maximum=2**256
     )
 
+    @functools.cached_property
+    def stages(self) -> list[tuple[int, int]]:
+        """The first sample and the batch of each entry of --step-batch-size-schedule, in order."""
+        stages = []
+        for word in " ".join(self.step_batch_size_schedule).replace(",", " ").split():
+            found = _STAGE.fullmatch(word.upper())
+            tokens, size = (
+                int(Fraction(found[n]) * _SUFFIXES[found[n + 1]]) if found else 0 for n in (1, 3)
+            )
+            if not 0 < size <= MAX_BATCH:
+                raise UserError(
+                    "--step-batch-size-schedule takes TOKENS:BATCH pairs with a batch from 1 to "
+                    f"{MAX_BATCH:,}, such as 0:768 250B:1536, not {word[:40]!r}."
+                )
+            stages.append((tokens // max(self.seq_length, 1), size))
+        starts = {start for start, _ in stages}
+        if self.step_batch_size_schedule and (0 not in starts or len(starts) < len(stages)):
+            raise UserError(
+                "--step-batch-size-schedule must start at 0 tokens, and its thresholds must be at "
+                "least one sample apart. They count tokens, as in 0:768 250B:1536."
+            )
+        return sorted(stages)
+
+    def default_size(self, replicas: int) -> int:
+        """What --global-batch-size is where it is not given."""
+        return self.stages[-1][1] if self.stages else self.micro_batch_size * replicas
+
+    def is_steady_at(self, consumed_samples: int) -> bool:
+        """Whether every step from here on takes --global-batch-size samples."""
+        if self.stages:
+            return consumed_samples >= self.stages[-1][0]
+        return self.size_at(consumed_samples) == self.global_batch_size
+
     def size_at(self, consumed_samples: int) -> int:
         """The batch of the step that starts after this many samples."""
+        for start, size in reversed(self.stages):
+            if consumed_samples >= start:
+                return size
         if not self.rampup_batch_size or consumed_samples >= self.rampup_batch_size[2]:
             return self.global_batch_size
         start, increment, samples = self.rampup_batch_size
@@ -52,7 +98,9 @@ class BatchConfig:
         return start + increment * int(consumed_samples / samples_per_size)
 
     @property
-    def sizes(self) -> range:
-        """Every batch size from the start of the ramp-up to the full one."""
+    def sizes(self) -> Sequence[int]:
+        """Every batch size of the run, from the smallest."""
+        if self.stages:
+            return sorted({size for _, size in self.stages})
         start, increment, _ = self.rampup_batch_size or (self.global_batch_size, 1, 0)
         return range(start, self.global_batch_size + 1, increment)

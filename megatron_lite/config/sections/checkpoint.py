@@ -21,6 +21,9 @@ class CheckpointConfig:
     keep_every: int | None = option(
         None, "With --keep-last, also keep steps that are multiples of this.", minimum=1
     )
+    save_retain_interval: int | None = option(
+        None, "Keep multiples of this step; the next checkpoint replaces any other.", minimum=1
+    )
     load: str | None = option(None, "Run folder or checkpoint to start from: ours or Megatron's.")
     load_tag: str | None = option(None, "The folder inside --load to take, in place of the newest.")
     hf_model: str | None = option(None, "Start from this Hugging Face id or folder.")

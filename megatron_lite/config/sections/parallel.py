@@ -68,6 +68,9 @@ class ParallelConfig:
     compile: bool | None = option(
         None, "Compile each layer (--no-compile: do not). Default: where it repays the wait."
     )
+    deterministic_mode: bool = option(
+        False, "Use only kernels and collectives that give the same bits on every launch."
+    )
     zero_tuning: str | None = option(
         None, "JSON of DeepSpeed zero_optimization keys that only tune, such as bucket sizes."
     )

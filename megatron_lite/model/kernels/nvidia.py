@@ -25,7 +25,10 @@ def has_variable_length_kernel(query: Tensor) -> bool:
 
 def has_delta_rule_kernel(key: Tensor) -> bool:
     fits = key.dtype.itemsize == 2 and key.shape[-1] <= LARGEST_FLASH_HEAD
-    return _is_cuda(key) and fits and _has_fla()
+    # PyTorch cannot vouch for another library's kernel, so --deterministic-mode does without it.
+    return (
+        _is_cuda(key) and fits and _has_fla() and not torch.are_deterministic_algorithms_enabled()
+    )
 
 
 @torch.compiler.assume_constant_result
