@@ -176,6 +176,9 @@ class BucketedZero(Zero):
         elif not self._keeps_sums:
             gradient.add_(own)
 
+    def gradient_of(self, parameter: nn.Parameter, in_partition: slice) -> Tensor:
+        return self._gradients[self._bucket_of[parameter]][in_partition]
+
     def step(self, clip: float, norm_limit: float) -> float:
         self._wait_for_weights(self._buckets)
         scale = self.scaler.scale

@@ -6,8 +6,9 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.runtime.utils import is_model_parallel_parameter
+from deepspeed.utils import safe_get_local_grad
 from deepspeed.utils.z3_leaf_module import set_z3_leaf_module
-from torch import nn
+from torch import Tensor, nn
 
 from megatron_lite.config.buffers import bucket_elements
 from megatron_lite.config.train import TrainConfig
@@ -122,6 +123,10 @@ class DeepSpeedZero(Zero):
 
     def finish_backward(self) -> None:
         """Each backward pass has."""
+
+    def gradient_of(self, parameter: nn.Parameter, in_partition: slice) -> Tensor:
+        offset, own = self.place_of(parameter).offset, safe_get_local_grad(parameter)
+        return own[in_partition.start - offset : in_partition.stop - offset]
 
     def step(self, clip: float, norm_limit: float) -> float:
         engine = self._engine

@@ -15,6 +15,7 @@ from megatron_lite.data.batch import IGNORED, Batch
 from megatron_lite.engine.build import start_zero
 from megatron_lite.engine.device import seed_dropout
 from megatron_lite.engine.forward_backward import ForwardBackward
+from megatron_lite.engine.layer_stats import LayerStats
 from megatron_lite.engine.muon import ShardedMatrices
 from megatron_lite.engine.pipeline import PipelineForwardBackward
 from megatron_lite.engine.shards import Shards
@@ -39,6 +40,7 @@ class StepResult:
     other_terms: dict[str, float] = field(default_factory=dict)  # of the loss, before their weights
     expert_loads: dict[int, list[int]] = field(default_factory=dict)  # by layer: each one's tokens
     by_corpus: dict[str, tuple[float, int]] = field(default_factory=dict)  # summed loss, and tokens
+    layer_stats: dict[str, dict[str, float]] = field(default_factory=dict)  # see LayerStats
 
 
 class Engine:
@@ -106,7 +108,9 @@ class Engine:
         for group, ratio in zip(self.optimizer.param_groups, self._lr_ratios, strict=True):
             group["lr"] = (decoupled_lr if group.get("is_decoupled_lr") else lr) * ratio
         clip = self.config.optimizer.clip_grad
-        outputs, norm = self._train(self._micro_batches(batch), counts, clip, norm_limit)
+        is_measured = self.config.logging.wants_layer_stats(iteration)
+        stats = LayerStats(self._zero, self.state.shards) if is_measured else None
+        outputs, norm = self._train(self._micro_batches(batch), counts, clip, norm_limit, stats)
         applied = math.isfinite(norm) and norm <= norm_limit
         if applied and not self._has_checked_optimizer:
             self.state.describe_optimizer()  # Refuse a user's optimizer now, not at the first save.
@@ -122,7 +126,8 @@ class Engine:
             name: (loss, n) for name, loss, n in zip(corpora, sums, tokens, strict=True) if n
         }
         loads = self._model.finish_step() if applied else {}
-        return StepResult(means.pop(NEXT_TOKEN.name), norm, applied, means, loads, by_corpus)
+        loss, by_layer = means.pop(NEXT_TOKEN.name), stats.after_update() if stats else {}
+        return StepResult(loss, norm, applied, means, loads, by_corpus, by_layer)
 
     def evaluate(self, batch: Batch) -> NDArray[np.float64]:
         """This rank's share of each row's summed loss. The shares of all ranks add up to it."""
@@ -146,7 +151,12 @@ class Engine:
         gc.unfreeze()
 
     def _train(
-        self, batches: list[MicroBatch], counts: dict[LossTerm, int], clip: float, norm_limit: float
+        self,
+        batches: list[MicroBatch],
+        counts: dict[LossTerm, int],
+        clip: float,
+        norm_limit: float,
+        stats: LayerStats | None = None,
     ) -> tuple[list[Output], float]:
         """One step of the optimizer on these terms, each divided by its count, and its norm."""
         if not self._model.training:
@@ -159,6 +169,8 @@ class Engine:
             raise RunFailure(
                 f"The model gives a sum for {min(unknown)}, which its loss_terms lack."
             )
+        if stats is not None:
+            stats.before_update()
         with self._tracer.span("optimizer"):
             norm = self._zero.step(clip, norm_limit)
         self._zero.scaler.after_step(overflowed=not math.isfinite(norm))

@@ -7,7 +7,7 @@ partition's layout, so one map from tensor to partition serves for all three.
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_lite.engine.zero import Place, Zero
 from megatron_lite.model.pieces import Piece
@@ -20,6 +20,7 @@ class Shard:
     """This rank's part of one tensor: a run, maybe empty, of its tensor-parallel piece."""
 
     spec: TensorSpec
+    parameter: nn.Parameter  # that holds it
     piece_shape: torch.Size
     in_piece: slice
     partition: Tensor
@@ -56,4 +57,6 @@ def _shard(spec: TensorSpec, piece: Piece, place: Place, is_tied_copy: bool) -> 
     length = max(0, min(place.start + place.length, piece.stop) - first)
     start, offset = (first - piece.start, place.offset + first - place.start) if length else (0, 0)
     in_piece, in_partition = slice(start, start + length), slice(offset, offset + length)
-    return Shard(spec, piece.shape, in_piece, place.partition, in_partition, is_tied_copy)
+    return Shard(
+        spec, piece.parameter, piece.shape, in_piece, place.partition, in_partition, is_tied_copy
+    )

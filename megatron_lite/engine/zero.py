@@ -48,6 +48,10 @@ class Zero(ABC):
         """Wait until the gradients are reduced."""
 
     @abstractmethod
+    def gradient_of(self, parameter: nn.Parameter, in_partition: slice) -> Tensor:
+        """Until `step`: a run of the parameter's reduced gradient, times the loss scale."""
+
+    @abstractmethod
     def step(self, clip: float, norm_limit: float) -> float:
         """The gradient norm before clipping, which is infinite if a gradient is not finite. The
         optimizer steps only if the norm is finite and within the limit."""

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 import re
 import sys
@@ -104,7 +105,7 @@ class TrainingMetrics(AbstractContextManager["TrainingMetrics"]):
             values |= self._interval.summary(report.usage, self._stragglers)
             values |= self._efficiency(values["tokens_per_second_per_rank"])
             values |= {"seq_length": self._config.batch.seq_length, "world_size": self._world_size}
-            values |= self._expert_values(report)
+            values |= self._expert_values(report) | _layer_values(report)
             self._interval = Interval()
             extras, self._recorded = self._recorded, {}
             self._write(LogEntry("step", *self._position, values, extras))
@@ -197,6 +198,13 @@ class TrainingMetrics(AbstractContextManager["TrainingMetrics"]):
                 sinks["W&B"] = WandbSink(config, run_id(), start)
         with self._surviving(_CONSOLE):
             sinks[_CONSOLE] = TerminalSink(start, total) if sys.stdout.isatty() else LogSink(total)
+
+
+def _layer_values(report: StepReport) -> dict[str, Any]:
+    values: dict[str, Any] = {f"{name}_by_layer": each for name, each in report.layer_stats.items()}
+    if logits := report.layer_stats.get("max_attention_logit"):
+        values["max_attention_logit"] = max(logits.values(), key=lambda x: (math.isnan(x), x))
+    return values
 
 
 def read_run_id(path: Path) -> str | None:

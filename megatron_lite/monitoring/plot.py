@@ -17,11 +17,14 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullForm
 
 from megatron_lite.monitoring.lineage import differing_options
 from megatron_lite.monitoring.plot_data import EXPERT_LOADS, Run
+from megatron_lite.monitoring.plot_layers import curves_by_layer, draw_layers
+from megatron_lite.monitoring.reports import LAYER_STATS
 
 MOST_POINTS = 1000
 MOST_MAPS = 6  # of a run's expert loads, unless the layers are named
 MOST_OPTIONS = 12  # listed under a picture; a page lists them all
 _COLUMNS = 3
+_WIDE_RANGE = ("grad_norm", "update_ratio", "activation_rms")  # keys that may need a log scale
 _MARKS: dict[str, Any] = {
     "launch": {"linestyle": ":", "linewidth": 0.8, "alpha": 0.6},
     "change of mix": {"linestyle": "-.", "linewidth": 1.2},
@@ -89,7 +92,8 @@ def draw(runs: list[Run], x_axis: str, smooth: int | None, layers: Sequence[int]
     """`layers` are those whose experts' loads to show."""
     panels = _panels(runs)
     maps = [(run, layer) for run in runs for layer in _mapped_layers(run, layers)]
-    rows = math.ceil((len(panels) + len(maps)) / _COLUMNS)
+    by_layer = [(run, key) for run in runs for key in LAYER_STATS if curves_by_layer(run, key)]
+    rows = math.ceil((len(panels) + len(maps) + len(by_layer)) / _COLUMNS)
     options = _cut_short(option_lines(runs))
     height = 2.9 * rows + 0.4 + 0.16 * len(options)
     figure = Figure(figsize=(4.2 * _COLUMNS, height), layout="constrained")
@@ -116,6 +120,11 @@ def draw(runs: list[Run], x_axis: str, smooth: int | None, layers: Sequence[int]
         _draw_expert_loads(axes, run, layer, x_axis)
         title = f"Expert loads: layer {layer}" + f" of {run.label}" * (len(runs) > 1)
         _dress(axes, Panel(EXPERT_LOADS, title), x_axis)
+    for place, (run, key) in enumerate(by_layer, len(panels) + len(maps) + 1):
+        axes = figure.add_subplot(rows, _COLUMNS, place, sharex=first)
+        draw_layers(axes, run, key, x_axis)
+        title = f"{LAYER_STATS[key]} by layer" + f" of {run.label}" * (len(runs) > 1)
+        _dress(axes, Panel(key, title), x_axis)
     labels = [run.label for run in runs]
     for name in dict.fromkeys(name for own_marks in marks for name in own_marks):
         lines.append(Line2D([], [], color="gray", **_MARKS[name]))
@@ -155,6 +164,8 @@ def _panels(runs: list[Run]) -> list[Panel]:
         Panel("valid_loss", "Validation loss"),
         Panel("lr", "Learning rate", from_zero=True),
         Panel("grad_norm", "Gradient norm", is_noisy=True),
+        Panel("loss_max", "Largest loss between logged lines"),
+        Panel("grad_norm_max", "Largest gradient norm between logged lines"),
         Panel("tokens_per_second", "Tokens per second", is_noisy=True, from_zero=True),
         Panel("peak_memory_gb", "Peak memory of a rank, GB", from_zero=True),
         Panel("max_expert_load", "Busiest expert's load over the mean", True, from_zero=True),
@@ -219,7 +230,7 @@ def _dress(axes: Any, panel: Panel, x_axis: str) -> None:
     axes.yaxis.set_major_formatter(FuncFormatter(_short))
     if panel.from_zero:
         axes.set_ylim(0, 1.08 * axes.dataLim.y1 or 1)
-    elif panel.key == "grad_norm" and 0 < 30 * axes.dataLim.y0 < axes.dataLim.y1:
+    elif panel.key.startswith(_WIDE_RANGE) and 0 < 30 * axes.dataLim.y0 < axes.dataLim.y1:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(FuncFormatter(_short))
         axes.yaxis.set_minor_formatter(NullFormatter())  # The default writes LaTeX.

@@ -15,6 +15,7 @@ from megatron_lite.config.parsing.stored import recorded_options
 from megatron_lite.formats.launches_file import Entry
 from megatron_lite.formats.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.monitoring.lineage import lineage
+from megatron_lite.monitoring.reports import LAYER_STATS
 from megatron_lite.runtime.errors import Problems, UserError, printable
 
 _X_KEYS = {"samples": "consumed_samples", "tokens": "consumed_tokens", "time": "seconds_per_step"}
@@ -24,6 +25,8 @@ _KEYS = (
     "valid_loss",
     "lr",
     "grad_norm",
+    "loss_max",
+    "grad_norm_max",
     "tokens_per_second",
     "peak_memory_gb",
     "max_expert_load",
@@ -104,12 +107,13 @@ def _read_columns(
             if not loads[layer] or len(loads[layer][0]) == 1 + len(each):
                 loads[layer].append([row["iteration"], *each])
         values = {key: row.get(key) for key in (*_KEYS, *_X_KEYS.values())}
-        for key in ("loss_by_corpus", "valid_loss_by_corpus"):
+        for key in ("loss_by_corpus", "valid_loss_by_corpus", *LAYER_STATS):
             if isinstance(by_corpus := row.get(key), dict):
                 values |= {f"{key}/{printable(name)}": loss for name, loss in by_corpus.items()}
         for key, value in values.items():
-            if isinstance(value, int | float) and math.isfinite(value):
-                points[key].extend((row["iteration"], value))
+            step = row.get(f"{key}_step", row["iteration"])  # A spike stands where it happened.
+            if isinstance(value, int | float) and math.isfinite(value) and isinstance(step, int):
+                points[key].extend((step, value))
     if not {"loss", "valid_loss"} & points.keys():
         raise UserError(f"{path} holds no loss yet. A run writes one every --log-interval steps.")
     columns = {key: np.array(pairs).reshape(-1, 2) for key, pairs in points.items()}

@@ -8,6 +8,13 @@ from typing import Any
 from megatron_lite.monitoring.stragglers import Stragglers
 from megatron_lite.runtime.errors import printable
 
+# The keys of --log-layer-stats, and their titles.
+LAYER_STATS = {
+    "grad_norm_by_layer": "Gradient norm",
+    "update_ratio_by_layer": "Update over weight",
+    "activation_rms_by_layer": "Activation RMS",
+    "max_attention_logit_by_layer": "Largest attention logit",
+}
 _IN_THE_BACKGROUND = {"checkpoint write"}  # spans that hold no step up
 
 
@@ -36,6 +43,7 @@ class StepReport:
     usage: tuple[RankUsage, ...] = ()  # by rank; only on steps that are logged
     expert_loads: dict[int, list[int]] = field(default_factory=dict)  # by layer: each one's tokens
     by_corpus: dict[str, tuple[float, int]] = field(default_factory=dict)  # summed loss, and tokens
+    layer_stats: dict[str, dict[str, float]] = field(default_factory=dict)  # by statistic and layer
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,7 @@ class Interval:
         self._began = time.perf_counter()
         self._steps = self._samples = self._tokens = self._skipped = self._not_finite = 0
         self._losses: list[float] = []
+        self._spikes: dict[str, float] = {}
         self._by_corpus: dict[str, tuple[float, int]] = {}
 
     def add(self, report: StepReport, tokens: int) -> None:
@@ -67,11 +76,23 @@ class Interval:
         self._samples += report.batch_size
         self._tokens += tokens
         self._not_finite += not math.isfinite(report.loss + (report.grad_norm or 0))
+        self._note_spikes(report)
         if not report.skipped:
             self._losses.append(report.loss)
             for corpus, (loss, count) in report.by_corpus.items():
                 earlier = self._by_corpus.get(corpus, (0.0, 0))
                 self._by_corpus[corpus] = earlier[0] + loss, earlier[1] + count
+
+    def _note_spikes(self, report: StepReport) -> None:
+        """Cancelled steps count. A value that is not finite is noted apart, or each of fp16's
+        routine overflows would hide a real spike.
+        """
+        spikes = self._spikes
+        for key, value in (("loss_max", report.loss), ("grad_norm_max", report.grad_norm)):
+            if value is not None and not math.isfinite(value):
+                spikes.setdefault("first_nan_step", report.iteration)
+            elif value is not None and value > spikes.get(key, -math.inf):
+                spikes |= {key: value, f"{key}_step": report.iteration}
 
     def leave_out(self, seconds: float) -> None:
         """Do not count this much of the time, such as an evaluation's."""
@@ -83,6 +104,7 @@ class Interval:
         totals = {name: sum(rank.seconds.get(name, 0) for rank in usage) for name in names}
         values = {
             "loss_avg": math.fsum(self._losses) / len(self._losses) if self._losses else None,
+            **self._spikes,
             "skipped_steps": self._skipped,
             "nan_steps": self._not_finite,
             "seconds_per_step": elapsed / self._steps,

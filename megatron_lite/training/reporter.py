@@ -49,7 +49,8 @@ class Reporter:
         if batch.examples is not None:
             examples = int(mesh.total([batch.examples], mesh.batch)[0])
         extras, usage = {}, []
-        if leaving or after.iteration % self.plan.config.logging.log_interval == 0:
+        layer_stats = result.layer_stats if result else {}
+        if leaving or layer_stats or after.iteration % self.plan.config.logging.log_interval == 0:
             terms = result.other_terms if result else {}
             extras = {f"{name}_loss": mean for name, mean in terms.items()} | self._statistics()
             self._count_spans()
@@ -75,6 +76,7 @@ class Reporter:
                 usage=tuple(usage),
                 expert_loads=result.expert_loads if result else {},
                 by_corpus=result.by_corpus if result else {},
+                layer_stats=layer_stats,
             )
         )
 

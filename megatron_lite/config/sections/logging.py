@@ -22,6 +22,13 @@ class LoggingConfig:
     wandb_save_dir: str | None = option(None, "Where W&B keeps its files. Default: --save.")
     log_params_norm: bool = option(False, "Log the norm of the weights.")
     log_optimizer_states_to_tensorboard: bool = option(False, "Log norms of the optimizer's state.")
+    log_layer_stats: int = option(
+        0,
+        "Every this many steps, log each layer's gradient norm, update-to-weight ratio, activation "
+        "RMS and largest attention logit; 0 is never.",
+        minimum=0,
+    )
+    log_max_attention_logit: bool = option(False, "Add those statistics to every logged line.")
     log_straggler: bool = option(False, "Log every rank's times, besides the slowest rank.")
     peak_tflops: float | None = option(
         None, "One device's peak TFLOP/s, for MFU. Default: that of a known GPU.", minimum=1e-6
@@ -31,3 +38,7 @@ class LoggingConfig:
         (), "FIRST LAST: run the torch profiler over these steps, into --trace-dir.", minimum=1
     )
     profile_ranks: tuple[int, ...] = option((0,), "Ranks that --profile-steps records.", minimum=0)
+
+    def wants_layer_stats(self, iteration: int) -> bool:
+        intervals = (self.log_layer_stats, self.log_interval * self.log_max_attention_logit)
+        return any(interval and iteration % interval == 0 for interval in intervals)

@@ -26,10 +26,10 @@ def capped_scores_attention(
     return torch.einsum("bhgqk,bkhd->bqhgd", weights, value).flatten(2, 3)
 
 
-def _blocks(
-    query: Tensor, bounds: Tensor | None, window: int | None, cap: float, dropout: float
-) -> Iterator[tuple[tuple[slice, ...], Callable[..., Tensor]]]:
-    """With the rows end to end: each block's queries, keys and values, and its function of them."""
+def visible_blocks(
+    query: Tensor, bounds: Tensor | None, window: int | None
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """With the rows end to end: each block's queries and keys, and which of those each one sees."""
     batch, length = query.shape[:2]
     bounds = torch.arange(batch + 1) * length if bounds is None else bounds.long()
     first_seen = bounds[:-1].repeat_interleave(bounds.diff())
@@ -42,6 +42,14 @@ def _blocks(
         seen = slice(int(first_seen[start]), asking.stop)
         keys = places[seen]
         visible = (keys <= places[asking, None]) & (keys >= first_on_device[asking, None])
+        yield asking, seen, visible
+
+
+def _blocks(
+    query: Tensor, bounds: Tensor | None, window: int | None, cap: float, dropout: float
+) -> Iterator[tuple[tuple[slice, ...], Callable[..., Tensor]]]:
+    """Each block's queries, keys and values, and its function of them."""
+    for asking, seen, visible in visible_blocks(query, bounds, window):
 
         def attend(*parts: Tensor, visible: Tensor = visible) -> Tensor:
             query, key, value = (part[None] for part in parts)

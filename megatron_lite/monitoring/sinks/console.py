@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 
+from megatron_lite.monitoring.reports import LAYER_STATS
 from megatron_lite.monitoring.sinks.entry import LogEntry, Sink
+from megatron_lite.runtime.table import format_table
 
 # Megatron-DeepSpeed's fields, in its order and formats, then ours.
 _LOG_FIELDS = {
@@ -20,6 +22,11 @@ _LOG_FIELDS = {
     "tokens_per_second_per_rank": "tokens_per_gpu_per_second_tgs={:.3f}",
     "tflops": "TFLOPs={:.2f}",
     "mfu": "MFU={:.1%}",
+    "loss_max": "loss_max={:.6f}",
+    "loss_max_step": "loss_max_step={:d}",
+    "grad_norm_max": "grad_norm_max={:.3f}",
+    "grad_norm_max_step": "grad_norm_max_step={:d}",
+    "first_nan_step": "first_nan_step={:d}",
     "examples": "examples={:d}",
     "max_expert_load": "max_expert_load={:.2f}",
     "idle_experts": "idle_experts={:d}",
@@ -31,8 +38,11 @@ _LOG_FIELDS = {
 }
 _TERMINAL_FIELDS = {
     "loss_avg": "loss {:.4f}",
+    "loss_spike": "(max {0[0]:.4f} at {0[1]:d})",
     "lr": "lr {:.2e}",
     "grad_norm": "grad norm {:.3f}",
+    "grad_norm_spike": "(max {0[0]:.3f} at {0[1]:d})",
+    "first_nan_step": "not finite at {:d}",
     "loss_scale": "loss scale {:g}",
     "skipped": "{:d} skipped",
     "examples": "examples {:d}",
@@ -59,6 +69,8 @@ class LogSink(Sink):
             self._show(_evaluation_line(entry))
         elif entry.kind != "tick":
             self._show(self._step_line(entry))
+            if LAYER_STATS.keys() & entry.values.keys():
+                self._show(_layer_table(entry))
 
     def _show(self, line: str) -> None:
         print(line, flush=True)
@@ -76,6 +88,9 @@ class LogSink(Sink):
         values = dict(entry.values)
         # It has a place in Megatron's line.
         values["params_norm"] = entry.extras.get("params_norm")
+        for key in ("loss", "grad_norm"):
+            if f"{key}_max" in values:
+                values[f"{key}_spike"] = values[f"{key}_max"], values[f"{key}_max_step"]
         if step_seconds := values.get("seconds_per_step"):
             values["milliseconds"] = 1000 * step_seconds
             values["time_left"] = duration((self._total - entry.iteration) * step_seconds)
@@ -128,6 +143,15 @@ class TerminalSink(LogSink):
     def _step_line(self, entry: LogEntry) -> str:
         step = f"step {entry.iteration:{len(str(self._total))}d}"
         return "  ".join([step, *self._fields(entry, _TERMINAL_FIELDS, "{} {:.4g}")])
+
+
+def _layer_table(entry: LogEntry) -> str:
+    columns = [entry.values[key] for key in LAYER_STATS]
+    rows = [
+        [part, *(f"{column[part]:.4g}" if part in column else "-" for column in columns)]
+        for part in dict.fromkeys(part for column in columns for part in column)
+    ]
+    return format_table(["Layer", *LAYER_STATS.values()], rows)
 
 
 def _evaluation_line(entry: LogEntry) -> str:

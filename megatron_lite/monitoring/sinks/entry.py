@@ -6,7 +6,16 @@ from typing import Any, Literal
 
 from megatron_lite.config.options import flatten
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.monitoring.reports import LAYER_STATS
 from megatron_lite.runtime.errors import printable
+
+_SPIKES = ("loss_max", "loss_max_step", "grad_norm_max", "grad_norm_max_step", "first_nan_step")
+# What TensorBoard and W&B both call these keys.
+DIAGNOSTIC_NAMES = {
+    **{key: f"spikes/{key}" for key in _SPIKES},
+    **{key: key.replace("_", "-") for key in LAYER_STATS},
+    "max_attention_logit": "max_attention_logit",  # as in Megatron
+}
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.monitoring.sinks.append import AppendFile
-from megatron_lite.monitoring.sinks.entry import LogEntry, Sink, printable_options
+from megatron_lite.monitoring.sinks.entry import DIAGNOSTIC_NAMES, LogEntry, Sink, printable_options
 from megatron_lite.runtime.errors import printable
 
 TAGS = {
@@ -45,6 +45,7 @@ TAGS = {
     "idle_experts": "experts/idle",
     "max_expert_load_by_layer": "experts-max-load-by-layer",
     "idle_experts_by_layer": "experts-idle-by-layer",
+    **DIAGNOSTIC_NAMES,
     "seconds": "timers",
     "slowest_rank": "timers/slowest_rank",
     "slowest_rank_margin": "timers/slowest_rank_margin",

@@ -10,7 +10,7 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.formats.launches_file import rollbacks
 from megatron_lite.formats.metrics_file import FORMAT_VERSION, read_metrics
 from megatron_lite.monitoring.sinks.append import AppendFile
-from megatron_lite.monitoring.sinks.entry import LogEntry, Sink, printable_options
+from megatron_lite.monitoring.sinks.entry import DIAGNOSTIC_NAMES, LogEntry, Sink, printable_options
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import printable
 
@@ -43,6 +43,7 @@ KEYS: dict[str, str | tuple[str, ...]] = {
     "idle_experts": "experts/idle",
     "max_expert_load_by_layer": "experts-max-load-by-layer",
     "idle_experts_by_layer": "experts-idle-by-layer",
+    **DIAGNOSTIC_NAMES,
     "seconds": "timers",
     "slowest_rank": "timers/slowest_rank",
     "slowest_rank_margin": "timers/slowest_rank_margin",
