@@ -105,7 +105,7 @@ class PastText:
             for part in filter(self._is_intact, offsets.keys() & self._parts[prefix]):
                 index = Index(prefix)
                 for sample, start in offsets[part]:
-                    stop = start + self._order.seq_length + 1
+                    stop = start + self._order.length_of(sample) + 1
                     first, starts = index.documents_from(start, stop)
                     for place in np.flatnonzero(np.diff([start, *starts, stop])).tolist():
                         document = first - 1 + place

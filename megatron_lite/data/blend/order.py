@@ -10,7 +10,7 @@ from typing import Self
 
 from megatron_lite.data.blend.parts import BlendSource, FilePart
 from megatron_lite.data.blend.shares import ShareTree, apportion
-from megatron_lite.data.blend.shuffle import numbers_of, shuffled
+from megatron_lite.data.blend.windows import Position, Windows
 from megatron_lite.runtime.errors import UserError
 
 # Weights are whole numbers that sum to about this: exact in any JSON reader, and fine enough that
@@ -22,10 +22,12 @@ Mix = dict[str, dict[str, int]]  # by corpus, by file key: the weight
 
 @dataclass(frozen=True)
 class Phase:
-    """The stretch of a run, from sample `start` on, that has one mix."""
+    """The stretch of a run, from sample `start` on, that has one mix and one sequence length."""
 
     start: int
     mix: Mix
+    seq_length: int = 0  # 0: that of the order
+    block: int = 0  # the tokens that are shuffled as one, in files that it opens; 0: one sample
 
     @functools.cached_property
     def tree(self) -> ShareTree:
@@ -50,7 +52,7 @@ class SampleLocation:
 
 @dataclass(frozen=True)
 class SampleOrder:
-    seq_length: int
+    seq_length: int  # of the last phase
     seed: int
     parts: dict[str, FilePart]  # by key; with the files that earlier phases read
     phases: tuple[Phase, ...]
@@ -89,36 +91,57 @@ class SampleOrder:
         return cls(seq_length, 0, parts, (Phase(0, chosen),))
 
     def locate(self, sample: int) -> SampleLocation:
+        index = self._phase_of(sample)
+        phase = self.phases[index]
+        key, number = phase.tree.locate(sample - phase.start)
+        windows = self.windows(index, key)
+        return SampleLocation(phase.corpus_of[key], self.parts[key], windows.offset(number))
+
+    def length_of(self, sample: int) -> int:
+        return self.phases[self._phase_of(sample)].seq_length or self.seq_length
+
+    def samples_with(self, key: str, tokens: range, counts: Counter[str]) -> list[int]:
+        """The inverse of `locate`: the samples that hold any of these tokens of a file, as inputs
+        or as labels. `counts` is the result of `self.counts` for the samples so far.
+        """
+        bounds = [min(each[key], counts[key]) for each in (*self._counts_at_starts, counts)]
+        return sorted(
+            phase.start + phase.tree.sample_of(key, number)
+            for index, phase in enumerate(self.phases)
+            if (count := bounds[index + 1] - bounds[index])
+            for number in self.windows(index, key).numbers_with(tokens, count)
+        )
+
+    def windows(self, index: int, key: str) -> Windows:
+        """What the phase of that index reads of a file."""
+        return self._windows(self.phases[index], key, self.positions_at_starts[index].get(key))
+
+    @functools.cached_property
+    def positions_at_starts(self) -> list[dict[str, Position]]:
+        """For each phase, where the earlier ones left each file that they read."""
+        found: list[dict[str, Position]] = [{}]
+        for phase, following in zip(self.phases, self.phases[1:], strict=False):
+            moved = {
+                key: self._windows(phase, key, found[-1].get(key)).position_after(count)
+                for key, count in phase.tree.counts(following.start - phase.start).items()
+                if count
+            }
+            found.append(found[-1] | moved)
+        return found
+
+    def _windows(self, phase: Phase, key: str, position: Position | None) -> Windows:
+        length = phase.seq_length or self.seq_length
+        fresh = Windows(self.parts[key], f"{self.seed}/{key}", length, phase.block or length)
+        return fresh.after(position) if position else fresh
+
+    def _phase_of(self, sample: int) -> int:
         index = bisect.bisect_right(self.phases, sample, key=lambda phase: phase.start) - 1
         if index < 0:
             raise UserError(
                 f"The samples before number {self.phases[0].start:,} were read by another trainer, "
                 "in an order of its own."
             )
-        phase = self.phases[index]
-        key, number = phase.tree.locate(sample - phase.start)
-        part = self.parts[key]
-        number += self._counts_at_starts[index][key]
-        window = shuffled(number, part.sample_count(self.seq_length), f"{self.seed}/{key}")
-        return SampleLocation(
-            phase.corpus_of[key], part, part.tokens.start + window * self.seq_length
-        )
-
-    def samples_with(self, key: str, tokens: range, counts: Counter[str]) -> list[int]:
-        """The inverse of `locate`: the samples that hold any of these tokens of a file, as inputs
-        or as labels. `counts` is the result of `self.counts` for the samples so far.
-        """
-        part, length = self.parts[key], self.seq_length
-        size, start = part.sample_count(length), part.tokens.start
-        first, last = (tokens.start - start - 1) // length, (tokens.stop - start - 1) // length
-        before = [each[key] for each in self._counts_at_starts]
-        samples = []
-        for window in range(max(first, 0), min(last + 1, size)) if tokens else ():
-            for number in numbers_of(window, size, f"{self.seed}/{key}", counts[key]):
-                index = bisect.bisect_right(before, number) - 1
-                phase = self.phases[index]
-                samples.append(phase.start + phase.tree.sample_of(key, number - before[index]))
-        return sorted(samples)
+        return index
 
     def counts(self, samples: int) -> Counter[str]:
         """By file key, how many of the run's first `samples` it gives."""

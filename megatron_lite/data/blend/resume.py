@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_lite.data.blend.order import Mix, Phase, SampleOrder
 from megatron_lite.data.blend.parts import FilePart
-from megatron_lite.runtime.errors import Problems, UserError
+from megatron_lite.runtime.errors import Problems, UserError, counted
 from megatron_lite.runtime.table import cut_short
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,8 @@ def order_state(order: SampleOrder) -> dict[str, Any]:
         "phases": [
             {
                 "start": phase.start,
+                "seq_length": phase.seq_length,
+                "block": phase.block,
                 "mix": {
                     corpus: " ".join(f"{numbers[key]}:{weight}" for key, weight in files.items())
                     for corpus, files in phase.mix.items()
@@ -62,29 +64,57 @@ def read_state(state: dict[str, Any]) -> SampleOrder:
         return {keys[int(number)]: int(weight) for number, weight in pairs}
 
     phases = tuple(
-        Phase(phase["start"], {corpus: weights(text) for corpus, text in phase["mix"].items()})
+        Phase(
+            phase["start"],
+            {corpus: weights(text) for corpus, text in phase["mix"].items()},
+            phase.get("seq_length", 0),
+            phase.get("block", 0),
+        )
         for phase in state["phases"]
     )
     return SampleOrder(state["seq_length"], state["seed"], parts, phases)
 
 
-def continue_order(saved: SampleOrder, today: SampleOrder, consumed: int) -> SampleOrder:
-    """`saved` for the first `consumed` samples, then today's mix from each file's position."""
+def continue_order(
+    saved: SampleOrder, today: SampleOrder, consumed: int, *, starts_stage: bool = False
+) -> SampleOrder:
+    """`saved` for the first `consumed` samples, then today's mix from each file's position.
+
+    Only the start of a recipe's stage may change the sequence length.
+    """
     past = [phase for phase in saved.phases if phase.start < consumed]
     if not past:
-        return replace(today, phases=(Phase(consumed, today.phases[-1].mix),))
+        return replace(today, phases=(replace(today.phases[-1], start=consumed),))
     keys = _recognize(list(saved.parts.values()), list(today.parts.values()))
     parts = {keys[key]: replace(part, key=keys[key]) for key, part in today.parts.items()}
     mix = {
         corpus: {keys[key]: weight for key, weight in files.items()}
         for corpus, files in today.phases[-1].mix.items()
     }
+    is_new_length = starts_stage and today.seq_length != saved.seq_length
+    if is_new_length:
+        past = [replace(phase, seq_length=saved.length_of(phase.start)) for phase in past]
+        saved = replace(saved, seq_length=today.seq_length)
     _check_continuation(saved, replace(today, parts=parts))
-    if _without_names(mix) == _without_names(past[-1].mix):
-        past[-1] = Phase(past[-1].start, mix)
+    if _without_names(mix) == _without_names(past[-1].mix) and not is_new_length:
+        past[-1] = replace(past[-1], mix=mix)
     else:
-        past.append(Phase(consumed, mix))
+        past.append(Phase(consumed, mix, block=today.phases[-1].block))
     return replace(saved, parts=saved.parts | parts, phases=tuple(past))
+
+
+def refuse_restarted_epochs(order: SampleOrder) -> None:
+    """Of the files that the last phase reads at a length that their shuffle did not foresee."""
+    today = order.phases[-1].corpus_of
+    positions = {key: at for key, at in order.positions_at_starts[-1].items() if key in today}
+    if cut := [key for key, at in positions.items() if at.block % order.seq_length]:
+        block, others = positions[cut[0]].block, f" (as with {counted(len(cut) - 1, 'more file')})"
+        raise UserError(
+            f"{order.parts[cut[0]].prefix} was shuffled in blocks of {block:,} tokens before a "
+            f"--seq-length of {order.seq_length:,} was planned{others * (len(cut) > 1)}. Its epoch "
+            f"would restart and repeat text. Choose a length that divides {block:,}, or files that "
+            "the run has not read, or give the stage `accept_changed_data: true`."
+        )
 
 
 def relocate(saved: SampleOrder, today: SampleOrder) -> SampleOrder:
@@ -148,8 +178,13 @@ def _check_continuation(saved: SampleOrder, today: SampleOrder) -> None:
     problems.raise_if_any()
 
 
+def changes_mix(order: SampleOrder, consumed: int) -> bool:
+    *before, last = order.phases
+    return bool(before) and last.start == consumed and last.mix != before[-1].mix
+
+
 def log_mix_change(saved: SampleOrder, order: SampleOrder, consumed: int) -> None:
-    if len(order.phases) < 2 or order.phases[-1].start != consumed:
+    if not changes_mix(order, consumed):
         return
     before, after = order.phases[-2:]
     was, now = before.shares, after.shares

@@ -10,10 +10,16 @@ import numpy as np
 from megatron_lite.data.batch import Batch
 from megatron_lite.data.blend.changes import Changes
 from megatron_lite.data.blend.exclusions import Exclusions
-from megatron_lite.data.blend.order import Phase, SampleOrder
+from megatron_lite.data.blend.order import SampleOrder
 from megatron_lite.data.blend.parts import FilePart
 from megatron_lite.data.blend.reader import SampleReader
-from megatron_lite.data.blend.resume import continue_order, log_mix_change, order_state, read_state
+from megatron_lite.data.blend.resume import (
+    continue_order,
+    log_mix_change,
+    order_state,
+    read_state,
+    refuse_restarted_epochs,
+)
 from megatron_lite.runtime.errors import listed
 from megatron_lite.runtime.table import cut_short, format_table
 
@@ -35,6 +41,14 @@ class Blend:
     unscored: frozenset[str] = frozenset()  # contents of files whose held-out part is not clean
     exclusions: Exclusions = field(default_factory=Exclusions)
     excludes_from: frozenset[str] | None = None  # contents of the files in --exclude-documents
+    starts_stage: bool = False  # of a recipe, which may change the sequence length
+    has_other_text: bool = False  # whether that stage's raw text is no version of the earlier
+
+    def in_stage(self, block: int, *, starts: bool, has_other_text: bool) -> Self:
+        """`block` is a multiple of every length to come. It comes before `resume`."""
+        order = replace(self.order, phases=(replace(self.order.phases[0], block=block),))
+        has_other_text = starts and has_other_text
+        return replace(self, order=order, starts_stage=starts, has_other_text=has_other_text)
 
     @functools.cached_property
     def corpora(self) -> tuple[str, ...]:
@@ -72,15 +86,17 @@ class Blend:
     def resume(self, state: dict[str, Any] | None, consumed: int) -> Self:
         exclusions = Exclusions.from_state(state).adding(self.exclusions.by_file, consumed)
         if state is None:
-            order = replace(self.order, phases=(Phase(consumed, self.order.phases[-1].mix),))
+            order = replace(self.order, phases=(replace(self.order.phases[-1], start=consumed),))
             return replace(self, order=order, exclusions=exclusions)
 
         saved = read_state(state)
-        order = continue_order(saved, self.order, consumed)
+        order = continue_order(saved, self.order, consumed, starts_stage=self.starts_stage)
         is_raw = self.is_raw or state.get("raw", False)
-        changes = Changes(saved, order, consumed, is_raw)
+        changes = Changes(saved, order, consumed, is_raw and not self.has_other_text)
         if not self.accepts_changes:
             changes.refuse_rewritten()
+            if order.phases[-1].start == consumed:
+                refuse_restarted_epochs(order)
         changes.refuse_lost_exclusions(exclusions.by_file, self.excludes_from)
         unscored = changes.suspects(self.reader.files).union(state.get("unscored", ()))
         changes.refuse_trained([part for part in self.held_out if part.content not in unscored])
@@ -101,15 +117,16 @@ class Blend:
         """Epochs count from the start of the run, whatever the mix was before `samples`."""
         order, phase = self.order, self.order.phases[-1]
         before, after = order.counts(samples.start), order.counts(samples.stop)
-        rows, repeated = [], []
+        at_phase, rows, repeated = order.counts(phase.start), [], []
         for corpus, share in phase.shares.items():
             parts = [order.parts[key] for key in phase.mix[corpus]]
             sizes = {part.key: part.sample_count(order.seq_length) for part in parts}
             to_read = sum(after[key] - before[key] for key in sizes) * order.seq_length
-            epochs = sum(after[key] for key in sizes) / sum(sizes.values())
+            read = {key: order.windows(-1, key).first + after[key] - at_phase[key] for key in sizes}
+            epochs = sum(read.values()) / sum(sizes.values())
             tokens = sum(len(part.tokens) for part in parts)
             rows.append((corpus, f"{share:.2%}", len(parts), tokens, to_read, f"{epochs:.2f}"))
-            most, prefix = max((after[part.key] / sizes[part.key], part.prefix) for part in parts)
+            most, prefix = max((read[part.key] / sizes[part.key], part.prefix) for part in parts)
             if round(epochs, 1) > _MOST_EPOCHS:
                 repeated.append(f"{corpus} ({epochs:.1f})")
             elif round(most, 1) > _MOST_EPOCHS:
