@@ -100,9 +100,3 @@ def foreign_flag_faults(given: Mapping[str, Sequence[str]], config: TrainConfig)
             "Describe the experts with NVIDIA's flags, such as --moe-router-topk, "
             "--moe-layer-freq, --moe-aux-loss-coeff and --expert-model-parallel-size."
         )
-    tensor = str(config.parallel.tensor_model_parallel_size)
-    if (size := " ".join(given.get("expert_tensor_parallel_size", [tensor]))) != tensor:
-        yield (
-            f"--expert-tensor-parallel-size {size} is not supported: experts are split as dense "
-            f"layers are, by --tensor-model-parallel-size {tensor}. Drop the flag."
-        )

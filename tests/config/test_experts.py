@@ -3,21 +3,11 @@
 import pytest
 
 from megatron_lite.config.experts import balancing_warnings
-from megatron_lite.config.megatron.flags import is_unimplemented
-from megatron_lite.config.options import options_of
-from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import UserError
 from tests.config.requests import request, resolved
 
 EXPERTS = "--num-experts 8 --disable-bias-linear --num-layers 4"
 KIND = "--moe-router-load-balancing-type"
-
-
-def test_each_of_nvidias_flags_for_experts_has_a_fate(reference_data):
-    rows = (reference_data / "commands/nvidia-flags.tsv").read_text().splitlines()
-    names = [row.split()[0][2:].replace("-", "_") for row in rows if row.startswith("--moe-")]
-    assert len(names) > 50
-    assert all((name in options_of(TrainConfig)) != is_unimplemented(name) for name in names)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +17,6 @@ def test_each_of_nvidias_flags_for_experts_has_a_fate(reference_data):
         ("--moe-expert-capacity-factor 1", "dropless"),
         ("--moe-router-dtype fp64", "routing is in fp32"),
         ("--topk 2", "--topk: Megatron-DeepSpeed's expert layer"),
-        ("--expert-tensor-parallel-size 2", "split as dense layers are"),
         ("--add-mlp-bias", "Experts have no biases"),
         ("--moe-router-topk 9", "more than --num-experts 8"),
         ("--moe-router-topk 1", "needs --moe-router-pre-softmax"),

@@ -1,7 +1,6 @@
 """Whose command line it is, and what follows. Expected values are those of the two parsers."""
 
 import csv
-import fnmatch
 
 import pytest
 
@@ -44,6 +43,9 @@ def nvidias_defaults(reference_data):
         ("", "openai_gelu", False, True, True),
         ("--no-bias-gelu-fusion", "openai_gelu", False, False, False),
         ("--disable-bias-linear", "openai_gelu", False, False, False),
+        ("--onnx-safe 1", "openai_gelu", False, True, False),
+        ("--tokenizer-type GPT2BPETokenizer --vocab-size 50", "vocab_size", 50, 0, 50),
+        ("--rope-scaling-factor 8", "rope_scaling_factor", 8, 1, 8),
         ("--swiglu", "openai_gelu", False, False, False),
         ("--no-openai-gelu", "openai_gelu", False, False, False),
         ("--tokenizer-type NullTokenizer --vocab-size 50", "vocab_size", 50, 49, 50),
@@ -83,13 +85,12 @@ def test_the_forks_muon_flags():
 
 def test_signs_are_flags_that_we_take_and_only_one_megatron_has(nvidias_defaults):
     taken = {*options_by_spelling(TrainCommand), *megatron_flags.ACCEPTED}
+    taken |= {name for name, row in megatron_flags.FLAGS.items() if row.default}
     foreign = taken - options_of(TrainConfig).keys()
-    patterns = {name for name in SIGNS["nvidia"] if "*" in name}
-    assert {*SIGNS["nvidia"], *SIGNS["deepspeed"]} - patterns <= foreign
-    assert all(fnmatch.filter(nvidias_defaults, flag(name)) for name in patterns)
+    assert {*SIGNS["nvidia"], *SIGNS["deepspeed"]} <= foreign
     assert request("--moe-permute-fusion").reading.flavor == "nvidia"
     assert not {flag(name) for name in SIGNS["deepspeed"]} & nvidias_defaults.keys()
-    assert {flag(name) for name in {*SIGNS["nvidia"]} - patterns} - nvidias_defaults.keys() <= {
+    assert {flag(name) for name in SIGNS["nvidia"]} - nvidias_defaults.keys() <= {
         "--use-legacy-models"  # of earlier versions
     }
     assert request("--zero-stage 2 --qk-layernorm --num-key-value-heads 2").reading.flavor is None
@@ -142,8 +143,7 @@ def test_flags_of_both_are_refused_where_it_matters():
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [("--num-layer", "--num-layers"), ("--hiden-size", "--hidden-size")]
-    + [(name, None) for name in ("--cuda-graph-impl", "--rl-skip-bos-token", "--lion-beta1")]
-    + [(name, None) for name in ("--mamba-num-heads", "--use-mup")],
+    + [(name, None) for name in ("--export-quant-cfg", "--image-tag-type", "--galore-rank")],
 )
 def test_only_a_related_flag_is_suggested(typed, offered):
     with pytest.raises(UserError, match=f"Unknown flag {typed}") as caught:

@@ -79,9 +79,9 @@ ACCEPTED = """
 --moe-loss-coeff 0.1 --profile-step-start 10 --remote-device cpu --use-mics --mlp-type standard
 """
 REFUSED = """
---step-batch-size-schedule 0:768 --ds-sequence-parallel-size 2
+--ds-sequence-parallel-size 2
 --apply-residual-connection-post-layernorm --no-position-embedding --fp32-residual-connection
---embedding-weights-in-fp32 --fp16-lm-cross-entropy --fp8-recipe mxfp8 --fp8-output-proj
+--embedding-weights-in-fp32 --fp8-recipe mxfp8 --fp8-output-proj
 --init-method-xavier-uniform --moe-expert-capacity-factor 1 --moe-input-jitter-eps 0.1
 --weight-decay-incr-style cosine --start-weight-decay 0.1 --end-weight-decay 0.2 --lr-finder --kd
 --mos --random-ltd --reset-iteration --skip-train --universal-checkpoint --dataloader-type cyclic
@@ -89,7 +89,7 @@ REFUSED = """
 --data-impl lazy --position-embedding-type none --num-query-groups 2 --fp8-margin 1 --no-fp8-wgrad
 --retro-workdir a --bert-no-binary-head --kd-temp 2 --batch-size 4 --warmup 1 --cpu-torch-adam
 --muon-scale-mode shape_scaling --muon-tp-mode blockwise --muon-no-split-qkv
---num-experts-switch 4 --train-idx-path a --adlr-autoresume --window-size 128,0 --inference
+--num-experts-switch 4 --train-idx-path a --adlr-autoresume --window-size 128,1 --inference
 """
 
 

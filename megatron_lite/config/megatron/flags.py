@@ -1,15 +1,20 @@
 """Megatron's flags that are not options of ours. Each is a row of flags.tsv."""
 
 import csv
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from megatron_lite.config.options import flag
 from megatron_lite.runtime.errors import Problems
 
-_COUNTS = {"0": (0,), "1": (1,), "?": (0, 1)}
+_COUNTS = {
+    "0": (0, 0, "no value"),
+    "1": (1, 1, "one value"),
+    "?": (0, 1, "at most one value"),
+    "+": (1, math.inf, "one or more values"),
+}
 
 
 @dataclass(frozen=True)
@@ -22,11 +27,11 @@ class MegatronFlag:
     refused: it would change the result, and the error gives the reason.
     """
 
-    flag: str  # A trailing * stands for every flag that starts so.
+    flag: str
     values: str  # how many it takes, as argparse's nargs
     kind: str  # the class
     only_in: str  # nvidia or deepspeed, if only that Megatron has ever had it
-    default: str  # A refused flag is accepted with one of these values, which change nothing here.
+    default: str  # A refused flag is accepted at these values: its default, and others as harmless.
     means: str  # a spelling's options: `name=text`, `name=VALUE` for its own value, or a switch
     reason: str
 
@@ -38,39 +43,37 @@ def _read_table() -> dict[str, MegatronFlag]:
 
 
 FLAGS = _read_table()
-_PATTERNS = [name for name in FLAGS if "*" in name]
-ACCEPTED = [
-    name
-    for name, row in FLAGS.items()
-    if name not in _PATTERNS and (row.kind in ("accepted", "flavor") or row.default)
-]
-
-
-def _row_of(name: str) -> MegatronFlag | None:
-    matches = (FLAGS[pattern] for pattern in _PATTERNS if fnmatchcase(name, pattern))
-    return FLAGS.get(name) or next(matches, None)
+ACCEPTED = [name for name, row in FLAGS.items() if row.kind in ("accepted", "flavor")]
 
 
 def is_unimplemented(name: str) -> bool:
-    return (row := _row_of(name)) is not None and row.kind != "spelling"
+    return name in FLAGS and FLAGS[name].kind != "spelling"
 
 
 def judge(given: Mapping[str, Sequence[str]], problems: Problems) -> dict[str, str]:
     """Why each of these flags, given with its words, changes no result; the rest are problems."""
     accepted = {}
     for name, words in given.items():
-        row, typed = _row_of(name), " ".join([flag(name), *words])
-        assert row is not None
+        row, typed = FLAGS[name], " ".join([flag(name), *words])
         if row.kind != "refused":
-            if (counts := _COUNTS.get(row.values)) and len(words) not in counts:
-                problems.add(f"{typed}: that flag takes {'one' if 1 in counts else 'no'} value.")
+            fewest, most, wanted = _COUNTS[row.values]
+            if not fewest <= len(words) <= most:
+                problems.add(f"{typed}: that flag takes {wanted}.")
             if row.kind == "accepted":
                 accepted[name] = row.reason
-        elif (value := " ".join(words)) in (harmless := row.default.split()):
-            accepted[name] = "always so" if value == harmless[0] else f"the same as {harmless[0]}"
+        elif _as_value(" ".join(words) or "[]") in map(_as_value, row.default.split()):
+            accepted[name] = "at a value that changes nothing"
         else:
             problems.add(f"{typed} is not supported: {row.reason}.")
     return accepted
+
+
+def _as_value(text: str) -> float | str:
+    """So that 0 equals 0.0."""
+    try:
+        return float(text)
+    except ValueError:
+        return text
 
 
 def describe_accepted(accepted: Mapping[str, str], json_keys: Sequence[str]) -> str:
@@ -78,6 +81,6 @@ def describe_accepted(accepted: Mapping[str, str], json_keys: Sequence[str]) -> 
     for name, reason in accepted.items():
         groups.setdefault(reason, []).append(flag(name))
     if json_keys:
-        groups["in the DeepSpeed JSON"] = list(json_keys)
+        groups["among DeepSpeed's settings"] = list(json_keys)
     parts = [f"{' '.join(names)} ({reason})" for reason, names in groups.items()]
     return "Accepted, and changing no result: " + "; ".join(parts) + "."

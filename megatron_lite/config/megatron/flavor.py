@@ -1,6 +1,5 @@
 """Whose command line it is, and what that Megatron means by it, in plain option values."""
 
-import fnmatch
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +24,9 @@ _NVIDIA_MUON = {
     "muon_coefficient_type": "quintic",
     "muon_extra_scale_factor": 1.0,
 }
+# Beside a tokenizer's files NVIDIA reads only the second.
+_VOCAB_SIZES = {"vocab_size", "padded_vocab_size"}
+_ENGINE_ACTIVATION = {"use_te_activation_func", "use_transformer_engine_op_fuser"}
 # Under Muon the fork reads --muonadamw-*, with these defaults, and not --adam-*.
 _FORK_MUON = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-12}
 
@@ -64,7 +66,7 @@ def read_signs(given: Mapping[str, Any], typed: Collection[str]) -> Reading:
     found = {
         flavor: listed(signs, limit=2)
         for flavor, names in SIGNS.items()
-        if (signs := [flag(sign) for name in names for sign in sorted(fnmatch.filter(typed, name))])
+        if (signs := [flag(name) for name in names if name in typed])
     }
     reason = ", and ".join(f"only {NAMES[flavor]} has {signs}" for flavor, signs in found.items())
     if len(found) > 1:
@@ -78,9 +80,12 @@ def meanings(
     """The options whose values differ from `given` when this Megatron reads the command line."""
     if flavor is None:
         return {}
-    meant = dict(_optimizer(flavor, given, typed)) | dict(_model(given, typed))
+    meant = dict(_optimizer(flavor, given, typed)) | dict(_model(flavor, given, typed))
     if "tokenizer_type" in typed:
         meant |= tokenizer_meanings(flavor, given["tokenizer_type"], given.get("vocab_size", 0))
+        is_sized_by_files = given["tokenizer_type"] not in (None, "NullTokenizer", "ByteTokenizer")
+        if flavor == "nvidia" and is_sized_by_files and _VOCAB_SIZES & {*typed} == {"vocab_size"}:
+            meant["vocab_size"] = 0
     return {name: value for name, value in meant.items() if given.get(name) != value}
 
 
@@ -127,15 +132,27 @@ def _optimizer(
                 yield f"adam_{key}", value
 
 
-def _model(given: Mapping[str, Any], typed: Collection[str]) -> Iterator[tuple[str, Any]]:
-    # The fused bias-and-GELU kernel, which both use by default, computes the tanh form.
-    is_fused = not (
-        {"no_bias_gelu_fusion", "onnx_safe"} & {*typed}
-        or any(given.get(name) for name in OTHER_ACTIVATIONS)
+def _has_tanh_kernel(flavor: str, given: Mapping[str, Any], typed: Collection[str]) -> bool:
+    """The fused bias-and-GELU kernel, which both use by default, and Transformer Engine's."""
+    is_unfused = (
+        "no_bias_gelu_fusion" in typed
+        or (flavor == "deepspeed" and "onnx_safe" in typed)
         or given.get("disable_bias_linear")
     )
-    if is_fused and "openai_gelu" not in given and not _takes_our_defaults(typed):
+    is_gelu = not any(given.get(name) for name in OTHER_ACTIVATIONS)
+    return is_gelu and (not is_unfused or not _ENGINE_ACTIVATION.isdisjoint(typed))
+
+
+def _model(
+    flavor: str, given: Mapping[str, Any], typed: Collection[str]
+) -> Iterator[tuple[str, Any]]:
+    is_open = "openai_gelu" not in given and not _takes_our_defaults(typed)
+    if is_open and _has_tanh_kernel(flavor, given, typed):
         yield "openai_gelu", True
+    # NVIDIA's default, which it reads only with --use-rope-scaling.
+    is_idle = given.get("rope_scaling_factor") == 8 and "rope_scaling_type" not in given
+    if flavor == "nvidia" and is_idle and not _takes_our_defaults(typed):
+        yield "rope_scaling_factor", 1.0
     # Neither's RoPE reads position ids. Behind the attention mask a restart changes nothing.
     restarts = given.get("reset_position_ids") and not given.get("reset_attention_mask")
     if restarts and "reset_position_ids" in typed and given.get("use_rotary_position_embeddings"):
@@ -188,6 +205,17 @@ def trap_warnings(config: TrainConfig, given: Collection[str]) -> Iterator[str]:
             "ignores it under --deepspeed: drop the flag for that."
         )
     flavor = config.megatron.megatron_flavor
+    is_exact_there = flavor == "nvidia" and not _has_tanh_kernel(flavor, flatten(model), given)
+    if is_exact_there and "openai_gelu" in given and model.openai_gelu:
+        yield (
+            f"--openai-gelu gives GELU the tanh form. Current versions of {NAMES['nvidia']} "
+            "ignore it, and would compute the exact form here: drop the flag for that."
+        )
+    if flavor == "nvidia" and "rampup_batch_size" in given and config.batch.rampup_batch_size:
+        yield (
+            f"--rampup-batch-size grows the batch. Current versions of {NAMES['nvidia']} ignore "
+            "it: drop the flag for that."
+        )
     if flavor and "reset_attention_mask" in given and config.data.reset_attention_mask:
         yield (
             f"--reset-attention-mask keeps documents apart. {NAMES[flavor]} ignores it with "

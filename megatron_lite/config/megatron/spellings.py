@@ -1,11 +1,15 @@
 """Megatron's other ways to say what our options say."""
 
+import functools
 import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, make_dataclass
+from pathlib import Path
 from typing import Any, Literal
 
+from megatron_lite.config.layer_pattern import layer_pattern
 from megatron_lite.config.megatron.flags import FLAGS, MegatronFlag
 from megatron_lite.config.options import build, flag, option, options_of
 from megatron_lite.config.train import TrainConfig
@@ -16,6 +20,8 @@ _OPTIMIZER_NAMES = {"apex.adam": "adamw", "apex.sgd": "sgd", "dist_muon": "muon"
 _ROPE = "use_rotary_position_embeddings"
 _ORIGINAL = "rope_original_max_position_embeddings"
 _LLAMA3_ROPE = {"rope_scaling_factor": 8.0, _ORIGINAL: 8192}
+_YARN = [name for name, row in FLAGS.items() if name.startswith("yarn_") and row.means]
+_Positions = Literal["learned_absolute", "rope", "yarn", "none", "mrope", "relative"]
 
 
 @dataclass(frozen=True)
@@ -24,8 +30,8 @@ class _SpellingsWithRules:
 
     group_query_attention: bool = option(False, "Make --num-query-groups count.")
     num_query_groups: int = option(1, "With the above: --num-key-value-heads.", minimum=1)
-    position_embedding_type: Literal["learned_absolute", "rope", "none"] | None = option(
-        None, "rope is --use-rotary-position-embeddings."
+    position_embedding_type: _Positions | None = option(
+        None, "rope is --use-rotary-position-embeddings; yarn also scales it."
     )
     no_position_embedding: bool = option(False, "No learned positions, which RoPE implies.")
     use_rope_scaling: bool = option(False, "Llama 3's RoPE scaling: by 8, from 8,192 tokens.")
@@ -33,7 +39,14 @@ class _SpellingsWithRules:
         None, "MLA: --rope-scaling-type none or yarn."
     )
     rotary_scaling_factor: float | None = option(
-        None, "MLA: YaRN by this factor, from 4,096 tokens.", minimum=1
+        None, "YaRN's factor, from 4,096 tokens.", minimum=1
+    )
+    window_size: str | None = option(None, "LEFT,0: --sliding-window LEFT + 1.")
+    window_attn_skip_freq: str | None = option(
+        None, "N: every Nth layer has no window. Or a list, 1 for a window."
+    )
+    pretrained_checkpoint: str | None = option(
+        None, "--load of this, with --finetune, while --load holds no checkpoint."
     )
     train_iters_to_skip: tuple[int, ...] = option(
         (),
@@ -77,50 +90,102 @@ Spellings = make_dataclass(
 )
 
 
-def translate(source: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str, Any]:
-    """One source's values in our own options. `beneath` is what the sources under it gave."""
-    foreign = {name: value for name, value in source.items() if name in options_of(Spellings)}
-    values = {name: value for name, value in source.items() if name not in foreign}
-    other: _SpellingsWithRules = build(Spellings, foreign)
+def _mean(values: dict[str, Any], spelling: str, **meanings: Any) -> None:
+    for name, value in meanings.items():
+        if values.setdefault(name, value) != value:
+            raise UserError(
+                f"{spelling} means {name} = {value}, but that is also given as {values[name]}. "
+                "Keep one of them."
+            )
 
-    def mean(spelling: str, **meanings: Any) -> None:
-        for name, value in meanings.items():
-            if values.setdefault(name, value) != value:
-                raise UserError(
-                    f"{spelling} means {name} = {value}, but that is also given as "
-                    f"{values[name]}. Keep one of them."
-                )
 
-    if other.group_query_attention:
-        mean("--num-query-groups", num_key_value_heads=other.num_query_groups)
-    elif "num_query_groups" in foreign:
+def _positions(other: Any, values: dict[str, Any], beneath: Mapping[str, Any]) -> None:
+    kind = other.position_embedding_type
+    if kind in ("none", "mrope", "relative"):
         raise UserError(
-            "--num-query-groups does nothing without --group-query-attention. Add that, or drop it."
+            f"--position-embedding-type {kind} is not supported: use learned_absolute, rope or "
+            "yarn."
         )
-    if other.position_embedding_type == "none":
-        raise UserError("--position-embedding-type none is not supported: use one of the others.")
-    if other.position_embedding_type:
-        rotary = other.position_embedding_type == "rope"
-        mean("--position-embedding-type", use_rotary_position_embeddings=rotary)
-    if other.no_position_embedding and not {**beneath, **values}.get(_ROPE):
+    if kind:
+        _mean(values, "--position-embedding-type", **{_ROPE: kind != "learned_absolute"})
+    given = {**beneath, **values}
+    if other.no_position_embedding and not given.get(_ROPE):
         raise UserError(
             "--no-position-embedding is not supported without --use-rotary-position-embeddings: "
             "the decoder needs positions of one kind or the other."
         )
     if other.use_rope_scaling:
-        mean("--use-rope-scaling", rope_scaling_type="llama3")
-        values = _LLAMA3_ROPE | values
-    if other.rope_type or other.rotary_scaling_factor:
-        if not {**beneath, **values}.get("multi_latent_attention"):
-            raise UserError(
-                "--rope-type and --rotary-scaling-factor do nothing without "
-                "--multi-latent-attention. Use --rope-scaling-type and --rope-scaling-factor."
-            )
-        mean("--rope-type", rope_scaling_type="none" if other.rope_type == "rope" else "yarn")
-        if other.rotary_scaling_factor:
-            mean("--rotary-scaling-factor", rope_scaling_factor=other.rotary_scaling_factor)
-        if other.rope_type != "rope" and _ORIGINAL not in beneath:
+        _mean(values, "--use-rope-scaling", rope_scaling_type="llama3")
+        values |= _LLAMA3_ROPE | values
+
+    # Latent attention has YaRN unless --rope-type says rope, and reads no --yarn-* flag.
+    is_latent, factor = given.get("multi_latent_attention"), other.rotary_scaling_factor
+    is_yarn = kind == "yarn"
+    if is_latent:
+        is_yarn = other.rope_type == "yarn" or bool(factor and not other.rope_type)
+    if (is_latent or not is_yarn) and (idle := [n for n in _YARN if getattr(other, n) is not None]):
+        raise UserError(
+            f"{flag(idle[0])} does nothing without --position-embedding-type yarn, or with "
+            "--multi-latent-attention. Drop it."
+        )
+    if is_yarn:
+        _mean(values, "YaRN", rope_scaling_type="yarn")
+        if factor:
+            _mean(values, "--rotary-scaling-factor", rope_scaling_factor=factor)
+        if _ORIGINAL not in beneath and other.yarn_original_max_position_embeddings is None:
             values.setdefault(_ORIGINAL, 4096)
+    elif factor not in (None, 1) or other.rope_type == "yarn":
+        raise UserError(
+            "--rope-type yarn and --rotary-scaling-factor do nothing here. YaRN needs "
+            "--position-embedding-type yarn, or --multi-latent-attention without --rope-type rope."
+        )
+    elif is_latent and other.rope_type:
+        _mean(values, "--rope-type", rope_scaling_type="none")
+
+
+def _window(other: _SpellingsWithRules, values: dict[str, Any], layers: int) -> None:
+    if other.window_size is not None:
+        sides = re.fullmatch(r"\(?(-1|\d{1,10}), ?0\)?", other.window_size)
+        if not sides:
+            raise UserError(
+                f"--window-size {other.window_size} is not supported: it takes LEFT,0, as in "
+                "127,0, because a token attends to no later one."
+            )
+        _mean(values, "--window-size", sliding_window=int(sides[1]) + 1 or None)
+    if (text := other.window_attn_skip_freq) is not None:
+        period = int(text) if text.isdecimal() and len(text) < 10 else 0
+        marks = [(n + 1) % period for n in range(layers)] if period else layer_pattern(text)
+        if not marks or len(marks) != layers:
+            raise UserError(
+                "--window-attn-skip-freq needs --num-layers, and takes a number N, so that every "
+                'Nth layer has no window, or a 0 or 1 for each layer, such as "[1,1,1,0]*3".'
+            )
+        unlimited = tuple(n for n, has_window in enumerate(marks) if not has_window)
+        _mean(values, "--window-attn-skip-freq", full_attention_layers=unlimited)
+
+
+def _holds_checkpoint(folder: str | None) -> bool:
+    names = ("latest_checkpointed_iteration.txt", "iter_" + "[0-9]" * 7)
+    return folder is not None and any(any(Path(folder).glob(name)) for name in names)
+
+
+def translate(source: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str, Any]:
+    """One source's values in our own options. `beneath` is what the sources under it gave."""
+    foreign = {name: value for name, value in source.items() if name in options_of(Spellings)}
+    values = {name: value for name, value in source.items() if name not in foreign}
+    other: _SpellingsWithRules = build(Spellings, foreign)
+    given, mean = {**beneath, **values}, functools.partial(_mean, values)
+
+    if other.group_query_attention:
+        mean("--num-query-groups", num_key_value_heads=other.num_query_groups)
+    elif other.num_query_groups > 1:
+        raise UserError(
+            "--num-query-groups does nothing without --group-query-attention. Add that, or drop it."
+        )
+    _positions(other, values, beneath)
+    _window(other, values, given.get("num_layers", 0))
+    if other.pretrained_checkpoint and not _holds_checkpoint(given.get("load")):
+        values |= {"load": os.path.expanduser(other.pretrained_checkpoint), "finetune": True}
     for name, value in foreign.items():
         if FLAGS[name].means and value is not None and value is not False:
             mean(flag(name), **_meanings(FLAGS[name], value))

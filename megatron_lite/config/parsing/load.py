@@ -31,6 +31,7 @@ from megatron_lite.config.parsing.sources import (
 from megatron_lite.config.parsing.stored import drop_destinations, parents_options
 from megatron_lite.config.parsing.yaml_file import PRESETS, preset_names
 from megatron_lite.config.request import TrainRequest
+from megatron_lite.config.sections.parallel import zero_tuning_faults
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import Problems, UserError, counted, suggest
 from megatron_lite.runtime.launch import detect_launch
@@ -103,10 +104,9 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
     if deepspeed and "zero_tuning" in deepspeed.values:
         added = values["zero_tuning"] or ""
         values["zero_tuning"] = add_zero_tuning(deepspeed.values["zero_tuning"], added)
-    if accepted or (deepspeed and deepspeed.accepted):
-        notices.append(
-            megatron_flags.describe_accepted(accepted, deepspeed.accepted if deepspeed else ())
-        )
+    json_keys = [*(deepspeed.accepted if deepspeed else ()), *_unread_tuning(values)]
+    if accepted or json_keys:
+        notices.append(megatron_flags.describe_accepted(accepted, json_keys))
     if values.get("zero_stage") == 0:
         notices.append("ZeRO stage 0 runs as stage 1: the same result in less memory.")
     notices += _take_wandb_project_from_environment(values)
@@ -152,9 +152,10 @@ def _help(word: str) -> str:
     if not word:
         return _HELP.format(format_sections(sections))
     for row in megatron_flags.FLAGS.values():
-        if row.kind != "spelling" and not row.default:
+        if row.kind != "spelling":
             title = "Refused" if row.kind == "refused" else "Accepted from Megatron"
-            sections.setdefault(title, []).append((row.flag, row.reason))
+            harmless = f" (accepted at {' or '.join(row.default.split())})" * bool(row.default)
+            sections.setdefault(title, []).append((row.flag, row.reason + harmless))
     return format_sections(sections, word)
 
 
@@ -186,6 +187,15 @@ def _asks_for_plain_text(flags: OptionSource, file: OptionSource) -> bool:
         if "json_keys" in source.values and not source.is_stored:
             return True
     return False
+
+
+def _unread_tuning(values: Mapping[str, Any]) -> list[str]:
+    """The keys of --zero-tuning, and so of DeepSpeed's JSON, that this ZeRO stage does not read."""
+    layout = build(TrainConfig, values).parallel
+    if any(zero_tuning_faults(layout.zero_tuning)):
+        return []  # The checks name the fault.
+    stage_3_only = ("stage3_", "sub_group_size") if layout.zero_stage < 3 else ()
+    return [key for key in layout.tuning if key.startswith(("allgather_", *stage_3_only))]
 
 
 def _take_wandb_project_from_environment(values: dict[str, Any]) -> list[str]:

@@ -160,8 +160,9 @@ def yaml_source(path: Path, problems: Problems) -> OptionSource:
                 source.values[name] = _convert(found, setting)
             elif megatron_flags.is_unimplemented(name):
                 truth = _TRUTHS.get(str(setting.value).lower())
-                if truth is not False and setting.value is not None:
-                    source.unimplemented[name] = [] if truth else [str(setting.value)]
+                words = setting.value if isinstance(setting.value, list) else [setting.value]
+                if truth is not False and words not in ([], [None]):
+                    source.unimplemented[name] = [] if truth else [*map(str, words)]
             else:
                 known = [*options, *megatron_flags.ACCEPTED]
                 raise UserError(f"unknown key {name}.{suggest(name, known)}")
@@ -180,7 +181,7 @@ def _convert(found: Option, setting: YamlSetting) -> Any:
     value: Any = setting.value
     if found.kind is bool:
         value = _TRUTHS.get(str(value).lower(), value)
-    elif found.name == "split" and isinstance(value, list):
+    elif found.name in ("split", "window_size") and isinstance(value, list):
         value = ",".join(value)
     elif found.name.endswith("_freq") and isinstance(value, list):  # a pattern of layers
         value = f"[{','.join(map(str, value))}]"
