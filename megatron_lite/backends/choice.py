@@ -1,17 +1,23 @@
 """The one place that decides which backend a model gets."""
 
+import logging
 from typing import Any
 
 from megatron_lite.backends.interface import Backend
 from megatron_lite.backends.lora import LoraBackend
 from megatron_lite.backends.native.backend import NativeBackend
+from megatron_lite.backends.transformers.backend import TransformersBackend
 from megatron_lite.backends.transformers.source import TransformersSource
+from megatron_lite.config.checks import ModelRules
+from megatron_lite.config.layout import data_parallel_only
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.families.registry import NoNativeForm
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.hf.source import HfSource
 from megatron_lite.formats.source import ModelSource
 from megatron_lite.formats.sources import open_source
+
+logger = logging.getLogger(__name__)
 
 
 def open_model(location: str, trust_remote_code: bool, **options: Any) -> ModelSource:
@@ -43,5 +49,21 @@ def backend_for(source: ModelSource | None) -> Backend:
     if isinstance(source, TransformersSource) or (
         isinstance(source, Checkpoint) and not source.manifest.native
     ):
-        return LoraBackend(source)
+        return TransformersBackend(source)
     return NativeBackend(source)
+
+
+def prepare_backend(backend: Backend, config: TrainConfig) -> Backend:
+    """The one that trains `backend`'s model in this run. LoRA goes to our decoder if it can."""
+    if isinstance(backend, TransformersBackend) and config.finetuning.lora_rank:
+        try:
+            (native := LoraBackend(backend.source)).prepare(config)
+            return native
+        except NoNativeForm as error:
+            reason = str(error)
+        logger.info("LoRA runs in transformers, with data parallelism only: %s", reason)
+        backend.rules = ModelRules(
+            split_faults=lambda run: (f"{fault} {reason}" for fault in data_parallel_only(run))
+        )
+    backend.prepare(config)
+    return backend

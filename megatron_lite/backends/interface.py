@@ -73,6 +73,18 @@ class Backend(ABC):
 
     # Training.
 
+    def read_share(
+        self,
+        config: TrainConfig,
+        mesh: "Mesh",
+        tokenizer: Tokenizer | None,
+        special_ids: Collection[int],
+    ) -> list["torch.Tensor"]:
+        """Statistics of this rank's share of the stored weights. The caller sums them over all
+        ranks, in place, before `build`.
+        """
+        return []
+
     @abstractmethod
     def build(
         self,

@@ -96,8 +96,7 @@ class Balancing:
                 row_of[layer].copy_(own)
         mesh.world.sum_(loads)
         for layer, router in self.routers.items():
-            # An adapter's checkpoint would not hold the bias of its frozen router.
-            if router.expert_bias is not None and router.weight.requires_grad:
+            if router.expert_bias is not None:
                 direction = (row_of[layer].sum() - shape[1] * row_of[layer]).sign()
                 router.expert_bias.add_(direction, alpha=self.config.moe_router_bias_update_rate)
         return dict(zip(self.layers, loads.tolist(), strict=True))

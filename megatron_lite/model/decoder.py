@@ -210,8 +210,8 @@ class Decoder(TrainableModel, SplitModule):
     def vocabulary_role(self, name: str) -> str | None:
         return {WORD_EMBEDDING: "input", OUTPUT_MATRIX: "output"}.get(name)
 
-    def trained_tensors(self) -> dict[str, nn.Parameter]:
-        tensors = super().trained_tensors()
+    def named_tensors(self) -> dict[str, nn.Parameter]:
+        tensors = super().named_tensors()
         if self.config.tied and OUTPUT_MATRIX in tensors:  # A last stage has a copy of its own.
             tensors[WORD_EMBEDDING] = tensors.pop(OUTPUT_MATRIX)
         return tensors

@@ -47,13 +47,16 @@ class TrainableModel(nn.Module, ABC):
     def vocabulary_role(self, name: str) -> str | None:
         """`input` for the word embedding, tied or not, and `output` for the output matrix."""
 
+    def named_tensors(self) -> dict[str, nn.Parameter]:
+        """This rank's parameters. One that holds a single tensor has that tensor's name."""
+        return dict(self.named_parameters())
+
     def trained_tensors(self) -> dict[str, nn.Parameter]:
-        """This rank's trained parameters. One that holds a single tensor has that tensor's name."""
-        return {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad}
+        return {name: p for name, p in self.named_tensors().items() if p.requires_grad}
 
     def frozen_tensors(self) -> dict[str, nn.Parameter]:
         """Parameters that are loaded, as this rank's slice, but neither trained nor saved."""
-        return {name: p for name, p in self.named_parameters() if not p.requires_grad}
+        return {name: p for name, p in self.named_tensors().items() if not p.requires_grad}
 
     def buffers_to_save(self) -> dict[str, Tensor]:
         """The buffers that have a spec, such as a router's bias. They are saved with the weights.

@@ -47,9 +47,11 @@ def describe_plan(plan: "RunPlan", *, as_json: bool, gpu_type: str | None) -> st
     if plan.backend.has_block_specs:
         facts |= _estimates(plan, gpu)
     else:
-        total, trained = plan.backend.parameter_counts(plan.config)
-        width = weight_bytes(plan.config, gpu)
-        least = least_memory_gb(plan.config, plan.world_size, width, total, trained)
+        config, counts, layout = plan.config, plan.backend.parameter_counts, plan.config.parallel
+        width, shards = weight_bytes(config, gpu), plan.world_size // layout.model_size
+        stages = range(layout.pipeline_model_parallel_size)
+        least = max(least_memory_gb(config, shards, width, *counts(config, n)) for n in stages)
+        trained = counts(config)[1]
         facts |= {"trained_parameters": trained, "least_memory_per_rank_gb": least}
     if as_json:
         return json.dumps(facts)

@@ -43,6 +43,10 @@ def start_engine(plan: RunPlan, mesh: Mesh, tracer: PerformanceTracer) -> Engine
     on_every_rank(mesh, lambda: _check_state_fits(plan, mesh, dtype, ranks_on_host))
 
     special_ids = examples.special_ids if examples else ()
+    for statistic in asking_hub_once_a_host(
+        mesh, lambda: backend.read_share(config, mesh, plan.tokenizer, special_ids)
+    ):
+        mesh.world.sum_(statistic)
     model = asking_hub_once_a_host(
         mesh, lambda: backend.build(config, mesh, dtype, plan.tokenizer, special_ids)
     )

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
+from megatron_lite.backends.choice import prepare_backend
 from megatron_lite.config.checks import resolve
 from megatron_lite.config.experts import balancing_warnings
 from megatron_lite.config.megatron.flavor import describe
@@ -43,7 +44,8 @@ def resolve_request(
         _say_how_flags_are_read(request)
     with problems.collect():
         if start:  # Without one, the sizes that it would have given would be called missing.
-            start.backend.prepare(_without_derived_sizes(request))
+            backend = prepare_backend(start.backend, _without_derived_sizes(request))
+            start = dataclasses.replace(start, prepared=backend)
             start.backend.check_given(request.given.keys() - request.stored)
             if start.source:
                 config = _under_stored_model(request, start)

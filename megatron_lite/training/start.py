@@ -45,9 +45,12 @@ class Start:
     is_own: bool = False  # whether the source is the newest complete checkpoint in --save
     damaged: Mapping[Path, str] = field(default_factory=dict)  # newer ones, and what ails each
     architecture: HfArchitecture | None = None  # of random weights, if the flags do not give it
+    prepared: Backend | None = None  # the backend of the run, once its options are known
 
     @cached_property
     def backend(self) -> Backend:
+        if self.prepared is not None:
+            return self.prepared
         if self.architecture is not None:
             return NativeBackend(None, details=self.architecture.hub_details())
         return backend_for(self.source)

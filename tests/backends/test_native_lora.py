@@ -6,26 +6,33 @@ import torch
 
 from megatron_lite import main
 from megatron_lite.backends import lora
+from megatron_lite.backends.transformers.token_rows import survey
 from megatron_lite.families.registry import NoNativeForm
+from megatron_lite.parallel.mesh import Group, Mesh
 from tests.backends.tiny_transformers import job, load, reference_loss, save_tiny
 from tests.chat.chats import sums
-from tests.engine.layouts import CONTEXT, GATHER_EVERYTHING, PIPELINE, SEQUENCE, TENSOR
+from tests.engine.layouts import CONTEXT, GATHER_EVERYTHING, MASKED, PIPELINE, SEQUENCE, TENSOR
 from tests.formats.models import TINY, hf_model
-from tests.support import series, train, train_on_ranks, weights
+from tests.support import ROOT, output_of, series, train, train_on_ranks, weights
 
 LORA = {"lora_rank": 4, "lr": 0.01, "train_iters": 4}
 # ChatML's tokens are new to these models, so their rows are trained too.
 MODELS = {
     "llama": {"chat_template": None},
-    "qwen2": {"chat_template": None, "lora_target_modules": ["q_proj", "v_proj", "down_proj"]},
+    "qwen2": {"chat_template": None, "lora_target_modules": ["q_proj", "down_proj", "lm_head"]},
     "gpt2": {},  # One adapter spans query, key and value.
+    "mixtral": {},  # peft's default targets include the router and the routed experts.
 }
+# Without balancing, which transformers pools over the layers.
+MIXTRAL = {"max_position_embeddings": 256, "router_aux_loss_coef": 0.0}
 LAYOUTS = {
     "tensor": TENSOR,
     "sequence": SEQUENCE,
     "context": CONTEXT | {"zero_stage": 3} | GATHER_EVERYTHING,
     "pipeline": PIPELINE | {"recompute_granularity": "full"},
+    "expert": {"expert_model_parallel_size": 2, "recompute_granularity": "selective"},
 }
+CASES = [(m, name) for m in MODELS for name in LAYOUTS if name != "expert" or m == "mixtral"]
 
 
 def without_a_native_form(*_):
@@ -39,8 +46,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def arguments(folder):
-    for model in MODELS:
+    for model in MODELS.keys() - {"mixtral"}:
         save_tiny(folder / model, model)
+    hf_model(folder / "mixtral", "mixtral", **MIXTRAL)
 
     def of(model, run, **options):
         return job(folder / model, folder / f"{model}-{run}", **LORA | MODELS[model] | options)
@@ -52,7 +60,7 @@ def arguments(folder):
 
 @pytest.fixture(scope="module")
 def two_ranks(folder, arguments):
-    jobs = [arguments(m, name, **layout) for m in MODELS for name, layout in LAYOUTS.items()]
+    jobs = [arguments(m, name, **LAYOUTS[name]) for m, name in CASES]
     train_on_ranks(2, jobs, folder / "logs")
 
 
@@ -63,8 +71,7 @@ def assert_same_training(run, expected):
 
 
 @pytest.mark.slow  # The pairwise sample in tests/engine has one of these models.
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(("model", "layout"), CASES)
 def test_two_ranks_equal_one(folder, two_ranks, model, layout):
     assert_same_training(folder / f"{model}-{layout}", folder / f"{model}-alone")
 
@@ -83,10 +90,7 @@ def test_peft_goes_on_from_our_checkpoint_as_we_do(folder, arguments, model, mon
 @pytest.mark.parametrize("family", TINY)
 def test_the_newer_families_train_the_adapters_that_peft_loads(tmp_path, capsys, family):
     base = hf_model(tmp_path / "base", family, max_position_embeddings=256)
-    targets = {
-        name.rpartition(".")[2] for name, module in base.named_modules() if is_target(name, module)
-    }
-    options = LORA | {"lora_target_modules": sorted(targets), "export_hf": True}
+    options = LORA | {"export_hf": True, "adam_eps": MASKED["adam_eps"]}
     train(job(tmp_path / "base", tmp_path / "run", **options))
     assert "LoRA runs in transformers" not in "".join(capsys.readouterr())
     before, *_, after = series(tmp_path / "run", "valid_loss")
@@ -95,6 +99,49 @@ def test_the_newer_families_train_the_adapters_that_peft_loads(tmp_path, capsys,
     assert reference_loss(adapted, sums(4, 12)).item() == pytest.approx(after, abs=1e-4)
     train_on_ranks(2, [job(tmp_path / "base", tmp_path / "split", **options | SEQUENCE)], tmp_path)
     assert_same_training(tmp_path / "split", tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_experts_and_an_untied_output_layer_under_expert_and_tensor_parallelism(tmp_path, capsys):
+    """Shared experts, a dense layer and a router with a bias, beside the routed experts."""
+    base = hf_model(tmp_path / "base", "glm4_moe", max_position_embeddings=256)
+    targets = ["gate", "gate_proj", "up_proj", "down_proj", "lm_head"]
+    options = LORA | {"lora_target_modules": targets, "optimizer": "muon", "export_hf": True}
+    train(job(tmp_path / "base", tmp_path / "run", **options))
+    assert "LoRA runs in transformers" not in "".join(capsys.readouterr())
+    assert sum(".experts." in name for name in weights(tmp_path / "run")) == 4
+    adapted = peft.PeftModel.from_pretrained(base, tmp_path / "run/hf")
+    after = series(tmp_path / "run", "valid_loss")[-1]
+    assert reference_loss(adapted, sums(4, 12)).item() == pytest.approx(after, abs=1e-4)
+    split = job(tmp_path / "base", tmp_path / "split", **options | SEQUENCE | LAYOUTS["expert"])
+    train_on_ranks(4, [[*split, "--compile"]], tmp_path, ROOT / "tests/engine/traced_ranks.py")
+    assert_same_training(tmp_path / "split", tmp_path / "run")
+    assert "(data 2, pipeline 1, tensor 2, expert 2, ZeRO-1)" in output_of(tmp_path)
+
+
+def test_each_rank_surveys_only_its_share_of_a_table():
+    table = torch.randn(90, 8, generator=torch.Generator().manual_seed(0))
+    table[80], rows_read, shares = table[3], [], []
+
+    def read(rows):
+        rows_read.append(rows.stop - rows.start)
+        return table[rows]
+
+    for rank in range(4):
+        rows_read.clear()
+        shares.append(survey(read, 90, [3, 50], Mesh(world=Group(rank, 4))))
+        assert sum(rows_read) <= 23 + 3
+    copies, norms, mean = (sum(parts).float() for parts in zip(*shares, strict=True))
+    assert copies.tolist() == [2, 1]
+    torch.testing.assert_close((norms, mean), (table.norm(dim=1), table.mean(dim=0)))
+
+
+def test_a_run_reads_no_table_unsharded(arguments, monkeypatch):
+    """With new tokens, whose rows start at the mean of all."""
+    monkeypatch.setattr(lora.HfSource, "weight", lambda self, name: read.append(name))
+    read = []
+    train(arguments("llama", "reads", train_iters=1))
+    assert read == ["head.norm.weight"]
 
 
 def test_balancing_is_the_bases_unless_a_flag_turns_it_off(tmp_path):
@@ -107,14 +154,10 @@ def test_balancing_is_the_bases_unless_a_flag_turns_it_off(tmp_path):
 
 
 def test_a_mixture_that_transformers_runs_refuses_the_flag(tmp_path, capsys):
-    hf_model(tmp_path / "base", "mixtral", max_position_embeddings=256)
-    words = job(tmp_path / "base", None, **LORA, moe_aux_loss_coeff=0, dry_run=True)
+    base = save_tiny(tmp_path / "base", "mixtral")
+    words = job(base, None, **LORA, moe_aux_loss_coeff=0, dry_run=True)
     assert main(["train", *words]) == 2
     assert "router_aux_loss_coef of its config (0.001)" in capsys.readouterr().err
-
-
-def is_target(name, module):
-    return isinstance(module, torch.nn.Linear) and "attn." in name
 
 
 def test_dropout_changes_training_and_not_validation(folder, arguments):
@@ -128,7 +171,7 @@ def test_dropout_changes_training_and_not_validation(folder, arguments):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"quantize": "4bit"}, "--quantize"), ({"lora_target_modules": "lm_head"}, "not lm_head")],
+    [({"quantize": "4bit"}, "--quantize"), ({"lora_target_modules": "wte"}, ".wte. To")],
 )
 def test_what_transformers_must_run_is_refused_a_split(arguments, capsys, options, cause):
     words = arguments("gpt2", "refused", **TENSOR | options, dry_run=True, world_size=2)

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     import torch
 
     from megatron_lite.backends.language_model import LanguageModel
+    from megatron_lite.backends.transformers.token_rows import Candidates, Survey
     from megatron_lite.model.trainable import TrainableModel
     from megatron_lite.parallel.mesh import Mesh
 
@@ -56,28 +57,31 @@ class TransformersBackend(Backend):
     has_block_specs = has_static_shapes = has_our_tensor_names = False
 
     def __init__(self, source: Checkpoint | TransformersSource) -> None:
-        self._source = source
+        self.source = source
         self._checkpoint = source if isinstance(source, Checkpoint) else None
 
     @cached_property
     def encoder_decoder(self) -> bool:  # type: ignore[override]
         """As config.json states it, which serves `inspect`. `prepare` asks the model itself."""
         saved = self._checkpoint
-        recipe = stored_recipe(saved) if saved else Recipe(self._source.description)
+        recipe = stored_recipe(saved) if saved else Recipe(self.source.description)
         configs = recipe.configs
         stated = configs["model"] if configs else ModelFiles(recipe.location).json("config.json")
         return bool(stated and stated.get("is_encoder_decoder"))
+
+    @cached_property
+    def _stored(self) -> Recipe:
+        source = self.source
+        return recipe_of(source) if isinstance(source, Checkpoint) else source.recipe()
 
     def prepare(self, config: TrainConfig) -> None:
         from megatron_lite.backends.transformers.experts import balance_coefficient
 
         _check_flags(config)
-        source = self._source
+        source = self.source
         self._trust = config.tokenizer.trust_remote_code
         self._recipe = dataclasses.replace(
-            recipe_of(source) if isinstance(source, Checkpoint) else source.recipe(),
-            lora=_lora_settings(config),
-            quantize=config.finetuning.quantize,
+            self._stored, lora=_lora_settings(config), quantize=config.finetuning.quantize
         )
         self._name = self._recipe.location
         # Built without weights, so that a dry run meets whatever transformers or peft refuse.
@@ -93,10 +97,13 @@ class TransformersBackend(Backend):
         self._check_model(config, skeleton.config)
         self._balance = balance_coefficient(skeleton)
         total = sum(parameter.numel() for parameter in skeleton.parameters())
-        adapted = self._with_adapters(skeleton, 0).named_parameters()
-        self._trained_shapes = {name: p.shape for name, p in adapted if p.requires_grad}
-        self._counts = total, sum(shape.numel() for shape in self._trained_shapes.values())
-        is_of_0_1_0 = isinstance(source, Checkpoint) and "moe_aux_loss_coeff" not in source.config
+        with skeleton.device:  # peft would draw every adapter on the host.
+            self._skeleton = self._with_adapters(skeleton, 0)
+        self._trained = {
+            name: p for name, p in self._skeleton.named_parameters() if p.requires_grad
+        }
+        self._counts = total, sum(parameter.numel() for parameter in self._trained.values())
+        is_of_0_1_0 = isinstance(source, Checkpoint) and source.manifest.version == 1
         if self._balance and is_of_0_1_0 and not self._stated.output_router_logits:
             logger.warning(
                 "Release 0.1.0 trained %s without its load-balancing loss. From here on that loss "
@@ -147,6 +154,7 @@ class TransformersBackend(Backend):
 
         from megatron_lite.backends.transformers.deferred import deferred_checkpoint
         from megatron_lite.backends.transformers.model import TransformersModel
+        from megatron_lite.backends.transformers.token_rows import survey
 
         recipe = self._recipe = self._fitted(config, tokenizer)
         # Weights that are trained are read as stored: the master copies keep every bit.
@@ -166,8 +174,11 @@ class TransformersBackend(Backend):
             logger.warning(
                 "%s is known to overflow in fp16. Prefer --bf16.", network.config.model_type
             )
-        layers = filter(None, [network.get_input_embeddings(), network.get_output_embeddings()])
-        self._choose_tokens({layer.weight for layer in layers}, config, tokenizer, special_ids)
+        if found := self._token_candidates(config, tokenizer, special_ids):
+            layers = filter(None, [network.get_input_embeddings(), network.get_output_embeddings()])
+            tables = {layer.weight for layer in layers}
+            surveys = [survey(table.__getitem__, len(table), found.used) for table in tables]
+            self._choose_tokens(found, surveys)
         network = self._with_adapters(network, config.batch.seed)
         if not recipe.lora:
             self._recipe = dataclasses.replace(recipe, configs=loading.configs_if_complete(network))
@@ -185,7 +196,7 @@ class TransformersBackend(Backend):
         return read_box(self._starting_weights[name], box)
 
     def places_read(self) -> list[str]:
-        source = self._source
+        source = self.source
         if isinstance(source, Checkpoint):
             recipe = stored_recipe(source)
             return [source.description] if recipe.configs else [source.description, recipe.location]
@@ -198,7 +209,7 @@ class TransformersBackend(Backend):
     def export_hf(self, output: Path, options: ExportOptions) -> list[str]:
         from megatron_lite.backends.transformers.export import export_checkpoint, export_merged
 
-        if isinstance(source := self._source, Checkpoint):
+        if isinstance(source := self.source, Checkpoint):
             return export_checkpoint(source, output, options)
         adapter = find_peft_folder(source.location, options.trust_remote_code)
         if not (adapter and options.merge_lora):
@@ -208,31 +219,29 @@ class TransformersBackend(Backend):
     def load(self, options: LoadOptions) -> "LanguageModel":
         from megatron_lite.backends.transformers.inference import load_network
 
-        return load_network(self._source, options)
+        return load_network(self.source, options)
 
     def _no_conversion(self) -> UserError:
-        if isinstance(self._source, TransformersSource) and self._source.misfit:
-            return self._source.misfit
+        if isinstance(self.source, TransformersSource) and self.source.misfit:
+            return self.source.misfit
         return UserError(
-            f"{self._source.description} holds a transformers model or its adapters, which "
+            f"{self.source.description} holds a transformers model or its adapters, which "
             "convert only --to hf."
         )
 
-    def _choose_tokens(
-        self,
-        tables: Iterable["torch.Tensor"],
-        config: TrainConfig,
-        tokenizer: Tokenizer | None,
-        special_ids: Collection[int],
-    ) -> None:
-        """Those whose rows a new LoRA run trains beside its adapters."""
-        if self._recipe.lora and self._checkpoint is None and tokenizer is not None:
-            from megatron_lite.backends.transformers.lora import new_tokens, tokens_to_train
+    def _token_candidates(
+        self, config: TrainConfig, tokenizer: Tokenizer | None, special_ids: Collection[int]
+    ) -> "Candidates | None":
+        """Only a new LoRA run chooses tokens whose rows it trains."""
+        from megatron_lite.backends.transformers.token_rows import candidates
 
-            new = new_tokens(self._source.tokenizer(), tokenizer, self._own.vocab_size)
-            added = set(config.tokenizer.add_tokens)
-            tokens = tokens_to_train(tables, tokenizer, new, added, special_ids)
-            self._recipe = dataclasses.replace(self._recipe, new_tokens=tokens)
+        if not self._recipe.lora or self._checkpoint is not None or tokenizer is None:
+            return None
+        rows, added = self._own.vocab_size, config.tokenizer.add_tokens
+        return candidates(self.source.tokenizer(), tokenizer, rows, set(added), special_ids)
+
+    def _choose_tokens(self, found: "Candidates", surveys: Iterable["Survey"]) -> None:
+        self._recipe = dataclasses.replace(self._recipe, new_tokens=found.to_train(surveys))
 
     def _with_adapters(self, network: Any, seed: int) -> Any:
         if not self._recipe.lora:

@@ -1,27 +1,24 @@
 """LoRA adapters, through peft."""
 
-import logging
 from collections import Counter
-from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import peft
 import torch
+from peft.tuners.lora import LoraLayer
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import TrainableTokensWrapper
 
 from megatron_lite.backends.transformers.loading import Recipe
-from megatron_lite.runtime.errors import UserError, listed, suggest
-from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.runtime.errors import UserError, suggest
 
-logger = logging.getLogger(__name__)
 
-# Rows that training never reached are zero, or near copies of each other. The bounds are relative
-# to the row's norm and to a typical row's. ChatML's rows are 0.02 from another row in SmolLM2's
-# base model, and 0.12 in its instruct model.
-_SAME_ROW, _ZERO_ROW = 0.05, 1e-4
-_ROWS_AT_ONCE = 4096
+class Adapter(NamedTuple):
+    name: str  # of its layer
+    parameter: str  # that it adapts, as the model calls it without peft
+    rank: int  # of its factors, which for routed experts hold those of every expert
+    scale: float
 
 
 def add_adapters(network: Any, recipe: Recipe, seed: int = 0) -> Any:
@@ -50,47 +47,15 @@ def add_adapters(network: Any, recipe: Recipe, seed: int = 0) -> Any:
     return adapted
 
 
-def new_tokens(original: Tokenizer | None, tokenizer: Tokenizer, rows: int) -> set[int]:
-    """Those that were added, and ChatML's two if the model was not taught them by its template."""
-    new = set(range(original.vocab_size if original else rows, tokenizer.vocab_size))
-    old_template = str(original.as_json().hf_form()[1].get("chat_template")) if original else ""
-    template = str(tokenizer.as_json().hf_form()[1].get("chat_template"))
-    taught = {t for t in ("<|im_start|>", "<|im_end|>") if t in template and t not in old_template}
-    return new | {index for index, t in enumerate(tokenizer.pieces()) if t in taught}
-
-
-def tokens_to_train(
-    tables: Iterable[torch.Tensor],
-    tokenizer: Tokenizer,
-    new: set[int],
-    asked: Collection[str],
-    special: Collection[int],
-) -> list[int]:
-    """The new ones, and of the untrained only those in use: rows slow a step, and some servers
-    refuse them.
-    """
-    pieces = tokenizer.pieces()
-    used = {*(special or [tokenizer.eod_id]), *(i for i, t in enumerate(pieces) if t in asked)}
-    if tokens := sorted(new | _untrained_tokens(tables, used - new)):
-        names = listed(pieces[index] for index in tokens)
-        logger.info("The base has not learned %s, so those rows train beside the adapters.", names)
-    return tokens
-
-
-@torch.no_grad()
-def _untrained_tokens(tables: Iterable[torch.Tensor], tokens: Collection[int]) -> set[int]:
-    """Those that the model cannot tell from another token, which no adapter could mend."""
-    found: set[int] = set()
-    for table in tables if tokens else ():
-        ids = torch.tensor(sorted(tokens))
-        rows = table[ids].cpu().float()
-        norms = rows.norm(dim=1, keepdim=True)
-        copies, sizes = torch.zeros(len(ids)), []
-        for chunk in (part.cpu().float() for part in table.split(_ROWS_AT_ONCE)):
-            copies += (torch.cdist(rows, chunk) <= _SAME_ROW * norms).sum(dim=1)
-            sizes.append(chunk.norm(dim=1))
-        is_zero = norms[:, 0] <= _ZERO_ROW * torch.cat(sizes).median()
-        found.update(ids[(copies > 1) | is_zero].tolist())  # Each row is a copy of itself.
+def describe_adapters(adapted: Any) -> list[Adapter]:
+    found = []
+    for name, layer in adapted.named_modules():
+        if isinstance(layer, LoraLayer):
+            # Several adapters on the parameters of one module wrap each other.
+            module = name.removeprefix("base_model.model.").replace(".base_layer", "")
+            rank = layer.r["default"] * getattr(layer, "num_experts", 1)
+            parameter = f"{module}.{getattr(layer, 'parameter_name', 'weight')}"
+            found.append(Adapter(name, parameter, rank, layer.scaling["default"]))
     return found
 
 

@@ -44,6 +44,7 @@ class Manifest:
     native: bool = True  # False: the tensors are a transformers model's, or its adapters
     hub_details: HubDetails = field(default_factory=HubDetails)
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # path -> bytes, sha256
+    version: int = FORMAT_VERSION  # of the format that it was read from
 
     @property
     def has_index(self) -> bool:
@@ -72,6 +73,7 @@ def describe_file(path: Path) -> dict[str, Any]:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    del content["version"]
     content["progress"]["history"] = str(manifest.progress.history)
     content["hub_details"] = manifest.hub_details.to_json()
     write_json(folder / MANIFEST, {**content, "sha256": _checksum(content)})
@@ -101,6 +103,7 @@ def read_manifest(folder: Path) -> Manifest:
         progress=Progress(**progress),
         optimizer=optimizer and SavedOptimizer(**optimizer),
         hub_details=HubDetails(**content.pop("hub_details")),
+        version=version,
         **content,
     )
 

@@ -55,6 +55,7 @@ class Experts(nn.Module):
 
     def __init__(self, config: ModelConfig, own: range) -> None:
         super().__init__()
+        self.own = own
         width, inner = config.hidden_size, config.expert_ffn_size
         self.activation, self.is_gated = activation(config), config.gated_mlp
         first = ("gate", "up") if self.is_gated else ("up",)
@@ -68,11 +69,15 @@ class Experts(nn.Module):
     def forward(self, rows: Tensor, weights: Tensor, loads: Tensor) -> Tensor:
         """The first `loads[0]` of the [rows, width] are for the first expert, and so on."""
         ends = loads.cumsum(dim=0, dtype=torch.int32)
-        inner = grouped_project(rows, self.gate_up, ends)
+        inner = self.project("gate_up", rows, ends)
         gate, up = inner.chunk(2, dim=-1) if self.is_gated else (None, inner)
         # Weighting comes before the last product, whose wide result then need not be kept.
         inner = (self.activation(gate, up) * weights[:, None]).to(rows.dtype)
-        return grouped_project(inner, self.down, ends)
+        return self.project("down", inner, ends)
+
+    def project(self, name: str, rows: Tensor, ends: Tensor) -> Tensor:
+        """LoRA overrides this."""
+        return grouped_project(rows, getattr(self, name), ends)
 
 
 def _sum_of_rows(rows: Tensor, rows_of: Tensor) -> Tensor:
