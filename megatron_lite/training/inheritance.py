@@ -103,7 +103,8 @@ def _checkpoint_args(request: TrainRequest, start: Start) -> dict[str, Any]:
     values = {name: getattr(source.model_config, name) for name in FORCED_BY_CHECKPOINT[flavor]}
     if recorded.get("seq_length") and not request.given.get("seq_length"):
         values["seq_length"] = recorded["seq_length"]
-    if flavor == "nvidia" and "no_use_tokenizer_model_from_checkpoint_args" not in request.typed:
+    opt_outs = {f"{word}_use_tokenizer_model_from_checkpoint_args" for word in ("no", "disable")}
+    if flavor == "nvidia" and not opt_outs & request.typed:
         names = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
         if isinstance(source, Checkpoint) and source.tokenizer():
             values |= {name: recorded.get(name) for name in names}
