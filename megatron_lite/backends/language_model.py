@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 
@@ -35,6 +36,10 @@ class LanguageModel(ABC):
     @abstractmethod
     def extend(self, inputs: list[list[int]], steps: int, choose: Choose) -> None:
         """Continue the inputs with what `choose` picks, until all have ended or for `steps`."""
+
+    @abstractmethod
+    def as_trained(self) -> TrainableModel:
+        """The network as it scores a micro-batch in validation. It may then no longer generate."""
 
     def check_tokens(self, tokens: Iterable[int]) -> None:
         if (highest := max(tokens)) >= self.vocab_size:

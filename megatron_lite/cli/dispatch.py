@@ -15,6 +15,7 @@ COMMANDS = {
     "train": "pretrain, continue or fine-tune a model",
     "preprocess": "turn raw text into indexed files",
     "convert": "convert a checkpoint to or from Hugging Face or Megatron",
+    "average": "average the weights of checkpoints",
     "publish": "upload an exported model to the Hugging Face hub",
     "generate": "sample text from a model",
     "evaluate": "score a model: perplexity, HumanEval, GSM8K",

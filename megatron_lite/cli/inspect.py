@@ -5,7 +5,7 @@ import glob
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from megatron_lite.cli import inspect_data
 from megatron_lite.config.options import REQUIRED, flag, option, options_of
@@ -39,6 +39,9 @@ class InspectConfig:
         REQUIRED, "Prefixes, a folder of them, a list, a checkpoint or a hub id.", positional=True
     )
     step: int | None = option(None, "Show what this step, from 1, trains on.", minimum=1)
+    model: str | None = option(
+        None, "With --step: show this model's loss on each sample. By default it names the run too."
+    )
     examples: int | None = option(None, "Show this many fine-tuning examples.", minimum=1)
     json: bool = option(False, "Print JSON, one object a line.")
     documents: int | None = option(
@@ -60,7 +63,9 @@ def run(argv: list[str]) -> None:
             kind, first = _identify(rest[0])
             rest = [_FLAG_FOR[kind], first, *rest[1:]]
         if "step" in asked:
-            inspect_run.show_step(asked["step"], rest, asked.get("max_tokens", 0))
+            inspect_run.show_step(
+                asked["step"], rest, asked.get("max_tokens", 0), asked.get("model")
+            )
         else:
             inspect_run.show_examples(asked["examples"], rest)
         return
@@ -98,11 +103,11 @@ def run(argv: list[str]) -> None:
     print(json.dumps(report) if config.json else inspect_data.format_data(report))
 
 
-def _take_run_flags(argv: list[str]) -> tuple[dict[str, int], list[str]]:
+def _take_run_flags(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
     parser = argparse.ArgumentParser(
         add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=argparse.SUPPRESS
     )
-    for name in ("step", "examples", "max_tokens"):
+    for name in ("step", "examples", "max_tokens", "model"):
         parser.add_argument(flag(name))
     try:
         given, rest = parser.parse_known_args([with_dashes(word) for word in argv])
@@ -112,6 +117,10 @@ def _take_run_flags(argv: list[str]) -> tuple[dict[str, int], list[str]]:
     asked = {name: options[name].convert(value) for name, value in vars(given).items()}
     if "examples" in asked and (others := sorted(asked.keys() - {"examples"})):
         raise UserError(f"{flag(others[-1])} and --examples exclude each other. Keep one.")
+    if "model" in asked and "step" not in asked:
+        raise UserError(
+            "--model goes with --step N. To describe a model, name it without the flag."
+        )
     return asked, rest
 
 

@@ -9,6 +9,7 @@ from megatron_lite.data.blend.exclusions import Exclusions
 from megatron_lite.data.blend.resume import read_state
 from megatron_lite.data.history import Outcome
 from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.formats.hf.run_facts import averaged_shares
 from megatron_lite.formats.hf.source import HfSource
 from megatron_lite.formats.sources import open_source
 from megatron_lite.model.decoder_spec import count_parameters
@@ -33,8 +34,11 @@ def describe_model(location: str, tokenizer: Tokenizer | None, *, verify: bool) 
         report["parameters"] = count_parameters(source.model_config)
 
     if progress := source.progress:
-        names = ("iteration", "consumed_samples", "consumed_tokens", "skipped_steps")
+        names = ("iteration", "consumed_samples", "consumed_tokens")
         report |= {name: getattr(progress, name) for name in names}
+        report["skipped_steps"] = progress.history.count(Outcome.SKIPPED)
+        report["cancelled_steps"] = progress.skipped_steps
+        report |= {"averaged": progress.averaged} if progress.averaged else {}
         for outcome in (Outcome.SKIPPED, Outcome.CANCELLED, Outcome.UNRECORDED):
             if found := [at.steps for at in progress.history.stretches if at.outcome is outcome]:
                 report[f"{outcome.name.lower()}_ranges"] = [[at[0], at[-1]] for at in found]
@@ -61,8 +65,10 @@ def describe_model(location: str, tokenizer: Tokenizer | None, *, verify: bool) 
 
 
 def format_model(report: Report) -> str:
-    apart = ("mixes", "excluded", "config")
+    apart = ("averaged", "mixes", "excluded", "config")
     blocks = [format_fields({k: v for k, v in report.items() if k not in apart})]
+    if averaged := report.get("averaged"):
+        blocks.append(f"Averaged from:\n{format_fields(averaged_shares(averaged))}")
     for entry in report.get("excluded", ()):
         documents = counted(entry["documents"], "document")
         blocks.append(f"Excluded from step {entry['first_step']:,} on: {documents}.")

@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from megatron_lite.cli.inspect_data import builtin_tokenizer, for_terminal, print_examples
@@ -14,7 +16,6 @@ from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import IGNORED, Integers, SampleStream
 from megatron_lite.data.blend.exclusions import Exclusions
-from megatron_lite.data.blend.order import SampleOrder
 from megatron_lite.data.blend.reader import SampleReader
 from megatron_lite.data.blend.resume import read_state, relocate
 from megatron_lite.data.blend.stored_files import refuse_lost
@@ -25,7 +26,8 @@ from megatron_lite.data.indexed.file import IndexedFile
 from megatron_lite.datasets import Datasets, finetuning, open_datasets, tokens_needed
 from megatron_lite.datasets.batch_schedule import BatchSchedule
 from megatron_lite.datasets.packing import PackedExamples
-from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.datasets.streams import sample_reader
+from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders, find_checkpoint
 from megatron_lite.formats.source import Progress
 from megatron_lite.runtime.errors import Problems, UserError, counted
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
@@ -69,28 +71,82 @@ def show_examples(count: int, argv: list[str]) -> None:
         print_examples(examples)
 
 
-def show_step(step: int, argv: list[str], max_tokens: int) -> None:
-    request, start, tokenizer = _open_start(argv)
+def show_step(step: int, argv: list[str], max_tokens: int, model: str | None) -> None:
+    request, start, tokenizer = _open_start([*argv, *_run_of(model, argv)] if model else argv)
     progress = start.progress
     run = start.source if isinstance(start.source, Checkpoint) and progress.iteration else None
     config = _complete_config(request, run)
-    is_past = step <= progress.iteration
     samples, outcome = _samples_of(step, config, progress)
     logger.info(f"Step {step} takes samples {samples.start:,} to {samples.stop - 1:,}.")
     marks = {}
     if outcome is not Outcome.TRAINED:
         logger.warning(_WARNINGS[outcome])
         marks["outcome"] = outcome.name.lower()
-    json_marks = marks if request.json else None
 
+    stream, tokenizer = _stream_at(step, samples, request, config, start, tokenizer)
+    if isinstance(stream, Blend):
+        parts = [stream.order.locate(number).part for number in samples]
+        refuse_lost(parts)
+        if tokenizer is None:
+            with IndexedFile(parts[0].prefix) as file:
+                tokenizer = builtin_tokenizer(file)
+    scores: Iterable[dict[str, Any]] = [{}] * len(samples)
+    if model:
+        from megatron_lite.cli import inspect_losses  # It imports torch.
+
+        location = inspect_losses.weights_for_step(model, run, step)
+        loaded = inspect_losses.load_for_samples(location, config, tokenizer)
+        scores = inspect_losses.sample_losses(loaded, stream, samples)
+    with_text = bool(model) or not request.json
+    shown = (
+        _text_samples(stream, samples, tokenizer, max_tokens, with_text)
+        if isinstance(stream, Blend)
+        else _packed_samples(stream, samples, tokenizer, max_tokens)
+    )
+    for score, (row, title) in zip(scores, shown, strict=True):
+        if request.json:
+            print(json.dumps(row | score | marks))
+            continue
+        if score:
+            loss = "none" if score["loss"] is None else f"{score['loss']:.4f}"
+            title += f", loss {loss} over {counted(score['loss_tokens'], 'token')}"
+        trained = f"\n--- trained\n{row['trained']}" if "trained" in row else ""
+        print(for_terminal(f"--- {title}\n{row['text']}{trained}"))
+
+
+def _run_of(model: str, argv: list[str]) -> list[str]:
+    """The flags that make the model's own run that of the step, if the command names no other."""
+    given = read_train_request(argv, "inspect").values
+    if any(given.get(name) for name in (*TRAINING_SOURCES, "load", "save", "hf_model")):
+        return []
+    checkpoint = find_checkpoint(Path(model).expanduser())
+    if checkpoint is None:
+        raise UserError(
+            f"--model {model} is no run of ours, so name the run or the data too, as in "
+            f"`inspect RUN --step N --model {model}`."
+        )
+    # The run's newest checkpoint knows what a step after this one really read.
+    is_in_run = checkpoint.path in checkpoint_folders(checkpoint.path.parent).values()
+    return ["--load", str(checkpoint.path.parent if is_in_run else checkpoint.path)]
+
+
+def _stream_at(
+    step: int,
+    samples: range,
+    request: TrainRequest,
+    config: TrainConfig,
+    start: Start,
+    tokenizer: Tokenizer | None,
+) -> tuple[SampleStream, Tokenizer | None]:
+    progress = start.progress
+    is_past = step <= progress.iteration
     if is_past and progress.data and progress.data.get("kind") == "blend":
         order = read_state(progress.data)
         if any(request.values.get(name) for name in TRAINING_SOURCES if name != "train_data"):
             today = _open(config, start, tokenizer, None).train  # The files may have moved since.
             order = relocate(order, today.order) if isinstance(today, Blend) else order
-        exclusions = Exclusions.from_state(progress.data)
-        _print_text(order, exclusions, samples, tokenizer, max_tokens, json_marks)
-        return
+        reader = sample_reader(config.data, order.seq_length, tokenizer, TokenFiles())
+        return Blend(order, reader, 0, exclusions=Exclusions.from_state(progress.data)), tokenizer
     if is_past and progress.data:
         examples, tokenizer = _past_examples(config, start, tokenizer)
         if samples.start < progress.data["first_sample"]:
@@ -98,8 +154,7 @@ def show_step(step: int, argv: list[str], max_tokens: int) -> None:
                 f"The run's examples changed after step {step}. Pass a checkpoint from before "
                 "that change as --load."
             )
-        _print_rows(examples, samples, tokenizer, max_tokens, json_marks)
-        return
+        return examples, tokenizer
 
     datasets = _open(config, start, tokenizer, progress.data)
     folder = config.checkpoint.save or config.checkpoint.load
@@ -112,10 +167,7 @@ def show_step(step: int, argv: list[str], max_tokens: int) -> None:
             raise UserError(
                 f"--step {step} is beyond the run, which has {counted(length, 'step')}."
             )
-    if isinstance(stream, Blend):
-        _print_text(stream.order, stream.exclusions, samples, tokenizer, max_tokens, json_marks)
-    else:
-        _print_rows(stream, samples, datasets.tokenizer, max_tokens, json_marks)
+    return stream, tokenizer if isinstance(stream, Blend) else datasets.tokenizer
 
 
 def examples_of(run: Checkpoint) -> tuple[PackedExamples, Tokenizer | None]:
@@ -207,44 +259,33 @@ def _open(
     )
 
 
-def _print_text(
-    order: SampleOrder,
-    exclusions: Exclusions,
-    samples: range,
-    tokenizer: Tokenizer | None,
-    max_tokens: int,
-    json_marks: dict[str, str] | None,  # what each row of JSON also gets; None prints text
-) -> None:
-    located = [order.locate(number) for number in samples]
-    refuse_lost(sample.part for sample in located)
+def _text_samples(
+    stream: Blend, samples: range, tokenizer: Tokenizer | None, max_tokens: int, with_text: bool
+) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each one's row of JSON, and its title. The text is as it was before fill-in-the-middle."""
+    order, exclusions = stream.order, stream.exclusions
     reader = SampleReader(TokenFiles(), order.seq_length)
-    for number, sample in zip(samples, located, strict=True):
+    for number in samples:
+        sample = order.locate(number)
         prefix, excluded = sample.part.prefix, list(reader.excluded(sample, number, exclusions))
-        if json_marks is not None:
-            row = {"corpus": sample.corpus, "file": str(prefix), "offset": sample.offset}
-            print(
-                json.dumps(
-                    row | ({"excluded_documents": excluded} if excluded else {}) | json_marks
-                )
-            )
-            continue
-        if tokenizer is None:
-            with IndexedFile(prefix) as file:
-                tokenizer = builtin_tokenizer(file)
+        row: dict[str, Any] = {
+            "corpus": sample.corpus,
+            "file": str(prefix),
+            "offset": sample.offset,
+        }
         title = f"sample {number}: {sample.corpus}, {prefix}, offset {sample.offset}"
         if excluded:
+            row["excluded_documents"] = excluded
             title += f", without the excluded documents {', '.join(map(str, excluded))}"
-        ids = reader.row(sample, number, order.seed, exclusions)[0]
-        print(for_terminal(f"--- {title}\n{_as_text(ids, tokenizer, max_tokens)}"))
+        if with_text:
+            ids = reader.row(sample, number, order.seed, exclusions)[0]
+            row["text"] = _as_text(ids, tokenizer, max_tokens)
+        yield row, title
 
 
-def _print_rows(
-    stream: SampleStream,
-    samples: range,
-    tokenizer: Tokenizer | None,
-    max_tokens: int,
-    json_marks: dict[str, str] | None,
-) -> None:
+def _packed_samples(
+    stream: SampleStream, samples: range, tokenizer: Tokenizer | None, max_tokens: int
+) -> Iterator[tuple[dict[str, Any], str]]:
     """A row of packed examples has no one place in a file, so its text stands in for that."""
     for number in samples:
         batch = stream.batch(range(number, number + 1))
@@ -253,8 +294,7 @@ def _print_rows(
         row: dict[str, Any] = {"corpus": corpus, "file": None, "offset": None}
         row["text"] = _as_text(inputs[inputs != IGNORED], tokenizer, max_tokens)
         row["trained"] = _as_text(batch.labels[batch.labels != IGNORED], tokenizer, max_tokens)
-        shown = f"--- sample {number}: {corpus}\n{row['text']}\n--- trained\n{row['trained']}"
-        print(for_terminal(shown) if json_marks is None else json.dumps(row | json_marks))
+        yield row, f"sample {number}: {corpus}"
 
 
 def _as_text(tokens: Integers, tokenizer: Tokenizer | None, max_tokens: int) -> str:

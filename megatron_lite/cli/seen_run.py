@@ -35,6 +35,8 @@ class SeenRun:
         self.checkpoint, progress = checkpoint, checkpoint.progress
         self._history = progress.history
         self._examples_tokenizer: Tokenizer | None = None
+        if progress.is_average_of_runs:
+            raise UserError(f"{checkpoint.path} is an average of several runs. Ask each of them.")
         if not progress.data or not progress.history.stretches:
             raise UserError(
                 f"{checkpoint.path} does not record which samples its steps took: another trainer "

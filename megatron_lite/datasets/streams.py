@@ -117,6 +117,15 @@ def open_datasets(
     return _open_text(data, batch, tokenizer, files, listing)
 
 
+def sample_reader(
+    data: DataConfig, seq_length: int, tokenizer: Tokenizer | None, files: TokenFiles
+) -> SampleReader:
+    given = [getattr(data, name) for name in _MASK_FLAGS]
+    masks = DocumentMasks(tokenizer.eod_id, *given) if tokenizer and any(given) else None
+    fim = FillInTheMiddle(data.fim, tokenizer) if tokenizer and data.fim.fim_data else None
+    return SampleReader(files, seq_length, masks, fim)
+
+
 def _open_text(
     data: DataConfig,
     batch: BatchConfig,
@@ -125,10 +134,7 @@ def _open_text(
     listing: Listing,
 ) -> Datasets:
     train, valid, test = listing.parts
-    given = [getattr(data, name) for name in _MASK_FLAGS]
-    masks = DocumentMasks(tokenizer.eod_id, *given) if tokenizer and any(given) else None
-    fim = FillInTheMiddle(data.fim, tokenizer) if tokenizer and data.fim.fim_data else None
-    reader = SampleReader(files, batch.seq_length, masks, fim)
+    reader = sample_reader(data, batch.seq_length, tokenizer, files)
 
     def evaluation(sources: list[BlendSource], unscored: frozenset[str]) -> Blend | None:
         clean = [item for item in sources if item.part.content not in unscored]

@@ -10,18 +10,19 @@ from megatron_lite.formats.checkpoint.store import pinned
 from megatron_lite.formats.exporting import verify_checksums
 from megatron_lite.formats.sources import given_tokenizer
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.tokenizer import Tokenizer
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def load_model(config: LoadConfig) -> LanguageModel:
+def load_model(config: LoadConfig, tokenizer: Tokenizer | None = None) -> LanguageModel:
     if config.model is None:
         raise UserError("--model is required: a run folder, or a Hugging Face id or folder.")
     device, dtype = _device(config.device), DTYPES[config.dtype]
     # Shapes vary, and cuDNN's attention has returned NaN with masks.
     torch.backends.cuda.enable_cudnn_sdp(False)
     trust = config.tokenizer.trust_remote_code
-    tokenizer = given_tokenizer(config.tokenizer)
+    tokenizer = tokenizer or given_tokenizer(config.tokenizer)
     source = open_for_inference(
         config.model, trust, tag=config.load_tag, tokenizer=tokenizer, training_state=False
     )

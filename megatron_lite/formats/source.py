@@ -40,6 +40,13 @@ class Progress:
     idle_tokens: int = 0  # those of `consumed_tokens` whose step is recorded to have made no update
     # The schedules that a resume replaced or restarted, by the last step that each applied to.
     earlier_schedules: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Each input of `average`: the number of its run, its step, and its share of the weights.
+    averaged: Sequence[Mapping[str, Any]] = ()
+
+    @property
+    def is_average_of_runs(self) -> bool:
+        """Then the counts are those of the latest input, and there is no position in the data."""
+        return self.data is None and any(each["run"] > 1 for each in self.averaged)
 
     def has_applied_a_step_since(self, earlier: "Progress") -> bool:
         """Only an applied step adds a norm, and a restart of the optimizer clears them."""

@@ -84,7 +84,12 @@ def check_continuity(start: Start, config: TrainConfig) -> None:
             )
     if isinstance(source, MegatronSource) and start.continues:
         _check_megatrons_split(source, config.data, problems)
-    if start.with_optimizer:
+    if source and start.progress.iteration and start.progress.is_average_of_runs:
+        problems.add(
+            f"{source.description} is an average of several runs, so it has no step and no place "
+            "in the data to go on from. Pass --finetune to start a new run from its weights."
+        )
+    elif start.with_optimizer:
         _check_optimizer(start, config.optimizer.optimizer, problems)
     problems.raise_if_any()
 

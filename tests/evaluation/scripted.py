@@ -9,6 +9,9 @@ class ScriptedModel(LanguageModel):
     def logits(self, tokens):
         raise NotImplementedError
 
+    def as_trained(self):
+        raise NotImplementedError
+
     def fingerprint(self):
         return "scripted"
 

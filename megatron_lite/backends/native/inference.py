@@ -17,6 +17,9 @@ class NativeLanguageModel(LanguageModel):
     def logits(self, tokens: Tensor) -> Tensor:
         return self.network.logits(tokens)
 
+    def as_trained(self) -> Decoder:
+        return self.network
+
     def extend(self, inputs: list[list[int]], steps: int, choose: Choose) -> None:
         tokens, real = self._padded(inputs, left=True)
         cache = KeyValueCache((1 - real).sum(-1))

@@ -15,6 +15,7 @@ from megatron_lite.backends.transformers.loading import (
     load_base,
     without_peft,
 )
+from megatron_lite.backends.transformers.model import TransformersModel
 from megatron_lite.backends.transformers.source import (
     TransformersSource,
     find_peft_folder,
@@ -27,6 +28,9 @@ from megatron_lite.tokenizer import Tokenizer
 class TransformersLanguageModel(LanguageModel):
     def logits(self, tokens: Tensor) -> Tensor:
         return self.network(input_ids=tokens, use_cache=False).logits
+
+    def as_trained(self) -> TransformersModel:
+        return TransformersModel(self.network, self.network.dtype).eval()
 
     def extend(self, inputs: list[list[int]], steps: int, choose: Choose) -> None:
         """Only transformers' own loop knows each architecture's cache, so we steer that."""

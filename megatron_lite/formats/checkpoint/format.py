@@ -98,6 +98,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise DamagedCheckpoint(folder, f"{MANIFEST} does not match its checksum")
     progress, optimizer = content.pop("progress"), content.pop("optimizer")
     progress["recent_grad_norms"] = tuple(progress["recent_grad_norms"])
+    progress["averaged"] = tuple(progress.get("averaged", ()))
     progress["history"] = _read_history(progress, content["config"])
     return Manifest(
         progress=Progress(**progress),

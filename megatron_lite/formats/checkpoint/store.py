@@ -213,6 +213,6 @@ def pinned(source: Source) -> Iterator[Source]:
                     f"The run pruned {source.path} while it was read, and its folder cannot be "
                     "written to hold the checkpoint. Run the command again, on the newest one."
                 ) from None
-            if isinstance(error, DamagedCheckpoint):
+            if isinstance(error, DamagedCheckpoint) and error.path == view.path:
                 raise DamagedCheckpoint(source.path, error.reason) from None
             raise

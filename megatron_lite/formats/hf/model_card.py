@@ -12,7 +12,7 @@ from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.hf import run_facts
 from megatron_lite.formats.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.formats.output_record import CARD_MARK
-from megatron_lite.formats.source import ModelSource
+from megatron_lite.formats.source import ModelSource, Progress
 from megatron_lite.model.decoder_spec import count_parameters
 from megatron_lite.runtime.errors import printable
 
@@ -39,13 +39,18 @@ def model_card(source: ModelSource, config: ModelConfig | None, *, is_adapter: b
             "Vocabulary": config.vocab_size,
             "Context": config.max_position_embeddings,
         }
-    if source.progress:
-        facts |= run_facts.counts(source.progress)
+    progress = source.progress or Progress()
+    if not progress.is_average_of_runs:
+        facts |= run_facts.counts(progress)
     facts |= {"Data": details.datasets, "Licences of the data": details.licenses}
     facts["Sources of the data"] = [at for at in details.sources if not at.startswith(("/", "~"))]
 
     sections = [_table("Model", facts.items())]
-    if isinstance(source, Checkpoint):
+    if progress.averaged:
+        step = max(each["step"] for each in progress.averaged)
+        title = "Average of" if step == progress.iteration else "Trained on from the average of"
+        sections.append(_table(title, run_facts.averaged_shares(progress.averaged).items()))
+    if isinstance(source, Checkpoint) and not progress.is_average_of_runs:
         values = {name: source.config.get(name) for name in _OPTIONS}
         values |= run_facts.options(source.progress)
         options = [(name.replace("_", "-"), value) for name, value in values.items()]

@@ -1,7 +1,7 @@
 """What a model card says of a run's past, from its record and not from its latest flags."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron_lite.data.blend.exclusions import Exclusions
@@ -23,6 +23,14 @@ def counts(progress: Progress) -> dict[str, Any]:
         "Steps without an update": progress.skipped_steps + progress.history.count(Outcome.SKIPPED),
         "Tokens": tokens,
         "Excluded documents": sum(map(len, excluded.values())),
+    }
+
+
+def averaged_shares(averaged: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    several = any(each["run"] > 1 for each in averaged)
+    return {
+        f"Step {each['step']:,}" + f" of run {each['run']}" * several: f"{each['share']:.2%}"
+        for each in averaged
     }
 
 
