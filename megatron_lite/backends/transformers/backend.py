@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -52,8 +52,17 @@ _DROPOUT_KEYS = {
 _FREE_FLAGS = (*_DROPOUT_KEYS, "make_vocab_size_divisible_by")
 
 
+def _faults(config: TrainConfig) -> Iterator[str]:
+    for name in ("log_layer_stats", "log_max_attention_logit"):
+        if getattr(config.logging, name):
+            yield (
+                f"{flag(name)} looks inside our decoder's layers, and this model trains as "
+                "transformers builds it. Leave the flag out."
+            )
+
+
 class TransformersBackend(Backend):
-    rules = ModelRules()
+    rules = ModelRules(faults=_faults)
     has_block_specs = has_static_shapes = has_our_tensor_names = False
 
     def __init__(self, source: Checkpoint | TransformersSource) -> None:
