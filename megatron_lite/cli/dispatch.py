@@ -18,7 +18,7 @@ COMMANDS = {
     "average": "average the weights of checkpoints",
     "publish": "upload an exported model to the Hugging Face hub",
     "generate": "sample text from a model",
-    "evaluate": "score a model: perplexity, HumanEval, GSM8K",
+    "evaluate": "score a model: perplexity, multiple choice, HumanEval, GSM8K",
     "inspect": "look inside data, a checkpoint or a training step",
     "seen": "find the documents that a run has read, and their steps",
     "plot": "draw the metrics of one or several runs",

@@ -1,4 +1,4 @@
-"""`megatron-lite evaluate`: perplexity, HumanEval or GSM8K."""
+"""`megatron-lite evaluate`: perplexity, multiple choice, HumanEval or GSM8K."""
 
 import logging
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def run(argv: Sequence[str]) -> None:
     if idle := [flag(name) for name in given if name in _idle_options(config)]:
         logger.warning("This evaluation makes no use of %s.", ", ".join(idle))
     files = output_files(config)
-    if not files and config.task != "perplexity" and not config.samples:
+    if not files and config.scores_samples and not config.samples:
         logger.info("Without --output, the samples are not saved and cannot be resumed.")
 
     scores: dict[str, Any] | None
@@ -32,6 +32,10 @@ def run(argv: Sequence[str]) -> None:
         from megatron_lite.evaluation.perplexity import measure_perplexity
 
         scores = measure_perplexity(config)
+    elif config.task == "multiple-choice":
+        from megatron_lite.evaluation.stored_choices import measure_choices
+
+        scores = measure_choices(config)
     else:
         from megatron_lite.evaluation.benchmark import run_benchmark
 
@@ -50,11 +54,10 @@ def _check(config: EvaluateConfig) -> None:
     with problems.collect():
         if files := output_files(config):
             check_output_files(files, config)
-    if config.task == "perplexity":
-        if config.samples:
-            problems.add("Perplexity is measured on a --model, and not on --samples.")
-    else:
+    if config.scores_samples:
         _check_benchmark(config, problems)
+    elif config.samples:
+        problems.add(f"{config.task.capitalize()} is measured on a --model, and not on --samples.")
     problems.raise_if_any()
 
 
@@ -96,6 +99,8 @@ def _idle_options(config: EvaluateConfig) -> set[str]:
     if config.task == "perplexity":
         return idle | generating | {"k", "limit", "generate_only"}
     idle.update(options_of(sections.PerplexityConfig))
+    if config.task == "multiple-choice":
+        return (idle - {"seq_length"}) | generating | {"k", "generate_only"}
     if config.samples:
         idle.update(generating, options_of(sections.LoadConfig))
     elif config.temperature == 0:
@@ -104,6 +109,11 @@ def _idle_options(config: EvaluateConfig) -> set[str]:
 
 
 def _summary(scores: dict[str, Any]) -> str:
+    if "tasks" in scores:
+        return "\n".join(
+            "  ".join([f"{task}:", *(f"{metric} {value:.4f}" for metric, value in each.items())])
+            for task, each in scores["tasks"].items()
+        )
     if "perplexity" in scores:
         form = "perplexity {perplexity:.4f}  loss {loss:.6f}  tokens {tokens:,}"
         parts = scores["by_source"] if len(scores["by_source"]) > 1 else {}

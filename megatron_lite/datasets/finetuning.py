@@ -22,6 +22,7 @@ from megatron_lite.corpus.records import RecordReader
 from megatron_lite.corpus.sources import without_held_out
 from megatron_lite.data.batch import Integers
 from megatron_lite.data.blend.split import Split
+from megatron_lite.datasets.held_out import HeldOut, scored
 from megatron_lite.datasets.packing import PackedExamples, ResumeRules, began_at_version_1
 from megatron_lite.preprocess import release_cache
 from megatron_lite.preprocess.cache import ask_once, has_validation_split
@@ -90,7 +91,7 @@ def open_finetuning_data(
     *,
     encoder_decoder: bool = False,
     position: dict[str, Any] | None = None,
-) -> tuple[PackedExamples, PackedExamples | None, Tokenizer]:
+) -> tuple[PackedExamples, HeldOut, Tokenizer]:
     """Training, validation, and the tokenizer with whatever the chat template added to it.
 
     `position` is the data's state in the checkpoint that the run continues.
@@ -140,7 +141,8 @@ def open_finetuning_data(
     held_out = held_out if valid and batch.eval_iters else ""
     training.rules = ResumeRules(held_out, data.accept_changed_data, identity)
     # Validation has a seed of its own, so that runs with different seeds score the same examples.
-    return training, stream(valid, 0) if valid else None, maker.tokenizer
+    alone = [(stream([each], 0), each.trained_tokens) for each in valid]
+    return training, scored(alone, batch), maker.tokenizer
 
 
 def _division(data: DataConfig, maker: ExampleMaker, seq_length: int, *, strict: bool) -> Division:
@@ -190,8 +192,8 @@ def _divide(train: list[StoredExamples], valid: list[StoredExamples], split: str
         )
     if valid and (shared := sum(int((~keep).sum()) for keep in usable)):
         logger.warning(f"Not training on {counted(shared, 'example')} of the validation data.")
-    scored = [np.isin(each.digests, own) for each, own in zip(valid or train, held, strict=True)]
-    return training, _select(valid or train, scored), hashlib.sha256(reserved.data).hexdigest()
+    chosen = [np.isin(each.digests, own) for each, own in zip(valid or train, held, strict=True)]
+    return training, _select(valid or train, chosen), hashlib.sha256(reserved.data).hexdigest()
 
 
 def _lowest(digests: Integers, share: float) -> Integers:

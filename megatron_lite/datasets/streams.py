@@ -20,7 +20,7 @@ from megatron_lite.data.blend.changes import OTHER_VALIDATION
 from megatron_lite.data.blend.exclusions import Exclusions
 from megatron_lite.data.blend.fim import FillInTheMiddle
 from megatron_lite.data.blend.order import SampleOrder
-from megatron_lite.data.blend.parts import BlendSource, long_enough
+from megatron_lite.data.blend.parts import long_enough
 from megatron_lite.data.blend.reader import DocumentMasks, SampleReader
 from megatron_lite.data.blend.split import Split
 from megatron_lite.data.blend.stream import Blend
@@ -31,6 +31,7 @@ from megatron_lite.datasets.finetuning import (
     is_finetuning_data,
     open_finetuning_data,
 )
+from megatron_lite.datasets.held_out import HeldOut, held_out_text
 from megatron_lite.datasets.listing import Listing, list_files
 from megatron_lite.datasets.packing import ExampleFacts
 from megatron_lite.datasets.raw import refuse_indexed
@@ -39,14 +40,14 @@ from megatron_lite.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 _MASK_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
-Scoring = tuple[SampleStream | None, SampleStream | None]  # validation, test
+Scoring = tuple[HeldOut, HeldOut]  # validation, test
 
 
 @dataclass(frozen=True)
 class Datasets:
     train: SampleStream
-    valid: SampleStream | None
-    test: SampleStream | None
+    valid: HeldOut
+    test: HeldOut
     tokenizer: Tokenizer | None  # the one to train and export with: fine-tuning may add to it
     examples: ExampleFacts | None = None  # None where the run trains on plain text
     listing: Listing | None = None  # not for raw data, whose cache may be local to a host
@@ -106,7 +107,7 @@ def open_datasets(
         train, valid, tokenizer = open_finetuning_data(
             data, batch, finetuning, tokenizer, encoder_decoder=encoder_decoder, position=position
         )
-        return Datasets(train, valid if batch.eval_iters else None, None, tokenizer, train.facts())
+        return Datasets(train, valid, (), tokenizer, train.facts())
     if encoder_decoder:
         raise UserError(
             "An encoder-decoder model trains on prompts and responses, not on plain text. "
@@ -136,31 +137,27 @@ def _open_text(
     train, valid, test = listing.parts
     reader = sample_reader(data, batch.seq_length, tokenizer, files)
 
-    def evaluation(sources: list[BlendSource], unscored: frozenset[str]) -> Blend | None:
-        clean = [item for item in sources if item.part.content not in unscored]
-        samples = batch.eval_iters * max(1, batch.global_batch_size)
-        order = SampleOrder.for_evaluation(clean, batch.seq_length, samples)
-        count = sum(sum(counts.values()) for counts in order.phases[0].mix.values())
-        return Blend(order, reader, count) if count else None
-
     def score_without(unscored: frozenset[str]) -> Scoring:
         if changed := {part.prefix for part in held_out if part.content in unscored}:
             logger.info(
                 f"Not scoring the held-out part of {counted(len(changed), 'changed file')}, which "
                 "the run may have trained on."
             )
-        return evaluation(valid, unscored), evaluation(test, unscored)
+        return (
+            held_out_text(valid, unscored, reader, batch),
+            held_out_text(test, unscored, reader, batch),
+        )
 
     held_out = tuple(item.part for item in valid + test) if batch.eval_iters else ()
     train = long_enough(train, batch.seq_length)
-    valid_stream, test_stream = score_without(frozenset())
-    if batch.eval_iters and valid and valid_stream is None:
+    scored_valid, scored_test = score_without(frozenset())
+    if batch.eval_iters and valid and not scored_valid:
         raise UserError(
             f"{valid[0].part.prefix} has {counted(len(valid[0].part.tokens), 'token')} for "
             "validation, too few to score. Hold out more, as with --split 90,10, or pass "
             "--eval-iters 0."
         )
-    if batch.eval_iters and test and test_stream is None:
+    if batch.eval_iters and test and not scored_test:
         logger.warning("The test data has too few tokens to score, so there is no final test.")
     stream = Blend(
         SampleOrder.for_training(train, batch.seq_length, batch.seed),
@@ -173,7 +170,7 @@ def _open_text(
         excludes_from=None if listing.excluded is None else frozenset(listing.excluded),
     )
     shared = None if data.train_data or data.valid_data or data.mock_data else listing
-    return Datasets(stream, valid_stream, test_stream, tokenizer, None, shared, score_without)
+    return Datasets(stream, scored_valid, scored_test, tokenizer, None, shared, score_without)
 
 
 def _check_flags(data: DataConfig, finetuning: FinetuneConfig, tokenizer: Tokenizer | None) -> None:

@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -129,11 +130,16 @@ class Engine:
         loss, by_layer = means.pop(NEXT_TOKEN.name), stats.after_update() if stats else {}
         return StepResult(loss, norm, applied, means, loads, by_corpus, by_layer)
 
-    def evaluate(self, batch: Batch) -> NDArray[np.float64]:
-        """This rank's share of each row's summed loss. The shares of all ranks add up to it."""
+    def evaluate(self, batch: Batch, micro_batch_size: int | None = None) -> NDArray[np.float64]:
+        """This rank's share of each row's summed loss. The shares of all ranks add up to it.
+
+        Micro-batches of a given size run eagerly, or their shapes would make training's dynamic.
+        """
         batch = padded(batch, self.config.parallel.sequence_parts)
         self._model.eval()
-        outputs = self._forward_backward.evaluate(self._micro_batches(batch, training=False))
+        batches = self._micro_batches(batch, training=False, size=micro_batch_size)
+        with torch.compiler.set_stance("force_eager") if micro_batch_size else nullcontext():
+            outputs = self._forward_backward.evaluate(batches)
         return self._row_losses(outputs, batch)
 
     @property
@@ -197,9 +203,14 @@ class Engine:
         return torch.cat(found).cpu().double().numpy()
 
     def _micro_batches(
-        self, batch: Batch, draws: NDArray[np.float32] | None = None, *, training: bool = True
+        self,
+        batch: Batch,
+        draws: NDArray[np.float32] | None = None,
+        *,
+        training: bool = True,
+        size: int | None = None,
     ) -> list[MicroBatch]:
-        size = self.config.batch.micro_batch_size
+        size = size or self.config.batch.micro_batch_size
         depths = self.config.model.mtp_num_layers if training else 0
         ahead = [shifted(batch, depth + 1) for depth in range(depths)]
 

@@ -87,10 +87,12 @@ class ExecutionConfig:
 
 @dataclass(frozen=True)
 class PerplexityConfig:
-    """Perplexity."""
+    """Perplexity (and --seq-length for multiple-choice)."""
 
     seq_length: int | None = option(
-        None, "Tokens that the model reads at once. Default: its context, up to 2048.", minimum=1
+        None,
+        "Tokens that the model reads at once. Default: its context, for perplexity up to 2048.",
+        minimum=1,
     )
     stride: int | None = option(
         None, "Tokens between the starts of windows. Default: --seq-length.", minimum=1
@@ -103,13 +105,13 @@ class PerplexityConfig:
 class EvaluateConfig:
     """Score a model, or a file of its samples."""
 
-    task: Literal["perplexity", "humaneval", "gsm8k"] = option(
-        REQUIRED, "Choose perplexity, humaneval or gsm8k.", positional=True
+    task: Literal["perplexity", "multiple-choice", "humaneval", "gsm8k"] = option(
+        REQUIRED, "Choose perplexity, multiple-choice, humaneval or gsm8k.", positional=True
     )
     problems: tuple[str, ...] = option(
         REQUIRED,
-        "The benchmark's file. For perplexity: raw text or indexed prefixes, one or several.",
-        aliases=("data",),
+        "The benchmark's file. Several for multiple-choice, or for perplexity (text or prefixes).",
+        aliases=("data", "eval_tasks"),
     )
     samples: str | None = option(None, "Score this file of task_id and completion, not a model.")
     k: tuple[int, ...] = option((), "Report pass@K for each. Default for humaneval: 1.", minimum=1)
@@ -124,6 +126,11 @@ class EvaluateConfig:
     prompting: PromptingConfig = PromptingConfig()
     execution: ExecutionConfig = ExecutionConfig()
     perplexity: PerplexityConfig = PerplexityConfig()
+
+    @property
+    def scores_samples(self) -> bool:
+        """As opposed to the likelihood of given text."""
+        return self.task in ("humaneval", "gsm8k")
 
     @property
     def temperature(self) -> float:

@@ -44,14 +44,13 @@ def check_output_files(files: OutputFiles, config: EvaluateConfig) -> None:
             path, flag="--output", inputs=inputs, kind=kind, is_ours=is_ours, overwrite=replace
         )
 
-    is_benchmark = config.task != "perplexity"
-    generates = is_benchmark and not config.samples
+    generates = config.scores_samples and not config.samples
     # Saved samples have settings, which are compared before anything is replaced.
     owns_samples = generates or _is_same_file(config.samples, files.samples)
     goes_on = owns_samples and files.samples.exists()
     replace = config.overwrite or goes_on or _repeats(config, _object_in(files.scores))
     check(files.scores, "scores", _is_scores, replace)
-    if is_benchmark:
+    if config.scores_samples:
         check(files.verdicts, "verdicts", _is_verdicts)
     if generates:
         check(files.settings, "settings", _is_settings)

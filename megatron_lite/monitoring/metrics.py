@@ -24,7 +24,7 @@ from megatron_lite.monitoring.sinks.jsonl import JsonLinesSink
 from megatron_lite.monitoring.sinks.wandb import WandbSink
 from megatron_lite.monitoring.stragglers import Stragglers
 from megatron_lite.runtime.atomic import write_text
-from megatron_lite.runtime.errors import UserError, describe_os_error, printable
+from megatron_lite.runtime.errors import UserError, describe_os_error
 
 logger = logging.getLogger(__name__)
 
@@ -115,14 +115,7 @@ class TrainingMetrics(AbstractContextManager["TrainingMetrics"]):
     def evaluation(
         self, iteration: int, split: Literal["valid", "test"], result: Evaluation
     ) -> None:
-        values = {
-            f"{split}_loss": result.loss,
-            f"{split}_ppl": result.perplexity,
-            f"{split}_loss_by_corpus": {
-                printable(name): loss for name, loss in result.loss_by_corpus.items()
-            },
-        }
-        self._write(LogEntry(split, iteration, *self._position[1:], values))
+        self._write(LogEntry(split, iteration, *self._position[1:], result.values(split)))
         self._interval.leave_out(result.seconds)
 
     def flush(self) -> None:

@@ -162,6 +162,7 @@ def _panels(runs: list[Run]) -> list[Panel]:
     panels = [
         Panel("loss", "Training loss", is_noisy=True),
         Panel("valid_loss", "Validation loss"),
+        Panel("valid_bits_per_byte", "Validation bits per byte"),
         Panel("lr", "Learning rate", from_zero=True),
         Panel("grad_norm", "Gradient norm", is_noisy=True),
         Panel("loss_max", "Largest loss between logged lines"),
@@ -175,6 +176,8 @@ def _panels(runs: list[Run]) -> list[Panel]:
         corpora = sorted(key for key in keys if key.startswith(f"{overall.key}_by_corpus/"))
         for key in corpora if len(corpora) > 1 else ():
             panels.append(Panel(key, f"{overall.title}: {key.partition('/')[2]}", overall.is_noisy))
+    for key in sorted(key for key in keys if key.startswith("tasks/")):
+        panels.append(Panel(key, key.removeprefix("tasks/").replace("/", ": ")))
     return [panel for panel in panels if panel.key in keys]
 
 

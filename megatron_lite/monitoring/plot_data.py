@@ -16,6 +16,7 @@ from megatron_lite.formats.launches_file import Entry
 from megatron_lite.formats.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.monitoring.lineage import lineage
 from megatron_lite.monitoring.reports import LAYER_STATS
+from megatron_lite.monitoring.sinks.entry import flattened
 from megatron_lite.runtime.errors import Problems, UserError, printable
 
 _X_KEYS = {"samples": "consumed_samples", "tokens": "consumed_tokens", "time": "seconds_per_step"}
@@ -23,6 +24,7 @@ _KEYS = (
     "iteration",
     "loss",
     "valid_loss",
+    "valid_bits_per_byte",
     "lr",
     "grad_norm",
     "loss_max",
@@ -107,9 +109,8 @@ def _read_columns(
             if not loads[layer] or len(loads[layer][0]) == 1 + len(each):
                 loads[layer].append([row["iteration"], *each])
         values = {key: row.get(key) for key in (*_KEYS, *_X_KEYS.values())}
-        for key in ("loss_by_corpus", "valid_loss_by_corpus", *LAYER_STATS):
-            if isinstance(by_corpus := row.get(key), dict):
-                values |= {f"{key}/{printable(name)}": loss for name, loss in by_corpus.items()}
+        for key in ("loss_by_corpus", "valid_loss_by_corpus", "tasks", *LAYER_STATS):
+            values |= {printable(name): each for name, each in flattened(key, row.get(key)).items()}
         for key, value in values.items():
             step = row.get(f"{key}_step", row["iteration"])  # A spike stands where it happened.
             if isinstance(value, int | float) and math.isfinite(value) and isinstance(step, int):

@@ -48,14 +48,24 @@ class StepReport:
 
 @dataclass(frozen=True)
 class Evaluation:
-    loss: float
+    loss: float | None  # None if only tasks were scored
     loss_by_corpus: dict[str, float]
     seconds: float  # how long it took
+    bits_per_byte: float | None = None  # None where tokens stand for no text
+    tasks: dict[str, dict[str, float]] = field(default_factory=dict)  # by task, by metric
 
-    @property
-    def perplexity(self) -> float:
-        """Capped as in Megatron, but a loss that is not finite stays so."""
-        return math.exp(min(20.0, self.loss)) if math.isfinite(self.loss) else self.loss
+    def values(self, split: str) -> dict[str, Any]:
+        """Under the keys of metrics.jsonl."""
+        values: dict[str, Any] = {}
+        if (loss := self.loss) is not None:
+            by_corpus = {printable(name): each for name, each in self.loss_by_corpus.items()}
+            # Capped as in Megatron, but a loss that is not finite stays so.
+            perplexity = math.exp(min(20.0, loss)) if math.isfinite(loss) else loss
+            values = {"loss": loss, "ppl": perplexity, "loss_by_corpus": by_corpus}
+        if self.bits_per_byte is not None:
+            values["bits_per_byte"] = self.bits_per_byte
+        values = {f"{split}_{key}": value for key, value in values.items()}
+        return values | ({"tasks": self.tasks} if self.tasks else {})
 
 
 class Interval:

@@ -154,13 +154,13 @@ class Loop:
                 "Nothing was trained: the fp16 gradient overflowed in the run's "
                 f"{counted(after.iteration, 'step')}. Lower --initial-loss-scale, or pass --bf16."
             )
-        if self.plan.datasets.valid is None and self.plan.datasets.test is None:
+        if not (self.plan.datasets.valid or self.plan.datasets.test):
             # No evaluation will show what the last update did to the weights.
             mesh, own = self.engine.mesh, float(self.engine.evaluate(batch).sum())
             self._check_final_loss(after, mesh.total([own], mesh.world)[0])
 
-    def _check_final_loss(self, progress: Progress, loss: float) -> None:
-        if not math.isfinite(loss):
+    def _check_final_loss(self, progress: Progress, loss: float | None) -> None:
+        if loss is not None and not math.isfinite(loss):
             step = progress.iteration
             self._fail(progress, f"The run is not finished: the loss after step {step} is {loss}.")
 

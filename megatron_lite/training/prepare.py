@@ -13,6 +13,7 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.datasets import Datasets, names_training_data, open_datasets, tokens_needed
 from megatron_lite.datasets.batch_schedule import BatchSchedule
 from megatron_lite.datasets.listing import Listing
+from megatron_lite.evaluation.multiple_choice import MultipleChoice
 from megatron_lite.formats.megatron.source import MegatronSource
 from megatron_lite.formats.source import HubDetails
 from megatron_lite.model.decoder_spec import tensor_specs
@@ -27,6 +28,7 @@ from megatron_lite.training.inheritance import check_inherited_mix
 from megatron_lite.training.kept_exclusions import kept_exclusions
 from megatron_lite.training.resolve import resolve_request
 from megatron_lite.training.start import Start
+from megatron_lite.training.validation_plan import check_cost, open_tasks
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ class RunPlan:
     batches: BatchSchedule
     schedule: Schedule
     start: Start
+    tasks: MultipleChoice | None = None
 
     @property
     def backend(self) -> Backend:
@@ -88,7 +91,9 @@ def prepare_run(
     config, start, tokenizer = resolve_request(request, world_size, damaged or {})
     if fault := next(fp8_faults(config, start.backend.has_block_specs), None):
         raise UserError(fault)
-    data = None
+    # Before the data, which may take hours to tokenize.
+    tasks = open_tasks(config.batch, tokenizer, encoder_decoder=start.backend.encoder_decoder)
+    opened_with, data = tokenizer, None
     if names_training_data(config.data) or not request.dry_run:
         data = open_datasets(
             config,
@@ -127,7 +132,10 @@ def prepare_run(
     if data and start.continues:
         data = data.resume(progress.data, progress.consumed_samples)
         check_inherited_mix(config.data, request.inherited, start, data.train)
-    return RunPlan(config, world_size, tokenizer, data, batches, schedule, start)
+    if tasks and tokenizer and tokenizer is not opened_with:  # The data has settled its reading.
+        tasks = MultipleChoice(tasks.tasks, tokenizer, config.batch.seq_length)
+    check_cost(config.batch, data.valid if data else (), tasks)
+    return RunPlan(config, world_size, tokenizer, data, batches, schedule, start, tasks)
 
 
 def _with_vocabulary(config: TrainConfig, tokenizer: Tokenizer | None, start: Start) -> TrainConfig:

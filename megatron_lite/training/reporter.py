@@ -15,7 +15,7 @@ from megatron_lite.monitoring.reports import Evaluation, RankUsage, StepReport
 from megatron_lite.optim.sophia import Sophia
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training.prepare import RunPlan
-from megatron_lite.training.validation import validate
+from megatron_lite.training.validation import Validation
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ class Reporter:
 
     def __post_init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)  # by span, since the last line
+        self._validation = Validation(self.plan, self.engine)
         self.tracer.take_seconds()  # What went before is no part of the first step.
 
     def step(
@@ -81,14 +82,11 @@ class Reporter:
         )
 
     def evaluation(self, iteration: int, split: Literal["valid", "test"]) -> Evaluation | None:
-        stream = getattr(self.plan.datasets, split)
-        if stream is None:
-            return None
         self._count_spans()
         with self.tracer.span("evaluation"):
-            result = validate(self.engine, stream)
+            result = self._validation.run(split)
         self.tracer.take_seconds()  # A pipeline traces these passes as it does those of a step.
-        if self.metrics is not None:
+        if result is not None and self.metrics is not None:
             self.metrics.evaluation(iteration, split, result)
         return result
 

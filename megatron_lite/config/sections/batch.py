@@ -46,7 +46,22 @@ class BatchConfig:
     )
     eval_interval: int = option(1000, "Steps between validations.", minimum=1)
     eval_iters: int = option(
-        100, "Global batches in a validation; 0 turns it off.", minimum=0, maximum=MAX_EVAL_ITERS
+        100,
+        "The most global batches of each corpus in a validation; 0 scores none.",
+        minimum=0,
+        maximum=MAX_EVAL_ITERS,
+    )
+    eval_tokens_per_corpus: int = option(
+        2_000_000, "The most tokens of each corpus in a validation.", minimum=1
+    )
+    eval_global_batch_size: int | None = option(
+        None, "Replaces --global-batch-size in validation.", minimum=1, maximum=MAX_BATCH
+    )
+    eval_micro_batch_size: int | None = option(
+        None, "Replaces --micro-batch-size in validation.", minimum=1, maximum=MAX_BATCH
+    )
+    eval_tasks: tuple[str, ...] = option(
+        (), "Files of multiple-choice questions to score at each validation.", repeatable=True
     )
     seed: int = option(
         1234, "Seed of initial weights, data order and dropout.", minimum=0, maximum=2**256
@@ -84,6 +99,10 @@ class BatchConfig:
         if self.stages:
             return consumed_samples >= self.stages[-1][0]
         return self.size_at(consumed_samples) == self.global_batch_size
+
+    @property
+    def eval_batch_size(self) -> int:
+        return self.eval_global_batch_size or max(1, self.global_batch_size)
 
     def size_at(self, consumed_samples: int) -> int:
         """The batch of the step that starts after this many samples."""

@@ -2,14 +2,13 @@
 
 import bisect
 import functools
-import heapq
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 from megatron_lite.data.blend.parts import BlendSource, FilePart
-from megatron_lite.data.blend.shares import ShareTree, apportion
+from megatron_lite.data.blend.shares import ShareTree
 from megatron_lite.data.blend.windows import Position, Windows
 from megatron_lite.runtime.errors import UserError
 
@@ -63,32 +62,12 @@ class SampleOrder:
         return cls(seq_length, seed, parts, (Phase(0, _mix_of(sources)),))
 
     @classmethod
-    def for_evaluation(cls, sources: list[BlendSource], seq_length: int, samples: int) -> Self:
-        """An order whose weights are counts: its first samples are `samples` different ones, or all
-        there are. Corpora get their shares, but at least one each and no more than they hold.
+    def for_evaluation(cls, corpus: str, parts: list[FilePart], seq_length: int) -> Self:
+        """One corpus's samples, each once an epoch. Files have their shares by size, and the seed
+        is fixed, so the order depends on nothing but the tokens.
         """
-        parts = {item.part.key: item.part for item in sources}
-        limits = {key: part.sample_count(seq_length) for key, part in parts.items()}
-        mix = _mix_of(item for item in sources if limits[item.part.key])
-        # By key, not by name: renaming a corpus must not change its samples.
-        weights = {min(files): sum(files.values()) for files in mix.values()}
-        room = {min(files): sum(limits[key] for key in files) for files in mix.values()}
-        counts = apportion(samples, weights, room)
-        # Each corpus that got nothing takes a sample from the one that has most, or the first such.
-        donors = [(-count, place, key) for place, (key, count) in enumerate(counts.items())]
-        heapq.heapify(donors)
-        for key in sorted(counts, key=lambda key: (-weights[key], key)):
-            _, place, richest = donors[0]
-            if not counts[key] and counts[richest] > 1:
-                counts[richest] -= 1
-                counts[key] = 1
-                heapq.heapreplace(donors, (-counts[richest], place, richest))
-        chosen = {}
-        for corpus, files in mix.items():
-            if count := counts[min(files)]:
-                chosen[corpus] = {k: n for k, n in apportion(count, files, limits).items() if n}
-        # The seed is fixed so that runs with different seeds are scored on the same samples.
-        return cls(seq_length, 0, parts, (Phase(0, chosen),))
+        mix = {corpus: {part.key: part.sample_count(seq_length) for part in parts}}
+        return cls(seq_length, 0, {part.key: part for part in parts}, (Phase(0, mix),))
 
     def locate(self, sample: int) -> SampleLocation:
         index = self._phase_of(sample)

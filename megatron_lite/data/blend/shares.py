@@ -95,22 +95,3 @@ def _join(branches: list[_Branch]) -> _Branch:
         fork = _Fork(light, light + heavy, left, right)
         heapq.heappush(branches, (fork.weight, min(light_key, heavy_key), fork))
     return branches[0]
-
-
-def apportion(total: int, weights: Mapping[str, int], limits: Mapping[str, int]) -> dict[str, int]:
-    """`total` divided by weight. What a limit cuts off goes to the others, while they have room."""
-    counts = {}
-    weight_left = sum(weights.values())
-    for key in sorted(weights, key=lambda key: limits[key] / weights[key]):
-        if limits[key] * weight_left > total * weights[key]:
-            break
-        counts[key] = limits[key]
-        total -= limits[key]
-        weight_left -= weights[key]
-    # Rounding the running sum is fair to thousands of files that each earn a fraction of a sample.
-    running = given = 0
-    for key in sorted(weights.keys() - counts.keys()):
-        running += weights[key]
-        counts[key] = (2 * total * running + weight_left) // (2 * weight_left) - given
-        given += counts[key]
-    return counts

@@ -66,7 +66,8 @@ class LogSink(Sink):
 
     def write(self, entry: LogEntry) -> None:
         if entry.kind in ("valid", "test"):
-            self._show(_evaluation_line(entry))
+            for line in _evaluation_lines(entry):
+                self._show(line)
         elif entry.kind != "tick":
             self._show(self._step_line(entry))
             if LAYER_STATS.keys() & entry.values.keys():
@@ -154,14 +155,20 @@ def _layer_table(entry: LogEntry) -> str:
     return format_table(["Layer", *LAYER_STATS.values()], rows)
 
 
-def _evaluation_line(entry: LogEntry) -> str:
-    split, values = entry.kind, entry.values
-    fields = [
-        f"{'validation' if split == 'valid' else split} loss at iteration {entry.iteration}",
-        f"lm loss value={values[f'{split}_loss']:.6f}",
-        f"lm loss PPL={values[f'{split}_ppl']:.6f}",
-    ]
-    by_corpus = values[f"{split}_loss_by_corpus"]
-    if len(by_corpus) > 1:
-        fields += [f"{corpus}={loss:.6f}" for corpus, loss in by_corpus.items()]
-    return "".join(f" {field} |" for field in fields)
+def _evaluation_lines(entry: LogEntry) -> list[str]:
+    split, values, lines = entry.kind, entry.values, []
+    if f"{split}_loss" in values:
+        fields = [
+            f"{'validation' if split == 'valid' else split} loss at iteration {entry.iteration}",
+            f"lm loss value={values[f'{split}_loss']:.6f}",
+            f"lm loss PPL={values[f'{split}_ppl']:.6f}",
+        ]
+        if (bits := values.get(f"{split}_bits_per_byte")) is not None:
+            fields.append(f"bits per byte={bits:.6f}")
+        if len(by_corpus := values[f"{split}_loss_by_corpus"]) > 1:
+            fields += [f"{corpus}={loss:.6f}" for corpus, loss in by_corpus.items()]
+        lines.append(fields)
+    for task, scores in values.get("tasks", {}).items():
+        fields = [f"{metric}={score:.4f}" for metric, score in scores.items()]
+        lines.append([f"task {task} at iteration {entry.iteration}", *fields])
+    return ["".join(f" {field} |" for field in fields) for fields in lines]

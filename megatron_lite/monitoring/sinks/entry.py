@@ -38,11 +38,15 @@ class LogEntry:
         for key, value in [*known, *self.extras.items()]:
             name_or_names = names.get(key, key)
             for name in [name_or_names] if isinstance(name_or_names, str) else name_or_names:
-                if isinstance(value, dict):
-                    numbers |= {f"{name}/{part}": number for part, number in value.items()}
-                elif value is not None:
-                    numbers[name] = value
+                numbers |= flattened(name, value)
         return numbers
+
+
+def flattened(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        return {} if value is None else {name: value}
+    parts = (flattened(f"{name}/{key}", part) for key, part in value.items())
+    return {key: number for part in parts for key, number in part.items()}
 
 
 def printable_options(config: TrainConfig) -> dict[str, Any]:

@@ -23,6 +23,8 @@ class JsonLinesSink(Sink):
             keep_bytes = end
             splits = (split for split in ("valid", "test") if f"{split}_loss" in row)
             self._evaluated.update((row["iteration"], split) for split in splits)
+            if "tasks" in row:
+                self._evaluated.add((row["iteration"], "valid"))
         self._file = AppendFile(path, keep_bytes)
         with path.open("rb") as file:
             file.seek(max(keep_bytes - 1, 0))
