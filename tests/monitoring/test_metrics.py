@@ -126,6 +126,25 @@ def test_a_line_sums_up_the_steps_since_the_last(tmp_path, monkeypatch, capsys):
     assert line.endswith(" time_left=2.4 min |")
 
 
+def test_a_line_names_the_largest_loss_and_norm_since_the_last(tmp_path, capsys):
+    with open_metrics(tmp_path) as metrics:
+        metrics.step(report(1, math.nan, grad_norm=math.inf, usage=(), skipped=True))
+        metrics.step(report(2, 9.0, grad_norm=math.inf, usage=(), skipped=True))
+        metrics.step(report(3, 4.0, grad_norm=70.0, usage=(), skipped=True))
+        metrics.step(StepReport(4, None, 0.25, 0.5, None, True, 4, 16, 256))
+        metrics.step(report(5, 3.0))
+        metrics.step(report(6, 1.0))
+        metrics.step(StepReport(7, None, 0.25, 0.5, None, True, 4, 28, 448, usage=USAGE))
+    keys = ("loss_max", "loss_max_step", "grad_norm_max", "grad_norm_max_step", "first_nan_step")
+    found = [[row.get(key) for key in keys] for row in rows(tmp_path)]
+    assert found == [[9, 2, 70, 3, 1], [1, 6, 2, 6, None], [None] * 5]
+    assert (
+        "| loss_max=9.000000 | loss_max_step=2 | grad_norm_max=70.000 | grad_norm_max_step=3 | "
+        "first_nan_step=1 |" in capsys.readouterr().out
+    )
+    assert scalars(tmp_path / "tensorboard", "spikes/loss_max") == [(5, 9), (6, 1)]
+
+
 def test_flops_follow_megatrons_formula():
     config = resolved(
         "--num-layers 32 --hidden-size 4096 --num-attention-heads 32 --num-key-value-heads 8 "

@@ -46,6 +46,13 @@ def test_each_panel_draws_each_runs_values(tmp_path, x_axis, scale):
     assert {"Validation loss", "Learning rate", "Tokens per second"} <= found.keys()
 
 
+def test_a_spike_between_logged_lines_is_drawn_at_its_own_step(tmp_path):
+    row = {"iteration": 100, "loss": 2, "loss_max": 9, "loss_max_step": 37}
+    (tmp_path / "metrics.jsonl").write_text(json.dumps(row))
+    found = curves(draw(read_runs([str(tmp_path)]), "steps", smooth=None))
+    assert found["Largest loss between logged lines"][0].tolist() == [[37, 9]]
+
+
 def test_a_long_run_is_thinned_and_smoothed_but_keeps_its_spike(tmp_path):
     runs = read_runs([write_run(tmp_path / "run", 9000, spike=4321)])
     extremes, average = curves(draw(runs, "steps", smooth=101))["Training loss"]
