@@ -9,7 +9,9 @@ from megatron_lite.config.layout import (
     LAYOUT_OPTIONS,
     SPLIT_OPTIONS,
     batch_divides,
+    decoder_split_faults,
     divisors,
+    layout_faults,
     workable_layouts,
 )
 from megatron_lite.config.pipeline_split import STAGE_OPTIONS
@@ -24,6 +26,7 @@ from megatron_lite.planner.workload import Workload
 USABLE_SHARE = 0.9
 MOST_CHUNKS = 8
 FEWEST_CONTEXT_TOKENS = 2048  # of a sequence, on a context rank
+_RECOMPUTATION = (None, "selective", "full")
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,24 @@ def fitting_layouts(config: TrainConfig, world_size: int, gpu: GpuSpec) -> list[
     return sorted(found, key=_seconds)
 
 
+def fitting_addition(config: TrainConfig, world_size: int, gpu: GpuSpec) -> Candidate | None:
+    """The fastest way to fit that keeps the parallel sizes and the micro-batch."""
+    layout, found = config.parallel, []
+    for stage, recompute, offload in itertools.product(
+        range(layout.zero_stage, 4),
+        _RECOMPUTATION[_RECOMPUTATION.index(layout.recompute_granularity) :],
+        {layout.offload_optimizer, True},
+    ):
+        run = _with(
+            config, zero_stage=stage, recompute_granularity=recompute, offload_optimizer=offload
+        )
+        if not any(layout_faults(run, world_size, decoder_split_faults)):
+            work = Workload.of(run, world_size, gpu)
+            if (memory := rank_memory(work).total_gb) <= USABLE_SHARE * gpu.memory_gb:
+                found.append(Candidate(run, memory, seconds_per_step(work, gpu)))
+    return min(found, key=_seconds, default=None)
+
+
 def _layouts(config: TrainConfig, world_size: int) -> Iterator[TrainConfig]:
     length, sizes = config.batch.seq_length, divisors(world_size)
     most_context = max(length // FEWEST_CONTEXT_TOKENS, config.parallel.context_parallel_size)
@@ -86,7 +107,7 @@ def _fitting_variants(layout: TrainConfig, world_size: int, gpu: GpuSpec) -> Ite
     for chunks in _chunk_counts(layout) if batches else ():
         chunked = _with(layout, num_virtual_stages_per_pipeline_rank=chunks)
         work, fitting = Workload.of(chunked, world_size, gpu), []
-        for recompute in (None, "selective", "full"):
+        for recompute in _RECOMPUTATION:
             run = _with(chunked, recompute_granularity=recompute)
             for batch in batches:
                 variant = replace(work, config=replace(run, batch=batch))

@@ -13,7 +13,7 @@ from megatron_lite.model.stage_costs import micro_batches
 from megatron_lite.model.stages import stage_layers
 from megatron_lite.monitoring.flops import GpuSpec, flops_per_token, gpu_named
 from megatron_lite.monitoring.sinks.console import duration
-from megatron_lite.planner.layouts import USABLE_SHARE, fitting_layouts
+from megatron_lite.planner.layouts import USABLE_SHARE, fitting_addition, fitting_layouts
 from megatron_lite.planner.memory import checkpoint_gb, rank_memory
 from megatron_lite.planner.speed import seconds_per_step, seconds_per_step_here
 from megatron_lite.planner.workload import Workload, weight_bytes
@@ -116,6 +116,11 @@ def _estimates(plan: "RunPlan", gpu: GpuSpec | None) -> dict[str, Any]:
     if gpu:
         facts["usable_gb"] = USABLE_SHARE * gpu.memory_gb
         facts["fits"] = memory.total_gb <= USABLE_SHARE * gpu.memory_gb
+        facts["flags_to_fit"] = None
+        if not facts["fits"] and (fitting := fitting_addition(on_gpu.config, world_size, gpu)):
+            given = flatten(config)
+            added = (as_typed(name, v) for name, v in fitting.options.items() if v != given[name])
+            facts |= {"flags_to_fit": " ".join(added), "fitted_memory_gb": fitting.memory_gb}
         facts["layouts"] = [
             found.options
             | {
@@ -209,6 +214,9 @@ def _estimate_rows(facts: dict[str, Any]) -> dict[str, str]:
     )
     if facts["offloaded_per_rank_gb"]:
         parts += f"; {_size(facts['offloaded_per_rank_gb'])} more in host memory"
+    if facts.get("flags_to_fit"):
+        size = _size(facts["fitted_memory_gb"])
+        parts += f"\nTo make it fit, add {facts['flags_to_fit']} ({size} a rank, the same result)."
     device = f"{facts['world_size']:,} x {facts['time_device']}"
     where = "this machine's CPU" if facts["time_device"] == "cpu" else device
     time = f"{duration(facts['seconds'])} on {where}, {facts['seconds_per_step']:.3g} s a step"
