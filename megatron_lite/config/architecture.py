@@ -1,10 +1,11 @@
 """Checks of the options that choose a layer's blocks."""
 
+import itertools
 from collections.abc import Iterator
 
 from megatron_lite.config.layer_pattern import layer_pattern
 from megatron_lite.config.options import flag
-from megatron_lite.config.sections.model import OTHER_ACTIVATIONS, ModelConfig
+from megatron_lite.config.sections.model import MUP_OPTIONS, OTHER_ACTIVATIONS, ModelConfig
 
 ROPE, LATENT = "use_rotary_position_embeddings", "multi_latent_attention"
 # A model may set at most one option of each group.
@@ -16,6 +17,7 @@ EXCLUSIVE = (
     *((LATENT, name) for name in ("qk_layernorm_all_heads", "clip_qkv", "attention_output_gate")),
     (LATENT, "rotary_percent"),
     ("rope_attention_factor", "mscale"),
+    *itertools.product((LATENT, "softmax_scale"), ("mup_base_head_dim", "mup_attn_scale_power")),
 )
 # Options that would do nothing without another one.
 NEEDS = {
@@ -30,8 +32,12 @@ NEEDS = {
         *("linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim"),
     ),
     "mtp_num_layers": ("mtp_loss_scaling_factor",),
+    "use_mup": MUP_OPTIONS[1:],
 }
-_POSITIVE = ("softmax_scale", "clip_qkv", "attn_logit_softcapping", "final_logit_softcapping")
+_POSITIVE = (
+    *("softmax_scale", "clip_qkv", "attn_logit_softcapping", "final_logit_softcapping"),
+    *("mup_embedding_mult", "mup_output_mult", "mup_base_head_dim"),
+)
 
 
 def architecture_faults(model: ModelConfig, seq_length: int) -> Iterator[str]:

@@ -16,6 +16,7 @@ from megatron_lite.model.multipliers import (
 )
 from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
+from megatron_lite.optim.mup import mup_factors
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.errors import UserError
 
@@ -29,7 +30,20 @@ def tensor_multipliers(
         everywhere = mesh.world.gather_objects({name: model.specs[name] for name in names})
         check_groups(texts, {name: spec for part in everywhere for name, spec in part.items()})
     groups = [ParameterGroup.parse(text) for text in texts]
-    return {name: multipliers_of(name, groups) for name in names}
+    found = {name: multipliers_of(name, groups) for name in names}
+    if not config.model.use_mup:
+        return found
+    return {name: _under_mup(own, model, config, name) for name, own in found.items()}
+
+
+def _under_mup(
+    own: Multipliers, model: TrainableModel, config: TrainConfig, name: str
+) -> Multipliers:
+    kind = "convolution" if model.is_embedding(name) else "matrix"
+    if len(model.specs[name].shape) < 2 or not name.startswith("layers."):
+        kind = "vector"
+    lr, eps = mup_factors(config, kind, in_vocabulary=bool(model.vocabulary_role(name)))
+    return own._replace(lr_mult=own.lr_mult * lr, eps_mult=eps)
 
 
 def build_optimizer(
@@ -59,6 +73,8 @@ def build_optimizer(
             )
         own = found.pop()
         group["lr"] *= own.lr_mult
+        if own.eps_mult != 1:
+            group["eps"] *= own.eps_mult
         if "weight_decay" in group:
             group["weight_decay"] *= own.wd_mult
     return optimizer

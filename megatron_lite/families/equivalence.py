@@ -9,7 +9,12 @@ from typing import Any
 
 from megatron_lite.config.layer_pattern import pattern_text
 from megatron_lite.config.options import flag, flatten, options_of
-from megatron_lite.config.sections.model import BALANCING_OPTIONS, OWN_ROPE_OPTIONS, ModelConfig
+from megatron_lite.config.sections.model import (
+    BALANCING_OPTIONS,
+    MUP_OPTIONS,
+    OWN_ROPE_OPTIONS,
+    ModelConfig,
+)
 
 ROPE_OPTIONS: dict[str, tuple[str, ...]] = {
     "none": (),
@@ -35,6 +40,7 @@ _NOT_ALWAYS_COMPARED = {
     *("num_key_value_heads", "disable_bias_linear", "ffn_hidden_size", "kv_channels"),
     *("add_qkv_bias", "add_attention_output_bias", "add_mlp_bias"),
     *("latent_norm_epsilon", "mscale", "mscale_all_dim", *_LATENT, *_LINEAR, *_EXPERTS),
+    *MUP_OPTIONS,
 }
 
 
@@ -46,6 +52,8 @@ def behaviour(config: ModelConfig) -> dict[str, Any]:
         found["openai_gelu"] = config.openai_gelu
     if not all(map(config.has_experts, range(config.num_layers))):
         found["ffn_hidden_size"] = config.ffn_size
+    multipliers = {"embedding": config.embedding_multiplier, "output": config.output_multiplier}
+    found |= {f"mup_{end}_mult": None if by == 1 else by for end, by in multipliers.items()}
     found |= _attention(config, values)
     if config.use_rotary_position_embeddings:
         found |= _rope(config, values)

@@ -14,6 +14,7 @@ from megatron_lite.config.options import build
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.families.equivalence import obstacles
 from megatron_lite.families.family import Family
+from megatron_lite.families.mup_folding import fold_mup, unfolded_scale_note
 from megatron_lite.families.rotary import ATTENTION_KEYS, MROPE_KEYS
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
@@ -101,7 +102,8 @@ def write_config(
 
     `activation` is the base model's name for it: tanh GELU has several, which round differently.
     """
-    misfits = []
+    misfits, note = [], unfolded_scale_note(config)
+    config, _ = fold_mup(config)
     for kind in sorted(FAMILIES, key=lambda kind: kind != preferred):
         family = FAMILIES[kind]
         if not family.suits(config):
@@ -114,7 +116,7 @@ def write_config(
             return stated
         misfits.append((len(lost), f"{kind} cannot hold {', '.join(lost)}"))
     reasons = "".join(f"\n  {text}" for _, text in sorted(misfits, key=itemgetter(0))[:_NEAREST])
-    raise UserError(f"No Hugging Face family holds this model exactly. The nearest:{reasons}")
+    raise UserError(f"No Hugging Face family holds this model exactly. The nearest:{reasons}{note}")
 
 
 def check_tokenizer(tokenizer: Tokenizer, model_type: str | None) -> None:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.data.history import StepHistory
+from megatron_lite.families.mup_folding import fold_mup
 from megatron_lite.formats.tensor_files.stored import dtype_name
-from megatron_lite.model.decoder_spec import tensor_specs
+from megatron_lite.model.decoder_spec import OUTPUT_MATRIX, WORD_EMBEDDING, tensor_specs
 from megatron_lite.runtime.boxes import Box, slices
 from megatron_lite.runtime.errors import UserError
 
@@ -149,7 +150,10 @@ def cast(tensor: "Tensor", dtype: str | None, name: str) -> "Tensor":
 
 @dataclass
 class Fitted(ModelSource):
-    """`source` in `dtype`, with zero biases, repeated heads or fewer ids to fit `model_config`."""
+    """`source` in `dtype`, made to fit `model_config`.
+
+    That may take zero biases, repeated heads, fewer ids, or muP's multipliers in the weights.
+    """
 
     source: ModelSource
     model_config: ModelConfig
@@ -160,12 +164,17 @@ class Fitted(ModelSource):
         self.progress, self.optimizer = self.source.progress, self.source.optimizer
         self._stored = tensor_specs(self.source.model_config)
         self._specs = tensor_specs(self.model_config)
+        self.factors = {} if self.model_config.use_mup else fold_mup(self.source.model_config)[1]
 
     def weight(self, name: str) -> "Tensor":
         shape = self._specs[name].shape
-        if name not in self._stored:
+        stored = WORD_EMBEDDING if name == OUTPUT_MATRIX and name not in self._stored else name
+        if stored not in self._stored:
             return self.weight("head.norm.weight").new_zeros(shape)
-        tensor = cast(self.source.weight(name)[: shape[0]], self.dtype, name)
+        tensor = self.source.weight(stored)[: shape[0]]
+        if self.factors:  # In fp32, so that nothing is rounded unless `dtype` asks for it.
+            tensor = tensor.float() * self.factors.get(name, 1)
+        tensor = cast(tensor, self.dtype, name)
         if len(tensor) == shape[0]:
             return tensor
         heads = tensor.unflatten(0, (self.source.model_config.kv_heads, -1))

@@ -127,6 +127,10 @@ def _layerwise_logits(source: ModelSource, tokens: Tensor) -> Tensor:
 
 def verify(source: ModelSource, meant: Fitted, written: ModelSource, logits: bool) -> list[str]:
     lines = [compare_tensors(meant, written)]
+    if meant.factors:
+        lines.append("muP: its multipliers are folded into the weights.")
+        if meant.dtype not in (None, "float32"):  # Rounding before the factors would differ.
+            source = meant
     if not logits:
         return [*lines, "Logits: not compared (--no-verify)."]
     return [*lines, compare_logits(source, written, meant.dtype)]

@@ -14,6 +14,7 @@ from megatron_lite.runtime.errors import Problems, UserError, listed
 class Multipliers(NamedTuple):
     lr_mult: float = 1.0
     wd_mult: float = 1.0
+    eps_mult: float = 1.0  # of Adam's epsilon, which only muP sets
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class ParameterGroup:
 
     @property
     def given(self) -> dict[str, float]:
-        values = {key: getattr(self, key) for key in Multipliers._fields}
+        values = {"lr_mult": self.lr_mult, "wd_mult": self.wd_mult}
         return {key: float(value) for key, value in values.items() if value is not None}
 
     def __str__(self) -> str:

@@ -22,6 +22,7 @@ from megatron_lite.formats.hf.publish import check_publishable
 from megatron_lite.formats.source import ModelSource
 from megatron_lite.model.multipliers import PARAMETER_GROUPS, ParameterGroup
 from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
+from megatron_lite.optim.mup import mup_faults
 from megatron_lite.runtime.errors import Problems, UserError, listed, require, suggest
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 from megatron_lite.tokenizer.simple import NullTokenizer
@@ -58,6 +59,8 @@ def resolve_request(
     with problems.collect():
         config = _with_parameter_groups(config)
     _check_extras(config, problems)
+    for fault in mup_faults(config, request.given):
+        problems.add(fault)
     data = config.data
     is_indexed = (data.data_file_list or data.data_path) and not data.train_data
     if problems.messages and is_indexed and config.batch.seq_length:

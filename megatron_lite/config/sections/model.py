@@ -22,6 +22,10 @@ BALANCING_OPTIONS = (
     *("moe_router_load_balancing_type", "moe_aux_loss_coeff", "moe_z_loss_coeff"),
     "moe_router_bias_update_rate",
 )
+MUP_OPTIONS = (
+    *("use_mup", "mup_base_hidden_size", "mup_embedding_mult", "mup_output_mult"),
+    *("mup_base_head_dim", "mup_attn_scale_power"),
+)
 
 
 def _size(default: int, help: str) -> Any:
@@ -187,6 +191,19 @@ class ModelConfig:
     mtp_loss_scaling_factor: float = option(0.1, "Weight of their mean loss.", minimum=0)
     z_loss: float = option(0.0, "Weight of the output logits' squared log-sum-exp.", minimum=0)
 
+    use_mup: bool = option(False, "Use muP, so that a narrow model's best --lr suits a wide one.")
+    mup_base_hidden_size: int | None = option(
+        None, "muP: the narrow model's width. Default: --hidden-size.", minimum=1, maximum=MAX_WIDTH
+    )
+    mup_embedding_mult: float = option(1.0, "muP: factor of the embeddings.")
+    mup_output_mult: float = option(1.0, "muP: factor of the logits; 1 means base width / width.")
+    mup_base_head_dim: float | None = option(
+        None, "muP: multiply attention's logits by the square root of this head size."
+    )
+    mup_attn_scale_power: float = option(
+        1.0, "muP: divide them by the head size to this power.", minimum=0, maximum=2
+    )
+
     hidden_dropout: float = option(0.1, "Dropout on the residual stream.", minimum=0, maximum=1)
     attention_dropout: float = option(0.1, "Dropout on attention weights.", minimum=0, maximum=1)
     init_method_std: float = option(0.02, "Standard deviation of initial weights.", minimum=0)
@@ -214,9 +231,29 @@ class ModelConfig:
 
     @property
     def attention_scale(self) -> float:
-        return (
-            self.softmax_scale or self._yarn_scale(self.mscale_all_dim) ** 2 / self.head_size**0.5
-        )
+        standard = self._yarn_scale(self.mscale_all_dim) ** 2 / self.head_size**0.5
+        return self.softmax_scale or self.mup_attention_scale or standard
+
+    @property
+    def mup_attention_scale(self) -> float | None:
+        if not self.use_mup or self.multi_latent_attention:  # Megatron's MLA keeps its own scale.
+            return None
+        return (self.mup_base_head_dim or 1) ** 0.5 / self.head_size**self.mup_attn_scale_power
+
+    @property
+    def width_multiplier(self) -> float:
+        """How many times wider the model is than muP's base model."""
+        base = self.mup_base_hidden_size if self.use_mup else None
+        return self.hidden_size / base if base else 1.0
+
+    @property
+    def embedding_multiplier(self) -> float:
+        return self.mup_embedding_mult if self.use_mup else 1.0
+
+    @property
+    def output_multiplier(self) -> float:
+        is_stated = self.use_mup and self.mup_output_mult != 1
+        return self.mup_output_mult if is_stated else 1 / self.width_multiplier
 
     @property
     def rotary_scale(self) -> float:
@@ -264,9 +301,14 @@ class ModelConfig:
         return self.normalization == "layernorm" and not self.disable_bias_norm
 
     @property
+    def matrix_init_std(self) -> float:
+        """Of the layers' matrices, which under muP start smaller in a wider model."""
+        return self.init_method_std / math.sqrt(self.width_multiplier)
+
+    @property
     def residual_init_std(self) -> float:
         """Of the matrices whose results are added to the residual stream."""
-        return self.init_method_std / math.sqrt(2 * self.num_layers)
+        return self.matrix_init_std / math.sqrt(2 * self.num_layers)
 
     def has_linear_attention(self, layer: int) -> bool:
         if not (self.experimental_attention_variant and self.linear_attention_freq):

@@ -7,7 +7,7 @@ from typing import Any
 from megatron_lite.config.layer_pattern import pattern_text
 from megatron_lite.config.options import build, flag, flatten, options_of
 from megatron_lite.config.sections.flavor import Flavor
-from megatron_lite.config.sections.model import OTHER_ACTIVATIONS, ModelConfig
+from megatron_lite.config.sections.model import MUP_OPTIONS, OTHER_ACTIVATIONS, ModelConfig
 from megatron_lite.runtime.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         (
             *("rotary_interleaved", "apply_residual_connection_post_layernorm", "quick_geglu"),
-            *("glu_linear_offset", "activation_func_clamp_value", "qk_l2_norm", "use_mup"),
+            *("glu_linear_offset", "activation_func_clamp_value", "qk_l2_norm"),
             *("attention_output_gate", "experimental_attention_variant", "moe_latent_size"),
             *("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"),
             *("moe_apply_probs_on_input", "mtp_use_repeated_layer", "mtp_hsm"),
@@ -70,6 +70,10 @@ def read_args(args: Mapping[str, Any], vocab_size: int, where: str) -> ModelConf
         or args.get("apply_layernorm_1p"),
     }
     values |= _experts(args, refused) | _latent_attention(args, refused)
+    if args.get("use_mup"):
+        values |= {name: args.get(name) for name in MUP_OPTIONS}
+        if args.get("multi_latent_attention"):  # Megatron passes over these there.
+            values |= {"mup_base_head_dim": None, "mup_attn_scale_power": None}
     if args.get("mtp_num_layers"):
         values |= {name: args.get(name) for name in ("mtp_num_layers", "mtp_loss_scaling_factor")}
     # Megatron's fused bias-and-GELU kernel, which is on by default, computes the tanh form.

@@ -13,6 +13,7 @@ import torch
 from megatron_lite.config.options import flag
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.families.equivalence import behaviour, obstacles
+from megatron_lite.families.mup_folding import fold_mup
 from megatron_lite.formats.exporting import (
     ExportOptions,
     checked_tokenizer,
@@ -56,9 +57,10 @@ def export_megatron(
 ) -> list[str]:
     verify_checksums(source)
     tokenizer = checked_tokenizer(source, options.tokenizer)
-    args = write_args(source.model_config)
+    wanted, _ = fold_mup(source.model_config)
+    args = write_args(wanted)
     config = read_args(args, source.model_config.vocab_size, source.description)
-    _check(source.model_config, config, layout)
+    _check(wanted, config, layout)
     meant = Fitted(source, config, options.dtype or usual_dtype(source))
     header = _header(meant, args, layout)
     tag = f"global_step{header['iteration']}"

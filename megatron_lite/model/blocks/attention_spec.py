@@ -8,7 +8,7 @@ from megatron_lite.model.spec import BlockSpec, Cost, Setting, linear_spec
 
 
 def attention_spec(config: ModelConfig, setting: Setting, window: int | None) -> BlockSpec:
-    width, size, std = config.hidden_size, config.head_size, config.init_method_std
+    width, size, std = config.hidden_size, config.head_size, config.matrix_init_std
     heads = {"query": config.num_attention_heads, "key": config.kv_heads, "value": config.kv_heads}
     if config.attention_output_gate:
         heads["gate"] = heads["query"]

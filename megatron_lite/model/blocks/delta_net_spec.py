@@ -22,7 +22,7 @@ def delta_net_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
         "value": heads * value_size,
     }
     projected = convolved | {"gate": convolved["value"], "beta": heads, "decay": heads}
-    spec, std = BlockSpec(), config.init_method_std
+    spec, std = BlockSpec(), config.matrix_init_std
     for name, size in projected.items():
         fused = name != "query"
         spec += linear_spec(setting, width, size, bias=False, std=std, fused=fused).named(name)

@@ -8,7 +8,7 @@ from megatron_lite.model.spec import BlockSpec, Cost, Setting, TensorSpec, repli
 
 
 def experts_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
-    width, experts, std = config.hidden_size, config.num_experts, config.init_method_std
+    width, experts, std = config.hidden_size, config.num_experts, config.matrix_init_std
     spec = replicated_linear_spec(setting, width, experts, bias=False, std=std).named("router")
     # fp32 logits and scores, and a few indices and weights for each choice.
     routing = 8 * experts * setting.own_share + 40 * config.moe_router_topk

@@ -9,7 +9,7 @@ from megatron_lite.model.spec import BlockSpec, Cost, Setting, linear_spec
 def feed_forward_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
     width, inner, bias = config.hidden_size, config.ffn_size, config.mlp_bias
     up = functools.partial(
-        linear_spec, setting, width, inner, bias=bias, std=config.init_method_std
+        linear_spec, setting, width, inner, bias=bias, std=config.matrix_init_std
     )
     down = linear_spec(
         setting, inner, width, bias=bias, std=config.residual_init_std, row_parallel=True

@@ -7,7 +7,7 @@ from megatron_lite.model.spec import BlockSpec, Cost, Setting, linear_spec, repl
 
 
 def latent_attention_spec(config: ModelConfig, setting: Setting, window: int | None) -> BlockSpec:
-    width, heads, std = config.hidden_size, config.num_attention_heads, config.init_method_std
+    width, heads, std = config.hidden_size, config.num_attention_heads, config.matrix_init_std
     query_rank, rank, rotary = config.q_lora_rank or 0, config.kv_lora_rank, config.rotary_size
 
     def down(name: str, outputs: int) -> BlockSpec:

@@ -8,7 +8,7 @@ from megatron_lite.model.spec import BlockSpec, Cost, Setting, replicated_linear
 
 def multi_token_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
     """Of one depth, without its further use of the embedding and the output layer."""
-    width, std = config.hidden_size, config.init_method_std
+    width, std = config.hidden_size, config.matrix_init_std
     norm = norm_spec(config, setting, width, setting.own_share)
     return (
         layer_spec(config, setting, config.num_layers - 1)

@@ -12,6 +12,10 @@ from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.parallel.split import SplitModule
 
 
+def _times(hidden: Tensor, multiplier: float) -> Tensor:
+    return hidden if multiplier == 1 else hidden * multiplier
+
+
 class Embedding(nn.Module):
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
@@ -26,6 +30,7 @@ class InputEmbedding(SplitModule):
         super().__init__()
         self.words = Embedding(config.vocab_size, config.hidden_size)
         self.scale = config.hidden_size**0.5 if config.scale_embeddings else None
+        self.multiplier = config.embedding_multiplier
         self.positions = None
         if not config.use_rotary_position_embeddings:
             self.positions = Embedding(config.max_position_embeddings or 0, config.hidden_size)
@@ -38,13 +43,15 @@ class InputEmbedding(SplitModule):
             hidden = hidden * hidden.new_full((), self.scale)
         if self.positions is not None:
             hidden = hidden + self.positions(self.split.own_tokens(positions))
-        return self.dropout(hidden)
+        return self.dropout(_times(hidden, self.multiplier))
 
 
 class OutputLayer(SplitModule):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(config.vocab_size, config.hidden_size))
+        # It scales the logits, but is applied to the hidden states, which are far fewer.
+        self.multiplier = config.output_multiplier
         self.cross_entropy = ChunkedCrossEntropy(
             config.vocab_size, cap=config.final_logit_softcapping
         )
@@ -53,6 +60,7 @@ class OutputLayer(SplitModule):
         self, hidden: Tensor, batch: MicroBatch, z_weight: float = 0.0, factor: float | None = None
     ) -> Losses:
         """Of the batch's labels, from own tokens [batch, own seq, width]."""
+        hidden = _times(hidden, self.multiplier)
         counted = batch.counted_rows(self.split.copy_to_tensor_parallel(hidden))
         return self.cross_entropy(counted, self.weight, batch.labels, batch.draws, z_weight, factor)
 
@@ -64,5 +72,6 @@ class Head(nn.Module):
         self.output = OutputLayer(config)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits, cap = project(self.norm(hidden), self.output.weight), self.output.cross_entropy.cap
+        hidden = _times(self.norm(hidden), self.output.multiplier)
+        logits, cap = project(hidden, self.output.weight), self.output.cross_entropy.cap
         return logits.float() if cap is None else cap * (logits.float() / cap).tanh()

@@ -7,12 +7,11 @@ from megatron_lite.parallel.axes import TENSOR
 
 
 def embedding_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
-    std = config.init_method_std
-    words_std = config.word_embedding_init_std if config.adjust_word_embedding_init else std
-    spec = _vocabulary_matrix(config, setting, words_std).named("words")
+    spec = _vocabulary_matrix(config, setting, _words_std(config)).named("words")
     if config.use_rotary_position_embeddings:
         return spec
     shape = (config.max_position_embeddings or 0, config.hidden_size)
+    std = _other_std(config)
     return spec + holding(setting, weight=TensorSpec(shape, initial_std=std)).named("positions")
 
 
@@ -24,8 +23,18 @@ def head_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
 
 
 def output_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
-    matrix = _vocabulary_matrix(config, setting, config.init_method_std).named("output")
+    matrix = _vocabulary_matrix(config, setting, _other_std(config)).named("output")
     return matrix + Cost(linear_flops=2 * matrix.cost.parameters)
+
+
+def _words_std(config: ModelConfig) -> float:
+    is_own = config.adjust_word_embedding_init
+    return config.word_embedding_init_std if is_own else config.init_method_std
+
+
+def _other_std(config: ModelConfig) -> float:
+    """Of the positions and the output matrix, which muP treats as it does the words."""
+    return _words_std(config) if config.use_mup else config.init_method_std
 
 
 def _vocabulary_matrix(config: ModelConfig, setting: Setting, std: float) -> BlockSpec:
