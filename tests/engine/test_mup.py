@@ -77,7 +77,7 @@ def activation_changes(corpus, folder, width, **options):
     """The RMS by which three steps move each block's result, and the logits."""
     sizes = {"num_layers": 2, "hidden_size": width, "ffn_hidden_size": 2 * width}
     steps = {"train_iters": 3, "lr": 1e-3, "lr_decay_style": "constant", "micro_batch_size": 8}
-    quiet = {"eval_iters": 0, "no_export_hf": True, "seed": 1, "init_method_std": 0.1}
+    quiet = {"eval_iters": 0, "no_export_hf": True, "seed": 1}
     train(job(corpus, folder, LLAMA | sizes, **steps, **quiet, **options))
     trained = find_checkpoint(folder)
     specs = tensor_specs(trained.model_config)

@@ -14,6 +14,7 @@ from megatron_lite.formats.megatron.args import read_args
 from megatron_lite.formats.megatron.export import MegatronLayout, export_megatron
 from megatron_lite.formats.sources import open_source
 from megatron_lite.model.decoder import Decoder
+from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.runtime.errors import UserError
 from tests.formats.models import LLAMA, TOKENS, VOCABULARY, RandomModel, gap, load_hf, logits
 from tests.model import architectures
@@ -55,8 +56,10 @@ def test_the_multipliers_act_as_those_of_granite(options, attention, divisor):
 
     # Training never forms the logits, and has to apply the multiplier on a path of its own.
     model, labels = Decoder(config).load(ours.weight), TOKENS.flip(1)
-    loss = model(micro_batch_of(labels)).sums["lm"]
-    expected = F.cross_entropy(theirs(TOKENS).logits.flatten(0, 1), labels.flatten(), reduction="sum")
+    loss = model(MicroBatch(TOKENS, labels.flatten())).sums["next_token"]
+    expected = F.cross_entropy(
+        theirs(TOKENS).logits.flatten(0, 1), labels.flatten(), reduction="sum"
+    )
     torch.testing.assert_close(loss, expected)
 
 
@@ -66,7 +69,7 @@ def test_the_multipliers_act_as_those_of_granite(options, attention, divisor):
         ("gpt2", True, {}),
         ("llama", False, LLAMA | {"untie_embeddings_and_output_weights": True}),
         ("qwen3", True, LLAMA | TIED | {"qk_layernorm": True}),
-        ("gemma3_text", False, architectures.GEMMA | NO_CAPS),
+        ("gemma3_text", False, architectures.GEMMA | NO_CAPS | {"full_attention_layers": (1,)}),
         ("deepseek_v3", True, architectures.LATENT | TIED | {"layernorm_epsilon": 1e-6}),
     ],
 )

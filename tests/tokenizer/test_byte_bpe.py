@@ -82,8 +82,8 @@ def test_from_raw_text_to_a_chat_model_in_transformers(command, tmp_path):
     train([*job("a_text_document", "base", LLAMA, **own), *named])
     chat = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "The king."}]
     (tmp_path / "chats.jsonl").write_text((json.dumps({"messages": chat}) + "\n") * 40)
-    tuning = "--finetune --train-data chats.jsonl --epochs 1 --micro-batch-size 2 --lr 1e-3 --seq-length 64"
-    train(["--load", "base", "--save", "chat", *tuning.split()])
+    tuning = "--finetune --train-data chats.jsonl --epochs 1 --micro-batch-size 2 --lr 1e-3"
+    train(["--load", "base", "--save", "chat", "--seq-length", "64", *tuning.split()])
     assert main(["generate", "--model", "chat", "--prompt", "Who?", "--max-new-tokens", "3"]) == 0
     assert main(["convert", "--input", "chat", "--to", "hf", "--output", "export"]) == 0
 
