@@ -1,15 +1,39 @@
 """Pretraining on DeepSpeed. The names in __all__ are the public API; the rest is internal."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatron_lite.cli import main
+    from megatron_lite.config.sections.model import ModelConfig
+    from megatron_lite.data.blend.dataset_config import DatasetConfig
+    from megatron_lite.model.blocks.own import BLOCKS, AttentionContext
+    from megatron_lite.model.blocks.parallel_linear import ColumnParallelLinear, RowParallelLinear
+    from megatron_lite.model.multipliers import PARAMETER_GROUPS, ParameterGroup
+    from megatron_lite.model.token_loss import LOSS_TERMS, TokenLoss
+    from megatron_lite.monitoring.metrics import TrainingMetrics
+    from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
+    from megatron_lite.runtime.errors import UserError
+    from megatron_lite.runtime.tracer import PerformanceTracer
+    from megatron_lite.training.callbacks import CALLBACKS, Callback, Run
 
 __version__ = "0.1.0"
 __all__ = [
+    "BLOCKS",
+    "CALLBACKS",
+    "LOSS_TERMS",
     "OPTIMIZER_FACTORIES",
     "PARAMETER_GROUPS",
+    "AttentionContext",
+    "Callback",
+    "ColumnParallelLinear",
     "DatasetConfig",
+    "ModelConfig",
     "ParameterGroup",
     "PerformanceTracer",
+    "RowParallelLinear",
+    "Run",
+    "TokenLoss",
     "TrainingMetrics",
     "UserError",
     "main",
@@ -17,18 +41,23 @@ __all__ = [
 
 # Imported on first use, so that preprocessing and --help never wait for torch.
 _HOMES = {
-    "OPTIMIZER_FACTORIES": "optim.factories",
-    "PARAMETER_GROUPS": "model.multipliers",
-    "DatasetConfig": "data.blend.dataset_config",
-    "ParameterGroup": "model.multipliers",
-    "PerformanceTracer": "runtime.tracer",
-    "TrainingMetrics": "monitoring.metrics",
-    "UserError": "runtime.errors",
-    "main": "cli",
+    "cli": ("main",),
+    "config.sections.model": ("ModelConfig",),
+    "data.blend.dataset_config": ("DatasetConfig",),
+    "model.blocks.own": ("BLOCKS", "AttentionContext"),
+    "model.blocks.parallel_linear": ("ColumnParallelLinear", "RowParallelLinear"),
+    "model.multipliers": ("PARAMETER_GROUPS", "ParameterGroup"),
+    "model.token_loss": ("LOSS_TERMS", "TokenLoss"),
+    "monitoring.metrics": ("TrainingMetrics",),
+    "optim.factories": ("OPTIMIZER_FACTORIES",),
+    "runtime.errors": ("UserError",),
+    "runtime.tracer": ("PerformanceTracer",),
+    "training.callbacks": ("CALLBACKS", "Callback", "Run"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

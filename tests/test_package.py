@@ -18,7 +18,7 @@ from tests.support import ROOT, series
 
 
 def test_every_public_name_exists():
-    assert all(getattr(megatron_lite, name) for name in megatron_lite.__all__)
+    assert all(hasattr(megatron_lite, name) for name in megatron_lite.__all__)
 
 
 def test_the_docs_list_the_packages_in_the_order_that_import_linter_checks():

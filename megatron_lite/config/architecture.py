@@ -16,6 +16,7 @@ EXCLUSIVE = (
     ("qk_layernorm", "qk_layernorm_all_heads"),
     *((LATENT, name) for name in ("qk_layernorm_all_heads", "clip_qkv", "attention_output_gate")),
     (LATENT, "rotary_percent"),
+    (LATENT, "attention_block"),
     ("rope_attention_factor", "mscale"),
     *itertools.product((LATENT, "softmax_scale"), ("mup_base_head_dim", "mup_attn_scale_power")),
 )

@@ -13,6 +13,7 @@ from megatron_lite.engine.slices import Slice, buffer_slices, frozen_slices, sli
 from megatron_lite.formats.checkpoint.writer import Part
 from megatron_lite.formats.source import ModelSource, SavedOptimizer
 from megatron_lite.model.trainable import TrainableModel
+from megatron_lite.runtime import boxes
 from megatron_lite.runtime.boxes import Box
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.progress import with_progress
@@ -39,6 +40,21 @@ class TrainingState:
     def parameter_count(self) -> int:
         here = sum(len(own.values) for own in self._saved_weights())
         return int(self.mesh.total([here], self.mesh.world)[0])
+
+    def unsharded_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of all the tensors that a checkpoint holds. All ranks call this together."""
+        names = [*self.shards.by_name, *self.model.buffers_to_save()]
+        own = {name: self.model.specs[name].shape for name in names}
+        by_rank = self.mesh.world.gather_objects(own)
+        return {name: shape for part in by_rank for name, shape in part.items()}
+
+    def unsharded(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """A copy on the CPU. All ranks call this together."""
+        whole = torch.zeros(shape, device=self.mesh.device)
+        for own in (own for own in self._saved_slices() if own.name == name):
+            for place, box in own.run.boxes():
+                whole[boxes.slices(box)] = own.values[place].view(boxes.shape_of(box))
+        return self.mesh.world.sum_(whole).cpu()
 
     def describe_optimizer(self) -> SavedOptimizer:
         """For this rank's tensors. Refuses state that could not be resumed under another layout."""
@@ -67,9 +83,7 @@ class TrainingState:
         The next snapshot overwrites the copies.
         """
         mesh, by_name = self.mesh, self.shards.by_name
-        weights = self._saved_weights()
-        if mesh.stage.rank == 0:
-            weights += buffer_slices(self.model, mesh)
+        weights = self._saved_slices()
         copies: dict[str | None, dict[str, Tensor]] = {}
         keys = optimizer.tensor_keys if optimizer else {}
         # By partition, since packed state is unpacked for one at a time.
@@ -140,6 +154,10 @@ class TrainingState:
         if (name, key) not in self._host_copies:
             self._host_copies[name, key] = torch.empty_like(values, device="cpu")
         return self._host_copies[name, key].copy_(values)
+
+    def _saved_slices(self) -> list[Slice]:
+        buffers = buffer_slices(self.model, self.mesh) if self.mesh.stage.rank == 0 else ()
+        return [*self._saved_weights(), *buffers]
 
     def _saved_weights(self) -> list[Slice]:
         """Over all ranks, these hold each trained element once, and no padding."""

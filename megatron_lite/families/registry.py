@@ -10,7 +10,7 @@ from typing import Any
 from megatron_lite import families
 from megatron_lite.config.architecture import architecture_faults
 from megatron_lite.config.experts import expert_faults
-from megatron_lite.config.options import build
+from megatron_lite.config.options import build, flag
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.families.equivalence import obstacles
 from megatron_lite.families.family import Family
@@ -102,6 +102,11 @@ def write_config(
 
     `activation` is the base model's name for it: tanh GELU has several, which round differently.
     """
+    if own := [f"{flag(option)} {name}" for option, name in config.own_blocks.items()]:
+        raise UserError(
+            f"No Hugging Face family holds a model with a block of your own ({', '.join(own)}). "
+            "Keep it as a checkpoint, which your script can generate from and evaluate."
+        )
     misfits, note = [], unfolded_scale_note(config)
     config, _ = fold_mup(config)
     for kind in sorted(FAMILIES, key=lambda kind: kind != preferred):

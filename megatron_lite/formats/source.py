@@ -41,6 +41,8 @@ class Progress:
     idle_tokens: int = 0  # those of `consumed_tokens` whose step is recorded to have made no update
     # The schedules that a resume replaced or restarted, by the last step that each applied to.
     earlier_schedules: dict[str, dict[str, Any]] = field(default_factory=dict)
+    callback_states: dict[str, str] = field(default_factory=dict)  # by name, as JSON text
+    fingerprints: dict[str, Any] = field(default_factory=dict)  # see training/extensions.py
     # Each input of `average`: the number of its run, its step, and its share of the weights.
     averaged: Sequence[Mapping[str, Any]] = ()
 

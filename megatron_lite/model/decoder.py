@@ -27,6 +27,7 @@ from megatron_lite.model.kernels.rope import rotation_at
 from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.micro_batch import Documents, MicroBatch
 from megatron_lite.model.objective import NEXT_TOKEN, LossTerm, Output
+from megatron_lite.model.token_loss import ChosenLoss
 from megatron_lite.model.trainable import TrainableModel
 from megatron_lite.parallel.split import SplitModule
 
@@ -47,10 +48,13 @@ class Decoder(TrainableModel, SplitModule):
         with_embedding: bool = True,
         with_head: bool = True,
         with_multi_token: bool | None = None,  # and the final norm; by default, with the head
+        own_losses: Sequence[ChosenLoss] = (),
     ) -> None:
         super().__init__()
         self.config = config
         self.specs = tensor_specs(config)
+        self.own_losses = own_losses
+        self.loss_terms = (*self.loss_terms, *(loss.term for loss in own_losses))
         if config.z_loss:
             self.loss_terms = (*self.loss_terms, LossTerm(OUTPUT_Z, config.z_loss))
         self.chunks = chunks or [range(config.num_layers)]
@@ -134,7 +138,13 @@ class Decoder(TrainableModel, SplitModule):
             name = multi_token_name(depth)
             sums[name] = self.head.output(states, seen, factor=batch.factors.get(name)).total
         z_weight = self.config.z_loss if batch.draws is None else 0.0
-        losses = self.head.output(hidden, batch, z_weight, batch.factors.get(NEXT_TOKEN.name))
+
+        def add_own_losses(rows: Tensor, weight: Tensor) -> None:
+            for loss in (loss for loss in self._own_losses_of(batch) if not loss.layers):
+                sums[loss.name] = loss.of_logits(rows, weight, batch.labels, self.split)
+
+        factor = batch.factors.get(NEXT_TOKEN.name)
+        losses = self.head.output(hidden, batch, z_weight, factor, add_own_losses)
         sums[NEXT_TOKEN.name] = losses.total
         if z_weight:  # Only to be logged: both terms have one count, so `total` trains both.
             sums[OUTPUT_Z] = losses.z_total
@@ -152,6 +162,9 @@ class Decoder(TrainableModel, SplitModule):
                 self.transform(joined, batch.positions, batch.documents, None, sums, [index], seen)
             )
         return states[1:]
+
+    def _own_losses_of(self, batch: MicroBatch | None) -> Sequence[ChosenLoss]:
+        return self.own_losses if self.training and batch and batch.draws is None else ()
 
     def _of_all_tokens(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: self.split.sum_of_loss_term(total) for name, total in sums.items()}
@@ -184,6 +197,9 @@ class Decoder(TrainableModel, SplitModule):
             hidden, added = layer(hidden, rotation, documents, cache, seed)
             if (routing := added.pop(ROUTING, None)) and batch and self.training:
                 added |= self.balancing.losses(index, routing, batch, self.split)
+            for loss in self._own_losses_of(batch):
+                if batch and index in loss.layers:
+                    added[loss.name] = loss.of_hidden(hidden, batch, self.split)
             if sums is not None:
                 sums |= {name: sums.get(name, 0.0) + total for name, total in added.items()}
         return hidden
@@ -205,6 +221,8 @@ class Decoder(TrainableModel, SplitModule):
         return list(self.layers.values())
 
     def is_embedding(self, name: str) -> bool:
+        if ".block." in name:  # Of a user's tensors, only linear layers' are known to be matrices.
+            return not isinstance(self.get_submodule(name.rpartition(".")[0]), nn.Linear)
         return not name.startswith("layers.") or ".convolution." in name
 
     def vocabulary_role(self, name: str) -> str | None:

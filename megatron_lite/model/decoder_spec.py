@@ -55,9 +55,9 @@ def training_flops(config: ModelConfig, setting: Setting, scored_share: float = 
     """Of both passes of one token, on all ranks and without recomputation, as NVIDIA's Megatron-LM
     counts them. In fine-tuning, only a share of the tokens reaches the output layer.
     """
-    setting = replace(setting, sequence_parallel=True)  # Work that ranks repeat counts once.
+    alone = replace(setting, tensor_size=1, context_size=1)  # Work that ranks repeat counts once.
     depths = config.mtp_num_layers
-    costs = [*layer_costs(config, setting), *[multi_token_cost(config, setting)] * depths]
+    costs = [*layer_costs(config, alone), *[multi_token_cost(config, alone)] * depths]
     layers = sum(cost.linear_flops + cost.attention_flops for cost in costs)
     output = (1 + depths) * scored_share * head_spec(config, setting).cost.linear_flops
-    return 3 * setting.tensor_size * (layers + output)
+    return 3 * (layers + setting.tensor_size * output)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_lite.model.spec import TensorSpec
-from megatron_lite.runtime.boxes import Box, as_matrix, full_box, shape_of
+from megatron_lite.runtime.boxes import Box, as_matrix, full_box, shape_of, slices
 from megatron_lite.runtime.seeds import derive_seed, random_bits
 
 _LEVELS, _DRAWS_IN_A_WORD = 2**16, 4
@@ -23,6 +23,8 @@ _CHUNK = 2**16  # values, whose intermediate results fit a core's cache
 def initial_weight(spec: TensorSpec, seed: int, name: str, box: Box | None = None) -> Tensor:
     """That box of the tensor, or all of it."""
     box = full_box(spec.shape) if box is None else box
+    if spec.initial_values:
+        return spec.initial_values(seed, name)[slices(box)].clone()
     if not spec.initial_std:
         return torch.full(shape_of(box), spec.initial_mean)
     values = _look_up(_normal_quantiles(), derive_seed(seed, name), box, spec.shape)

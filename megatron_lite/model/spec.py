@@ -5,8 +5,9 @@ all read these specs.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from megatron_lite.parallel.axes import TENSOR, WEIGHT_AXES
 
@@ -21,6 +22,8 @@ class TensorSpec:
     is_expert: bool = False  # one routed expert's, which only one rank of `mesh.expert` holds
     initial_mean: float = field(default=0.0, compare=False)
     initial_std: float = field(default=0.0, compare=False)
+    # In place of those two, for a user's block: the unsharded tensor, from the seed and its name.
+    initial_values: Callable[[int, str], Any] | None = field(default=None, compare=False)
 
     @property
     def replicated_over(self) -> tuple[str, ...]:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.model.blocks.layer import TransformerLayer
 from megatron_lite.model.blocks.norm import Norm
+from megatron_lite.model.blocks.own import OwnBlock
+from megatron_lite.model.blocks.parallel_linear import ColumnParallelLinear, RowParallelLinear
 from megatron_lite.model.blocks.vocabulary import Embedding
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.decoder_spec import VOCABULARY_TENSORS
 from megatron_lite.model.kernels.linear import Linear
-from megatron_lite.model.kernels.parallel_linear import column_parallel, row_parallel
 from megatron_lite.model.pieces import read_parameter
 from megatron_lite.model.spec import TensorSpec
 from megatron_lite.parallel.axes import TENSOR
@@ -34,25 +34,23 @@ def apply_tensor_parallelism(
         return
     tensor = ranks_of(ranks)
     split = Split(tensor, ranks_of(context), tensor if sequence_parallel else Ranks())
-    inner = WholeSequence(tensor) if sequence_parallel else Split(tensor)
-    on_whole_sequence = set()
-    for block in _unaware_blocks(model) if split.parts > 1 else ():
-        block.register_forward_pre_hook(lambda _, given: (split.all_tokens(given[0]), *given[1:]))
-        block.register_forward_hook(lambda _, __, output: split.own_tokens(output))
-        on_whole_sequence |= set(block.modules())
+    own_blocks = [module for module in model.modules() if isinstance(module, OwnBlock)]
+    inside = {module for own_block in own_blocks for module in own_block.block.modules()}
 
     for module in model.modules():
-        vars(module)["split"] = inner if module in on_whole_sequence else split
+        vars(module)["split"] = WholeSequence(tensor) if module in inside else split
         if ranks.size == 1:
             continue
         own = {name: specs[tensor] for name, tensor in module.named_parameters(recurse=False)}
         # Changing the class in place keeps the parameters, their names and their ties.
-        if "weight" in own and TENSOR in own["weight"].split:
+        if "weight" in own and TENSOR in own["weight"].split and module not in inside:
             module.__class__ = _parallel_class(module, own["weight"].split[TENSOR])
         replicated = (name for name, spec in own.items() if TENSOR not in spec.split)
         if partial := [n for n in replicated if sequence_parallel or own[n].shared_by_heads]:
             plain: type = type(module)
             module.__class__ = _summing_gradients(plain, *partial)
+    for own_block in own_blocks:
+        own_block.distribute()
     if model.output_layer is not None:
         model.output_layer.cross_entropy.ranks = ranks
 
@@ -71,19 +69,10 @@ def _shrink(model: Decoder, parts: int) -> dict[Tensor, TensorSpec]:
     return specs
 
 
-def _unaware_blocks(model: Decoder) -> list[nn.Module]:
-    """Those that might let tokens meet anywhere, and so are given the whole sequence."""
-    layers = (module for module in model.modules() if isinstance(module, TransformerLayer))
-    aware = (SplitModule, Linear, nn.Dropout, nn.Identity)
-    return [block for layer in layers for block in layer.children() if not isinstance(block, aware)]
-
-
 def _parallel_class(module: nn.Module, dimension: int) -> type:
     """Any other module with a split weight makes its own exchanges."""
-    if isinstance(module, Linear) and dimension == 1:
-        return RowParallelLinear
-    if isinstance(module, Linear) and not isinstance(module.split, WholeSequence):
-        return ColumnParallelLinear
+    if isinstance(module, Linear):
+        return RowParallelLinear if dimension == 1 else ColumnParallelLinear
     if isinstance(module, Embedding):
         return VocabParallelEmbedding
     return NormOverAllHeads if isinstance(module, Norm) else type(module)
@@ -114,16 +103,6 @@ class VocabParallelEmbedding(SplitModule, Embedding):
         found = super().forward(ids.clamp(0, rows - 1))
         is_here = (ids >= 0) & (ids < rows)
         return self.split.reduce_from_tensor_parallel(found * is_here[..., None])
-
-
-class ColumnParallelLinear(SplitModule, Linear):
-    def forward(self, inputs: Tensor) -> Tensor:
-        return column_parallel(inputs, self.weight, self.bias, self.split, self.fp8)
-
-
-class RowParallelLinear(SplitModule, Linear):
-    def forward(self, inputs: Tensor) -> Tensor:
-        return row_parallel(inputs, self.weight, self.bias, self.split, self.fp8)
 
 
 class NormOverAllHeads(Norm):

@@ -118,6 +118,10 @@ class TrainingMetrics(AbstractContextManager["TrainingMetrics"]):
         self._write(LogEntry(split, iteration, *self._position[1:], result.values(split)))
         self._interval.leave_out(result.seconds)
 
+    def callback(self, values: dict[str, float]) -> None:
+        """What callbacks log after an evaluation or a save, as a line of its own."""
+        self._write(LogEntry("callback", *self._position, {}, values))
+
     def flush(self) -> None:
         for name, sink in self._sinks.items():
             with self._surviving(name):

@@ -16,6 +16,7 @@ from megatron_lite.config.layout import (
 )
 from megatron_lite.config.pipeline_split import STAGE_OPTIONS
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.model.blocks.own_spec import own_split_faults
 from megatron_lite.model.fp8_spec import fp8_faults
 from megatron_lite.monitoring.flops import GpuSpec
 from megatron_lite.planner.memory import rank_memory
@@ -87,6 +88,7 @@ def _layouts(config: TrainConfig, world_size: int) -> Iterator[TrainConfig]:
             size
             for size in sizes
             if size <= GPUS_IN_A_HOST
+            and not any(own_split_faults(config.model, size))
             and not any(fp8_faults(_with(config, tensor_model_parallel_size=size)))
         ],
         "context_parallel_size": [size for size in sizes if size <= most_context],

@@ -57,7 +57,7 @@ _ADAPTER_SHAPE = ("lora_rank", "lora_alpha", "lora_target_modules")
 
 
 def changed_options(saved: dict[str, Any], config: TrainConfig) -> dict[str, str]:
-    saved = expand_home(saved)
+    saved = {"parameter_groups": [], "loss_terms": []} | expand_home(saved)  # as in release 0.1.0
     return {
         name: f"{flag(name)} {shown(saved[name])} -> {shown(value)}"
         for name, value in flatten(config).items()

@@ -22,6 +22,7 @@ from megatron_lite.runtime.errors import counted
 from megatron_lite.runtime.launch import Launch
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training import run_folder
+from megatron_lite.training.callbacks import CallbackRunner
 from megatron_lite.training.export import export_run
 from megatron_lite.training.kept_exclusions import keep_exclusions
 from megatron_lite.training.launch_record import LaunchRecord
@@ -154,7 +155,9 @@ def _train(
             devices.tune_host_allocator(keep_freed=config.parallel.zero_stage < 3)
             calm_polling_threads()
         reporter = Reporter(plan, engine, tracer, metrics)
-        return Loop(plan, engine, reporter, saver, stop, tracer, profiler).run()
+        chosen = plan.extensions.callbacks
+        callbacks = CallbackRunner(chosen, plan.start.progress, engine.state, metrics, stop)
+        return Loop(plan, engine, reporter, callbacks, saver, stop, tracer, profiler).run()
 
 
 def _metrics(plan: RunPlan, mesh: Mesh, hosts: list[str]) -> TrainingMetrics:

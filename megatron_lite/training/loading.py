@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from megatron_lite.engine.engine import Engine
 from megatron_lite.formats.checkpoint.format import DamagedCheckpoint
 from megatron_lite.formats.checkpoint.store import Checkpoint
+from megatron_lite.model.blocks.own import latest_initial_block
 from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.errors import RunFailure
@@ -40,6 +41,7 @@ def load_state(engine: Engine, plan: RunPlan) -> None:
             return None
 
     tally = on_every_rank(mesh, read_own_slices)
+    latest_initial_block.cache_clear()
     if ours and not _was_read_right(ours, tally, mesh):
         raise Misread(
             f"The files of {ours.description} are intact, but the ranks read something else from "

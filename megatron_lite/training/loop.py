@@ -9,10 +9,13 @@ from typing import Literal, NoReturn
 from megatron_lite.data.batch import Batch
 from megatron_lite.data.loader import prefetch
 from megatron_lite.engine.engine import Engine, StepResult
+from megatron_lite.formats.checkpoint.format import folder_name
 from megatron_lite.formats.source import Progress
 from megatron_lite.monitoring.profiler import TorchProfiler
+from megatron_lite.monitoring.reports import Evaluation
 from megatron_lite.runtime.errors import RunFailure, counted
 from megatron_lite.runtime.tracer import PerformanceTracer
+from megatron_lite.training.callbacks import CallbackRunner
 from megatron_lite.training.prepare import RunPlan
 from megatron_lite.training.progress import after_step, bad_last_step, earlier_schedules, norm_limit
 from megatron_lite.training.reporter import Reporter
@@ -27,6 +30,7 @@ class Loop:
     plan: RunPlan
     engine: Engine
     reporter: Reporter
+    callbacks: CallbackRunner
     saver: Saver | None
     stop: StopConditions
     tracer: PerformanceTracer
@@ -35,8 +39,12 @@ class Loop:
     def run(self) -> bool:
         """Train until the end or a reason to stop, and say whether it was the end."""
         progress = self.plan.start.progress
+        if self.plan.start.is_own:
+            self._after_save(progress)
         if self.plan.start.source is not None:  # A kill may have cut this step's evaluation short.
             self._evaluate_if_due(progress)
+        if self.stop.asked and progress.iteration < self.plan.batches.total_iterations:
+            return self._leave(progress)
 
         ahead = prefetch(self.plan.datasets.train, self._own_samples())
         with self.stop.catching_ctrl_c(), ahead as batches:
@@ -46,6 +54,7 @@ class Loop:
                     batch = next(batches)
                 before = progress
                 progress, result = self._step(progress, batch, samples)
+                self.callbacks.after_step(progress, result)
 
                 overdue = self.saver is not None and self.saver.is_overdue()
                 requested = self.saver is not None and self.saver.take_request()
@@ -61,12 +70,19 @@ class Loop:
                 self._checkpoint(progress, leaving, requested, overdue)
                 if finished or reason not in URGENT_REASONS:
                     self._evaluate_if_due(progress)
-                if leaving and not finished:
-                    logger.info("Stopped after step %d: %s.", progress.iteration, reason)
-                    return False
+                if self.stop.reason and not finished:
+                    return self._leave(progress)
         if self.saver is not None:
             self.saver.finish()
         return True
+
+    def _leave(self, progress: Progress) -> bool:
+        if self.saver is not None:
+            if self.saver.saved_step < progress.iteration:  # A callback asked after the evaluation.
+                self._checkpoint(progress, leaving=True, requested=False, overdue=False)
+            self.saver.wait()
+        logger.info("Stopped after step %d: %s.", progress.iteration, self.stop.reason)
+        return False
 
     def _own_samples(self) -> Iterator[range]:
         """This rank's samples of each remaining step."""
@@ -102,10 +118,15 @@ class Loop:
         if progress.iteration >= self.plan.batches.total_iterations:
             splits: tuple[Literal["valid", "test"], ...] = ("valid", "test")
             for split in splits:
-                if result := self.reporter.evaluation(progress.iteration, split):
+                if result := self._evaluate(progress, split):
                     self._check_final_loss(progress, result.loss)
         elif progress.iteration % self.plan.config.batch.eval_interval == 0:
-            self.reporter.evaluation(progress.iteration, "valid")
+            self._evaluate(progress, "valid")
+
+    def _evaluate(self, progress: Progress, split: Literal["valid", "test"]) -> Evaluation | None:
+        if result := self.reporter.evaluation(progress.iteration, split):
+            self.callbacks.after_evaluation(result.values(split))
+        return result
 
     def _checkpoint(
         self, progress: Progress, leaving: bool, requested: bool, overdue: bool
@@ -124,6 +145,12 @@ class Loop:
             self.saver.save(self._with_states(progress), rolling=not is_kept)
             if leaving:
                 self.saver.wait()
+        self._after_save(progress)
+
+    def _after_save(self, progress: Progress) -> None:
+        if self.saver is not None and self.callbacks.watches_saves:
+            self.saver.wait()
+            self.callbacks.after_save(self.saver.folder / folder_name(progress.iteration))
 
     def _with_states(self, progress: Progress) -> Progress:
         return replace(
@@ -131,6 +158,8 @@ class Loop:
             data=self.plan.datasets.train.state(progress.consumed_samples),
             schedule=self.plan.schedule.state(),
             earlier_schedules=earlier_schedules(self.plan.start, self.plan.schedule.state()),
+            callback_states=self.callbacks.states,
+            fingerprints=self.plan.extensions.fingerprints,
             loss_scaler=self.engine.loss_scaler_state(),
         )
 

@@ -16,14 +16,13 @@ from megatron_lite.datasets.listing import Listing
 from megatron_lite.evaluation.multiple_choice import MultipleChoice
 from megatron_lite.formats.megatron.source import MegatronSource
 from megatron_lite.formats.source import HubDetails
-from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.model.fp8_spec import fp8_faults
-from megatron_lite.model.multipliers import check_groups
 from megatron_lite.optim.schedule import Schedule, build_schedule
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.training.continuity import check_continuity
 from megatron_lite.training.export import settle_export
+from megatron_lite.training.extensions import Extensions, open_extensions
 from megatron_lite.training.inheritance import check_inherited_mix
 from megatron_lite.training.kept_exclusions import kept_exclusions
 from megatron_lite.training.resolve import resolve_request
@@ -46,6 +45,7 @@ class RunPlan:
     batches: BatchSchedule
     schedule: Schedule
     start: Start
+    extensions: Extensions
     tasks: MultipleChoice | None = None
 
     @property
@@ -117,8 +117,7 @@ def prepare_run(
         if tokenizer and config.export.export_hf and not start.continues:
             start.backend.check_export(config.model, tokenizer)
     with problems.collect():
-        if config.optimizer.parameter_groups and start.backend.has_our_tensor_names:
-            check_groups(config.optimizer.parameter_groups, tensor_specs(config.model))
+        extensions = open_extensions(config, start, data)
     with problems.collect():
         check_continuity(start, config)
     problems.raise_if_any()
@@ -135,7 +134,7 @@ def prepare_run(
     if tasks and tokenizer and tokenizer is not opened_with:  # The data has settled its reading.
         tasks = MultipleChoice(tasks.tasks, tokenizer, config.batch.seq_length)
     check_cost(config.batch, data.valid if data else (), tasks)
-    return RunPlan(config, world_size, tokenizer, data, batches, schedule, start, tasks)
+    return RunPlan(config, world_size, tokenizer, data, batches, schedule, start, extensions, tasks)
 
 
 def _with_vocabulary(config: TrainConfig, tokenizer: Tokenizer | None, start: Start) -> TrainConfig:

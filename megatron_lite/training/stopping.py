@@ -34,6 +34,7 @@ class StopConditions:
     def __init__(self, config: ExitConfig) -> None:
         self.config = config
         self.reason: str | None = None  # of the latest vote
+        self.asked: str | None = None  # a reason that all ranks have agreed on already
         self._started = time.monotonic()
         self._signalled = False
         self._interrupted = False
@@ -68,8 +69,12 @@ class StopConditions:
         }
         votes = mesh.total([*seen_here.values(), *wishes], mesh.world)
         reasons = (name for name, count in zip(seen_here, votes, strict=False) if count)
-        self.reason = next(reasons, None)
+        self.reason = next(reasons, self.asked)
         return self.reason, [count > 0 for count in votes[len(seen_here) :]]
+
+    def ask(self, reason: str) -> None:
+        self.asked = self.asked or reason
+        self.reason = self.reason or reason
 
     def _note(self, *_: object) -> None:
         self._signalled = True

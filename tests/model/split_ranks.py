@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch._dynamo.utils import counters
 
 from megatron_lite.data.batch import IGNORED, Batch
@@ -20,11 +19,10 @@ from megatron_lite.engine.gloo import wait_for_idle_workers
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.decoder_spec import layer_costs
 from megatron_lite.model.kernels import parallel_linear
-from megatron_lite.model.kernels.linear import Linear
 from megatron_lite.model.kernels.rope import rotation_at
 from megatron_lite.model.micro_batch import micro_batch
 from megatron_lite.model.recompute import wrap_blocks
-from megatron_lite.model.spec import Setting, TensorSpec
+from megatron_lite.model.spec import Setting
 from megatron_lite.model.tensor_parallel import apply_tensor_parallelism
 from megatron_lite.parallel import collectives
 from megatron_lite.parallel.axes import CONTEXT, PIPELINE, TENSOR
@@ -50,30 +48,6 @@ PACKED = Batch(
 ANSWERS = Batch(TOKENS, np.where(np.arange(LENGTH) > 12, TOKENS, IGNORED), np.zeros(2))
 
 
-class RunningMean(nn.Module):
-    """A block that lets tokens meet, and knows nothing of parallelism."""
-
-    def __init__(self, width):
-        super().__init__()
-        self.scale = nn.Parameter(torch.empty(width))
-        self.up, self.down = Linear(width, width, True), Linear(width, width, True)
-
-    def forward(self, hidden, *_):
-        return self.down(self.up(self.scale * hidden.cumsum(1) / LENGTH).tanh()).cumsum(1)
-
-
-def with_running_mean(model):
-    """One that is built from column- and row-parallel layers, and one that is replicated."""
-    width = model.config.hidden_size
-    for layer, is_split in (("0", True), ("1", False)):
-        with torch.device("meta"):
-            model.layers[layer].attention = RunningMean(width)
-        for name, tensor in model.layers[layer].attention.named_parameters():
-            cut = {"up.weight": 0, "up.bias": 0, "down.weight": 1}.get(name) if is_split else None
-            spec = TensorSpec(tuple(tensor.shape), {} if cut is None else {TENSOR: cut})
-            model.specs[f"layers.{layer}.attention.{name}"] = spec
-
-
 def cut_like(whole, spec, shape, mesh):
     if (dimension := spec.split.get(TENSOR)) is None:
         return whole
@@ -81,10 +55,8 @@ def cut_like(whole, spec, shape, mesh):
     return padded.narrow(dimension, mesh.tensor.rank * shape[dimension], shape[dimension])
 
 
-def build(config, mesh, sequence_parallel=False, change=None):
+def build(config, mesh, sequence_parallel=False):
     model = Decoder(config)
-    if change:
-        change(model)
     apply_tensor_parallelism(model, mesh.tensor, mesh.context, sequence_parallel)
     shapes = {name: piece.shape for name, piece in model.pieces().items()}
 
@@ -107,11 +79,8 @@ def step(model, mesh, batch, draws=None):
     return {name: mesh.context.sum_(found[name].detach().clone()) for name in sorted(found)}
 
 
-def check_gradients(config, mesh, sequence_parallel, change=None, backend=None):
-    whole, part = (
-        build(config, Mesh(), change=change),
-        build(config, mesh, sequence_parallel, change),
-    )
+def check_gradients(config, mesh, sequence_parallel, backend=None):
+    whole, part = (build(config, Mesh()), build(config, mesh, sequence_parallel))
     wrap_blocks(part, None, backend)
     for batch in ((PACKED, None), (ANSWERS, None), (PACKED, DRAWS))[: 1 if backend else 3]:
         expected, found = step(whole, Mesh(), *batch), step(part, mesh, *batch)
@@ -219,7 +188,6 @@ def main():
                 check_costs(config, mesh, sequence_parallel, backend)
         plain = replace(CONFIGS["llama"], hidden_dropout=0, attention_dropout=0)
         if not backend:
-            check_gradients(plain, mesh, sequence_parallel, with_running_mean)
             check_transport(plain, mesh, sequence_parallel)
     dist.destroy_process_group()
     wait_for_idle_workers()

@@ -78,6 +78,7 @@ class NativeBackend(Backend):
         from megatron_lite.model.expert_parallel import apply_expert_parallelism
         from megatron_lite.model.kernels.linear import use_fp8
         from megatron_lite.model.tensor_parallel import apply_tensor_parallelism
+        from megatron_lite.model.token_loss import chosen_losses
 
         if self._source is not None:
             self._source.fetch()
@@ -90,6 +91,7 @@ class NativeBackend(Backend):
             with_embedding=mesh.is_first_stage,
             with_head=mesh.is_last_stage,
             with_multi_token=multi_token_stage(config) % mesh.pipeline.size == mesh.pipeline.rank,
+            own_losses=chosen_losses(config.optimizer.loss_terms, config.model),
         )
         for index, layer in model.layers.items():
             use_fp8(

@@ -29,6 +29,7 @@ class LoggingConfig:
         minimum=0,
     )
     log_max_attention_logit: bool = option(False, "Add those statistics to every logged line.")
+    callbacks: tuple[str, ...] = option((), "Which of your own CALLBACKS to run.", repeatable=True)
     log_straggler: bool = option(False, "Log every rank's times, besides the slowest rank.")
     peak_tflops: float | None = option(
         None, "One device's peak TFLOP/s, for MFU. Default: that of a known GPU.", minimum=1e-6

@@ -160,6 +160,10 @@ class ModelConfig:
     linear_value_head_dim: int = _size(128, "DeltaNet: size of a value head.")
     linear_conv_kernel_dim: int = _size(4, "DeltaNet: tokens that its convolution sees.")
 
+    attention_block: str | None = option(None, "Your own attention: its name in BLOCKS.")
+    mlp_block: str | None = option(None, "Your own feed-forward block, for layers without experts.")
+    norm_block: str | None = option(None, "Your own norm, for the layers and before the output.")
+
     num_experts: int = _size(1, "Routed experts in a mixture-of-experts layer; 1 is a dense model.")
     moe_layer_freq: str = option("1", 'Layers with experts: every Nth, or as "([0]*3+[1]*58)".')
     moe_ffn_hidden_size: int | None = option(
@@ -217,6 +221,12 @@ class ModelConfig:
         minimum=1,
         maximum=MAX_WIDTH,
     )
+
+    @property
+    def own_blocks(self) -> dict[str, str]:
+        """By option, the names of the user's blocks."""
+        options = ("attention_block", "mlp_block", "norm_block")
+        return {name: getattr(self, name) for name in options if getattr(self, name) is not None}
 
     @property
     def kv_heads(self) -> int:

@@ -22,6 +22,9 @@ class OptimizerConfig:
         'Multipliers by tensor name, such as "layers.*.mlp.* lr_mult=0.5 wd_mult=0".',
         repeatable=True,
     )
+    loss_terms: tuple[str, ...] = option(
+        (), "NAME=WEIGHT for each of your own LOSS_TERMS to train on.", repeatable=True
+    )
     clip_grad: float = option(1.0, "Largest gradient norm; 0 turns clipping off.", minimum=0)
     adam_beta1: float = option(0.9, "Decay of Adam's first moment.", minimum=0, maximum=0.999999)
     adam_beta2: float = option(0.999, "Decay of its second moment.", minimum=0, maximum=0.999999)

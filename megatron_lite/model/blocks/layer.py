@@ -12,6 +12,7 @@ from megatron_lite.model.blocks.experts import MixtureOfExperts
 from megatron_lite.model.blocks.feed_forward import FeedForward
 from megatron_lite.model.blocks.latent_attention import LatentAttention
 from megatron_lite.model.blocks.norm import Norm
+from megatron_lite.model.blocks.own import own_block
 from megatron_lite.model.kernels.rope import Rotation
 from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.micro_batch import Documents
@@ -22,12 +23,12 @@ ROUTING = "routing"
 class TransformerLayer(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
-        self.attention_norm = _norm(config, "before")
+        self.attention_norm = _norm(config, index, "before")
         self.attention = _attention(config, index)
-        self.attention_output_norm = _norm(config, "after")
-        self.mlp_norm = _norm(config, "before")
-        self.mlp = (MixtureOfExperts if config.has_experts(index) else FeedForward)(config)
-        self.mlp_output_norm = _norm(config, "after")
+        self.attention_output_norm = _norm(config, index, "after")
+        self.mlp_norm = _norm(config, index, "before")
+        self.mlp = _mlp(config, index)
+        self.mlp_output_norm = _norm(config, index, "after")
         self.dropout = nn.Dropout(config.hidden_dropout)
 
     def forward(
@@ -54,12 +55,19 @@ def _attention(config: ModelConfig, index: int) -> nn.Module:
     if config.has_linear_attention(index):
         return GatedDeltaNet(config)
     kind = LatentAttention if config.multi_latent_attention else Attention
-    return kind(config, config.window_of(index))
+    return own_block(config, "attention_block", index) or kind(config, config.window_of(index))
 
 
-def _norm(config: ModelConfig, place: str) -> Callable[[Tensor], Tensor]:
-    is_there = config.norm_placement in (place, "both")
-    return Norm(config, config.hidden_size) if is_there else _unchanged
+def _mlp(config: ModelConfig, index: int) -> nn.Module:
+    if config.has_experts(index):
+        return MixtureOfExperts(config)
+    return own_block(config, "mlp_block", index) or FeedForward(config)
+
+
+def _norm(config: ModelConfig, index: int, place: str) -> Callable[[Tensor], Tensor]:
+    if config.norm_placement not in (place, "both"):
+        return _unchanged
+    return own_block(config, "norm_block", index) or Norm(config, config.hidden_size)
 
 
 def _unchanged(hidden: Tensor) -> Tensor:

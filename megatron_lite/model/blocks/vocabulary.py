@@ -1,10 +1,13 @@
 """The two ends of the decoder: the embeddings, and the output layer with its loss."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.norm import Norm
+from megatron_lite.model.blocks.own import own_block
 from megatron_lite.model.kernels.cross_entropy import ChunkedCrossEntropy, Losses
 from megatron_lite.model.kernels.embedding import look_up
 from megatron_lite.model.kernels.linear import project
@@ -57,18 +60,29 @@ class OutputLayer(SplitModule):
         )
 
     def forward(
-        self, hidden: Tensor, batch: MicroBatch, z_weight: float = 0.0, factor: float | None = None
+        self,
+        hidden: Tensor,
+        batch: MicroBatch,
+        z_weight: float = 0.0,
+        factor: float | None = None,
+        also: Callable[[Tensor, Tensor], None] | None = None,
     ) -> Losses:
-        """Of the batch's labels, from own tokens [batch, own seq, width]."""
+        """Of the batch's labels, from own tokens [batch, own seq, width].
+
+        `also` is given the counted rows and the weight, which may be read only within this call.
+        """
         hidden = _times(hidden, self.multiplier)
         counted = batch.counted_rows(self.split.copy_to_tensor_parallel(hidden))
+        if also is not None:
+            also(counted, self.weight)
         return self.cross_entropy(counted, self.weight, batch.labels, batch.draws, z_weight, factor)
 
 
 class Head(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.norm = Norm(config, config.hidden_size)
+        own = own_block(config, "norm_block", config.num_layers)
+        self.norm = own or Norm(config, config.hidden_size)
         self.output = OutputLayer(config)
 
     def logits(self, hidden: Tensor) -> Tensor:

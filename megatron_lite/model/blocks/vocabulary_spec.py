@@ -2,6 +2,7 @@
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.norm_spec import norm_spec
+from megatron_lite.model.blocks.own_spec import own_spec
 from megatron_lite.model.spec import BlockSpec, Cost, Setting, TensorSpec, holding
 from megatron_lite.parallel.axes import TENSOR
 
@@ -17,9 +18,9 @@ def embedding_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
 
 def head_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
     """With its output matrix, tied or not."""
-    return norm_spec(config, setting, config.hidden_size, setting.own_share).named(
-        "norm"
-    ) + output_spec(config, setting)
+    norm = own_spec(config, setting, "norm_block", config.num_layers)
+    norm = norm or norm_spec(config, setting, config.hidden_size, setting.own_share)
+    return norm.named("norm") + output_spec(config, setting)
 
 
 def output_spec(config: ModelConfig, setting: Setting) -> BlockSpec:

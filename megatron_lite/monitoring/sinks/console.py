@@ -68,6 +68,9 @@ class LogSink(Sink):
         if entry.kind in ("valid", "test"):
             for line in _evaluation_lines(entry):
                 self._show(line)
+        elif entry.kind == "callback":
+            fields = (f" {name}={value:.6g} |" for name, value in entry.extras.items())
+            self._show(f" callbacks at iteration {entry.iteration} |{''.join(fields)}")
         elif entry.kind != "tick":
             self._show(self._step_line(entry))
             if LAYER_STATS.keys() & entry.values.keys():

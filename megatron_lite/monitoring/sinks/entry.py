@@ -21,7 +21,7 @@ DIAGNOSTIC_NAMES = {
 @dataclass(frozen=True)
 class LogEntry:
     # A "tick" is a step between logged ones.
-    kind: Literal["step", "tick", "valid", "test"]
+    kind: Literal["step", "tick", "valid", "test", "callback"]
     iteration: int
     consumed_samples: int
     consumed_tokens: int

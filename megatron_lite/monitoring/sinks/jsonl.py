@@ -23,6 +23,8 @@ class JsonLinesSink(Sink):
             keep_bytes = end
             splits = (split for split in ("valid", "test") if f"{split}_loss" in row)
             self._evaluated.update((row["iteration"], split) for split in splits)
+            if row["iteration"] == start_iteration:  # So may the callbacks' lines.
+                self._evaluated.update((start_iteration, key) for key in row if "/" in key)
             if "tasks" in row:
                 self._evaluated.add((row["iteration"], "valid"))
         self._file = AppendFile(path, keep_bytes)
@@ -33,6 +35,9 @@ class JsonLinesSink(Sink):
 
     def write(self, entry: LogEntry) -> None:
         if entry.kind == "tick" or (entry.iteration, entry.kind) in self._evaluated:
+            return
+        is_repeated = all((entry.iteration, key) in self._evaluated for key in entry.extras)
+        if entry.kind == "callback" and is_repeated:
             return
         row = {
             "iteration": entry.iteration,
