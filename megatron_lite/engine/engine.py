@@ -66,7 +66,8 @@ class Engine:
         shards = Shards(zero, mesh)
         self.state = TrainingState(model, shards, self.optimizer, config.optimizer.optimizer)
         if isinstance(self.optimizer, Muon):
-            self.optimizer.map_matrices = ShardedMatrices(shards.by_name, model.specs, mesh).map
+            matrices = ShardedMatrices(shards.by_name, model.specs, mesh, config.optimizer)
+            self.optimizer.map_matrices = matrices.map
             self.optimizer.tf32 = mesh.device.type != "cpu" and dtype != torch.float32
 
         # A factory may have given a group a rate of its own; the schedule keeps the ratio.

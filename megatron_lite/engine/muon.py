@@ -5,8 +5,10 @@ and the result returns in another. That happens in rounds, which bounds the memo
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -15,11 +17,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_lite.config.buffers import bucket_elements
+from megatron_lite.config.sections.optimizer import OptimizerConfig
 from megatron_lite.engine.shards import Shard
 from megatron_lite.model.spec import TensorSpec
 from megatron_lite.optim.muon import MatrixRule
 from megatron_lite.parallel.axes import TENSOR
 from megatron_lite.parallel.mesh import Mesh
+
+# The projections that Megatron holds in one matrix. The order of a matrix's rows does not matter.
+_QKV = re.compile(r"(\.attention\.)(query|key|value|gate|beta|decay)\.weight$")
+_GATE_UP = re.compile(r"(\.mlp\.(?:experts\.\d+\.|shared\.)?)(gate|up)\.weight$")
 
 
 class Run(NamedTuple):
@@ -41,16 +48,20 @@ class _Move(NamedTuple):
 class _Round(NamedTuple):
     """This rank's part of it."""
 
-    names: list[str]  # that it works on
+    matrices: list[tuple[TensorSpec, list[str]]]  # that it works on, and the tensors in each
     to_workers: list[_Move]
     from_workers: list[_Move]
 
 
 class ShardedMatrices:
     def __init__(
-        self, shards: Mapping[str, Shard], specs: Mapping[str, TensorSpec], mesh: Mesh
+        self,
+        shards: Mapping[str, Shard],
+        specs: Mapping[str, TensorSpec],
+        mesh: Mesh,
+        config: OptimizerConfig,
     ) -> None:
-        self._shards, self._specs, self._mesh = shards, specs, mesh
+        self._shards, self._specs, self._mesh, self._config = shards, specs, mesh, config
         self._plans: dict[tuple[int, ...], list[_Round]] = {}
 
     def map(self, values: Mapping[Tensor, Tensor], rule: MatrixRule) -> None:
@@ -68,7 +79,7 @@ class ShardedMatrices:
             self._run_round(part, at_home, rule)
 
     def _plan(self, partitions: Mapping[Tensor, Tensor]) -> list[_Round]:
-        mesh, specs, rank = self._mesh, self._specs, self._mesh.stage.rank
+        mesh, rank = self._mesh, self._mesh.stage.rank
         own = [
             Run(name, rank, mesh.tensor.rank, held.start, held.stop - held.start)
             for name, shard in self._shards.items()
@@ -77,7 +88,9 @@ class ShardedMatrices:
         runs: dict[str, list[Run]] = defaultdict(list)
         for theirs in mesh.stage.gather_objects(own):
             for run in theirs:
-                runs[run.name].append(run)
+                runs[self._matrix_of(run.name)].append(run)
+        members = {name: sorted({run.name for run in parts}) for name, parts in runs.items()}
+        specs = {name: self._stacked(tensors) for name, tensors in members.items()}
 
         limit, rounds = bucket_elements(on_cpu=mesh.device.type == "cpu"), list[_Round]()
         turn, filled = [0] * mesh.stage.size, [0] * mesh.stage.size  # by worker
@@ -89,7 +102,7 @@ class ShardedMatrices:
                 rounds.append(_Round([], [], []))
             part = rounds[turn[worker]]
             if worker == rank:
-                part.names.append(name)
+                part.matrices.append((specs[name], members[name]))
             for run in (run for run in runs[name] if rank in (run.rank, worker)):
                 part.from_workers.append(_Move(worker, run.rank, run))
                 # Of a matrix that is not split, the worker needs only one tensor rank's copy.
@@ -97,14 +110,25 @@ class ShardedMatrices:
                     part.to_workers.append(_Move(run.rank, worker, run))
         return rounds
 
+    def _matrix_of(self, name: str) -> str:
+        name = name if self._config.muon_split_qkv else _QKV.sub(r"\1qkv", name)
+        return name if self._config.muon_split_gate_up else _GATE_UP.sub(r"\1gate_up", name)
+
+    def _stacked(self, names: list[str]) -> TensorSpec:
+        first, rows = self._specs[names[0]], sum(self._specs[name].shape[0] for name in names)
+        return replace(first, shape=(rows, *first.shape[1:]))
+
     def _run_round(self, part: _Round, at_home: Callable[[Run], Tensor], rule: MatrixRule) -> None:
-        batches: list[tuple[TensorSpec, Tensor]] = []  # [tensors, pieces, elements of a piece]
+        batches: list[tuple[TensorSpec, Tensor]] = []  # [matrices, pieces, elements of a piece]
         pieces: dict[str, Tensor] = {}
-        for spec, alike in groupby(part.names, self._specs.__getitem__):
-            names, count = list(alike), self._mesh.tensor.size if TENSOR in spec.split else 1
-            shape = len(names), count, math.prod(spec.shape) // count
+        for spec, alike in groupby(part.matrices, lambda matrix: matrix[0]):
+            members = [names for _, names in alike]
+            count = self._mesh.tensor.size if TENSOR in spec.split else 1
+            shape = len(members), count, math.prod(spec.shape) // count
             batches.append((spec, torch.empty(shape, device=self._mesh.device)))
-            pieces |= zip(names, batches[-1][1], strict=True)
+            for names, matrix in zip(members, batches[-1][1], strict=True):
+                sizes = [math.prod(self._specs[name].shape) // count for name in names]
+                pieces |= zip(names, matrix.split(sizes, dim=1), strict=True)
 
         def at_worker(run: Run) -> Tensor:
             whole = pieces[run.name]

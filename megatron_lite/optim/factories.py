@@ -45,6 +45,12 @@ def _sophia(groups: ParameterGroups, config: OptimizerConfig) -> "Optimizer":
     return Sophia(groups, config)
 
 
+def _lion(groups: ParameterGroups, config: OptimizerConfig) -> "Optimizer":
+    from megatron_lite.optim.lion import Lion
+
+    return Lion(groups, config)
+
+
 def _muon(groups: ParameterGroups, config: OptimizerConfig) -> "Optimizer":
     from megatron_lite.optim.muon import Muon
 
@@ -57,5 +63,6 @@ OPTIMIZER_FACTORIES: dict[str, OptimizerFactory] = {
     "adamw8bit": _adamw8bit,
     "sgd": _sgd,
     "sophiag": _sophia,
+    "lion": _lion,
     "muon": _muon,
 }

@@ -4,13 +4,14 @@ from megatron_lite.config.train import TrainConfig
 
 GB = 2**30
 # Bytes of state for each parameter. An optimizer that is not listed is taken to be like Adam.
-_STATE_BYTES = {"sgd": 4, "adamw8bit": 2}
+_STATE_BYTES = {"sgd": 4, "lion": 4, "adamw8bit": 2}
 _MUON_STATE_BYTES = 4
 
 
 def optimizer_bytes(config: TrainConfig, size: float, in_layers: float) -> float:
     if config.optimizer.optimizer == "muon":
-        return 8 * size - (8 - _MUON_STATE_BYTES) * in_layers
+        others = _STATE_BYTES.get(config.optimizer.muon_scalar_optimizer, 8)
+        return others * (size - in_layers) + _MUON_STATE_BYTES * in_layers
     return _STATE_BYTES.get(config.optimizer.optimizer, 8) * size
 
 

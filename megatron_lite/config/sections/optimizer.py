@@ -11,7 +11,7 @@ class OptimizerConfig:
     """Optimizer."""
 
     optimizer: str = option(
-        "adamw", "adamw, adam, adamw8bit, sgd, sophiag, muon, or one that you registered."
+        "adamw", "adamw, adam, adamw8bit, sgd, sophiag, lion, muon, or one that you registered."
     )
     weight_decay: float = option(0.01, "Decay of matrices and embeddings.", minimum=0)
     embedding_weight_decay: bool = option(
@@ -37,16 +37,26 @@ class OptimizerConfig:
     sophiag_hessian_interval: int = option(
         10, "Steps between Hessian estimates; 0 makes none, which is sign momentum.", minimum=0
     )
+    lion_beta1: float = option(0.95, "Share of momentum in Lion's update.", minimum=0, maximum=1)
+    lion_beta2: float = option(0.98, "Decay of Lion's momentum.", minimum=0, maximum=1)
     muon_momentum: float = option(0.95, "Muon's momentum.", minimum=0, maximum=1)
     muon_nesterov: bool = option(True, "Use Nesterov momentum (--no-muon-nesterov: plain).")
     muon_ns_steps: int = option(
         6, "Newton-Schulz iterations.", aliases=("muon_num_ns_steps",), minimum=1, maximum=1000
     )
-    muon_coefficient_type: Literal["simple", "quintic"] = option(
-        "simple", "Their coefficients: the same in each iteration, or NVIDIA's five sets."
+    muon_coefficient_type: Literal[
+        "simple", "quintic", "polar_express", "cans", "aol", "deepseekv4", "cubic5"
+    ] = option("simple", "Their coefficients, by NVIDIA's names.")
+    muon_scale_mode: Literal["spectral", "unit_rms_norm", "shape_scaling"] = option(
+        "spectral", "Scale the update by the root of max(out, in), out / in, or max(1, out / in)."
     )
     muon_extra_scale_factor: float = option(
-        0.2, "Muon's update is scaled by this x sqrt(longer side); 0.2 matches AdamW.", minimum=0
+        0.2, "A further factor; under spectral, 0.2 matches the size of AdamW's update.", minimum=0
+    )
+    muon_split_qkv: bool = option(True, "Orthogonalize query, key and value apart, not as one.")
+    muon_split_gate_up: bool = option(True, "The same for an MLP's gate and up projections.")
+    muon_scalar_optimizer: Literal["adam", "lion"] = option(
+        "adam", "What trains the parameters that Muon does not: AdamW or Lion."
     )
     skip_grad_spike: float | None = option(
         None, "Skip a step whose gradient norm is this many times the recent median.", minimum=1
