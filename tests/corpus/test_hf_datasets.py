@@ -178,4 +178,4 @@ def test_a_cached_data_set_needs_no_network(hub):
     hub.requests.clear()
     again = open_datasets(config, ByteTokenizer(), tokens_needed=50)
     assert hub.requests == [] and again.train.state(0) == first.train.state(0)
-    assert set(again.valid.batch(range(1)).tokens.ravel()) == {ord("v")}
+    assert set(again.valid[0].stream.batch(range(1)).tokens.ravel()) == {ord("v")}

@@ -34,8 +34,14 @@ def places(stream, samples):
     return [divmod(int(token), FILE_STRIDE) for token in stream.batch(samples).tokens[:, 0]]
 
 
+def scored_places(held_out):
+    return {each.name: places(each.stream, range(each.samples)) for each in held_out}
+
+
 def all_tokens(stream):
     """Every token that one epoch shows the model, as an input or as a label."""
+    if isinstance(stream, tuple):  # the corpora of a validation
+        return set().union(*(all_tokens(each.stream) for each in stream))
     batch = stream.batch(range(stream.samples_per_epoch))
     used = batch.labels != IGNORED
     return set(batch.tokens[used].tolist()) | set(batch.labels[used].tolist())

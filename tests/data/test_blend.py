@@ -18,7 +18,15 @@ from megatron_lite.data.batch import IGNORED
 from megatron_lite.data.indexed.file import IndexedWriter, Sidecar
 from megatron_lite.data.loader import prefetch
 from megatron_lite.tokenizer import ByteTokenizer, load_tokenizer
-from tests.data.numbered import FILE_STRIDE, all_tokens, open_flags, places, saved, write_numbered
+from tests.data.numbered import (
+    FILE_STRIDE,
+    all_tokens,
+    open_flags,
+    places,
+    saved,
+    scored_places,
+    write_numbered,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +57,7 @@ def test_the_seed_orders_training_but_not_validation():
     first, again, other = (open_flags(data_path="a", split="1,1", seed=s) for s in (1, 1, 2))
     assert places(first.train, range(20)) == places(again.train, range(20))
     assert places(first.train, range(20)) != places(other.train, range(20))
-    assert places(first.valid, range(20)) == places(other.valid, range(20))
+    assert scored_places(first.valid) == scored_places(other.valid)
 
 
 @given(
@@ -69,7 +77,7 @@ def test_no_held_out_token_is_trained_on(lengths, split, seq_length):
         trained, valid = all_tokens(sets.train), all_tokens(sets.valid)
         assert trained == set(range(len(trained)))
         assert 0 < min(valid) - max(trained) <= seq_length
-        assert sets.test is None or max(valid) < min(all_tokens(sets.test))
+        assert sets.test == () or max(valid) < min(all_tokens(sets.test))
 
 
 @pytest.mark.parametrize(
@@ -98,17 +106,19 @@ def test_bad_splits(split):
 
 def test_no_share_or_no_iterations_gives_no_stream():
     sets = open_flags(data_path="a", split="9,1")
-    assert sets.valid is not None and sets.test is None
+    assert sets.valid and sets.test == ()
     without = open_flags(data_path="a", split="9,1", eval_iters=0)
-    assert without.valid is None and all_tokens(without.train) == all_tokens(sets.train)
-    assert open_flags(data_path="a", split="1,1", eval_iters=2).valid.samples_per_epoch == 8
+    assert without.valid == () and all_tokens(without.train) == all_tokens(sets.train)
+    assert open_flags(data_path="a", split="1,1", eval_iters=2).valid[0].samples == 8
 
 
 def test_the_default_split_of_a_small_file_pads_one_sample(caplog):
     sets = open_flags(data_path="a", seq_length=16)
-    assert sets.valid.samples_per_epoch == 1
-    assert sets.valid.batch(range(1)).labels.tolist() == [[*range(195, 200)] + [IGNORED] * 11]
-    assert sets.test is None and "no final test" in caplog.text
+    assert sets.valid[0].samples == 1
+    assert sets.valid[0].stream.batch(range(1)).labels.tolist() == [
+        [*range(195, 200)] + [IGNORED] * 11
+    ]
+    assert sets.test == () and "no final test" in caplog.text
 
 
 def test_files_that_are_too_small_say_what_to_pass():
@@ -342,7 +352,7 @@ def test_offsets_beyond_32_bits():
         file.seek(-10, os.SEEK_END)
         file.write(np.arange(1, 6, dtype="<u2").tobytes())
     sets = open_flags(data_path="huge", split="3,1")
-    assert sets.valid.batch(range(1)).labels.tolist() == [[2, 3, 4, 5]]
+    assert sets.valid[0].stream.batch(range(1)).labels.tolist() == [[2, 3, 4, 5]]
     assert max(sets.train.order.locate(n).offset for n in range(10**12, 10**12 + 50)) > 2**32
 
 

@@ -71,7 +71,7 @@ def test_a_file_that_shrank_into_its_trained_part_is_not_scored():
     write_numbered("a", 0, [100] * 15)
     with pytest.raises(UserError, match=r"may have been trained on.*--eval-iters 0"):
         run.launch(**ACCEPT)
-    assert run.launch(eval_iters=0, **ACCEPT).valid is None
+    assert run.launch(eval_iters=0, **ACCEPT).valid == ()
     assert all_tokens(run.launch(valid_data_path=["b"], **ACCEPT, data_path="c").valid)
 
 
@@ -98,13 +98,14 @@ def test_merged_files_are_a_changed_version_of_their_shards():
 
 def test_a_new_mix_of_other_files_needs_no_consent():
     run = Run(data_path="1 a 1 b")
-    assert run.launch(data_path="1 b 1 c").valid.corpora == ("b", "c")
+    assert [each.name for each in run.launch(data_path="1 b 1 c").valid] == ["b", "c"]
 
 
 def test_a_header_that_all_files_have_is_no_sign_of_shared_text():
     for name, size in (("x", 30), ("y", 25), ("z", 15)):
         write_numbered(name, 9, [100] * size)
-    assert Run(data_path="1 x 1 y").launch(data_path="1 y 1 z").valid.corpora == ("y", "z")
+    valid = Run(data_path="1 x 1 y").launch(data_path="1 y 1 z").valid
+    assert [each.name for each in valid] == ["y", "z"]
 
 
 def test_a_file_that_was_trained_on_cannot_become_validation_data():
@@ -137,8 +138,8 @@ def test_raw_text_may_grow_at_its_end_but_not_in_its_middle(version):
         run.launch(**ACCEPT)
     Path("text/q2.jsonl").unlink()
     write_rows("z")
-    valid = run.launch(**ACCEPT).valid
-    rows = valid.batch(range(valid.samples_per_epoch)).tokens
+    (valid,) = run.launch(**ACCEPT).valid
+    rows = valid.stream.batch(range(valid.samples)).tokens
     assert ord("z") in rows and not {ord("p"), ord("q")} & set(rows.ravel().tolist())
 
 
@@ -148,8 +149,8 @@ def test_raw_validation_rows_are_compared_with_all_earlier_text():
     shutil.move("text/q.jsonl", ".")
     with pytest.raises(UserError, match="trained on 40 of 40 rows"):
         run.launch(valid_data=["q.jsonl"], **ACCEPT)
-    assert run.launch(**ACCEPT).valid is not None
+    assert run.launch(**ACCEPT).valid
     shutil.rmtree("cache")
-    assert run.launch().valid is not None
+    assert run.launch().valid
     with pytest.raises(UserError, match="cannot be compared"):
         run.launch(valid_data=["q.jsonl"])

@@ -85,7 +85,9 @@ def test_masks_follow_the_documents_that_remain():
 
 def test_validation_stays_comparable():
     sets = launch(exclude_documents=records("a", range(60)), eval_iters=9)
-    assert rows(sets.valid, range(2)) == rows(launch(eval_iters=9).valid, range(2))
+    assert rows(sets.valid[0].stream, range(2)) == rows(
+        launch(eval_iters=9).valid[0].stream, range(2)
+    )
 
 
 def test_exclusions_add_up_over_launches_and_outlast_the_flag_a_move_and_a_pause():

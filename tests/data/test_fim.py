@@ -108,7 +108,10 @@ def test_a_sample_depends_on_the_seed_and_its_number_alone(flags):
     assert (whole.labels[:, :-1] == whole.tokens[:, 1:]).all()
     twice = {row.tobytes() for row in whole.tokens[: 2 * epoch]}
     assert len(twice) > 1.9 * epoch  # The second epoch draws anew.
-    valid = [open_flags(BYTES, **flags, seed=seed).valid.batch(range(5)).tokens for seed in (1, 2)]
+    valid = [
+        open_flags(BYTES, **flags, seed=seed).valid[0].stream.batch(range(5)).tokens
+        for seed in (1, 2)
+    ]
     assert (valid[0] == valid[1]).all()
     assert PREFIX in valid[0]
 

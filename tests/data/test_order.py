@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from megatron_lite.data.blend.order import SampleOrder
 from megatron_lite.data.blend.parts import BlendSource, FilePart
 from megatron_lite.data.blend.resume import continue_order, order_state, read_state
-from megatron_lite.data.blend.shares import ShareTree, apportion
+from megatron_lite.data.blend.shares import ShareTree
 from megatron_lite.data.blend.shuffle import shuffled
 
 SEQ = 4
@@ -160,44 +160,13 @@ def test_the_order_of_saved_runs_never_changes():
     assert "".join(tree.locate(n)[0] for n in range(13)) == "acbdacadacbda"
 
 
-@given(st.lists(st.tuples(weight, st.integers(0, 50)), min_size=1), st.integers(0, 300))
-def test_apportion_fills_what_it_can(files, total):
-    weights = {str(n): weight for n, (weight, _) in enumerate(files)}
-    limits = {str(n): limit for n, (_, limit) in enumerate(files)}
-    counts = apportion(total, weights, limits)
-    assert sum(counts.values()) == min(total, sum(limits.values()))
-    for key, count in counts.items():
-        fair = Fraction(total * weights[key], sum(weights.values()))
-        assert min(limits[key], fair) - 1 < count <= limits[key]
-
-
-@given(st.lists(st.integers(0, 30), min_size=8, max_size=8), mixes(8), st.integers(1, 150))
-def test_validation_covers_every_corpus_and_repeats_nothing(sizes, mix, wanted):
-    order = SampleOrder.for_evaluation(sources(sizes, mix), SEQ, wanted)
-    count = min(wanted, sum(sizes[n] for n in mix))
-    samples = [order.locate(sample) for sample in range(count)]
-    assert len({(sample.part.key, sample.offset) for sample in samples}) == count
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=8))
+def test_validation_repeats_nothing_and_takes_from_files_by_their_size(sizes):
+    parts = [item.part for item in sources(sizes, dict.fromkeys(range(len(sizes)), (0, 1)))]
+    order, total = SampleOrder.for_evaluation("web", parts, SEQ), sum(sizes)
+    samples = [order.locate(sample) for sample in range(total)]
+    assert len({(sample.part.key, sample.offset) for sample in samples}) == total
     assert all(sample.offset + SEQ < sample.part.tokens.stop for sample in samples)
-    corpora = {corpus for n, (corpus, _) in mix.items() if sizes[n]}
-    assert len({sample.corpus for sample in samples}) == min(wanted, len(corpora))
-
-
-def test_validation_follows_the_shares():
-    mix = {0: (0, 700), 1: (1, 299), 2: (2, 1)}
-    order = SampleOrder.for_evaluation(sources([1000] * 3, mix), SEQ, 100)
-    counts = Counter(order.locate(sample).corpus for sample in range(100))
-    assert counts == {"corpus0": 69, "corpus1": 30, "corpus2": 1}
-
-
-@given(weights, st.integers(1, 60))
-def test_a_corpus_without_a_validation_sample_takes_one_from_the_richest(weights, samples):
-    items = sources([50] * len(weights), {n: (n, weight) for n, weight in enumerate(weights)})
-    mix = SampleOrder.for_training(items, SEQ, 0).phases[0].mix
-    scaled = {key: weight for files in mix.values() for key, weight in files.items()}
-    counts = apportion(samples, scaled, dict.fromkeys(scaled, 50))
-    for key in sorted(counts, key=lambda key: (-scaled[key], key)):
-        if not counts[key] and counts[richest := max(counts, key=counts.get)] > 1:
-            counts[richest] -= 1
-            counts[key] = 1
-    chosen = SampleOrder.for_evaluation(items, SEQ, samples).phases[0].mix.values()
-    assert {key: n for files in chosen for key, n in files.items()} == +Counter(counts)
+    counts = Counter(sample.part.key for sample in samples[: total // 3])
+    for part, size in zip(parts, sizes, strict=True):
+        assert abs(counts[part.key] - total // 3 * size / total) < 1.7

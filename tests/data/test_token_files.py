@@ -13,7 +13,7 @@ import pytest
 
 from megatron_lite import UserError
 from megatron_lite.tokenizer.simple import NullTokenizer
-from tests.data.numbered import FILE_STRIDE, open_flags, places, write_numbered
+from tests.data.numbered import FILE_STRIDE, open_flags, places, scored_places, write_numbered
 
 FLAGS = {"data_path": "data/*", "split": "8,1,1", "seq_length": 100}
 COUNT_OPENS = """
@@ -102,11 +102,14 @@ def test_other_ranks_open_only_the_files_that_they_read(pytestconfig):
 
 def test_other_ranks_read_the_same_samples_from_their_own_copies():
     first = open_flags(**FLAGS)
-    expected = [places(stream, range(50)) for stream in (first.train, first.valid, first.test)]
+    expected = [places(first.train, range(50)), *map(scored_places, (first.valid, first.test))]
     for path in Path("data").iterdir():
         os.utime(path, (1.1e9, 1.1e9))
     other = open_flags(listing=pickle.loads(pickle.dumps(first.listing)), **FLAGS)
-    assert [places(s, range(50)) for s in (other.train, other.valid, other.test)] == expected
+    assert [
+        places(other.train, range(50)),
+        *map(scored_places, (other.valid, other.test)),
+    ] == expected
 
 
 @pytest.mark.parametrize(

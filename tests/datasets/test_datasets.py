@@ -46,7 +46,7 @@ def rows_of(stream):
 def test_a_share_is_held_out_and_the_cache_is_used_again():
     write_rows("rows.jsonl", ROWS[:100])
     sets = open_raw("rows.jsonl", split="90,10")
-    assert (rows_of(sets.train), rows_of(sets.valid)) == (ROWS[:89], ROWS[90:99])
+    assert (rows_of(sets.train), rows_of(sets.valid[0].stream)) == (ROWS[:89], ROWS[90:99])
     cached = sorted(Path("cache").rglob("*.bin"))
     Path("rows.jsonl").rename("moved.jsonl")
     assert open_raw("moved.jsonl", split="90,10").train.state(0) == sets.train.state(0)
@@ -57,7 +57,11 @@ def test_valid_data_is_never_trained_on_even_if_a_glob_takes_it_in():
     write_rows("shards/a.jsonl", ROWS[:50])
     write_rows("shards/b.jsonl", ROWS[50:])
     sets = open_raw("shards/*.jsonl", valid_data=["shards/b.jsonl"])
-    assert (rows_of(sets.train), rows_of(sets.valid), sets.test) == (ROWS[:49], ROWS[50:100], None)
+    assert (rows_of(sets.train), rows_of(sets.valid[0].stream), sets.test) == (
+        ROWS[:49],
+        ROWS[50:100],
+        (),
+    )
     with pytest.raises(UserError, match="names all of --train-data"):
         open_raw("shards/b.jsonl", valid_data=["shards"])
 
@@ -65,7 +69,7 @@ def test_valid_data_is_never_trained_on_even_if_a_glob_takes_it_in():
 def test_training_rows_are_left_out_of_validation(caplog):
     write_rows("a.jsonl", ROWS[:60])
     sets = open_raw("a.jsonl", valid_data=[write_rows("b.jsonl", ROWS[50:])])
-    assert rows_of(sets.valid) == ROWS[60:100]
+    assert rows_of(sets.valid[0].stream) == ROWS[60:100]
     assert "Not scoring 10 of 51 validation rows" in caplog.text
     with pytest.raises(UserError, match="Every validation row"):
         open_raw("a.jsonl", valid_data=[write_rows("c.jsonl", ROWS[5:20])])
@@ -75,8 +79,8 @@ def test_a_data_sets_own_split_is_used_unless_split_is_given():
     write_rows("set/train.jsonl", ROWS[:50])
     write_rows("set/validation.jsonl", ROWS[50:])
     sets = open_raw("set")
-    assert (rows_of(sets.train), rows_of(sets.valid)) == (ROWS[:49], ROWS[50:100])
-    assert rows_of(open_raw("set", split="80,20").valid) == ROWS[40:49]
+    assert (rows_of(sets.train), rows_of(sets.valid[0].stream)) == (ROWS[:49], ROWS[50:100])
+    assert rows_of(open_raw("set", split="80,20").valid[0].stream) == ROWS[40:49]
 
 
 def test_reading_flags_reach_the_tokenizing():
@@ -105,7 +109,7 @@ def test_a_glob_validates_on_its_validation_files_and_never_trains_on_them():
     write_rows("set/test.jsonl", ROWS[30:50])
     write_rows("set/valid.jsonl", ROWS[50:])
     for sets in (open_raw("set/*.jsonl"), open_raw("set", valid_data=["set"])):
-        assert (rows_of(sets.train), rows_of(sets.valid)) == (ROWS[:29], ROWS[50:100])
+        assert (rows_of(sets.train), rows_of(sets.valid[0].stream)) == (ROWS[:29], ROWS[50:100])
 
 
 def test_examples_go_to_fine_tuning_and_text_is_refused_to_an_encoder_decoder():

@@ -52,7 +52,7 @@ def test_a_stored_run_goes_on_with_its_own_tokens(run):
     for _ in range(2):  # from the release's checkpoint, and from the next one
         sets = opened(run, state)
         assert sets.train.batch(range(4, 12)).tokens.tolist() == then["next"]
-        assert sets.valid.batch(range(1)).tokens.tolist() == then["valid"]
+        assert sets.valid[0].stream.batch(range(1)).tokens.tolist() == then["valid"]
         state = sets.train.state(4)
 
 

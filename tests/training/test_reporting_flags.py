@@ -44,10 +44,10 @@ def test_a_steps_time_counts_saving_and_nothing_of_an_evaluation(tmp_path, monke
         clock[0] += 3 * 10**9
         return state(stream, samples)
 
-    def slow_to_evaluate(engine, batch):
+    def slow_to_evaluate(engine, *arguments):
         with engine._forward_backward.tracer.span("forward"):  # as a pipeline's passes are traced
             clock[0] += 100 * 10**9
-        return evaluate(engine, batch)
+        return evaluate(engine, *arguments)
 
     monkeypatch.setattr(Blend, "state", slow_to_save)
     monkeypatch.setattr(Engine, "evaluate", slow_to_evaluate)
