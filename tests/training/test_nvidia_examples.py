@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from megatron_lite import main
+from megatron_lite.data.blend.split import Split
 from tests.support import series, train, train_on_ranks, write_corpus
 
 SHRUNK = (
@@ -61,6 +62,10 @@ def test_a_pipeline_is_made_to_fit_without_another_zero_stage(plan):
     added = json.loads(plan("mixtral-8x7b", 32, longer))["flags_to_fit"]
     assert added.startswith("--recompute-granularity")
     assert json.loads(plan("mixtral-8x7b", 32, f"{added} {longer}"))["fits"]
+
+
+def test_a_split_may_keep_the_quotes_that_the_example_scripts_leave_on_it():
+    assert Split.parse("'99,1,0'") == Split.parse("99,1,0") != Split()
 
 
 def assert_learns(run):

@@ -18,8 +18,9 @@ class Split:
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        bare = text.strip().strip("'\"")  # NVIDIA's example scripts pass the quotes along.
         try:
-            numbers = [float(word) for word in re.split(r"\s*[,/]\s*|\s+", text.strip())]
+            numbers = [float(word) for word in re.split(r"\s*[,/]\s*|\s+", bare)]
         except ValueError:
             numbers = []
         if (
