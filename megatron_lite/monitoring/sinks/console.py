@@ -92,8 +92,8 @@ class LogSink(Sink):
         values = dict(entry.values)
         # It has a place in Megatron's line.
         values["params_norm"] = entry.extras.get("params_norm")
-        for key in ("loss", "grad_norm"):
-            if f"{key}_max" in values:
+        for key, shown_as in (("loss", "loss_avg"), ("grad_norm", "grad_norm")):
+            if values.get(f"{key}_max") not in (None, values.get(shown_as)):
                 values[f"{key}_spike"] = values[f"{key}_max"], values[f"{key}_max_step"]
         if step_seconds := values.get("seconds_per_step"):
             values["milliseconds"] = 1000 * step_seconds
