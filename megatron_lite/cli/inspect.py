@@ -17,6 +17,7 @@ from megatron_lite.data.blend.dataset_config import (
     without_suffix,
 )
 from megatron_lite.data.indexed.prefixes import find_prefixes
+from megatron_lite.formats.recipe_file import STAGES_FILE
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import load_tokenizer
 
@@ -26,6 +27,8 @@ _FLAG_FOR: dict[Kind, str] = {
     "list": "--data-file-list",
     "model": "--load",
 }
+
+_MODEL_MARKS = ("iter_*", "global_step*", "config.json", STAGES_FILE)
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,7 @@ def _identify(target: str) -> tuple[Kind, str]:
         return "indexed", target
     if path.is_file():
         return "list", target
-    is_model = any(any(path.glob(name)) for name in ("iter_*", "global_step*", "config.json"))
+    is_model = any(any(path.glob(name)) for name in _MODEL_MARKS)
     if path.is_dir() and not is_model and any(path.rglob("*.idx")):
         return "indexed", f"{glob.escape(str(path))}/**"
     is_data_name = target.endswith(("_document", ".bin", ".idx", ".txt"))

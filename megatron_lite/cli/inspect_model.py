@@ -9,11 +9,12 @@ from megatron_lite.data.blend.exclusions import Exclusions
 from megatron_lite.data.blend.resume import read_state
 from megatron_lite.data.history import Outcome
 from megatron_lite.formats.checkpoint.store import Checkpoint
-from megatron_lite.formats.hf.run_facts import averaged_shares
+from megatron_lite.formats.hf.run_facts import averaged_shares, stages_of
 from megatron_lite.formats.hf.source import HfSource
 from megatron_lite.formats.sources import open_source
 from megatron_lite.model.decoder_spec import count_parameters
 from megatron_lite.runtime.errors import UserError, counted
+from megatron_lite.runtime.table import format_table
 from megatron_lite.tokenizer import Tokenizer
 
 
@@ -61,14 +62,20 @@ def describe_model(location: str, tokenizer: Tokenizer | None, *, verify: bool) 
                 for first, files in excluded.items()
             ]
     config = source.config if isinstance(source, Checkpoint) else flatten(source.model_config)
+    if progress and progress.stage:
+        report["stages"] = stages_of(progress, config)
     return report | {"config": config}
 
 
 def format_model(report: Report) -> str:
-    apart = ("averaged", "mixes", "excluded", "config")
+    apart = ("stages", "averaged", "mixes", "excluded", "config")
     blocks = [format_fields({k: v for k, v in report.items() if k not in apart})]
     if averaged := report.get("averaged"):
         blocks.append(f"Averaged from:\n{format_fields(averaged_shares(averaged))}")
+    if stages := report.get("stages"):
+        keys = ("name", "steps", "tokens", "seq_length")
+        rows = [tuple(stage[key] or 0 for key in keys) for stage in stages]
+        blocks.append(format_table(("stage", *keys[1:]), rows))
     for entry in report.get("excluded", ()):
         documents = counted(entry["documents"], "document")
         blocks.append(f"Excluded from step {entry['first_step']:,} on: {documents}.")

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.cli.inspect_data import builtin_tokenizer, for_terminal, print_examples
+from megatron_lite.cli.inspect_stage import request_at
 from megatron_lite.config.checks import batch_faults
 from megatron_lite.config.options import options_of, override
-from megatron_lite.config.parsing.load import TrainRequest, read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
+from megatron_lite.config.request import TrainRequest
 from megatron_lite.config.sections.batch import LENGTHS
 from megatron_lite.config.sections.data import TRAINING_SOURCES
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
@@ -23,16 +25,22 @@ from megatron_lite.data.blend.stream import Blend
 from megatron_lite.data.blend.token_files import TokenFiles
 from megatron_lite.data.history import Outcome, step_after
 from megatron_lite.data.indexed.file import IndexedFile
-from megatron_lite.datasets import Datasets, finetuning, open_datasets, tokens_needed
+from megatron_lite.datasets import Datasets, finetuning, open_datasets
 from megatron_lite.datasets.batch_schedule import BatchSchedule
 from megatron_lite.datasets.packing import PackedExamples
 from megatron_lite.datasets.streams import sample_reader
-from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders, find_checkpoint
+from megatron_lite.formats.checkpoint.store import (
+    Checkpoint,
+    checkpoint_folders,
+    find_checkpoint,
+    stage_folders,
+)
 from megatron_lite.formats.source import Progress
 from megatron_lite.runtime.errors import Problems, UserError, counted
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 from megatron_lite.training.kept_exclusions import kept_exclusions
 from megatron_lite.training.resolve import open_start, tokenizer_for
+from megatron_lite.training.stages import for_stage, tokens_to_stream
 from megatron_lite.training.start import Start
 
 logger = logging.getLogger(__name__)
@@ -72,8 +80,13 @@ def show_examples(count: int, argv: list[str]) -> None:
 
 
 def show_step(step: int, argv: list[str], max_tokens: int, model: str | None) -> None:
-    request, start, tokenizer = _open_start([*argv, *_run_of(model, argv)] if model else argv)
+    request, start, tokenizer = _open_start([*argv, *_run_of(model, argv)] if model else argv, step)
     progress = start.progress
+    if progress.stage and not start.stage and step > progress.stage.last_step:
+        raise UserError(
+            f"Stage {progress.stage.name} ends at step {progress.stage.last_step:,}. For a stage "
+            "that has not begun, name the recipe with --config."
+        )
     run = start.source if isinstance(start.source, Checkpoint) and progress.iteration else None
     config = _complete_config(request, run)
     samples, outcome = _samples_of(step, config, progress)
@@ -116,7 +129,7 @@ def show_step(step: int, argv: list[str], max_tokens: int, model: str | None) ->
 
 def _run_of(model: str, argv: list[str]) -> list[str]:
     """The flags that make the model's own run that of the step, if the command names no other."""
-    given = read_train_request(argv, "inspect").values
+    given = read_requests(argv, "inspect")[0].values
     if any(given.get(name) for name in (*TRAINING_SOURCES, "load", "save", "hf_model")):
         return []
     checkpoint = find_checkpoint(Path(model).expanduser())
@@ -126,6 +139,8 @@ def _run_of(model: str, argv: list[str]) -> list[str]:
             f"`inspect RUN --step N --model {model}`."
         )
     # The run's newest checkpoint knows what a step after this one really read.
+    if stage_folders(Path(model).expanduser()):
+        return ["--load", model]
     is_in_run = checkpoint.path in checkpoint_folders(checkpoint.path.parent).values()
     return ["--load", str(checkpoint.path.parent if is_in_run else checkpoint.path)]
 
@@ -145,7 +160,7 @@ def _stream_at(
         if any(request.values.get(name) for name in TRAINING_SOURCES if name != "train_data"):
             today = _open(config, start, tokenizer, None).train  # The files may have moved since.
             order = relocate(order, today.order) if isinstance(today, Blend) else order
-        reader = sample_reader(config.data, order.seq_length, tokenizer, TokenFiles())
+        reader = sample_reader(config.data, order.length_of(samples.start), tokenizer, TokenFiles())
         return Blend(order, reader, 0, exclusions=Exclusions.from_state(progress.data)), tokenizer
     if is_past and progress.data:
         examples, tokenizer = _past_examples(config, start, tokenizer)
@@ -158,7 +173,7 @@ def _stream_at(
 
     datasets = _open(config, start, tokenizer, progress.data)
     folder = config.checkpoint.save or config.checkpoint.load
-    stream = datasets.excluding(kept_exclusions(folder)).train
+    stream = for_stage(datasets.excluding(kept_exclusions(folder)), config, start).train
     if progress.consumed_samples:
         stream = stream.resume(progress.data, progress.consumed_samples)
     if any(request.values.get(name) for name in LENGTHS):
@@ -190,10 +205,15 @@ def _past_examples(
     return stream.resume(position, start.progress.consumed_samples), datasets.tokenizer
 
 
-def _open_start(argv: list[str]) -> tuple[TrainRequest, Start, Tokenizer | None]:
+def _open_start(
+    argv: list[str], step: int | None = None
+) -> tuple[TrainRequest, Start, Tokenizer | None]:
     """As `train` begins, but without the checks of a model that is not built here."""
+    request, plan = request_at(argv, step)
+    if plan:
+        return request, plan.start, plan.tokenizer
     problems = Problems()
-    request, start, tokenizer = open_start(read_train_request(argv, "inspect"), {}, problems)
+    request, start, tokenizer = open_start(request, {}, problems)
     problems.raise_if_any()
     assert start is not None
     if start.source or start.architecture:
@@ -253,7 +273,7 @@ def _open(
     return open_datasets(
         override(config, eval_iters=0),
         tokenizer,
-        tokens_needed=tokens_needed(config.batch),
+        tokens_needed=tokens_to_stream(config, start.stage),
         encoder_decoder=start.backend.encoder_decoder,
         position=position,
     )
@@ -264,7 +284,7 @@ def _text_samples(
 ) -> Iterator[tuple[dict[str, Any], str]]:
     """Each one's row of JSON, and its title. The text is as it was before fill-in-the-middle."""
     order, exclusions = stream.order, stream.exclusions
-    reader = SampleReader(TokenFiles(), order.seq_length)
+    reader = SampleReader(TokenFiles(), order.length_of(samples.start))
     for number in samples:
         sample = order.locate(number)
         prefix, excluded = sample.part.prefix, list(reader.excluded(sample, number, exclusions))

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from megatron_lite.data.blend.dataset_config import DatasetConfig
 from megatron_lite.data.blend.stored_files import WHERE_NOW
 from megatron_lite.data.indexed.file import IndexedFile, as_prefix
 from megatron_lite.data.text_search import TextSearch
-from megatron_lite.formats.checkpoint.store import checkpoint_folders, find_checkpoint
+from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders, find_checkpoint
+from megatron_lite.formats.recipe_file import read_stages
 from megatron_lite.runtime.errors import UserError, counted, listed, printable
 from megatron_lite.runtime.progress import with_progress
 from megatron_lite.tokenizer import load_tokenizer
@@ -69,15 +71,42 @@ def run(argv: Sequence[str]) -> None:
     moved = DatasetConfig.from_data_path(config.data_path) if config.data_path else None
     if config.data_file_list:
         moved = DatasetConfig.from_file_list(config.data_file_list)
-    seen = SeenRun(checkpoint, moved, config.steps)
-    if config.text:
-        records = _search(seen, config)
-    else:
-        records = _one_document(seen, *config.document) if config.document else seen.of_steps()
-    for record in records:
-        print(json.dumps(record) if config.json else printable(_as_line(record)))
-    if seen.past.lost:
-        raise UserError(f"The report is incomplete: {listed(seen.past.lost)}. {WHERE_NOW}")
+    lost: dict[str, None] = {}
+    for seen in _runs(config, checkpoint, moved):
+        if config.text:
+            records = _search(seen, config)
+        else:
+            records = _one_document(seen, *config.document) if config.document else seen.of_steps()
+        for record in records:
+            print(json.dumps(record) if config.json else printable(_as_line(record)))
+        lost |= seen.past.lost
+    if lost:
+        raise UserError(f"The report is incomplete: {listed(lost)}. {WHERE_NOW}")
+
+
+def _runs(config: SeenConfig, newest: Checkpoint, moved: DatasetConfig | None) -> Iterator[SeenRun]:
+    """In a recipe, a stage with --finetune starts a record of its own. A text is looked for in
+    them all, and steps or a document in the first that has them.
+    """
+    folder, ends = Path(config.run).expanduser(), []
+    for name, following in pairwise(stages := read_stages(folder)):
+        if name == newest.path.parent.name:
+            break
+        if stages[following].get("finetune"):
+            if not (end := find_checkpoint(folder / name)):
+                raise UserError(f"{folder / name} has lost its checkpoints. Name a stage's folder.")
+            ends.append(end)
+    for end in (*ends, newest):
+        is_last = end is newest
+        if config.steps and config.steps[1] > end.progress.iteration and not is_last:
+            continue
+        has_examples = ends and (end.progress.data or {}).get("kind") == "examples"
+        seen = SeenRun(end, None if has_examples else moved, config.steps)
+        if config.document and not is_last and not _prefix_of(seen, config.document[0]):
+            continue
+        yield seen
+        if config.steps or config.document:
+            return
 
 
 def _check_flags(config: SeenConfig) -> None:
@@ -95,9 +124,13 @@ def _check_flags(config: SeenConfig) -> None:
         raise UserError("--json-keys, --ngram-words and a tokenizer go with --text. Drop them.")
 
 
-def _one_document(seen: SeenRun, name: str, number: str) -> Iterator[Record]:
+def _prefix_of(seen: SeenRun, name: str) -> Path | None:
     wanted = as_prefix(Path(name).expanduser()).resolve()
-    prefix = next((each for each in seen.past.prefixes if each.resolve() == wanted), None)
+    return next((each for each in seen.past.prefixes if each.resolve() == wanted), None)
+
+
+def _one_document(seen: SeenRun, name: str, number: str) -> Iterator[Record]:
+    prefix = _prefix_of(seen, name)
     if prefix is None:
         raise UserError(f"{name} is not among the run's files: {listed(seen.past.prefixes, 3)}.")
     if seen.past.is_usable(prefix):

@@ -9,13 +9,17 @@ import time
 import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from megatron_lite.cli.failures import BAD_INPUT, EXPECTED_ERRORS, message_of, status_of
-from megatron_lite.config.parsing.load import TrainRequest, read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
+from megatron_lite.config.request import TrainRequest
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.launch import Launch, detect_launch
 from megatron_lite.runtime.tracer import PerformanceTracer
+
+if TYPE_CHECKING:
+    from megatron_lite.training.stopping import StopConditions
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +34,13 @@ def run(argv: Sequence[str]) -> None:
     if launch.rank > 0:
         logging.getLogger("megatron_lite").setLevel(logging.ERROR)
     try:
-        request = read_train_request(argv)
-        for notice in request.notices:
+        requests = read_requests(argv)
+        for notice in dict.fromkeys(each for request in requests for each in request.notices):
             logger.info("%s", notice)
-        for warning in request.warnings:
+        for warning in dict.fromkeys(each for request in requests for each in request.warnings):
             logger.warning("%s", warning)
-        if request.dry_run:
-            _dry_run(request, launch)
+        if requests[0].dry_run:
+            _dry_run(requests, launch)
             return
     except UserError:
         if launch.rank == 0:
@@ -45,35 +49,59 @@ def run(argv: Sequence[str]) -> None:
         sys.exit(BAD_INPUT)
 
     try:
-        _train(request, launch)
+        _train(requests, launch)
     except (Exception, KeyboardInterrupt) as error:
         if launch.world_size == 1:
             raise
         _end_this_rank(error, launch)
 
 
-def _dry_run(request: TrainRequest, launch: Launch) -> None:
-    from megatron_lite.planner import describe_plan
+def _dry_run(requests: Sequence[TrainRequest], launch: Launch) -> None:
+    from megatron_lite.planner import describe_plan, describe_stages
     from megatron_lite.planner.unchecked import unchecked_plan
     from megatron_lite.training.prepare import prepare_run
+    from megatron_lite.training.recipe import plan_stages
 
     if launch.rank > 0:
         return
-    world_size = request.world_size or launch.world_size
-    if (description := unchecked_plan(request.config(), world_size, request.json)) is None:
-        plan = prepare_run(request, world_size)
-        description = describe_plan(plan, as_json=request.json, gpu_type=request.gpu_type)
-    print(description)
+    first = requests[0]
+    world_size = first.world_size or launch.world_size
+    if (unchecked := unchecked_plan(first.config(), world_size, first.json)) is not None:
+        if first.stage:
+            logger.warning("The stages after %s were NOT checked.", first.stage.name)
+        print(unchecked)
+    elif first.stage:
+        plans = plan_stages(requests, world_size)
+        print(describe_stages(plans, as_json=first.json, gpu_type=first.gpu_type))
+    else:
+        plan = prepare_run(first, world_size)
+        print(describe_plan(plan, as_json=first.json, gpu_type=first.gpu_type))
 
 
-def _train(request: TrainRequest, launch: Launch) -> None:
+def _train(requests: Sequence[TrainRequest], launch: Launch) -> None:
+    from megatron_lite.training.determinism import deterministic_kernels
+    from megatron_lite.training.recipe import plan_stages
+    from megatron_lite.training.stopping import StopConditions
+
+    stop = StopConditions(requests[0].config().exit)
+    if requests[0].stage is None:
+        _run(requests[0], launch, stop)
+        return
+    if launch.world_size == 1:
+        plan_stages(requests, 1)
+    from megatron_lite.training.recipe_job import run_recipe
+
+    is_exact = any(request.config().parallel.deterministic_mode for request in requests)
+    with deterministic_kernels() if is_exact else nullcontext():
+        run_recipe(requests, launch, stop, lambda request: _run(request, launch, stop))
+
+
+def _run(request: TrainRequest, launch: Launch, stop: "StopConditions") -> bool:
     from megatron_lite.training.determinism import deterministic_kernels
     from megatron_lite.training.prepare import prepare_run
-    from megatron_lite.training.stopping import StopConditions
 
     config = request.config()
     make_plan = functools.partial(prepare_run, request, launch.world_size)
-    stop = StopConditions(config.exit)
     with PerformanceTracer(config.logging.trace_dir, launch.rank) as tracer:
         plan = None
         if launch.world_size == 1:
@@ -82,7 +110,7 @@ def _train(request: TrainRequest, launch: Launch) -> None:
         from megatron_lite.training.job import run_job
 
         with deterministic_kernels() if config.parallel.deterministic_mode else nullcontext():
-            run_job(config, make_plan, launch, stop, tracer, plan)
+            return run_job(config, make_plan, launch, stop, tracer, plan)
 
 
 def _end_this_rank(error: BaseException, launch: Launch) -> NoReturn:

@@ -10,6 +10,21 @@ from megatron_lite.config.train import TrainConfig
 
 
 @dataclass(frozen=True)
+class Stage:
+    """A run's place in a recipe."""
+
+    name: str
+    folder: str  # the recipe's
+    is_first: bool
+    own: frozenset[str]  # the options that the stage sets itself
+    may_change: bool  # whether --load names the recipe's folder, as for a change on resume
+    longest: int  # the longest sequence of all stages
+    # The stages with which it shares its count of steps and its position in the data.
+    before: tuple[TrainConfig, ...]
+    after: tuple[TrainConfig, ...]
+
+
+@dataclass(frozen=True)
 class TrainRequest:
     given: dict[str, Any]  # the options of TrainConfig that were given; no defaults
     typed: frozenset[str] = frozenset()  # the flags and keys that the user wrote, as spelled
@@ -22,6 +37,7 @@ class TrainRequest:
     json: bool = False
     world_size: int | None = None  # the ranks to plan for; None in a real run
     gpu_type: str | None = None
+    stage: Stage | None = None
 
     @property
     def values(self) -> dict[str, Any]:

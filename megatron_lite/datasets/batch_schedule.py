@@ -13,8 +13,13 @@ class BatchSchedule:
         batch: BatchConfig,
         samples_per_epoch: int | None = None,
         start: tuple[int, int] = (0, 0),
+        origin: tuple[int, int] = (0, 0),
     ) -> None:
-        """`start` is a resume's step and samples, which another batch size may have reached."""
+        """`start` is a resume's step and samples, which another batch size may have reached.
+
+        The length counts from the step and samples of `origin`, where a recipe's stage began.
+        """
+        self._origin = origin
         self._batch, self._first = batch, start[0]
         # Samples consumed before each step of the ramp-up, and before the first full one.
         self._starts = [start[1]]
@@ -22,6 +27,7 @@ class BatchSchedule:
             self._starts.append(self._starts[-1] + batch.size_at(self._starts[-1]))
         self.total_iterations = self._count_iterations(samples_per_epoch)
         self.total_samples = self.samples_before(self.total_iterations)
+        self.own_samples = self.total_samples - origin[1]
 
     def size_at(self, consumed_samples: int) -> int:
         return self._batch.size_at(consumed_samples)
@@ -39,20 +45,20 @@ class BatchSchedule:
         return any(first <= iteration <= last for first, last in ranges)
 
     def _count_iterations(self, samples_per_epoch: int | None) -> int:
-        batch = self._batch
-        limits = [batch.train_iters] if batch.train_iters else []
+        batch, (steps, before) = self._batch, self._origin
+        limits = [steps + batch.train_iters] if batch.train_iters else []
         if batch.train_samples and batch.stages:  # Megatron rounds up here, and down otherwise.
-            limits.append(self._steps_to_reach(batch.train_samples))
+            limits.append(self._steps_to_reach(before + batch.train_samples))
         elif batch.train_samples:
-            limits.append(self._steps_within(batch.train_samples))
+            limits.append(self._steps_within(before + batch.train_samples))
         if batch.train_tokens:
-            limits.append(self._steps_to_reach(-(-batch.train_tokens // batch.seq_length)))
+            limits.append(self._steps_to_reach(before - (-batch.train_tokens // batch.seq_length)))
         if batch.epochs:
             if samples_per_epoch is None:
                 raise UserError("--epochs needs training data to measure. Give some.")
             # Rounded first, or 1.1 x 100 samples would be a little more than 110.
             samples = math.ceil(round(batch.epochs * samples_per_epoch, 6))
-            limits.append(self._steps_to_reach(max(samples, 1)))
+            limits.append(self._steps_to_reach(before + max(samples, 1)))
         return min(limits)
 
     def _steps_within(self, samples: int) -> int:

@@ -23,6 +23,17 @@ _ROUTER_BIASES = (".expert_bias", ".e_score_correction_bias")
 
 
 @dataclass(frozen=True)
+class StageSpan:
+    """Where a recipe's stage lies in its run. Its length and its schedule count from there."""
+
+    name: str
+    steps_before: int
+    samples_before: int
+    tokens_before: int  # that were trained on
+    last_step: int = 0  # as planned when the checkpoint was saved
+
+
+@dataclass(frozen=True)
 class Progress:
     """How far a run has come. Dropout is seeded from the iteration, so that is its random state."""
 
@@ -41,6 +52,8 @@ class Progress:
     idle_tokens: int = 0  # those of `consumed_tokens` whose step is recorded to have made no update
     # The schedules that a resume replaced or restarted, by the last step that each applied to.
     earlier_schedules: dict[str, dict[str, Any]] = field(default_factory=dict)
+    stage: StageSpan | None = None
+    earlier_stages: list[dict[str, Any]] = field(default_factory=list)  # as `stages_of` gives them
     callback_states: dict[str, str] = field(default_factory=dict)  # by name, as JSON text
     fingerprints: dict[str, Any] = field(default_factory=dict)  # see training/extensions.py
     # Each input of `average`: the number of its run, its step, and its share of the weights.
@@ -50,6 +63,11 @@ class Progress:
     def is_average_of_runs(self) -> bool:
         """Then the counts are those of the latest input, and there is no position in the data."""
         return self.data is None and any(each["run"] > 1 for each in self.averaged)
+
+    @property
+    def origin(self) -> tuple[int, int]:
+        """The steps and samples from which the run's length counts."""
+        return (self.stage.steps_before, self.stage.samples_before) if self.stage else (0, 0)
 
     def has_applied_a_step_since(self, earlier: "Progress") -> bool:
         """Only an applied step adds a norm, and a restart of the optimizer clears them."""

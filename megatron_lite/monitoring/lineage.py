@@ -49,6 +49,11 @@ def lineage(metrics: Path) -> Lineage:
     return found
 
 
+def own_history(metrics: Path) -> Lineage:
+    """Without the parent's."""
+    return Lineage([(metrics, math.inf)], _surviving(read_launches(metrics.parent)))
+
+
 def _surviving(entries: list[Entry]) -> list[Entry]:
     """Whatever resumes from a step, or rolls back to it, replaces the launches from there on."""
     launches: list[Entry] = []

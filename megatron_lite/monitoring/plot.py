@@ -28,6 +28,7 @@ _WIDE_RANGE = ("grad_norm", "update_ratio", "activation_rms")  # keys that may n
 _MARKS: dict[str, Any] = {
     "launch": {"linestyle": ":", "linewidth": 0.8, "alpha": 0.6},
     "change of mix": {"linestyle": "-.", "linewidth": 1.2},
+    "stage": {"linestyle": "--", "linewidth": 0.8},
 }
 _MARK = "Made by megatron-lite plot"  # in the metadata, by which a later plot may replace the file
 _MARK_KEYS = {"png": "Software", "svg": "Creator", "pdf": "Creator"}
@@ -114,6 +115,8 @@ def draw(runs: list[Run], x_axis: str, smooth: int | None, layers: Sequence[int]
             for name, x in own_marks.items():
                 look: dict = {"color": line.get_color(), "label": name, **_MARKS[name]}
                 axes.vlines(x, 0, 1, transform=axes.get_xaxis_transform(), **look)
+            if place == 1 and run.stages:
+                _name_stages(axes, run, x_axis, style["color"])
         _dress(axes, panel, x_axis)
     for place, (run, layer) in enumerate(maps, len(panels) + 1):
         axes = figure.add_subplot(rows, _COLUMNS, place, sharex=first)
@@ -139,8 +142,17 @@ def _marks(run: Run, x_axis: str) -> dict[str, np.ndarray]:
     steps = {
         "launch": [launch["step"] for launch in run.launches if launch["step"]],
         "change of mix": [launch["step"] for launch in run.launches if launch.get("new_mix")],
+        "stage": [step for step in run.stages.values() if step],
     }
     return {name: run.places(np.array(each), x_axis) for name, each in steps.items() if each}
+
+
+def _name_stages(axes: Any, run: Run, x_axis: str, color: str) -> None:
+    look = {"rotation": 90, "ha": "left", "va": "top", "size": 8, "color": color}
+    for name, x in zip(
+        run.stages, run.places(np.array([*run.stages.values()]), x_axis), strict=True
+    ):
+        axes.annotate(name, (x, 1), (2, -2), axes.get_xaxis_transform(), "offset points", **look)
 
 
 def option_lines(runs: list[Run]) -> list[str]:

@@ -4,8 +4,8 @@ import math
 import os
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ import numpy as np
 from megatron_lite.config.parsing.stored import recorded_options
 from megatron_lite.formats.launches_file import Entry
 from megatron_lite.formats.metrics_file import METRICS_FILE, read_metrics
-from megatron_lite.monitoring.lineage import lineage
+from megatron_lite.formats.recipe_file import read_stages
+from megatron_lite.monitoring.lineage import lineage, own_history
 from megatron_lite.monitoring.reports import LAYER_STATS
 from megatron_lite.monitoring.sinks.entry import flattened
 from megatron_lite.runtime.errors import Problems, UserError, printable
@@ -44,6 +45,7 @@ class Run:
     expert_loads: dict[int, np.ndarray]  # by layer, [points, 1 + experts]: the step, and the loads
     launches: list[Entry]  # with those of the runs that it branched from
     options: dict[str, Any]  # of the latest launch
+    stages: dict[str, int] = field(default_factory=dict)  # of a recipe: the steps before each
 
     def series(self, key: str, x_axis: str) -> tuple[np.ndarray, np.ndarray]:
         """Where on the x axis each of this key's values lies, and the values."""
@@ -75,9 +77,16 @@ def read_runs(locations: Sequence[str], labels: Sequence[str] = ()) -> list[Run]
     problems, runs = Problems(), []
     for path, label in zip(paths, labels or _labels(paths), strict=True):
         with problems.collect():
+            if path.name == METRICS_FILE and read_stages(path.parent):
+                runs.append(_read_recipe(path.parent, printable(label)))
+                continue
+            if not path.is_file():
+                raise UserError(
+                    f"{path} does not exist. Name a run's --save folder, or its {METRICS_FILE}."
+                )
             history = lineage(path)
             options = recorded_options(path.parent) if path.name == METRICS_FILE else {}
-            columns, loads = _read_columns(path, history.files)
+            columns, loads = _read_columns(path, _rows(history.files))
             runs.append(Run(printable(label), columns, loads, history.launches, options))
     problems.raise_if_any()
     return runs
@@ -95,16 +104,38 @@ def _rows(files: list[tuple[Path, float]]) -> Iterator[dict[str, Any]]:
         yield from (row for row, _ in read_metrics(path) if row["iteration"] <= last_step)
 
 
+def _read_recipe(folder: Path, label: str) -> Run:
+    """Its stages end to end. One with --finetune counts from 0 again, so it is moved along."""
+    counters = ("iteration", "consumed_samples", "consumed_tokens")
+    starts: dict[str, int] = {}
+    launches: list[Entry] = []
+    recorded = read_stages(folder)
+
+    def rows() -> Iterator[dict[str, Any]]:
+        reached = shift = dict.fromkeys(counters, 0)
+        for name, options in recorded.items():
+            if not (path := folder / name / METRICS_FILE).is_file():
+                continue
+            history = lineage(path) if not starts else own_history(path)
+            shift = reached if options.get("finetune") else shift
+            own = [launch["step"] for launch in own_history(path).launches]
+            starts[name] = shift["iteration"] + min(own, default=0)
+            moved = (at | {"step": at["step"] + shift["iteration"]} for at in history.launches)
+            launches.extend(at for at in moved if at["step"] != starts[name])
+            for row in _rows(history.files):
+                reached = {key: row.get(key, 0) + shift[key] for key in counters}
+                yield row | reached
+
+    columns, loads = _read_columns(folder, rows())
+    return Run(label, columns, loads, launches, recorded_options(folder / [*starts][-1]), starts)
+
+
 def _read_columns(
-    path: Path, history: list[tuple[Path, float]]
+    path: Path, rows: Iterable[dict[str, Any]]
 ) -> tuple[dict[str, np.ndarray], dict[int, np.ndarray]]:
-    if not path.is_file():
-        raise UserError(
-            f"{path} does not exist. Name a run's --save folder, or its {METRICS_FILE}."
-        )
     points: dict[str, array] = defaultdict(lambda: array("d"))
     loads: dict[int, list[list[int]]] = defaultdict(list)
-    for row in _rows(history):
+    for row in rows:
         for layer, each in _expert_loads(row.get(EXPERT_LOADS)):
             if not loads[layer] or len(loads[layer][0]) == 1 + len(each):
                 loads[layer].append([row["iteration"], *each])

@@ -144,23 +144,28 @@ def build_schedule(
     saved: dict[str, Any] | None,
     position: int = 0,
     consumed_samples: int = 0,
+    origin: int = 0,
 ) -> Schedule:
     """The flags' schedule, or on a resume what they and `saved` agree on.
 
     `position` is the schedule's own count of samples, which may be behind `consumed_samples`.
+    `origin` counts the samples of a recipe's earlier stages, which the schedule leaves out.
     """
-    curve, lag = _from_flags(config, total_samples), max(consumed_samples - position, 0)
+    curve = _from_flags(config, total_samples, total_samples - origin)
+    lag = max(consumed_samples - position, 0)
     known = {name: value for name, value in (saved or {}).items() if hasattr(curve, name)}
     stored = dataclasses.replace(curve, **known)
     if saved is not None and not config.schedule.override_opt_param_scheduler:
         if config.schedule.cooldown_iters or (curve.is_endless and stored.is_endless):
             # The run's new length is no reason to stretch the saved curve.
-            curve = _from_flags(config, total_samples, stored.lr_decay_steps)
+            curve = _from_flags(
+                config, total_samples, total_samples - origin, stored.lr_decay_steps
+            )
         curve = _reconcile(config.schedule, curve, stored)
     if config.schedule.cooldown_iters:
         is_planned = known.get("cooldown_samples") and stored.cooldown_start == curve.cooldown_start
         curve = dataclasses.replace(curve, cooldown_lag=stored.cooldown_lag if is_planned else lag)
-    _check(curve)
+    _check(curve, origin)
 
     schedule = Schedule(curve, config.batch)
     old, new = Schedule(stored, config.batch).lr(position), schedule.lr(position)
@@ -176,7 +181,14 @@ def build_schedule(
     return schedule
 
 
-def _from_flags(config: TrainConfig, total_samples: int, saved_length: float = 0) -> Curve:
+def warmup_fits(config: TrainConfig, samples: int) -> bool:
+    curve = _from_flags(config, samples, samples)
+    return curve.lr_warmup_steps < curve.lr_decay_steps
+
+
+def _from_flags(
+    config: TrainConfig, total_samples: int, own_samples: int, saved_length: float = 0
+) -> Curve:
     flags, batch = config.schedule, config.batch
     size, style = batch.global_batch_size, flags.lr_decay_style
 
@@ -188,7 +200,7 @@ def _from_flags(config: TrainConfig, total_samples: int, saved_length: float = 0
     if not (batch.train_iters or batch.epochs):
         run = run or samples(tokens=batch.train_tokens)
     decay = samples(flags.lr_decay_iters, flags.lr_decay_samples, flags.lr_decay_tokens)
-    decay = decay or saved_length or run or total_samples
+    decay = decay or saved_length or run or own_samples
     warmup = samples(flags.lr_warmup_iters, flags.lr_warmup_samples, flags.lr_warmup_tokens)
     extra: dict[str, Any] = {}
     if style == "WSD":
@@ -252,10 +264,10 @@ def _show(value: Any) -> str:
     return f"{value:.12g}" if isinstance(value, float) else repr(value)
 
 
-def _check(curve: Curve) -> None:
+def _check(curve: Curve, origin: int) -> None:
     """What can be checked only once the run's length is known."""
     warmup, decay = curve.lr_warmup_steps, curve.lr_decay_steps
-    if curve.cooldown_start < 0:
+    if curve.cooldown_samples and curve.cooldown_start < origin:
         raise UserError("--cooldown-iters is longer than the run. Lower it, or train for longer.")
     if warmup >= decay and not curve.is_endless:
         raise UserError(

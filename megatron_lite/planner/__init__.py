@@ -1,5 +1,5 @@
 """What a run would take, worked out without torch: the answer to --dry-run."""
 
-from megatron_lite.planner.report import describe_plan
+from megatron_lite.planner.report import describe_plan, describe_stages
 
-__all__ = ["describe_plan"]
+__all__ = ["describe_plan", "describe_stages"]

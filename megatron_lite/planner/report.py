@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from megatron_lite.config.options import as_typed, flatten, override
+from megatron_lite.config.parsing.recipe import for_each_stage
 from megatron_lite.config.pipeline_split import CHUNKS, chunk_count
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.model.stage_costs import micro_batches
@@ -58,6 +59,18 @@ def describe_plan(plan: "RunPlan", *, as_json: bool, gpu_type: str | None) -> st
     return "\n".join(_lines(facts, plan.config))
 
 
+def describe_stages(plans: "list[RunPlan]", *, as_json: bool, gpu_type: str | None) -> str:
+    by_name = {plan.start.stage.name: plan for plan in plans if plan.start.stage}
+    texts = for_each_stage(
+        list(by_name), lambda name: describe_plan(by_name[name], as_json=as_json, gpu_type=gpu_type)
+    )
+    named = zip(by_name, texts, strict=True)
+    if as_json:
+        stages = [{"name": name, **json.loads(text)} for name, text in named]
+        return json.dumps({"format_version": FORMAT_VERSION, "stages": stages})
+    return "\n\n".join(f"{'Stage':12}{name}\n{text}" for name, text in named)
+
+
 def _arithmetic(plan: "RunPlan") -> dict[str, Any]:
     config, batches, start = plan.config, plan.batches, plan.start.progress
     layout, batch = config.parallel, config.batch
@@ -79,9 +92,9 @@ def _arithmetic(plan: "RunPlan") -> dict[str, Any]:
         "global_batch_size": batch.global_batch_size,
         "tokens_per_step": batch.global_batch_size * batch.seq_length,
         "start_iteration": start.iteration,
-        "iterations": batches.total_iterations,
-        "samples": batches.total_samples,
-        "tokens": batches.total_samples * batch.seq_length,
+        "iterations": batches.total_iterations - start.origin[0],
+        "samples": batches.own_samples,
+        "tokens": batches.own_samples * batch.seq_length,
         "data": plan.data.train.summary(to_read) if plan.data else None,
     }
 

@@ -9,6 +9,7 @@ from typing import Any
 from megatron_lite.config.options import convert_values, flag, flatten, options_of, shown
 from megatron_lite.config.parsing.paths import expand_home
 from megatron_lite.config.parsing.stored import is_same_path, recorded_options
+from megatron_lite.config.request import Stage
 from megatron_lite.config.sections.checkpoint import ExitConfig
 from megatron_lite.config.sections.data import DataConfig
 from megatron_lite.config.sections.finetune import FinetuneConfig
@@ -22,6 +23,7 @@ from megatron_lite.formats.checkpoint.store import Checkpoint, is_ours, iteratio
 from megatron_lite.formats.launches_file import UNFINISHED, rollbacks
 from megatron_lite.formats.megatron.source import MegatronSource, find_megatron
 from megatron_lite.formats.output_record import WEIGHT_FILES
+from megatron_lite.formats.recipe_file import read_stages
 from megatron_lite.runtime.errors import Problems, listed
 from megatron_lite.training.start import Start, loads_own_folder, shares_state
 
@@ -72,9 +74,9 @@ def check_continuity(start: Start, config: TrainConfig) -> None:
     changes = changed_options(source.config, config) if isinstance(source, Checkpoint) else {}
     if start.is_own:
         assert isinstance(source, Checkpoint)
-        _check_same_run(source, config, changes, problems)
+        _check_same_run(source, start.stage, config, changes, problems)
     elif config.checkpoint.save:
-        _check_new_folder(Path(config.checkpoint.save), problems)
+        check_new_folder(Path(config.checkpoint.save), problems)
         _check_foreign_checkpoints(Path(config.checkpoint.save), start, problems)
     if isinstance(source, Checkpoint):
         for name in sorted(changes.keys() & _ADAPTER_SHAPE):
@@ -100,16 +102,28 @@ def check_continuity(start: Start, config: TrainConfig) -> None:
         )
     unsaid = (*_ORIGIN, "save", "export_hf")  # The last is worked out where it is not given.
     changes = {name: change for name, change in changes.items() if name not in unsaid}
-    if start.continues and changes:
+    if start.progress.stage and not start.stage and start.progress.origin[0]:
+        logger.info(
+            "The run goes on with stage %s, so its length and schedule count from step %d.",
+            start.progress.stage.name,
+            start.progress.origin[0],
+        )
+    if start.continues and changes and (start.is_own or not start.stage):
         level = logging.WARNING if changes.keys() & _DEFINING else logging.INFO
         logger.log(level, "Changed since the checkpoint: %s", listed([*changes.values()], limit=20))
 
 
 def _check_same_run(
-    own: Checkpoint, config: TrainConfig, changes: dict[str, str], problems: Problems
+    own: Checkpoint,
+    stage: Stage | None,
+    config: TrainConfig,
+    changes: dict[str, str],
+    problems: Problems,
 ) -> None:
     flags = config.checkpoint
-    asked_for = loads_own_folder(flags, own)
+    asked_for = stage.may_change if stage else loads_own_folder(flags, own)
+    if stage and not stage.is_first:  # Its --load is the stage before, wherever they lie today.
+        changes = {name: change for name, change in changes.items() if name != "load"}
     folder, step = own.path.parent, own.progress.iteration
     if any(each["step"] == step or each["outcome"] == UNFINISHED for each in rollbacks(folder)):
         # What the run's latest launch was allowed to change, the same command may change again.
@@ -126,7 +140,8 @@ def _check_same_run(
     advice = "Choose another --save."
     if not asked_for and not differences:
         differences = [change for name, change in changes.items() if name in _DEFINING]
-        advice += f" To go on with that run and these changes, pass --load {flags.save}."
+        load = stage.folder if stage else flags.save
+        advice += f" To go on with that run and these changes, pass --load {load}."
     if differences:
         problems.add(
             f"--save {flags.save} holds another run, at step {own.progress.iteration}: "
@@ -134,10 +149,12 @@ def _check_same_run(
         )
 
 
-def _check_new_folder(save: Path, problems: Problems) -> None:
+def check_new_folder(save: Path, problems: Problems) -> None:
     """Checkpoints in a model's folder would be read in its place by every later command."""
     if save.is_file():
         problems.add(f"--save {save} is a file. Name a folder for the run.")
+    elif read_stages(save):
+        problems.add(f"--save {save} is a recipe's. Pass it as --config, or choose another --save.")
     elif (save / MANIFEST).exists():
         problems.add(
             f"--save {save} is a checkpoint, and a run needs a folder of its own. Pass the "

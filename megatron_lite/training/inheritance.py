@@ -25,7 +25,7 @@ from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.training.start import Start
 
 # What a run computes. Its layout, saving and logging suit today's machine, and stay the file's.
-_BRANCH_OPTIONS = {
+BRANCH_OPTIONS = {
     name
     for section in (
         *(ModelConfig, TokenizerConfig, DataConfig, BatchConfig, FinetuneConfig),
@@ -51,7 +51,7 @@ def under_start(request: TrainRequest, start: Start | None) -> TrainRequest:
         given.update(values)
 
     if start.continues and isinstance(source, Checkpoint):
-        saved, names = expand_home(source.config), request.inherited & _BRANCH_OPTIONS
+        saved, names = expand_home(source.config), request.inherited & BRANCH_OPTIONS
         take("The branch", {name: value for name, value in saved.items() if name in names})
     if "use_checkpoint_args" in request.typed and request.reading.flavor:
         take("--use-checkpoint-args", _checkpoint_args(request, start))

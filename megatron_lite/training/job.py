@@ -52,13 +52,16 @@ def run_job(
     stop: StopConditions,
     tracer: PerformanceTracer,
     plan: RunPlan | None,
-) -> None:
-    """A single rank comes with its plan made: it can refuse bad input before importing torch."""
+) -> bool:
+    """Whether the run is finished.
+
+    A single rank comes with its plan made: it can refuse bad input before importing torch.
+    """
     layout, save = config.parallel, config.checkpoint.save
     ranks = join(launch, timedelta(minutes=layout.distributed_timeout_minutes))
     if ranks.world.from_first(stop.kill_switch_is_set()):
         logger.info("Not starting: --kill-switch-file %s exists.", stop.config.kill_switch_file)
-        return
+        return False
 
     with ExitStack() as stack:
         seconds = 60 * layout.distributed_timeout_minutes
@@ -95,6 +98,7 @@ def run_job(
                 finished = _train(plan, mesh, stop, tracer, record)
         if finished and save:
             on_first_rank(ranks, lambda: _finish(plan.config, mark))
+    return finished
 
 
 def _introduce(plan: RunPlan, engine: Engine) -> None:
@@ -114,7 +118,7 @@ def _introduce(plan: RunPlan, engine: Engine) -> None:
         *(mesh.batch.size, mesh.pipeline.size, mesh.tensor.size),
         "".join(f"{axis} {size}, " for axis, size in further.items() if size > 1),
         plan.config.parallel.zero_stage,
-        counted(batches.total_iterations, "step"),
+        counted(batches.total_iterations - start.progress.origin[0], "step"),
     )
     if start.source is None:
         logger.info("Starting from random weights.")

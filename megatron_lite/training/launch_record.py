@@ -12,7 +12,7 @@ import torch
 
 import megatron_lite
 from megatron_lite.config.options import flatten
-from megatron_lite.data.blend.resume import read_state
+from megatron_lite.data.blend.resume import changes_mix, read_state
 from megatron_lite.engine.device import device_name
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.launches_file import (
@@ -131,7 +131,6 @@ def _new_mix(plan: RunPlan) -> dict[str, float] | None:
     """Each corpus's share, if the mix changes with this launch. A data list may be edited."""
     consumed = plan.start.progress.consumed_samples
     state = plan.datasets.train.state(consumed)
-    phases = state.get("phases", ())
-    if len(phases) < 2 or phases[-1]["start"] != consumed:
+    if "phases" not in state or not changes_mix(order := read_state(state), consumed):
         return None
-    return {name: float(share) for name, share in read_state(state).phases[-1].shares.items()}
+    return {name: float(share) for name, share in order.phases[-1].shares.items()}

@@ -153,8 +153,10 @@ class Loop:
             self.callbacks.after_save(self.saver.folder / folder_name(progress.iteration))
 
     def _with_states(self, progress: Progress) -> Progress:
+        last_step = self.plan.batches.total_iterations
         return replace(
             progress,
+            stage=progress.stage and replace(progress.stage, last_step=last_step),
             data=self.plan.datasets.train.state(progress.consumed_samples),
             schedule=self.plan.schedule.state(),
             earlier_schedules=earlier_schedules(self.plan.start, self.plan.schedule.state()),

@@ -10,10 +10,11 @@ from megatron_lite.backends.interface import Backend
 from megatron_lite.config.options import override
 from megatron_lite.config.request import TrainRequest
 from megatron_lite.config.train import TrainConfig
-from megatron_lite.datasets import Datasets, names_training_data, open_datasets, tokens_needed
+from megatron_lite.datasets import Datasets, names_training_data, open_datasets
 from megatron_lite.datasets.batch_schedule import BatchSchedule
 from megatron_lite.datasets.listing import Listing
 from megatron_lite.evaluation.multiple_choice import MultipleChoice
+from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.megatron.source import MegatronSource
 from megatron_lite.formats.source import HubDetails
 from megatron_lite.model.fp8_spec import fp8_faults
@@ -26,6 +27,12 @@ from megatron_lite.training.extensions import Extensions, open_extensions
 from megatron_lite.training.inheritance import check_inherited_mix
 from megatron_lite.training.kept_exclusions import kept_exclusions
 from megatron_lite.training.resolve import resolve_request
+from megatron_lite.training.stages import (
+    for_stage,
+    tokens_to_stream,
+    with_warmup_that_fits,
+    without_idle_exclusions,
+)
 from megatron_lite.training.start import Start
 from megatron_lite.training.validation_plan import check_cost, open_tasks
 
@@ -62,7 +69,7 @@ class RunPlan:
         if wanted is not None or not self.backend.has_static_shapes:
             return bool(wanted)
         # By the whole run and not what is left of it, so that a resume decides the same way.
-        tokens = self.batches.total_samples * self.config.batch.seq_length
+        tokens = self.batches.own_samples * self.config.batch.seq_length
         work = 6 * self.backend.parameter_counts(self.config)[0] * tokens / self.world_size
         return work > (COMPILE_FROM_FLOP_ON_CPU if on_cpu else COMPILE_FROM_FLOP_ON_ACCELERATOR)
 
@@ -83,12 +90,15 @@ def prepare_run(
     world_size: int,
     damaged: Mapping[Path, str] | None = None,
     listing: Listing | None = None,
+    planned: Checkpoint | None = None,
 ) -> RunPlan:
     """`damaged` names checkpoints that failed their checksums, so that an earlier one is taken.
 
     `listing` is what another rank found of the data, so that this one need not open every file.
+    `planned` is what the recipe's previous stage will save, if that has yet to run.
     """
-    config, start, tokenizer = resolve_request(request, world_size, damaged or {})
+    config, start, tokenizer = resolve_request(request, world_size, damaged or {}, planned)
+    config = without_idle_exclusions(config, start.stage)
     if fault := next(fp8_faults(config, start.backend.has_block_specs), None):
         raise UserError(fault)
     # Before the data, which may take hours to tokenize.
@@ -98,19 +108,22 @@ def prepare_run(
         data = open_datasets(
             config,
             tokenizer,
-            tokens_needed=tokens_needed(config.batch),
+            tokens_needed=tokens_to_stream(config, start.stage),
             encoder_decoder=start.backend.encoder_decoder,
             position=start.progress.data if start.continues else None,
             listing=listing,
         )
         data, tokenizer = data.excluding(kept_exclusions(config.checkpoint.save)), data.tokenizer
+        data = for_stage(data, config, start)
     config = _with_vocabulary(config, tokenizer, start)
     progress = start.progress
     batches = BatchSchedule(
         config.batch,
         data.train.samples_per_epoch if data else None,
         start=(progress.iteration, progress.consumed_samples),
+        origin=progress.origin,
     )
+    config = with_warmup_that_fits(config, start, batches.own_samples)
     problems = Problems()
     with problems.collect():
         config = settle_export(config, start, data)
@@ -127,9 +140,10 @@ def prepare_run(
         progress.schedule,
         progress.schedule_samples,
         progress.consumed_samples,
+        progress.origin[1],
     )
     if data and start.continues:
-        data = data.resume(progress.data, progress.consumed_samples)
+        data = data.resume(progress.data or None, progress.consumed_samples)
         check_inherited_mix(config.data, request.inherited, start, data.train)
     if tasks and tokenizer and tokenizer is not opened_with:  # The data has settled its reading.
         tasks = MultipleChoice(tasks.tasks, tokenizer, config.batch.seq_length)

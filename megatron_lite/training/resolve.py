@@ -29,18 +29,30 @@ from megatron_lite.tokenizer.simple import NullTokenizer
 from megatron_lite.tokenizer.stored import tokenizer_for_weights
 from megatron_lite.training.determinism import environment_faults
 from megatron_lite.training.inheritance import under_start
+from megatron_lite.training.new_length import refuse_new_length
+from megatron_lite.training.stages import (
+    as_stage,
+    reaching,
+    under_earlier_stage,
+    with_positions_for,
+)
 from megatron_lite.training.start import Start, choose_start
 
 logger = logging.getLogger(__name__)
 
 
 def resolve_request(
-    request: TrainRequest, world_size: int, damaged: Mapping[Path, str]
+    request: TrainRequest,
+    world_size: int,
+    damaged: Mapping[Path, str],
+    planned: Checkpoint | None = None,
 ) -> tuple[TrainConfig, Start, Tokenizer | None]:
     """Or an error that lists every problem."""
     problems = Problems()
-    request, start, tokenizer = open_start(request, damaged, problems)
+    request, start, tokenizer = open_start(request, damaged, problems, planned)
     config = request.config()
+    if start and start.continues:
+        refuse_new_length(request, start)
     with problems.collect():
         _say_how_flags_are_read(request)
     with problems.collect():
@@ -55,6 +67,8 @@ def resolve_request(
                 tokenizer = tokenizer_for(start, tokenizer, config)
                 model = start.architecture.model_config(request.values, tokenizer)
                 config = dataclasses.replace(config, model=model)
+            else:
+                config = with_positions_for(config, request.stage)
             config = resolve(config, world_size, start.backend.rules)
     with problems.collect():
         config = _with_parameter_groups(config)
@@ -74,7 +88,10 @@ def resolve_request(
 
 
 def open_start(
-    request: TrainRequest, damaged: Mapping[Path, str], problems: Problems
+    request: TrainRequest,
+    damaged: Mapping[Path, str],
+    problems: Problems,
+    planned: Checkpoint | None = None,
 ) -> tuple[TrainRequest, Start | None, Tokenizer | None]:
     """The request as it reads beside its start, that start, and the tokenizer that it names."""
 
@@ -84,9 +101,11 @@ def open_start(
             if config.tokenizer.names_a_tokenizer:
                 tokenizer = load_tokenizer(config.tokenizer, vocab_size=config.model.vocab_size)
         with found.collect():
-            start = choose_start(config, tokenizer, damaged)
+            start = as_stage(choose_start(config, tokenizer, damaged, planned), request.stage)
         return start, tokenizer, found
 
+    if request.config().checkpoint.load:
+        request = under_earlier_stage(request)
     asked = request.config()
     start, tokenizer, found = attempt(asked)
     request = under_start(request, start)
@@ -126,6 +145,7 @@ def _under_stored_model(request: TrainRequest, start: Start) -> TrainConfig:
     # The vocabulary may have grown past the flag, which for NullTokenizer also leaves out the EOD.
     if start.continues or config.tokenizer.tokenizer_type == "NullTokenizer":
         given.pop("vocab_size", None)
+    stored = reaching(stored, override(stored, **given), config.batch.seq_length, start)
     model = override(stored, **given)
     if not (start.continues and model == stored):
         try:

@@ -4,6 +4,7 @@ The rollback is entered in launches.jsonl before a file moves, and each of its s
 repeated. So whoever takes the folder's lock next completes one that was killed.
 """
 
+import logging
 import os
 import shutil
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from megatron_lite.config.parsing.stored import CONFIG_FILE, recorded_options
 from megatron_lite.formats.checkpoint.format import folder_name
-from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders
+from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders, stage_with
 from megatron_lite.formats.launches_file import (
     LAUNCHES_FILE,
     ROLLBACK,
@@ -25,21 +26,27 @@ from megatron_lite.formats.launches_file import (
 )
 from megatron_lite.formats.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.formats.output_record import EXPORT_FOLDER
+from megatron_lite.formats.recipe_file import read_stages, recipe_of
 from megatron_lite.monitoring.metrics import RUN_ID_FILE, read_run_id_in
-from megatron_lite.runtime.atomic import atomic_file, sync
+from megatron_lite.runtime.atomic import atomic_file, sync, unused_name
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.runtime.locks import held
 from megatron_lite.training.export import own_export
 from megatron_lite.training.start import FINISHED_FILE, LOCK_FILE, LR_STATE_FILE, write_lr_state
 
+logger = logging.getLogger(__name__)
+
 
 def roll_back(folder: Path, step: int) -> Path | None:
     """The folder that holds what came after `step`, or None if nothing did."""
+    folder = stage_with(folder, str(step))
+    recipe = recipe_of(folder)
     if not checkpoint_folders(folder):
         raise UserError(f"{folder} holds no checkpoint. Name a run's --save folder.")
     with ExitStack() as stack:
         try:
-            stack.enter_context(held(folder / LOCK_FILE, "the run folder", timeout=0))
+            for each in filter(None, (recipe, folder)):
+                stack.enter_context(held(each / LOCK_FILE, "the run folder", timeout=0))
         except TimeoutError:
             raise UserError(f"A job is writing to {folder}. Stop it, then roll back.") from None
         aside = complete_rollback(folder)
@@ -51,13 +58,30 @@ def roll_back(folder: Path, step: int) -> Path | None:
                 f"The nearest are {listed(nearest)}."
             )
         Checkpoint(checkpoints[step]).verify(sizes_only=True)
+        if recipe:
+            aside = _set_later_stages_aside(recipe, folder.resolve()) or aside
         if step == max(checkpoints) and _end_of_step(folder / METRICS_FILE, step) is None:
             return aside
         entries = with_new_entry(folder, ROLLBACK, step, last_checkpoint=max(checkpoints))
+        if recipe:
+            (recipe / FINISHED_FILE).unlink(missing_ok=True)
         while os.path.lexists(aside_folder(folder, entries[-1])):
             entries[-1]["number"] += 1
         write_launches(folder, entries)
         return complete_rollback(folder)
+
+
+def _set_later_stages_aside(recipe: Path, stage: Path) -> Path | None:
+    """The last one first, so that a kill leaves the recipe at the end of some stage."""
+    aside = None
+    for later in (recipe / name for name in reversed(read_stages(recipe))):
+        if later.resolve() == stage:
+            break
+        (recipe / FINISHED_FILE).unlink(missing_ok=True)
+        if later.exists():
+            aside = later.rename(unused_name(later, ".rollback"))
+            logger.info("Kept the later stage %s aside as %s.", later.name, aside)
+    return aside
 
 
 def complete_rollback(folder: Path) -> Path | None:

@@ -15,6 +15,7 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.formats.checkpoint.housekeeping import DAMAGED_SUFFIX, remove_leftovers
 from megatron_lite.formats.launches_file import LAUNCHES_FILE
 from megatron_lite.formats.metrics_file import METRICS_FILE
+from megatron_lite.formats.recipe_file import STAGES_FILE
 from megatron_lite.monitoring.metrics import RUN_ID_FILE, read_run_id
 from megatron_lite.monitoring.sinks.wandb import SENT_FILE
 from megatron_lite.parallel.agreement import on_every_rank, on_first_rank
@@ -38,6 +39,7 @@ _WRITTEN_HERE = (
     LR_STATE_FILE,
     RUN_ID_FILE,
     SENT_FILE,
+    STAGES_FILE,
     EXCLUSIONS_FILE,
     _PROBE,
 )

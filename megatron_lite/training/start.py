@@ -13,11 +13,12 @@ from megatron_lite.backends.choice import backend_for, open_hf_model
 from megatron_lite.backends.interface import Backend
 from megatron_lite.backends.native.backend import NativeBackend
 from megatron_lite.config.parsing.stored import is_same_path
+from megatron_lite.config.request import Stage
 from megatron_lite.config.sections.checkpoint import CheckpointConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.formats.checkpoint.format import DamagedCheckpoint, folder_name
 from megatron_lite.formats.checkpoint.housekeeping import DAMAGED_SUFFIX
-from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders
+from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders, stage_with
 from megatron_lite.formats.hf.architecture import HfArchitecture
 from megatron_lite.formats.megatron.source import find_megatron
 from megatron_lite.formats.source import ModelSource, Progress
@@ -45,6 +46,7 @@ class Start:
     is_own: bool = False  # whether the source is the newest complete checkpoint in --save
     damaged: Mapping[Path, str] = field(default_factory=dict)  # newer ones, and what ails each
     architecture: HfArchitecture | None = None  # of random weights, if the flags do not give it
+    stage: Stage | None = None
     prepared: Backend | None = None  # the backend of the run, once its options are known
 
     @cached_property
@@ -57,8 +59,12 @@ class Start:
 
 
 def choose_start(
-    config: TrainConfig, tokenizer: Tokenizer | None, known_damaged: Mapping[Path, str]
+    config: TrainConfig,
+    tokenizer: Tokenizer | None,
+    known_damaged: Mapping[Path, str],
+    planned: Checkpoint | None = None,
 ) -> Start:
+    """`planned` stands in for --load, where that is a stage which has yet to run."""
     flags = config.checkpoint
     damaged = dict(known_damaged)
     if flags.save and (own := _newest_complete(Path(flags.save), damaged)):
@@ -66,7 +72,7 @@ def choose_start(
     if flags.save:
         _refuse_if_checkpoints_were_lost(Path(flags.save), damaged)
 
-    if flags.load and (source := _open_load(flags, tokenizer, damaged)):
+    if flags.load and (source := planned or _open_load(flags, tokenizer, damaged)):
         if flags.finetune or source.progress is None:
             return Start(source, damaged=damaged)
         return dataclasses.replace(_continuing(source, flags.no_load_optim), damaged=damaged)
@@ -149,7 +155,7 @@ def _refuse_if_checkpoints_were_lost(save: Path, damaged: Mapping[Path, str]) ->
 def _open_load(
     flags: CheckpointConfig, tokenizer: Tokenizer | None, damaged: dict[Path, str]
 ) -> ModelSource | None:
-    load = Path(flags.load or "")
+    load = stage_with(Path(flags.load or ""), flags.load_tag)
     if flags.load_tag is None and checkpoint_folders(load):
         if found := _newest_complete(load, damaged):
             return found

@@ -43,11 +43,14 @@ class StopConditions:
         self._launchers = list(filter(_is_launcher, psutil.Process().parents()[:2]))
 
     def __enter__(self) -> Self:
-        self._cleanup.enter_context(_handling(("SIGTERM", "SIGUSR1", "SIGHUP"), self._note))
+        self._cleanup.enter_context(self.noting_signals())
         return self
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
+
+    def noting_signals(self) -> AbstractContextManager[None]:
+        return _handling(("SIGTERM", "SIGUSR1", "SIGHUP"), self._note)
 
     def catching_ctrl_c(self) -> AbstractContextManager[None]:
         """For the steps. Before and after them nothing is unsaved, and Ctrl-C leaves at once."""

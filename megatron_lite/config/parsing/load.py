@@ -41,6 +41,7 @@ _HELP = """\
 usage: megatron-lite train [--preset NAME] [--config FILE.yaml] [flags]
 
 Pretrain, continue or fine-tune a model. Flags win over the YAML file, and that over the preset.
+A YAML file with `stages` is a recipe, which runs them in turn (docs/recipes.md).
 
   megatron-lite train --preset shakespeare-char --train-data plays.txt --save run
   megatron-lite train --preset llama2-7b --dry-run --world-size 64 --gpu-type h100
@@ -56,7 +57,15 @@ where they change no result, and refused by name where they would.
 
 
 def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequest:
-    """Read the preset, the YAML file, the flags and DeepSpeed's JSON. `--help` prints and exits."""
+    """Of a run without stages; `read_requests` takes a recipe too."""
+    flags, file, problems = read_sources(argv, command)
+    if file.stages:
+        raise UserError(f"{flags.values['config']} is a recipe. Name one stage's folder instead.")
+    return request_from(flags, file, problems, command)
+
+
+def read_sources(argv: Sequence[str], command: str) -> tuple[OptionSource, OptionSource, Problems]:
+    """The flags, the YAML file, and what is wrong with them. `--help` prints and exits."""
     _answer_help(argv)
     problems = Problems()
     flags = flag_source(argv, command, problems)
@@ -64,7 +73,18 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
     if flags.values.get("config"):
         with problems.collect():
             file = yaml_source(Path(flags.values["config"]), problems)
-    notices = []
+    return flags, file, problems
+
+
+def request_from(
+    flags: OptionSource,
+    file: OptionSource,
+    problems: Problems,
+    command: str,
+    stage: OptionSource | None = None,
+) -> TrainRequest:
+    """A stage wins over the flags, then come the file, DeepSpeed's JSON and the preset."""
+    stage, notices = stage or OptionSource(), []
     if file.is_stored and (dropped := drop_destinations(file, flags.values)):
         notices.append(
             f"Not taken over from the run that stored {flags.values['config']}: "
@@ -72,16 +92,16 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
         )
     with problems.collect():
         check_literal_home(flags.literal_save or file.literal_save)
-    chosen = file.values | flags.values
+    chosen = file.values | flags.values | stage.values
     asked = build(CommandOptions, _only(CommandOptions, chosen))
     preset = OptionSource()
     with problems.collect():
         preset = _preset_source(asked.preset, problems).over(OptionSource())
-    foreign = file.unimplemented | flags.unimplemented
+    foreign = file.unimplemented | flags.unimplemented | stage.unimplemented
     accepted = megatron_flags.judge(foreign, problems)
     deepspeed = None
     with problems.collect():
-        explicit = flags.over(file.over(OptionSource()))
+        explicit = stage.over(flags.over(file.over(OptionSource())))
         if asked.deepspeed_config:
             deepspeed = read_ds_config(Path(asked.deepspeed_config), explicit.values, problems)
     is_plan = asked.dry_run or command != "train"
@@ -95,11 +115,11 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
     problems.raise_if_any()
 
     beneath = OptionSource(deepspeed.values).over(preset) if deepspeed else preset
-    values = _only(TrainConfig, flags.over(file.over(beneath)).values)
+    values = _only(TrainConfig, stage.over(flags.over(file.over(beneath))).values)
     for fault in foreign_flag_faults(foreign, build(TrainConfig, values)):
         problems.add(fault)
     problems.raise_if_any()
-    if _asks_for_plain_text(flags, file):
+    if _asks_for_plain_text(stage, flags, file):
         values["plain_text"] = True
     if deepspeed and "zero_tuning" in deepspeed.values:
         added = values["zero_tuning"] or ""
@@ -114,13 +134,13 @@ def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequ
     world_size = _world_size(asked, build(TrainConfig, values), deepspeed, is_plan)
     if deepspeed and deepspeed.accumulation_steps:
         values |= _complete_batch(build(TrainConfig, values), deepspeed, world_size)
-    typed = frozenset(file.typed | flags.typed)
+    typed = frozenset(file.typed | flags.typed | stage.typed)
     stored: set[str] = set()
     inherited: set[str] = set()
     if file.is_stored:
         overruled = translate(flags.values, file.values) | (deepspeed.values if deepspeed else {})
         kept = {name for name, value in values.items() if file.values.get(name, ...) == value}
-        stored = kept - overruled.keys()
+        stored = kept - overruled.keys() - stage.values.keys()
         inherited = stored & parents_options(file, Path(flags.values["config"]), values)
     request = TrainRequest(
         values,
@@ -179,9 +199,9 @@ def _preset_source(name: str | None, problems: Problems) -> OptionSource:
     return yaml_source(PRESETS / f"{name}.yaml", problems)
 
 
-def _asks_for_plain_text(flags: OptionSource, file: OptionSource) -> bool:
+def _asks_for_plain_text(*sources: OptionSource) -> bool:
     """--json-keys does, but not the default of it that every stored config holds."""
-    for source in (flags, file):
+    for source in sources:
         if "plain_text" in source.values:
             return False
         if "json_keys" in source.values and not source.is_stored:

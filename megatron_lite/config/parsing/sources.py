@@ -69,6 +69,8 @@ class OptionSource:
     typed: set[str] = field(default_factory=set)  # the names in it, as they were spelled
     is_stored: bool = False  # whether a run wrote it, as its config.yaml
     literal_save: str | None = None  # --save before ~ is expanded
+    stages: list["OptionSource"] = field(default_factory=list)  # of a recipe
+    name: Any = None  # of a stage, as it was written
 
     def over(self, beneath: "OptionSource") -> "OptionSource":
         values = translate(self.values, beneath.values)
@@ -144,9 +146,18 @@ def _with_home_expanded(source: OptionSource) -> OptionSource:
 
 
 def yaml_source(path: Path, problems: Problems) -> OptionSource:
+    sections = [part.name for part in dataclasses.fields(TrainConfig)]
+    return _source_of(read_settings(path, sections), problems)
+
+
+def _source_of(
+    settings: Sequence[YamlSetting], problems: Problems, *, is_stage: bool = False
+) -> OptionSource:
     source, options = OptionSource(), options_by_spelling(TrainCommand)
     places: dict[str, str] = {}
-    for setting in read_settings(path, [part.name for part in dataclasses.fields(TrainConfig)]):
+    source.name = next((each.value for each in settings if is_stage and each.name == "name"), None)
+    label = f"Stage {source.name}: " if source.name else ""
+    for setting in settings:
         found = options.get(setting.name)
         name = found.name if found else setting.name
         try:
@@ -154,8 +165,12 @@ def yaml_source(path: Path, problems: Problems) -> OptionSource:
                 raise UserError(f"{name} is set again, after {places[name]}. Keep one.")
             if name == "config":
                 raise UserError("one config file cannot name another; it can name a preset.")
-            if name == "format_version":
+            if name == "format_version" and not is_stage:
                 source.is_stored = True
+            elif name == "stages" and not is_stage:
+                source.stages = [_source_of(at, problems, is_stage=True) for at in setting.stages]
+            elif name == "name" and is_stage:
+                pass
             elif found:
                 source.values[name] = _convert(found, setting)
             elif megatron_flags.is_unimplemented(name):
@@ -164,10 +179,10 @@ def yaml_source(path: Path, problems: Problems) -> OptionSource:
                 if truth is not False and words not in ([], [None]):
                     source.unimplemented[name] = [] if truth else [*map(str, words)]
             else:
-                known = [*options, *megatron_flags.ACCEPTED]
+                known = [*options, *megatron_flags.ACCEPTED, "name" if is_stage else "stages"]
                 raise UserError(f"unknown key {name}.{suggest(name, known)}")
         except UserError as error:
-            problems.add(f"{setting.place}: {error}")
+            problems.add(f"{label}{setting.place}: {error}")
         places[name] = setting.place
         value = source.values.get(name, source.unimplemented.get(name))
         if value is not None and value is not False:

@@ -24,6 +24,7 @@ class YamlSetting:
     name: str
     value: str | list[str] | None
     place: str  # file and line, for messages
+    stages: tuple[tuple["YamlSetting", ...], ...] = ()  # what the key `stages` holds
 
 
 def preset_names() -> list[str]:
@@ -123,6 +124,15 @@ def _settings(
             yield from _settings(node, path, ())
             continue
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if name == "stages":
+            if items is not node.value or {type(item) for item in items} != {yaml.MappingNode}:
+                raise UserError(
+                    f"{place}: stages must be a list of blocks, such as "
+                    "`- {name: main, train_iters: 1000}`."
+                )
+            stages = (tuple(_settings(item, path, sections)) for item in items)
+            yield YamlSetting(name, None, place, tuple(stages))
+            continue
         if not all(isinstance(item, yaml.ScalarNode) for item in items):
             raise UserError(f"{place}: {name} must be a value or a list of values, not nested.")
         if isinstance(node, yaml.SequenceNode):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.data.history import StepHistory
-from megatron_lite.formats.source import HubDetails, Progress, SavedOptimizer
+from megatron_lite.formats.source import HubDetails, Progress, SavedOptimizer, StageSpan
 from megatron_lite.runtime.atomic import write_json
 from megatron_lite.runtime.errors import UserError
 
@@ -99,6 +99,7 @@ def read_manifest(folder: Path) -> Manifest:
     progress, optimizer = content.pop("progress"), content.pop("optimizer")
     progress["recent_grad_norms"] = tuple(progress["recent_grad_norms"])
     progress["averaged"] = tuple(progress.get("averaged", ()))
+    progress["stage"] = StageSpan(**progress["stage"]) if progress.get("stage") else None
     progress["history"] = _read_history(progress, content["config"])
     return Manifest(
         progress=Progress(**progress),

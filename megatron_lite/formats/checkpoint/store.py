@@ -17,11 +17,12 @@ from megatron_lite.formats.checkpoint.format import DamagedCheckpoint, Manifest
 from megatron_lite.formats.checkpoint.index import Run
 from megatron_lite.formats.checkpoint.reader import TensorReader
 from megatron_lite.formats.checkpoint.writer import CheckpointDraft, Part
+from megatron_lite.formats.recipe_file import read_stages
 from megatron_lite.formats.source import HubDetails, ModelSource, Progress
 from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.runtime.atomic import scratch_directory
 from megatron_lite.runtime.boxes import Box, full_box
-from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.runtime.progress import with_progress
 from megatron_lite.tokenizer import Tokenizer, open_saved_tokenizer
 
@@ -36,10 +37,10 @@ Source = TypeVar("Source")
 class Checkpoint(ModelSource):
     progress: Progress
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, manifest: Manifest | None = None) -> None:
         self.path = Path(path)
         self.description = str(path)
-        self.manifest = format.read_manifest(self.path)
+        self.manifest = manifest or format.read_manifest(self.path)
         self.tensors = TensorReader(self.path, self.manifest)
         self.config = self.manifest.config
         self.names = list(self.manifest.shapes)
@@ -118,11 +119,35 @@ def checkpoint_folders(run_folder: Path) -> dict[int, Path]:
     return {step: path for step, path in iteration_folders(run_folder).items() if is_ours(path)}
 
 
+def stage_folders(folder: Path) -> list[Path]:
+    """Of a recipe's folder: those of its stages that hold a checkpoint, in order."""
+    return [folder / name for name in read_stages(folder) if checkpoint_folders(folder / name)]
+
+
+def stage_with(folder: Path, tag: str | None = None) -> Path:
+    """Of a recipe's folder, the stage that has this checkpoint or the newest. Else the folder."""
+    stages = stage_folders(folder)
+    if stages and tag is not None:
+        name = _name_of(tag)
+        having = [stage for stage in stages if is_ours(stage / name)]
+        if len(having) != 1:
+            raise UserError(
+                f"{folder} has {'several checkpoints' if having else 'no checkpoint'} {name}. Name "
+                f"the folder of one of its stages: {listed(having or stages)}."
+            )
+        return having[0]
+    return stages[-1] if stages else folder
+
+
+def _name_of(tag: str) -> str:
+    return format.folder_name(int(tag)) if str(tag).isdecimal() else tag
+
+
 def find_checkpoint(path: Path, tag: str | None = None) -> Checkpoint | None:
     """The checkpoint at `path`; or in that run folder the one that `tag` names, or the newest."""
-    path = Path(path)
+    path = stage_with(Path(path), tag)
     if tag is not None:
-        name = format.folder_name(int(tag)) if str(tag).isdecimal() else tag
+        name = _name_of(tag)
         if is_ours(path):  # The tag then has to name this very checkpoint.
             found = Checkpoint(path)
             names = (path.resolve().name, format.folder_name(found.progress.iteration))

@@ -22,6 +22,17 @@ _OPTIONS = (
     *("weight_decay", "bf16", "fp16", "lora_rank", "quantize", "seed"),
 )
 
+_STAGE_COLUMNS = {
+    "name": "Stage",
+    "steps": "Steps",
+    "tokens": "Tokens",
+    "seq_length": "Sequence length",
+    "global_batch_size": "Batch",
+    "lr": "Peak rate",
+    "lr_decay_style": "Decay",
+    "data": "Data",
+}
+
 
 def model_card(source: ModelSource, config: ModelConfig | None, *, is_adapter: bool = False) -> str:
     """`config` is the architecture, where our options describe it."""
@@ -42,10 +53,15 @@ def model_card(source: ModelSource, config: ModelConfig | None, *, is_adapter: b
     progress = source.progress or Progress()
     if not progress.is_average_of_runs:
         facts |= run_facts.counts(progress)
+    stages = []
+    if isinstance(source, Checkpoint) and progress.stage and not progress.is_average_of_runs:
+        stages = run_facts.stages_of(progress, source.config)
+        # A stage with --finetune counts from 0 again, but the weights have had them all.
+        facts |= {key.title(): sum(stage[key] for stage in stages) for key in ("steps", "tokens")}
     facts |= {"Data": details.datasets, "Licences of the data": details.licenses}
     facts["Sources of the data"] = [at for at in details.sources if not at.startswith(("/", "~"))]
 
-    sections = [_table("Model", facts.items())]
+    sections = [_table("Model", facts.items()), _stage_table(stages)]
     if progress.averaged:
         step = max(each["step"] for each in progress.averaged)
         title = "Average of" if step == progress.iteration else "Trained on from the average of"
@@ -85,6 +101,12 @@ def _results(path: Path, iteration: int) -> dict[str, Any]:
 def _table(title: str, rows: Iterable[tuple[str, Any]]) -> str:
     lines = [f"| {name} | {_cell(value)} |" for name, value in rows if value]
     return "\n".join([f"| {title} | |", "| --- | --- |", *lines]) if lines else ""
+
+
+def _stage_table(stages: list[dict[str, Any]]) -> str:
+    rows = [list(_STAGE_COLUMNS.values()), ["---"] * len(_STAGE_COLUMNS)]
+    rows += [[_cell(stage.get(key) or "") for key in _STAGE_COLUMNS] for stage in stages]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows) if stages else ""
 
 
 def _cell(value: Any) -> str:

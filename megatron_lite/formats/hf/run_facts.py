@@ -7,10 +7,11 @@ from typing import Any
 from megatron_lite.data.blend.exclusions import Exclusions
 from megatron_lite.data.blend.resume import read_state
 from megatron_lite.data.history import Outcome
-from megatron_lite.formats.source import Progress
+from megatron_lite.formats.source import Progress, StageSpan
 from megatron_lite.runtime.errors import listed
 
 _MOST_CORPORA = 30
+_STAGE_OPTIONS = ("seq_length", "global_batch_size", "lr", "lr_decay_style")
 
 
 def counts(progress: Progress) -> dict[str, Any]:
@@ -32,6 +33,22 @@ def averaged_shares(averaged: Sequence[Mapping[str, Any]]) -> dict[str, str]:
         f"Step {each['step']:,}" + f" of run {each['run']}" * several: f"{each['share']:.2%}"
         for each in averaged
     }
+
+
+def stages_of(progress: Progress, config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A recipe's stages up to a checkpoint, whose options are `config`. It holds no path."""
+    span = progress.stage or StageSpan("before the recipe", 0, 0, 0)
+    own = {
+        "name": span.name,
+        "steps": progress.iteration - span.steps_before,
+        "tokens": progress.consumed_tokens - progress.idle_tokens - span.tokens_before,
+        **{name: config.get(name) for name in _STAGE_OPTIONS},
+    }
+    if progress.data and progress.data.get("kind") == "blend":
+        own["data"] = _shares(read_state(progress.data).phases[-1].shares)
+    elif progress.data:
+        own["data"] = "fine-tuning examples"
+    return [*progress.earlier_stages, own]
 
 
 def options(progress: Progress) -> dict[str, Any]:
@@ -74,7 +91,8 @@ def mixes(progress: Progress) -> dict[str, str]:
     history = progress.history
     if not progress.data or progress.data.get("kind") != "blend" or not history.stretches:
         return {}
-    phases = [at for at in read_state(progress.data).phases if at.start < progress.consumed_samples]
+    order = read_state(progress.data)
+    phases = [at for at in order.phases if at.start < progress.consumed_samples]
     if phases[0].start < history.stretches[0].first_sample:
         return {}
     trained = [each.samples for each in history.stretches if not each.outcome.is_idle]
@@ -85,7 +103,7 @@ def mixes(progress: Progress) -> dict[str, str]:
         rows[f"Steps {first:,} to {last:,}"] = _shares(phase.shares)
         count = sum(len(range(max(at.start, phase.start), min(at.stop, stop))) for at in trained)
         for corpus, share in phase.shares.items():
-            overall[corpus] = overall.get(corpus, 0) + share * count
+            overall[corpus] = overall.get(corpus, 0) + share * count * order.length_of(phase.start)
     if len(rows) > 1 and any(overall.values()):
         rows["All trained tokens"] = _shares(overall)
     return rows if len(overall) > 1 else {}
