@@ -59,7 +59,10 @@ _ADAPTER_SHAPE = ("lora_rank", "lora_alpha", "lora_target_modules")
 
 
 def changed_options(saved: dict[str, Any], config: TrainConfig) -> dict[str, str]:
-    saved = {"parameter_groups": [], "loss_terms": []} | expand_home(saved)  # as in release 0.1.0
+    saved = expand_home(saved)
+    if "optimizer" in saved:  # A run that has no record of one of these ran with its default.
+        unset = {"parameter_groups": [], "loss_terms": [], "step_batch_size_schedule": []}
+        saved = flatten(OptimizerConfig()) | unset | saved
     return {
         name: f"{flag(name)} {shown(saved[name])} -> {shown(value)}"
         for name, value in flatten(config).items()

@@ -5,13 +5,13 @@ This and `inheritance` are all that know which flags were given. What follows ge
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from megatron_lite.backends.choice import prepare_backend
 from megatron_lite.config.checks import resolve
 from megatron_lite.config.experts import balancing_warnings
-from megatron_lite.config.megatron.flavor import describe
+from megatron_lite.config.megatron.flavor import NVIDIA_MUON, describe
 from megatron_lite.config.options import as_typed, flatten, options_of, override
 from megatron_lite.config.request import TrainRequest
 from megatron_lite.config.sections.model import ModelConfig
@@ -73,6 +73,8 @@ def resolve_request(
     with problems.collect():
         config = _with_parameter_groups(config)
     _check_extras(config, problems)
+    for fault in _muon_faults(config, start):
+        problems.add(fault)
     for fault in mup_faults(config, request.given):
         problems.add(fault)
     data = config.data
@@ -134,6 +136,26 @@ def _say_how_flags_are_read(request: TrainRequest) -> None:
             "--optimizer adam adds the weight decay to the gradient (coupled L2), as "
             "Megatron-DeepSpeed does. For decoupled decay, which is what NVIDIA's Megatron-LM "
             "calls adam, pass --optimizer adamw."
+        )
+    if not request.reading.flavor and optimizer.optimizer == "muon":
+        theirs = NVIDIA_MUON | {"muon_split_gate_up": False}
+        if unsaid := [as_typed(name, v) for name, v in theirs.items() if name not in request.given]:
+            logger.info(
+                "Muon has our defaults. NVIDIA's Megatron-LM has others: %s.", " ".join(unsaid)
+            )
+
+
+def _muon_faults(config: TrainConfig, start: Start | None) -> Iterator[str]:
+    flags = config.optimizer
+    if flags.optimizer != "muon":
+        return
+    if flags.muon_coefficient_type == "cubic5" and flags.muon_ns_steps != 5:
+        yield "--muon-coefficient-type cubic5 is made for 5 iterations. Pass --muon-ns-steps 5."
+    is_fused = not (flags.muon_split_qkv and flags.muon_split_gate_up)
+    if is_fused and start and not start.backend.has_our_tensor_names:
+        yield (
+            "Muon cannot join the matrices of a transformers model or of LoRA adapters. Pass "
+            "--muon-split-qkv --muon-split-gate-up."
         )
 
 

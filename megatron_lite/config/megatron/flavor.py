@@ -17,13 +17,14 @@ NAMES: dict[Flavor, str] = {"nvidia": "NVIDIA Megatron-LM", "deepspeed": "Megatr
 # after one Megatron's: people who never used either write --zero-stage and --rotary-base.
 SIGNS = {flavor: [name for name, row in FLAGS.items() if row.only_in == flavor] for flavor in NAMES}
 
-_NVIDIA_MUON = {
+NVIDIA_MUON = {
     "muon_momentum": 0.9,
     "muon_nesterov": False,
     "muon_ns_steps": 5,
     "muon_coefficient_type": "quintic",
     "muon_extra_scale_factor": 1.0,
 }
+_MUON_FUSES = {"nvidia": ("gate_up",), "deepspeed": ("qkv", "gate_up")}
 # Beside a tokenizer's files NVIDIA reads only the second.
 _VOCAB_SIZES = {"vocab_size", "padded_vocab_size"}
 _ENGINE_ACTIVATION = {"use_te_activation_func", "use_transformer_engine_op_fuser"}
@@ -124,12 +125,15 @@ def _optimizer(
     elif (flavor, name) == ("nvidia", "adam"):
         yield "optimizer", "adamw"
     elif (flavor, name) == ("nvidia", "muon"):
-        yield from ((key, value) for key, value in _NVIDIA_MUON.items() if key not in given)
+        yield from ((key, value) for key, value in NVIDIA_MUON.items() if key not in given)
     elif name == "muon":
         for key, value in _FORK_MUON.items():
             is_open = f"adam_{key}" in typed or f"adam_{key}" not in given
             if is_open and f"muonadamw_{key}" not in typed:
                 yield f"adam_{key}", value
+    if name == "muon" and not _takes_our_defaults(typed):
+        splits = (f"muon_split_{fused}" for fused in _MUON_FUSES[flavor])
+        yield from ((key, False) for key in splits if key not in given)
 
 
 def _has_tanh_kernel(flavor: str, given: Mapping[str, Any], typed: Collection[str]) -> bool:
@@ -215,6 +219,11 @@ def trap_warnings(config: TrainConfig, given: Collection[str]) -> Iterator[str]:
         yield (
             f"--rampup-batch-size grows the batch. Current versions of {NAMES['nvidia']} ignore "
             "it: drop the flag for that."
+        )
+    if (flavor, optimizer.optimizer) == ("nvidia", "muon") and model.experimental_attention_variant:
+        yield (
+            "In DeltaNet layers, Muon trains the convolution too, and splits the input projection "
+            "as it does QKV. NVIDIA Megatron-LM leaves the first to Adam, and never splits that."
         )
     if flavor and "reset_attention_mask" in given and config.data.reset_attention_mask:
         yield (

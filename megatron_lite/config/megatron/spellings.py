@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from megatron_lite.runtime.errors import UserError
 
 # Apex's fused Adam decouples its weight decay.
 _OPTIMIZER_NAMES = {"apex.adam": "adamw", "apex.sgd": "sgd", "dist_muon": "muon"}
+_ZERO_STAGES = {"no_shard": 1, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 _ROPE = "use_rotary_position_embeddings"
 _ORIGINAL = "rope_original_max_position_embeddings"
 _LLAMA3_ROPE = {"rope_scaling_factor": 8.0, _ORIGINAL: 8192}
@@ -56,6 +57,12 @@ class _SpellingsWithRules:
         repeatable=True,
     )
     ddp_bucket_size: int | None = option(None, "reduce_bucket_size of --zero-tuning.", minimum=1)
+    use_torch_fsdp2: bool = option(False, "--zero-stage 3.")
+    torch_fsdp2_no_reshard_after_forward: bool = option(False, "With the above: --zero-stage 2.")
+    use_megatron_fsdp: bool = option(False, "The --zero-stage that shards what the next flag says.")
+    data_parallel_sharding_strategy: Literal[
+        "no_shard", "optim", "optim_grads", "optim_grads_params"
+    ] = option("optim_grads_params", "With the above: stage 1, 1, 2 or 3.")
     ds_fused_adam: bool = option(False, "Make --optimizer adam mean adamw.")
     cpu_optimizer: bool = option(False, "The same, with --offload-optimizer.")
     muonadamw_beta1: float | None = option(None, "--adam-beta1 under --optimizer muon.")
@@ -67,7 +74,7 @@ def _meanings(row: MegatronFlag, value: Any) -> dict[str, Any]:
     options = options_of(TrainConfig)
     texts = {name: text for name, _, text in (word.partition("=") for word in row.means.split())}
     return {
-        name: options[name].convert(value if text == "VALUE" else text or True)
+        name: options[name].convert({"VALUE": value, "": True, "false": False}.get(text, text))
         for name, text in texts.items()
     }
 
@@ -169,6 +176,30 @@ def _holds_checkpoint(folder: str | None) -> bool:
     return folder is not None and any(any(Path(folder).glob(name)) for name in names)
 
 
+def _fsdp_stage(flags: _SpellingsWithRules, values: Mapping[str, Any]) -> int:
+    """Pipelines and expert parallelism run under ZeRO-1, which gives the same result."""
+    if flags.use_torch_fsdp2 and flags.use_megatron_fsdp:
+        raise UserError("--use-torch-fsdp2 and --use-megatron-fsdp exclude each other. Keep one.")
+    if any(values.get(f"{axis}_model_parallel_size", 1) > 1 for axis in ("pipeline", "expert")):
+        return 1
+    if flags.use_torch_fsdp2:
+        return 2 if flags.torch_fsdp2_no_reshard_after_forward else 3
+    return _ZERO_STAGES[flags.data_parallel_sharding_strategy]
+
+
+def fsdp_notices(flags: Mapping[str, Any], stage: int) -> Iterator[str]:
+    """`flags` are as the user gave them, and `stage` is what came of them."""
+    if flags.get("use_torch_fsdp2") or flags.get("use_megatron_fsdp"):
+        why = " Pipeline and expert parallelism allow no other stage." * (stage == 1)
+        yield f"FSDP runs as ZeRO stage {stage}, with the same result.{why}"
+    for name, needed in (
+        ("data_parallel_sharding_strategy", "use_megatron_fsdp"),
+        ("torch_fsdp2_no_reshard_after_forward", "use_torch_fsdp2"),
+    ):
+        if flags.get(name) and not flags.get(needed):
+            yield f"{flag(name)} does nothing without {flag(needed)}, as in Megatron."
+
+
 def translate(source: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str, Any]:
     """One source's values in our own options. `beneath` is what the sources under it gave."""
     foreign = {name: value for name, value in source.items() if name in options_of(Spellings)}
@@ -195,6 +226,8 @@ def translate(source: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str
     if other.ddp_bucket_size:
         tuning = json.dumps({"reduce_bucket_size": other.ddp_bucket_size})
         mean("--ddp-bucket-size", zero_tuning=tuning)
+    if other.use_torch_fsdp2 or other.use_megatron_fsdp:
+        mean("FSDP", zero_stage=_fsdp_stage(other, {**beneath, **values}))
     if other.cpu_optimizer:
         mean("--cpu-optimizer", offload_optimizer=True)
 

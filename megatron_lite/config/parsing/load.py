@@ -11,7 +11,7 @@ from typing import Any
 from megatron_lite.config.experts import foreign_flag_faults
 from megatron_lite.config.megatron import flags as megatron_flags
 from megatron_lite.config.megatron.flavor import read_signs, trap_warnings
-from megatron_lite.config.megatron.spellings import translate
+from megatron_lite.config.megatron.spellings import fsdp_notices, translate
 from megatron_lite.config.options import build, flag, options_of
 from megatron_lite.config.parsing.ds_config import (
     ACCUMULATION,
@@ -129,6 +129,7 @@ def request_from(
         notices.append(megatron_flags.describe_accepted(accepted, json_keys))
     if values.get("zero_stage") == 0:
         notices.append("ZeRO stage 0 runs as stage 1: the same result in less memory.")
+    notices += fsdp_notices(chosen, values.get("zero_stage", 1))
     notices += _take_wandb_project_from_environment(values)
 
     world_size = _world_size(asked, build(TrainConfig, values), deepspeed, is_plan)
