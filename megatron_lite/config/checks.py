@@ -32,6 +32,7 @@ EXCLUSIVE = (
     ("override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler"),
     ("bf16", "fp16", "auto_precision"),
     ("hf_model", "hf_config"),
+    ("profile", "profile_steps"),
     ("rampup_batch_size", "step_batch_size_schedule"),
     ("keep_last", "save_retain_interval"),
     *architecture.EXCLUSIVE,
@@ -295,5 +296,8 @@ def _ranges(config: TrainConfig, world_size: int) -> Iterator[str]:
         yield f"--save-retain-interval {retain} must be a multiple of --save-interval {interval}."
     if profile and (len(profile) != 2 or profile[0] > profile[1]):
         yield "--profile-steps takes two steps, FIRST LAST, with FIRST no later than LAST."
-    if profile and max(config.logging.profile_ranks, default=0) >= world_size:
+    logs = config.logging
+    if logs.profile and logs.profile_step_end <= logs.profile_step_start:
+        yield f"--profile-step-end must be above --profile-step-start {logs.profile_step_start}."
+    if (profile or logs.profile) and max(logs.profile_ranks, default=0) >= world_size:
         yield f"--profile-ranks counts from 0, so each must be below {world_size}."

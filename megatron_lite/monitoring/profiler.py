@@ -1,9 +1,9 @@
-"""The torch profiler, switched on for the steps of --profile-steps."""
+"""Profiling chosen steps: with the torch profiler, or by marking them for Nsight Systems."""
 
 import logging
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from megatron_lite.config.sections.logging import LoggingConfig
 from megatron_lite.runtime.tracer import unused_path
@@ -11,14 +11,19 @@ from megatron_lite.runtime.tracer import unused_path
 logger = logging.getLogger(__name__)
 
 
-class TorchProfiler(AbstractContextManager["TorchProfiler"]):
-    def __init__(self, config: LoggingConfig, rank: int) -> None:
-        chosen = config.profile_steps and rank in config.profile_ranks
-        first, last = config.profile_steps if chosen else (1, 0)
-        self._steps = range(first, last + 1)
-        self._folder = Path(config.trace_dir or ".")
+class Profiler(AbstractContextManager["Profiler"]):
+    def __init__(self, config: LoggingConfig, rank: int, save: str | None = None) -> None:
+        first, last, ranks = 1, 0, config.profile_ranks
+        if config.profile:  # Megatron counts the steps that are done, and profiles every rank.
+            first, last = config.profile_step_start + 1, config.profile_step_end
+        elif config.profile_steps:
+            (first, last), ranks = config.profile_steps, ranks or (0,)
+        self._steps = range(first, last + 1) if rank in ranks or not ranks else range(0)
+        self._is_nsys = config.profile and not config.use_pytorch_profiler
+        beside = Path(config.tensorboard_dir).parent if config.tensorboard_dir else Path(save or "")
+        self._folder = Path(config.trace_dir or beside / "torch_profile")
         self._stem = f"rank{rank}.torch-steps{first}-{last}"
-        self._profile: Any = None
+        self._running: ExitStack | None = None
 
     def __exit__(self, *_: object) -> None:
         self._finish()
@@ -27,21 +32,40 @@ class TorchProfiler(AbstractContextManager["TorchProfiler"]):
         """Call before each step, with its number counted from 1."""
         if iteration not in self._steps:
             self._finish()
-        elif self._profile is None:
-            import torch.profiler
-
-            self._profile = torch.profiler.profile(record_shapes=True)
-            self._profile.start()
+        elif self._running is None:
+            self._running = ExitStack()
+            profile = _nsys_range() if self._is_nsys else _torch_profile(self._folder, self._stem)
+            self._running.enter_context(profile)
 
     def _finish(self) -> None:
-        if self._profile is None:
-            return
-        profile, self._profile = self._profile, None
-        profile.stop()
-        try:
-            path = unused_path(self._folder, self._stem)
-            profile.export_chrome_trace(str(path))
-        except (OSError, RuntimeError) as error:
-            logger.warning("The torch profile was not written: %s. Training goes on.", error)
-        else:
-            logger.info("Wrote the torch profile to %s", path)
+        running, self._running = self._running, None
+        if running is not None:
+            running.close()
+
+
+@contextmanager
+def _nsys_range() -> Iterator[None]:
+    """What `nsys profile --capture-range=cudaProfilerApi` waits for."""
+    import torch
+
+    if not torch.cuda.is_initialized():
+        logger.warning("--profile records nothing without a GPU. Add --use-pytorch-profiler.")
+        yield
+        return
+    with torch.cuda.profiler.profile():
+        yield
+
+
+@contextmanager
+def _torch_profile(folder: Path, stem: str) -> Iterator[None]:
+    import torch.profiler
+
+    with torch.profiler.profile(record_shapes=True) as profile:
+        yield
+    try:
+        path = unused_path(folder, stem)
+        profile.export_chrome_trace(str(path))
+    except (OSError, RuntimeError) as error:
+        logger.warning("The torch profile was not written: %s. Training goes on.", error)
+    else:
+        logger.info("Wrote the torch profile to %s", path)

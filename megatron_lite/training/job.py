@@ -13,7 +13,7 @@ from megatron_lite.engine.distributed import hosts_of, join, temporary_groups
 from megatron_lite.engine.engine import Engine
 from megatron_lite.engine.gloo import calm_polling_threads
 from megatron_lite.monitoring.metrics import TrainingMetrics
-from megatron_lite.monitoring.profiler import TorchProfiler
+from megatron_lite.monitoring.profiler import Profiler
 from megatron_lite.parallel.agreement import on_first_rank
 from megatron_lite.parallel.axes import CONTEXT, EXPERT, PIPELINE, TENSOR
 from megatron_lite.parallel.mesh import Mesh, build_mesh
@@ -154,7 +154,9 @@ def _train(
         saver = None
         if config.checkpoint.save:
             saver = stack.enter_context(Saver(Path(config.checkpoint.save), plan, engine, tracer))
-        profiler = stack.enter_context(TorchProfiler(config.logging, mesh.world.rank))
+        profiler = stack.enter_context(
+            Profiler(config.logging, mesh.world.rank, config.checkpoint.save)
+        )
         if mesh.device.type == "cpu":
             devices.tune_host_allocator(keep_freed=config.parallel.zero_stage < 3)
             calm_polling_threads()

@@ -11,7 +11,7 @@ from megatron_lite.data.loader import prefetch
 from megatron_lite.engine.engine import Engine, StepResult
 from megatron_lite.formats.checkpoint.format import folder_name
 from megatron_lite.formats.source import Progress
-from megatron_lite.monitoring.profiler import TorchProfiler
+from megatron_lite.monitoring.profiler import Profiler
 from megatron_lite.monitoring.reports import Evaluation
 from megatron_lite.runtime.errors import RunFailure, counted
 from megatron_lite.runtime.tracer import PerformanceTracer
@@ -34,7 +34,7 @@ class Loop:
     saver: Saver | None
     stop: StopConditions
     tracer: PerformanceTracer
-    profiler: TorchProfiler
+    profiler: Profiler
 
     def run(self) -> bool:
         """Train until the end or a reason to stop, and say whether it was the end."""

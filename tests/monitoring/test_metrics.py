@@ -15,7 +15,7 @@ from megatron_lite import TrainingMetrics, UserError
 from megatron_lite.config.sections.logging import LoggingConfig
 from megatron_lite.formats.source import Progress
 from megatron_lite.monitoring.flops import flops_per_token, gpu_of_device
-from megatron_lite.monitoring.profiler import TorchProfiler
+from megatron_lite.monitoring.profiler import Profiler
 from megatron_lite.monitoring.reports import Evaluation, RankUsage, StepReport
 from megatron_lite.monitoring.sinks.append import AppendFile
 from megatron_lite.monitoring.sinks.tensorboard import TensorBoardSink
@@ -409,7 +409,7 @@ def test_the_torch_profiler_records_the_chosen_steps_on_the_chosen_ranks(tmp_pat
 
     config = LoggingConfig(trace_dir=str(tmp_path), profile_steps=(2, 3), profile_ranks=(1,))
     for rank in range(2):
-        with TorchProfiler(config, rank) as profiler:
+        with Profiler(config, rank) as profiler:
             for step in range(1, 5):
                 profiler.step(step)
                 torch.ones(step).exp()

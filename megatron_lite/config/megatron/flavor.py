@@ -203,6 +203,10 @@ def trap_warnings(config: TrainConfig, given: Collection[str]) -> Iterator[str]:
             "its paper does. Megatron-DeepSpeed never does, which makes it sign momentum: pass "
             "--sophiag-hessian-interval 0 for that."
         )
+    for name in ("profile_step_start", "profile_step_end", "use_pytorch_profiler"):
+        logs = config.logging
+        if not logs.profile and getattr(logs, name) != getattr(type(logs), name):
+            yield f"{flag(name)} does nothing without --profile, as in Megatron."
     if "deepspeed" in given and config.checkpoint.no_load_optim:
         yield (
             "--no-load-optim starts the optimizer and the schedule afresh. Megatron-DeepSpeed "

@@ -96,7 +96,7 @@ def flag_source(argv: Sequence[str], command: str, problems: Problems) -> Option
     source, options = OptionSource(), options_by_spelling(TrainCommand)
     ours: list[str] = []
     words = ours
-    for word in _without_nesterov_value(argv, problems):
+    for word in _without_nesterov_value(list(_without_profile_value(argv)), problems):
         if not re.match(r"--[A-Za-z]", word):
             words.append(word)
             continue
@@ -119,6 +119,17 @@ def flag_source(argv: Sequence[str], command: str, problems: Problems) -> Option
     with problems.collect():
         source.values = parse_flags(TrainCommand, ours, command)
     return _with_home_expanded(source)
+
+
+def _without_profile_value(argv: Sequence[str]) -> Iterator[str]:
+    """--profile is a switch for NVIDIA. For the fork it takes the name of the torch profiler."""
+    for before, word in itertools.pairwise(["", *argv]):
+        if word in ("--profile=pt", "--profile=pt-full"):
+            yield from ("--profile", "--use-pytorch-profiler")
+        elif before == "--profile" and word in ("pt", "pt-full"):
+            yield "--use-pytorch-profiler"
+        else:
+            yield word
 
 
 def _without_nesterov_value(argv: Sequence[str], problems: Problems) -> Iterator[str]:

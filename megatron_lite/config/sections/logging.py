@@ -38,7 +38,13 @@ class LoggingConfig:
     profile_steps: tuple[int, ...] = option(
         (), "FIRST LAST: run the torch profiler over these steps, into --trace-dir.", minimum=1
     )
-    profile_ranks: tuple[int, ...] = option((0,), "Ranks that --profile-steps records.", minimum=0)
+    profile: bool = option(False, "Mark some steps for `nsys --capture-range=cudaProfilerApi`.")
+    profile_step_start: int = option(10, "--profile begins after this step.", minimum=0)
+    profile_step_end: int = option(12, "--profile ends after this step.", minimum=1)
+    use_pytorch_profiler: bool = option(False, "Make --profile run the torch profiler instead.")
+    profile_ranks: tuple[int, ...] = option(
+        (), "Ranks to profile. Default: all for --profile, and 0 for --profile-steps.", minimum=0
+    )
 
     def wants_layer_stats(self, iteration: int) -> bool:
         intervals = (self.log_layer_stats, self.log_interval * self.log_max_attention_logit)
