@@ -16,13 +16,14 @@ EXCLUSIVE = (
     ("qk_layernorm", "qk_layernorm_all_heads"),
     *((LATENT, name) for name in ("qk_layernorm_all_heads", "clip_qkv", "attention_output_gate")),
     (LATENT, "rotary_percent"),
+    (LATENT, "rotary_interleaved"),
     (LATENT, "attention_block"),
     ("rope_attention_factor", "mscale"),
     *itertools.product((LATENT, "softmax_scale"), ("mup_base_head_dim", "mup_attn_scale_power")),
 )
 # Options that would do nothing without another one.
 NEEDS = {
-    ROPE: (LATENT, "rotary_base_local"),
+    ROPE: (LATENT, "rotary_interleaved", "rotary_base_local"),
     LATENT: (
         *("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"),
         *("latent_norm_epsilon", "mscale", "mscale_all_dim"),

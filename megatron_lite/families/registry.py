@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -108,7 +109,8 @@ def write_config(
             "Keep it as a checkpoint, which your script can generate from and evaluate."
         )
     misfits, note = [], unfolded_scale_note(config)
-    config, _ = fold_mup(config)
+    # `Fitted` makes the weights match.
+    config = replace(fold_mup(config)[0], rotary_interleaved=False)
     for kind in sorted(FAMILIES, key=lambda kind: kind != preferred):
         family = FAMILIES[kind]
         if not family.suits(config):

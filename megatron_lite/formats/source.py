@@ -1,5 +1,6 @@
 """What all stored models have in common, and a view of one as another format holds it."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -195,6 +196,8 @@ class Fitted(ModelSource):
         if self.factors:  # In fp32, so that nothing is rounded unless `dtype` asks for it.
             tensor = tensor.float() * self.factors.get(name, 1)
         tensor = cast(tensor, self.dtype, name)
+        if self.source.model_config.rotary_interleaved and not self.model_config.rotary_interleaved:
+            tensor = _with_rotary_halves(name, tensor, self.source.model_config)
         if len(tensor) == shape[0]:
             return tensor
         heads = tensor.unflatten(0, (self.source.model_config.kv_heads, -1))
@@ -209,3 +212,13 @@ class Fitted(ModelSource):
     def hub_details(self) -> HubDetails:
         details = self.source.hub_details()
         return replace(details, dtype=self.dtype or details.dtype)
+
+
+def _with_rotary_halves(name: str, tensor: "Tensor", config: ModelConfig) -> "Tensor":
+    """Interleaved RoPE is the usual one, once each head's even channels precede its odd ones."""
+    found = re.match(r"layers\.(\d+)\.attention\.(query|key)(_norm)?\.", name)
+    if not found or config.has_linear_attention(min(int(found[1]), config.num_layers - 1)):
+        return tensor
+    turned, size = config.rotary_size, config.head_size
+    order = [*range(0, turned, 2), *range(1, turned, 2), *range(turned, size)]
+    return tensor.unflatten(0, (-1, size))[:, order].flatten(0, 1)

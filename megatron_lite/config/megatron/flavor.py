@@ -41,7 +41,7 @@ FORCED_BY_CHECKPOINT = {
     "nvidia": (
         *_FORCED,
         *("num_key_value_heads", "rotary_position_embeddings_theta", "add_qkv_bias"),
-        *("normalization", "attention_dropout", "hidden_dropout"),
+        *("normalization", "attention_dropout", "hidden_dropout", "rotary_interleaved"),
     ),
 }
 # What attends causally whatever the mask says.

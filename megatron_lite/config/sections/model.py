@@ -118,6 +118,7 @@ class ModelConfig:
     rotary_base_local: float | None = option(
         None, "RoPE's base in layers with a sliding window, which are then not scaled.", minimum=1
     )
+    rotary_interleaved: bool = option(False, "RoPE pairs neighbouring channels, as in GPT-J.")
     rotary_percent: float = option(1.0, "Share of a head that RoPE turns.", minimum=0, maximum=1)
     rope_scaling_type: Literal["none", "linear", "llama3", "yarn"] = option(
         "none", "How to stretch RoPE to a longer context."

@@ -44,7 +44,15 @@ def _reshaping(stored: ModelConfig, config: ModelConfig, given: Mapping[str, Any
         layers = min(config.mtp_num_layers, stored.mtp_num_layers)
         specs = tensor_specs(dataclasses.replace(of, vocab_size=0, mtp_num_layers=layers))
         mup = of.embedding_multiplier, of.output_multiplier, of.mup_attention_scale
-        return specs, fits, of.num_attention_heads, of.kv_heads, of.apply_layernorm_1p, mup
+        return (
+            specs,
+            fits,
+            of.num_attention_heads,
+            of.kv_heads,
+            of.apply_layernorm_1p,
+            of.rotary_interleaved,
+            mup,
+        )
 
     if form(config) == form(stored):
         return []

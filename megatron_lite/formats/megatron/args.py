@@ -24,7 +24,7 @@ _FORK_ONLY = {"deepspeed", "zero_stage", "num_key_value_heads"}
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         (
-            *("rotary_interleaved", "apply_residual_connection_post_layernorm", "quick_geglu"),
+            *("apply_residual_connection_post_layernorm", "quick_geglu"),
             *("glu_linear_offset", "activation_func_clamp_value", "qk_l2_norm"),
             *("attention_output_gate", "experimental_attention_variant", "moe_latent_size"),
             *("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"),
@@ -66,6 +66,8 @@ def read_args(args: Mapping[str, Any], vocab_size: int, where: str) -> ModelConf
         or args.get("use_rotary_position_embeddings"),
         "rotary_position_embeddings_theta": stated("rotary_base", "rope_theta"),
         "squared_relu": args.get("squared_relu"),
+        "rotary_interleaved": args.get("position_embedding_type") == "rope"
+        and args.get("rotary_interleaved"),
         "apply_layernorm_1p": args.get("layernorm_zero_centered_gamma")
         or args.get("apply_layernorm_1p"),
     }

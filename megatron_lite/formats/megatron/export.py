@@ -4,7 +4,7 @@ import argparse
 import re
 from collections import OrderedDict
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +104,7 @@ def _flags(config: ModelConfig, layout: MegatronLayout) -> list[str]:
 
 
 def _check(wanted: ModelConfig, held: ModelConfig, layout: MegatronLayout) -> None:
+    wanted = replace(wanted, rotary_interleaved=False)  # `Fitted` reorders the rows to match.
     problems = Problems()
     if lost := obstacles(wanted, held) + ["--mtp-num-layers"] * bool(wanted.mtp_num_layers):
         problems.add(f"Megatron-DeepSpeed cannot hold a model with {', '.join(lost)}.")

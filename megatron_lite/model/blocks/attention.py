@@ -44,7 +44,7 @@ class Attention(SoftmaxAttention):
     def __init__(self, config: ModelConfig, window: int | None) -> None:
         super().__init__(config, window)
         self.head_size, self.clip = config.head_size, config.clip_qkv
-        width = config.hidden_size
+        width, self.interleaved = config.hidden_size, config.rotary_interleaved
         queries = config.num_attention_heads * config.head_size
         keys = config.kv_heads * config.head_size
         gate = {"gate": queries} if config.attention_output_gate else {}
@@ -68,7 +68,8 @@ class Attention(SoftmaxAttention):
         query, key, value, *gate = self.qkv.each(hidden)
         query, key = self._heads(query, self.query_norm), self._heads(key, self.key_norm)
         if rotation is not None:
-            query, key = rotate(query, rotation), rotate(key, rotation)
+            query = rotate(query, rotation, self.interleaved)
+            key = rotate(key, rotation, self.interleaved)
             value = value.contiguous()  # A view would keep the unturned queries and keys in memory.
         attended = self.attend(query, key, self._heads(value), documents, cache, seed)
         attended = self.split.gather_heads(attended).flatten(2)

@@ -55,8 +55,8 @@ class LatentAttention(SoftmaxAttention):
         latent = _normalized(latent, self.key_value_norm)
         # One rotary key serves all heads.
         rotary_key = self.split.copy_to_tensor_parallel(rotary_key)[:, :, None]
-        rotary_key = _rotate_neighbours(self.split.scatter_heads(rotary_key), rotation)
-        rotary_query = _rotate_neighbours(rotary_query, rotation)
+        rotary_key = rotate(self.split.scatter_heads(rotary_key), rotation, interleaved=True)
+        rotary_query = rotate(rotary_query, rotation, interleaved=True)
         if cache is not None:
             attended = self._attend_to_latents(query, rotary_query, latent, rotary_key, cache)
             return self.output(attended.flatten(2))
@@ -99,11 +99,6 @@ def _latent_norm(config: ModelConfig, size: int) -> Norm | None:
 
 def _normalized(latent: Tensor, norm: Norm | None) -> Tensor:
     return latent if norm is None else norm(latent)
-
-
-def _rotate_neighbours(heads: Tensor, rotation: Rotation) -> Tensor:
-    """Channel 2i pairs with 2i + 1. Queries and keys both come out in another order."""
-    return rotate(heads.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2), rotation)
 
 
 def _widened(heads: Tensor, size: int) -> Tensor:

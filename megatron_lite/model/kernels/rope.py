@@ -24,12 +24,18 @@ def rotation_at(config: ModelConfig, positions: Tensor, windowed: bool = False) 
     return Rotation(cos, torch.cat([-sin, sin], dim=-2))
 
 
-def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
-    """Turn [batch, seq, heads, head_size]. Of d turned channels, i pairs with i + d/2."""
+def rotate(heads: Tensor, rotation: Rotation, interleaved: bool = False) -> Tensor:
+    """Turn [batch, seq, heads, head_size]. Of d turned channels, i pairs with i + d/2.
+
+    If `interleaved`, 2i pairs with 2i + 1, and the even channels come out before the odd ones.
+    That changes no score, since queries and keys are reordered alike.
+    """
     size = 2 * rotation.cos.shape[-1]
     if size < heads.shape[-1]:
         turned, unturned = heads.split([size, heads.shape[-1] - size], dim=-1)
-        return torch.cat([rotate(turned, rotation), unturned], dim=-1)
+        return torch.cat([rotate(turned, rotation, interleaved), unturned], dim=-1)
+    if interleaved:
+        heads = heads.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
     # Purely element-wise. Joining two halves would cost the compiled backward pass a copy.
     halves = heads.unflatten(-1, (2, -1))
     return (halves * rotation.cos + halves.flip(-2) * rotation.sin).to(heads.dtype).flatten(-2)
