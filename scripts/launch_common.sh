@@ -16,6 +16,8 @@ if [[ -x $CHECKOUT/.venv/bin/python ]]; then
     PATH=$PATH:$CHECKOUT/.venv/bin
 fi
 PYTHON=${PYTHON:-python3}
+PROGRAM=${PROGRAM:-$CHECKOUT/pretrain.py}
+[[ -f $PROGRAM ]] || fail "PROGRAM must be a Python script, and '$PROGRAM' does not exist."
 
 choose_ranks_per_host() { # [what the scheduler says]
     RANKS_PER_HOST=${RANKS_PER_HOST:-${1:-}}
@@ -91,11 +93,11 @@ on_signal() {
     [[ $1 != INT ]] || echo "Stopping after this step. Press Ctrl-C again to leave unsaved." >&2 || true
 }
 
-# Runs pretrain.py under a launcher, and ends the script if it fails.
+# Runs PROGRAM under a launcher, and ends the script if it fails.
 train() { # LAUNCHER WORD...
     local status
     stopped_by=
-    "$@" "$CHECKOUT/pretrain.py" "${train_flags[@]}" &
+    "$@" "$PROGRAM" "${train_flags[@]}" &
     launcher=$!
     trap 'on_signal USR1' USR1
     trap 'on_signal TERM' TERM

@@ -1,23 +1,16 @@
-"""A loss term to which every layer adds, and a rank that runs jobs with it."""
+"""A loss term to which every layer adds, one on the logits, and a rank that runs jobs with them."""
 
-from megatron_lite.model.blocks.layer import TransformerLayer
-from megatron_lite.model.decoder import Decoder
-from megatron_lite.model.objective import NEXT_TOKEN, LossTerm
+from megatron_lite import LOSS_TERMS, TokenLoss
 from tests.run_jobs import run_jobs
 
-# Its count is not the next token's, which leaves out the masked ones.
-TERM = LossTerm("activation", 20.0, count=lambda batch: batch.tokens.size)
-plain_forward = TransformerLayer.forward
-
-
-def forward(layer, *arguments):
-    hidden, _ = plain_forward(layer, *arguments)
-    return hidden, {TERM.name: hidden.float().square().sum()}
-
+TERMS = {
+    "activation": TokenLoss(lambda hidden, _: hidden.square().sum(dim=-1), layers=range(3)),
+    "peak": TokenLoss(lambda logits, _: logits.square().sum(dim=-1)),
+}
 
 if __name__ == "__main__":
     from deepspeed.accelerator import get_accelerator
 
     type(get_accelerator()).is_fp16_supported = lambda _: True
-    TransformerLayer.forward, Decoder.loss_terms = forward, (NEXT_TOKEN, TERM)
+    LOSS_TERMS.update(TERMS)
     run_jobs()

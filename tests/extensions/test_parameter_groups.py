@@ -7,7 +7,7 @@ from megatron_lite import OPTIMIZER_FACTORIES, PARAMETER_GROUPS, ParameterGroup,
 from megatron_lite.formats.checkpoint.store import find_checkpoint
 from tests.engine.layouts import PIPELINE, SEQUENCE, assert_same_weights, with_gathering
 from tests.reference import random_decoder, tensors_of
-from tests.support import EXPERTS, job, train, train_on_ranks, weights, write_corpus
+from tests.support import EXPERTS, job, train, train_on_ranks, weights
 
 GROUPS = [
     "layers.* lr_mult=2",
@@ -16,11 +16,6 @@ GROUPS = [
     "embedding.* lr_mult=0",
 ]
 STEP = {"train_iters": 1, "lr_decay_style": "constant", "eval_iters": 0, "adam_eps": 1e-6}
-
-
-@pytest.fixture(scope="module")
-def corpus(tmp_path_factory):
-    return write_corpus(tmp_path_factory.mktemp("groups") / "corpus")
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])

@@ -1,0 +1,160 @@
+"""Own blocks on one rank: how they start, generate and cost, and which are refused."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from megatron_lite import BLOCKS, ColumnParallelLinear, ModelConfig, RowParallelLinear, main
+from megatron_lite.model.decoder_spec import count_parameters, tensor_specs, training_flops
+from megatron_lite.model.initial_weights import initial_weight
+from megatron_lite.model.kv_cache import KeyValueCache
+from megatron_lite.model.spec import Setting
+from tests.engine.layouts import TENSOR
+from tests.extensions.additions import BLOCK_OPTIONS, Tanh, register
+from tests.reference import random_decoder
+from tests.support import LLAMA, job, train
+
+PLAIN = ModelConfig(**LLAMA, vocab_size=50, max_position_embeddings=16, attention_dropout=0)
+CONFIG = replace(PLAIN, **BLOCK_OPTIONS)
+
+
+def test_weights_start_as_the_constructor_says_from_seed_and_name():
+    register()
+    specs = tensor_specs(CONFIG)
+
+    def drawn(name, seed=0, box=None):
+        torch.seed()
+        return initial_weight(specs[name], seed, name, box)
+
+    assert drawn("layers.0.mlp.block.skip").tolist() == [0.25]
+    assert drawn("head.norm.block.weight").unique().tolist() == [1]
+    assert drawn("layers.0.attention.block.scale").tolist() == torch.linspace(1, 2, 4).tolist()
+    assert not drawn("layers.0.mlp.block.down.weight").any()
+    assert drawn("layers.0.attention.block.output.weight").std() == pytest.approx(
+        0.02 / 6**0.5, 0.1
+    )
+    up = "layers.0.mlp.block.up.weight"
+    first = drawn(up)
+    assert first.std() == pytest.approx(0.2, 0.1)
+    assert not torch.equal(drawn(up, seed=1), first)
+    assert not torch.equal(drawn(up.replace("0", "1")), first)
+    assert torch.equal(drawn(up, box=(range(20, 40), range(32))), first[20:])
+
+
+def test_generation_with_a_cache_and_filler_equals_whole_rows():
+    register()
+    model = random_decoder(replace(CONFIG, sliding_window=5), scale=2).eval()
+    tokens = torch.randint(50, (2, 10), generator=torch.Generator().manual_seed(0))
+    cache = KeyValueCache(torch.tensor([0, 3]))
+    cached = torch.cat([model.logits(part, cache) for part in tokens.split([6, 1, 1, 1, 1], 1)], 1)
+    torch.testing.assert_close(cached[0], model.logits(tokens[:1])[0])
+    torch.testing.assert_close(cached[1, 3:], model.logits(tokens[1:, 3:])[0])
+
+
+class LikeOurs(nn.Module):
+    """Llama's attention if it is given a context, and else its feed-forward block."""
+
+    def __init__(self, widths, inner):
+        super().__init__()
+        self.inputs = nn.ModuleList(ColumnParallelLinear(32, n, False) for n in widths)
+        self.output = RowParallelLinear(inner, 32, False)
+
+    def forward(self, hidden, context=None):
+        parts = [layer(hidden) for layer in self.inputs]
+        if context is None:
+            return self.output(F.silu(parts[0]) * parts[1])
+        query, key, value = (part.unflatten(-1, (-1, 8)) for part in parts)
+        attended = context.attend(context.rotate(query), context.rotate(key), value)
+        return self.output(attended.flatten(2))
+
+
+def test_a_copy_of_our_blocks_computes_and_costs_the_same(corpus, tmp_path, capsys):
+    BLOCKS.update(a=lambda *_: LikeOurs([32, 16, 16], 32), m=lambda *_: LikeOurs([40, 40], 40))
+    options = {"attention_block": "a", "mlp_block": "m"}
+    own = replace(PLAIN, **options)
+    assert count_parameters(own) == count_parameters(PLAIN)
+    setting = Setting(1024, tensor_size=2)
+    assert training_flops(own, setting) == pytest.approx(training_flops(PLAIN, setting))
+
+    ours, theirs = random_decoder(PLAIN, scale=5).eval(), random_decoder(own).eval()
+    for source, target in zip(ours.pieces().values(), theirs.pieces().values(), strict=True):
+        target.parameter.data.copy_(source.of(source.parameter))
+    tokens = torch.arange(16)[None]
+    torch.testing.assert_close(theirs.logits(tokens), ours.logits(tokens))
+
+    plans, dry = [], {"dry_run": True, "json": True, "world_size": 8, "gpu_type": "h100"}
+    for chosen in (options, {}):
+        assert main(["train", *job(corpus, tmp_path, **dry | TENSOR | chosen)]) == 0
+        plans.append(json.loads(capsys.readouterr().out))
+    assert plans[0]["parameters"] == plans[1]["parameters"]
+
+
+def block(forward, **parts):
+    """A factory. Each part is made by a function, so that each block has its own."""
+
+    def factory(config, layer):
+        module = type("Block", (nn.Module,), {"forward": forward})()
+        for name, make in parts.items():
+            setattr(module, name, make())
+        return module
+
+    return factory
+
+
+def split(between, inner=32):
+    up, down = (lambda: ColumnParallelLinear(32, 32)), (lambda: RowParallelLinear(inner, 32))
+    return block(lambda self, x: self.down(between(self.up(x))), up=up, down=down)
+
+
+def unchanged(_, hidden):
+    return hidden
+
+
+def counting(self, hidden):
+    self.calls += self.training
+    return hidden
+
+
+CHANGES, PACKED = "changes when the columns are split", {"reset_attention_mask": True}
+REFUSED = {
+    "glu in one layer": ("mlp", split(F.glu, 16), CHANGES),
+    "softmax over columns": ("mlp", split(lambda x: x.softmax(-1)), CHANGES),
+    "fixed width": ("mlp", split(lambda x: x * torch.ones(32)), "fails on a rank's share"),
+    "token shift": ("mlp", block(lambda _, x: x.roll(1, 1)), "depends on other tokens"),
+    "batch statistics": ("norm", block(lambda _, x: x - x.mean(0)), "depends on the other rows"),
+    "not causal": ("attention", block(lambda _, x, __: x.flip(1)), "depends on later tokens"),
+    "no documents": ("attention", block(lambda _, x, __: x.cumsum(1)), "the document before"),
+    "another shape": ("mlp", block(lambda _, x: x[..., 1:]), "must keep a shape"),
+    "plain tensor": ("mlp", block(unchanged, mask=lambda: torch.ones(3)), "Make it a buffer"),
+    "frozen": ("mlp", block(unchanged, p=lambda: nn.Parameter(torch.ones(3), False)), "frozen"),
+    "integers": ("mlp", block(unchanged, b=lambda: nn.Buffer(torch.arange(3))), "be float32"),
+    "state": ("mlp", block(counting, calls=lambda: nn.Buffer(torch.ones(1))), "changes a buffer"),
+    "shared": ("mlp", lambda *_, one=nn.Linear(32, 32): one, "made anew"),  # noqa: B008
+    "nowhere": ("mlp", lambda *_: None, "is in no layer"),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_dry_run_refuses(corpus, tmp_path, capsys, case):
+    kind, BLOCKS[case], message = REFUSED[case]
+    options = {f"{kind}_block": case, "dry_run": True, "world_size": 2}
+    assert main(["train", *job(corpus, tmp_path, **options | TENSOR | PACKED)]) == 2
+    error = capsys.readouterr().err
+    assert f"--{kind}-block {case}" in error and message in error
+
+
+def test_a_resume_refuses_a_block_that_computes_something_else(corpus, tmp_path, capsys):
+    class Edited(Tanh):
+        def forward(self, hidden):
+            return 1.01 * super().forward(hidden)
+
+    BLOCKS["edited"] = Tanh
+    arguments = job(corpus, tmp_path, norm_block="edited", exit_interval=1, eval_iters=0)
+    train(arguments)
+    BLOCKS["edited"] = Edited
+    assert main(["train", *arguments]) == 2
+    assert "--norm-block edited computes something else" in capsys.readouterr().err
