@@ -70,13 +70,13 @@ ACCEPTED = """
 --no-async-tensor-model-parallel-allreduce --overlap-p2p-communication
 --DDP-impl local --empty-unused-memory-level 1
 --overlap-grad-reduce --overlap-param-gather --data-impl mmap --mmap-warmup --num-workers 0
---tensorboard-queue-size 1 --profile --profile pt --distributed-backend ccl --no-load-lr-state
+--tensorboard-queue-size 1 --distributed-backend ccl --no-load-lr-state
 --timescale 10 --zero-reduce-scatter --zero-reduce-bucket-size 1 --zero-contigious-gradients
 --moe-grouped-gemm --topk 1 --expert-interval 2 --calculate-per-token-loss
 --weight-decay-incr-style constant --dataloader-type single --vocab-extra-ids 0
---muonclip-t 50 --muonclip-alpha 0.5 --dshampooadamw-eps 1e-9 --muon-scale-mode spectral
---muon-tp-mode distributed --muon-use-syrk --muon-scalar-optimizer adam
---moe-loss-coeff 0.1 --profile-step-start 10 --remote-device cpu --use-mics --mlp-type standard
+--muonclip-t 50 --muonclip-alpha 0.5 --dshampooadamw-eps 1e-9
+--muon-tp-mode distributed --muon-use-syrk
+--moe-loss-coeff 0.1 --remote-device cpu --use-mics --mlp-type standard
 """
 REFUSED = """
 --ds-sequence-parallel-size 2
@@ -88,7 +88,7 @@ REFUSED = """
 --train-data-exact-num-epochs 2 --data-efficiency-curriculum-learning --vocab-extra-ids 100
 --data-impl lazy --position-embedding-type none --num-query-groups 2 --fp8-margin 1 --no-fp8-wgrad
 --retro-workdir a --bert-no-binary-head --kd-temp 2 --batch-size 4 --warmup 1 --cpu-torch-adam
---muon-scale-mode shape_scaling --muon-tp-mode blockwise --muon-no-split-qkv
+--muon-tp-mode blockwise
 --num-experts-switch 4 --train-idx-path a --adlr-autoresume --window-size 128,1 --inference
 """
 
