@@ -170,6 +170,7 @@ ORIGINAL = "--rope-original-max-position-embeddings"
             f"{YARN} {ORIGINAL} 8 --rope-beta-fast 16 --rope-beta-slow 2",
         ),
         ("--optimizer-cpu-offload --use-precision-aware-optimizer", "--offload-optimizer"),
+        ("--use-megatron-fsdp --zero-stage 2", "--zero-stage 2"),
         ("--persistent-save-interval 5", "--save-interval 5"),
         ("--load run --ckpt-step 5", "--load run --load-tag 5"),
         ("--dataloader-inter-document-masking", "--reset-attention-mask --reset-position-ids"),

@@ -227,7 +227,7 @@ def translate(source: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str
         tuning = json.dumps({"reduce_bucket_size": other.ddp_bucket_size})
         mean("--ddp-bucket-size", zero_tuning=tuning)
     if other.use_torch_fsdp2 or other.use_megatron_fsdp:
-        mean("FSDP", zero_stage=_fsdp_stage(other, {**beneath, **values}))
+        values.setdefault("zero_stage", _fsdp_stage(other, given))  # A dry run may advise another.
     if other.cpu_optimizer:
         mean("--cpu-optimizer", offload_optimizer=True)
 
