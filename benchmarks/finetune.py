@@ -1,11 +1,12 @@
-"""Fine-tuning on GSM8K against TRL's SFTTrainer, at its defaults and packed.
+"""Fine-tuning on GSM8K against TRL's SFTTrainer, with and without its recomputation.
 
     python benchmarks/finetune.py gsm8k-train.jsonl
 
 Each trainer makes one pass over the same --steps x --batch examples, in a process of its own, with
-the loss on the answers only. TRL by default pads --batch examples to the longest. The packed runs
-take one row a step, as long as --batch examples are on average. Times are of the training steps;
-loading and tokenizing are left out for all.
+the loss on the answers only. TRL by default pads --batch examples to the longest, and recomputes
+activations in the backward pass, which megatron_lite does not. The packed runs take one row a step,
+as long as --batch examples are on average. Times are of the training steps; loading and tokenizing
+are left out for all.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from pathlib import Path
 import psutil
 
 LEARNING_RATE = 2e-5  # TRL's default
-TRL_MODES = ("TRL", "TRL, packed")
+TRL_MODES = ("TRL", "TRL, packed", "TRL, no recomputation", "TRL, packed, no recomputation")
 
 
 def chat_of(row: dict) -> tuple[list[dict], list[dict]]:
@@ -53,7 +54,8 @@ def train_with_trl(flags: argparse.Namespace, rows: list[dict], folder: Path) ->
         completion_only_loss=True,
         save_strategy="no",
         report_to="none",
-        **(packed if flags.child != "TRL" else {"per_device_train_batch_size": flags.batch}),
+        gradient_checkpointing="no recomputation" not in flags.child,
+        **(packed if "packed" in flags.child else {"per_device_train_batch_size": flags.batch}),
     )
     pairs = [dict(zip(("prompt", "completion"), chat_of(row), strict=True)) for row in rows]
     data = Dataset.from_list(pairs)
@@ -142,13 +144,16 @@ def main() -> None:
             memory = run([sys.executable, __file__, *sys.argv[1:], *own], folder)
             results[mode] = json.loads((folder / "trl.json").read_text()) | {"memory": memory}
 
-    print(f"{'':14}{'examples/s':>11}{'x TRL':>7}{'steps':>7}{'mean loss':>11}{'host GB':>9}")
+    print(f"{'':30}{'examples/s':>11}{'x TRL':>7}{'steps':>7}{'mean loss':>11}{'host GB':>9}")
     for name, result in results.items():
         speed, ratio = len(rows) / result["seconds"], results["TRL"]["seconds"] / result["seconds"]
         print(
-            f"{name:14}{speed:11.3f}{ratio:7.2f}{result['steps']:7}{result['loss']:11.3f}"
+            f"{name:30}{speed:11.3f}{ratio:7.2f}{result['steps']:7}{result['loss']:11.3f}"
             f"{result['memory']:9.1f}"
         )
+    fastest = min(TRL_MODES, key=lambda mode: results[mode]["seconds"])
+    ratio = results[fastest]["seconds"] / results["megatron_lite"]["seconds"]
+    print(f"{ratio:.2f}x the speed of TRL at its fastest ({fastest})")
 
 
 if __name__ == "__main__":

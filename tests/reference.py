@@ -80,6 +80,21 @@ class FromTorch:
         self.optimizer.step()
 
 
+class Lion:
+    """Algorithm 2 of arXiv:2302.06675."""
+
+    def __init__(self, tensors, config):
+        self.tensors, self.config = tensors, config
+        self.m = {name: torch.zeros_like(p) for name, p in tensors.items()}
+
+    def step(self, lr):
+        first, second = self.config.lion_beta1, self.config.lion_beta2
+        for name, p in self.tensors.items():
+            decay = self.config.weight_decay * (p.ndim > 1)
+            p -= lr * ((first * self.m[name] + (1 - first) * p.grad).sign() + decay * p)
+            self.m[name] = second * self.m[name] + (1 - second) * p.grad
+
+
 class Muon:
     """Equations 1, 2 and 4 of arXiv:2502.16982, with Newton-Schulz done on the singular values."""
 
@@ -87,23 +102,37 @@ class Muon:
         self.config = config
         self.matrices = {n: p for n, p in tensors.items() if p.ndim == 2 and "layers." in n}
         self.m = {name: torch.zeros_like(p) for name, p in self.matrices.items()}
-        self.rest = FromTorch({n: p for n, p in tensors.items() if n not in self.matrices}, config)
+        kind = Lion if config.muon_scalar_optimizer == "lion" else FromTorch
+        self.rest = kind({n: p for n, p in tensors.items() if n not in self.matrices}, config)
+        self.stacks = {}  # the names in each matrix that is orthogonalized
+        for name in self.matrices:
+            first = name if config.muon_split_gate_up else name.replace(".up.", ".gate.")
+            if not config.muon_split_qkv:
+                first = first.replace(".key.", ".query.").replace(".value.", ".query.")
+            self.stacks.setdefault(first, []).append(name)
 
     def step(self, lr):
         self.rest.step(lr)
         mu = self.config.muon_momentum
-        for name, p in self.matrices.items():
-            self.m[name] = mu * self.m[name] + p.grad
-            direction = mu * self.m[name] + p.grad if self.config.muon_nesterov else self.m[name]
+        for names in self.stacks.values():
+            parts = [self.matrices[name] for name in names]
+            for name, p in zip(names, parts, strict=True):
+                self.m[name] = mu * self.m[name] + p.grad
+            direction = torch.cat([self.m[name] for name in names])
+            if self.config.muon_nesterov:
+                direction = mu * direction + torch.cat([p.grad for p in parts])
             u, s, v = torch.linalg.svd(direction.double(), full_matrices=False)
             s = s / (s.norm() + 1e-7)
             table = NEWTON_SCHULZ[self.config.muon_coefficient_type]
             for step in range(self.config.muon_ns_steps):
                 a, b, c = table[step % len(table)]
                 s = a * s + b * s**3 + c * s**5
-            scale = self.config.muon_extra_scale_factor * max(p.shape) ** 0.5
-            update = scale * ((u * s) @ v).float()
-            p -= lr * (update + self.config.weight_decay * p)
+            ratio = len(direction) / direction.shape[1]
+            modes = {"unit_rms_norm": ratio, "shape_scaling": max(ratio, 1)}
+            scale = modes.get(self.config.muon_scale_mode, max(direction.shape)) ** 0.5
+            update = self.config.muon_extra_scale_factor * scale * ((u * s) @ v).float()
+            for p, own in zip(parts, update.split([len(p) for p in parts]), strict=True):
+                p -= lr * (own + self.config.weight_decay * p)
 
 
 def train_plainly(arguments):
@@ -112,7 +141,9 @@ def train_plainly(arguments):
     config = plan.config
     model = random_decoder(config.model, config.batch.seed)
     tensors = tensors_of(model)
-    kind = {"sophiag": Sophia, "muon": Muon}.get(config.optimizer.optimizer, FromTorch)
+    kind = {"sophiag": Sophia, "muon": Muon, "lion": Lion}.get(
+        config.optimizer.optimizer, FromTorch
+    )
     optimizer = kind(tensors, config.optimizer)
     result = {"loss": [], "grad_norm": [], "clipped": [], "weights": tensors}
 

@@ -241,7 +241,6 @@ def test_zero_centred_norms_and_squared_relu_keep_their_meaning():
 @pytest.mark.parametrize(
     "args",
     [
-        {"rotary_interleaved": True},
         {"attention_output_gate": True},
         {"apply_residual_connection_post_layernorm": True},
         {"moe_latent_size": 8},

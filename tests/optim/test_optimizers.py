@@ -25,7 +25,21 @@ OPTIMIZERS = {
         "muon_coefficient_type": "quintic",
         "muon_ns_steps": 6,
         "lr": 6e-4,
+        "no_muon_split_gate_up": True,
     },
+    "joined-muon": {
+        "optimizer": "muon",
+        "no_muon_split_qkv": True,
+        "no_muon_split_gate_up": True,
+        "muon_scale_mode": "unit_rms_norm",
+        "muon_extra_scale_factor": 1.0,
+    },
+    "muon-and-lion": {
+        "optimizer": "muon",
+        "muon_scalar_optimizer": "lion",
+        "muon_scale_mode": "shape_scaling",
+    },
+    "lion": {"optimizer": "lion", "lion_beta1": 0.8, "lion_beta2": 0.9, "lr": 1e-3},
 }
 LAYOUTS = ("zero1", "zero2", "zero3", "zero2-offload", "pipeline", "tensor")
 
@@ -93,6 +107,19 @@ def test_two_ranks_follow_the_rule_across_a_resume(folder, expected, two_ranks, 
 @pytest.mark.parametrize("name", ["sophia", "muon"])
 def test_bf16_tracks_the_rule(folder, expected, two_ranks, name):
     assert series(folder / f"{name}-bf16") == pytest.approx(expected[name]["loss"], abs=0.01)
+
+
+@pytest.mark.slow
+def test_joined_matrices_follow_the_rule_on_every_layout(folder, arguments):
+    experts = {"num_experts": 4, "moe_shared_expert_intermediate_size": 8}
+    experts |= {"moe_router_load_balancing_type": "none"}
+    runs = {layout: ON_TWO_RANKS[layout] for layout in LAYOUTS}
+    runs["experts"] = experts | {"expert_model_parallel_size": 2}
+    jobs = [arguments(f"joined-{name}", "joined-muon", **flags) for name, flags in runs.items()]
+    train_on_ranks(2, jobs, folder / "logs")
+    dense, sparse = (train_plainly(arguments("unused", "joined-muon", **f)) for f in ({}, experts))
+    for name in runs:
+        assert_follows_the_rule(folder / f"joined-{name}", sparse if name == "experts" else dense)
 
 
 @pytest.mark.slow
