@@ -15,7 +15,7 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import IGNORED, SampleStream
 from megatron_lite.evaluation.config import LoadConfig
 from megatron_lite.evaluation.loading import load_model
-from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders
+from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders, stage_folders
 from megatron_lite.model.micro_batch import micro_batch
 from megatron_lite.runtime.errors import UserError, counted
 from megatron_lite.tokenizer import Tokenizer
@@ -27,9 +27,12 @@ logger = logging.getLogger(__name__)
 def weights_for_step(location: str, run: Checkpoint | None, step: int) -> str:
     """The step's own run stands for its latest checkpoint that has not yet learned the samples."""
     folder = Path(location).expanduser()
-    if run is None or folder.resolve() != run.path.parent.resolve():
+    folders = [each.resolve() for each in stage_folders(folder) or [folder]]
+    if run is None or (own := run.path.parent.resolve()) not in folders:
         return location
-    saved = checkpoint_folders(folder)
+    saved = checkpoint_folders(run.path.parent)
+    if (place := folders.index(own)) and run.progress.origin[0]:  # It continues the stage before.
+        saved = checkpoint_folders(folders[place - 1]) | saved
     chosen = max((each for each in saved if each < step), default=min(saved))
     if chosen >= step:
         logger.warning(f"The run has no checkpoint before step {step}, so these losses are low.")

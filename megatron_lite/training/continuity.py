@@ -9,7 +9,6 @@ from typing import Any
 from megatron_lite.config.options import convert_values, flag, flatten, options_of, shown
 from megatron_lite.config.parsing.paths import expand_home
 from megatron_lite.config.parsing.stored import is_same_path, recorded_options
-from megatron_lite.config.request import Stage
 from megatron_lite.config.sections.checkpoint import ExitConfig
 from megatron_lite.config.sections.data import DataConfig
 from megatron_lite.config.sections.finetune import FinetuneConfig
@@ -25,7 +24,7 @@ from megatron_lite.formats.megatron.source import MegatronSource, find_megatron
 from megatron_lite.formats.output_record import WEIGHT_FILES
 from megatron_lite.formats.recipe_file import read_stages
 from megatron_lite.runtime.errors import Problems, listed
-from megatron_lite.training.start import Start, loads_own_folder, shares_state
+from megatron_lite.training.start import Start, load_for_changes, shares_state
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +76,7 @@ def check_continuity(start: Start, config: TrainConfig) -> None:
     changes = changed_options(source.config, config) if isinstance(source, Checkpoint) else {}
     if start.is_own:
         assert isinstance(source, Checkpoint)
-        _check_same_run(source, start.stage, config, changes, problems)
+        _check_same_run(source, start, config, changes, problems)
     elif config.checkpoint.save:
         check_new_folder(Path(config.checkpoint.save), problems)
         _check_foreign_checkpoints(Path(config.checkpoint.save), start, problems)
@@ -118,14 +117,15 @@ def check_continuity(start: Start, config: TrainConfig) -> None:
 
 def _check_same_run(
     own: Checkpoint,
-    stage: Stage | None,
+    start: Start,
     config: TrainConfig,
     changes: dict[str, str],
     problems: Problems,
 ) -> None:
     flags = config.checkpoint
-    asked_for = stage.may_change if stage else loads_own_folder(flags, own)
-    if stage and not stage.is_first:  # Its --load is the stage before, wherever they lie today.
+    load = load_for_changes(start, flags)
+    asked_for = load is None
+    if start.stage and not start.stage.is_first:  # It loads the stage before, wherever that lies.
         changes = {name: change for name, change in changes.items() if name != "load"}
     folder, step = own.path.parent, own.progress.iteration
     if any(each["step"] == step or each["outcome"] == UNFINISHED for each in rollbacks(folder)):
@@ -143,7 +143,6 @@ def _check_same_run(
     advice = "Choose another --save."
     if not asked_for and not differences:
         differences = [change for name, change in changes.items() if name in _DEFINING]
-        load = stage.folder if stage else flags.save
         advice += f" To go on with that run and these changes, pass --load {load}."
     if differences:
         problems.add(

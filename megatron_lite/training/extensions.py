@@ -13,14 +13,13 @@ from typing import Any
 
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.datasets import Datasets
-from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.model.blocks.own_spec import own_split_faults, probe_blocks
 from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.model.multipliers import check_groups
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.runtime.registry import registered
 from megatron_lite.training.callbacks import CALLBACKS, Callback, state_as_text
-from megatron_lite.training.start import Start, loads_own_folder
+from megatron_lite.training.start import Start, load_for_changes
 
 logger = logging.getLogger(__name__)
 
@@ -95,13 +94,12 @@ def _changed(config: TrainConfig, start: Start, prints: dict[str, Any]) -> dict[
 
 
 def _refuse_or_warn(config: TrainConfig, start: Start, changes: list[str]) -> None:
-    flags, source = config.checkpoint, start.source
+    flags = config.checkpoint
     if not changes:
         return
-    assert isinstance(source, Checkpoint)
-    if start.is_own and not loads_own_folder(flags, source):
+    if start.is_own and (load := load_for_changes(start, flags)):
         raise UserError(
             f"--save {flags.save} holds a run whose script differed: {listed(changes)}. Restore "
-            f"the script, or pass --load {flags.save} to go on with these changes."
+            f"the script, or pass --load {load} to go on with these changes."
         )
     logger.warning("Changed since the checkpoint: %s.", listed(changes))

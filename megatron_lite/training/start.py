@@ -97,6 +97,14 @@ def loads_own_folder(flags: CheckpointConfig, own: Checkpoint) -> bool:
     return in_folder or is_same_path(flags.load, own.path)
 
 
+def load_for_changes(start: Start, flags: CheckpointConfig) -> str | None:
+    """The --load that would let a resumed run change, or None if the command has it."""
+    assert isinstance(start.source, Checkpoint)
+    if start.stage:
+        return None if start.stage.may_change else start.stage.folder
+    return None if loads_own_folder(flags, start.source) else flags.save
+
+
 def _resuming(own: Checkpoint, config: TrainConfig) -> Start:
     """--no-load-optim applies once, although a requeued job's command goes on carrying it."""
     flags, earlier = config.checkpoint, own.config

@@ -235,7 +235,7 @@ def test_the_same_command_resumes_wherever_it_ended(here, monkeypatch, owner, na
 
     def dying(*arguments, **options):
         calls.append(None)
-        if len(calls) > (2 if owner in (Loop, recipe_job) else 1):
+        if len(calls) > {Loop: launches, recipe_job: 2}.get(owner, 1):
             raise Killed
         return original(*arguments, **options)
 
@@ -342,6 +342,8 @@ def test_a_skip_and_an_exclusion_act_in_a_later_stage(here, capsys):
     assert series("run/long")[0] is None
     after = rows_of(capsys, "seen", "run", "--steps", "10", "10")
     assert [row.get("excluded_steps") for row in after[:3]] == [[10], [10], None]
+    scored = rows_of(capsys, "inspect", "--step", "5", "--model", "whole")
+    assert sum(row["loss"] for row in scored) / 4 == pytest.approx(series("whole/anneal")[0], 1e-4)
     (here / "texts.txt").write_text("best page 7 says 49.\n17+1\n")
     texts = rows_of(capsys, "seen", "run", "--text", "texts.txt")
     assert len({row["file"] for row in texts}) == 2
