@@ -188,7 +188,8 @@ def _combinations(config: TrainConfig) -> Iterator[str]:
             yield f"{' and '.join(given)} exclude each other. Keep one."
     for needed, names in _NEEDS.items():
         for name in sorted(chosen.intersection(names)) if needed not in chosen else ():
-            yield f"{flag(name)} does nothing without {flag(needed)}. Add that, or drop it."
+            wanted = flag(needed) + " above 1" * (needed == "num_experts")
+            yield f"{flag(name)} does nothing without {wanted}. Add that, or drop it."
     schedule = config.schedule
     for style, names in _STYLE_OPTIONS.items():
         for name in sorted(chosen.intersection(names)):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.config import pipeline_split
+from megatron_lite.config import architecture, experts, pipeline_split
 from megatron_lite.config.checks import EXCLUSIVE
 from megatron_lite.config.megatron import flags as megatron_flags
 from megatron_lite.config.megatron.spellings import Spellings, translate
@@ -20,6 +20,7 @@ from megatron_lite.config.parsing.paths import expand_home
 from megatron_lite.config.parsing.yaml_file import YamlSetting, read_settings
 from megatron_lite.config.sections.batch import LENGTHS
 from megatron_lite.config.sections.data import TRAINING_SOURCES
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import Problems, UserError, suggest
 
@@ -32,6 +33,10 @@ _ALTERNATIVES = (
     TRAINING_SOURCES,
     ("global_batch_size", "step_batch_size_schedule"),
 )
+# Turning a block off drops its options from the sources beneath, so that `--num-experts 1` makes a
+# preset's model dense.
+_BLOCK_OPTIONS = architecture.NEEDS | experts.NEEDS
+_BLOCK_OPTIONS["num_experts"] += ("expert_model_parallel_size",)
 # How a run got going. A --load of that run's own checkpoints does not do it over again.
 _HOW_IT_STARTED = ("finetune", "no_load_optim", "load_tag", "override_opt_param_scheduler")
 _NESTEROV = "--muon-nesterov"
@@ -76,6 +81,10 @@ class OptionSource:
         values = translate(self.values, beneath.values)
         chosen = {name for name, value in values.items() if value or type(value) in (int, float)}
         replaced = {name for group in _ALTERNATIVES if chosen.intersection(group) for name in group}
+        for block, names in _BLOCK_OPTIONS.items():
+            off = (getattr(ModelConfig, block), None, 0)
+            if block in values and values[block] in off and beneath.values.get(block) not in off:
+                replaced.update(names)
         if _loads_run_of(values, beneath):
             replaced.update(_HOW_IT_STARTED)
         kept = {name: value for name, value in beneath.values.items() if name not in replaced}
@@ -114,8 +123,9 @@ def flag_source(argv: Sequence[str], command: str, problems: Problems) -> Option
         if megatron_flags.is_unimplemented(name):
             source.unimplemented[name] = words
         elif name != "local_rank":  # Launchers pass it, and set the variable too.
-            known = map(flag, [*options, *megatron_flags.ACCEPTED])
-            problems.add(f"Unknown flag {typed}.{suggest(flag(name), known)}")
+            # A flag that acts comes before one that is only accepted.
+            hints = (suggest(flag(name), map(flag, k)) for k in (options, megatron_flags.ACCEPTED))
+            problems.add(f"Unknown flag {typed}.{next(filter(None, hints), '')}")
     with problems.collect():
         source.values = parse_flags(TrainCommand, ours, command)
     return _with_home_expanded(source)
