@@ -23,7 +23,7 @@ EXCLUSIVE = (
 )
 # Options that would do nothing without another one.
 NEEDS = {
-    ROPE: (LATENT, "rotary_interleaved", "rotary_base_local"),
+    ROPE: ("rotary_interleaved", "rotary_base_local"),
     LATENT: (
         *("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"),
         *("latent_norm_epsilon", "mscale", "mscale_all_dim"),
@@ -57,6 +57,8 @@ def architecture_faults(model: ModelConfig, seq_length: int) -> Iterator[str]:
 
 
 def _latent_attention(model: ModelConfig) -> Iterator[str]:
+    if not model.use_rotary_position_embeddings:
+        yield "--multi-latent-attention needs RoPE. Pass --use-rotary-position-embeddings."
     if model.kv_heads != model.num_attention_heads:
         yield (
             "--multi-latent-attention gives every head its own keys and values. Drop "

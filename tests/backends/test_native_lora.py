@@ -11,7 +11,7 @@ from megatron_lite.families.registry import NoNativeForm
 from megatron_lite.parallel.mesh import Group, Mesh
 from tests.backends.tiny_transformers import job, load, reference_loss, save_tiny
 from tests.chat.chats import sums
-from tests.engine.layouts import CONTEXT, GATHER_EVERYTHING, MASKED, PIPELINE, SEQUENCE, TENSOR
+from tests.engine.layouts import CONTEXT, GATHER_EVERYTHING, PIPELINE, SEQUENCE, TENSOR
 from tests.formats.models import TINY, hf_model
 from tests.support import ROOT, output_of, series, train, train_on_ranks, weights
 
@@ -90,7 +90,8 @@ def test_peft_goes_on_from_our_checkpoint_as_we_do(folder, arguments, model, mon
 @pytest.mark.parametrize("family", TINY)
 def test_the_newer_families_train_the_adapters_that_peft_loads(tmp_path, capsys, family):
     base = hf_model(tmp_path / "base", family, max_position_embeddings=256)
-    options = LORA | {"export_hf": True, "adam_eps": MASKED["adam_eps"]}
+    # Adam would scale up the rounding of these random models' smallest gradients.
+    options = LORA | {"export_hf": True, "optimizer": "sgd", "lr": 0.02}
     train(job(tmp_path / "base", tmp_path / "run", **options))
     assert "LoRA runs in transformers" not in "".join(capsys.readouterr())
     before, *_, after = series(tmp_path / "run", "valid_loss")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from megatron_lite.config.checks import resolve
 from megatron_lite.config.experts import balancing_warnings
 from megatron_lite.runtime.errors import UserError
 from tests.config.requests import request, resolved
@@ -27,7 +28,9 @@ KIND = "--moe-router-load-balancing-type"
         ("--moe-layer-freq 0", "--moe-layer-freq takes"),
         ("--moe-aux-loss-coeff 1 2", "one --moe-aux-loss-coeff for each"),
         ("--expert-model-parallel-size 3", "3 must divide --num-experts 8"),
-        ("--num-experts 1 --moe-z-loss-coeff 1", "does nothing without --num-experts"),
+        ("--num-experts 1 --moe-z-loss-coeff 1", "does nothing without --num-experts above 1"),
+        ("--expert-parallel-size 2", "Did you mean --expert-model-parallel-size"),
+        ("--tensor-parallel-size 2", "Did you mean --tensor-model-parallel-size"),
     ],
 )
 def test_what_cannot_work_is_refused_with_its_cause(line, message):
@@ -38,6 +41,13 @@ def test_what_cannot_work_is_refused_with_its_cause(line, message):
 @pytest.mark.parametrize(("text", "layers"), [("2", [0, 2]), ("[0]+[1]*3", [1, 2, 3])])
 def test_the_layers_with_experts_are_megatrons(text, layers):
     assert resolved(f"{EXPERTS} --moe-layer-freq {text}").model.expert_layers == layers
+
+
+def test_turning_a_block_off_drops_what_a_preset_says_of_it():
+    asked = request("--preset deepseek-v3 --num-experts 1 --no-multi-latent-attention --dry-run")
+    config = resolve(asked.config(), asked.world_size)
+    assert (config.model.expert_layers, config.model.q_lora_rank) == ([], None)
+    assert (config.parallel.expert_model_parallel_size, config.model.num_layers) == (1, 61)
 
 
 def test_a_yaml_list_is_a_pattern_of_layers(tmp_path):

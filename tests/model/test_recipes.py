@@ -246,6 +246,7 @@ def faults(options):
         (LLAMA | {"clip_qkv": 0}, "--clip-qkv must be above 0"),
         (LLAMA | {"q_lora_rank": 4}, "does nothing without --multi-latent-attention"),
         (LATENT | {"num_key_value_heads": 2}, "gives every head its own keys and values"),
+        (LATENT | {"use_rotary_position_embeddings": False}, "attention needs RoPE. Pass"),
         (LATENT | {"mscale": 2}, "belong to --rope-scaling-type yarn"),
         (LATENT | {"qk_pos_emb_head_dim": 3}, "RoPE turns pairs of channels"),
         (PLAIN_LATENT | {"latent_norm_epsilon": 1}, "does nothing without --qk-layernorm"),

@@ -4,13 +4,14 @@ Queries are [batch, seq, heads, head_size]; keys and values may have fewer heads
 inside a compiled layer's graph, and no graph depends on the lengths of the documents.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.model.kernels import nvidia
+from megatron_lite.model.kernels.attention_operator import register_attention
 from megatron_lite.model.kernels.capped_attention import capped_attention
 from megatron_lite.model.kernels.dropout import seeded
 from megatron_lite.model.micro_batch import Documents
@@ -119,18 +120,7 @@ def _gradients_in_pieces(
     return [part.contiguous() for part in pull_back(gradient.contiguous())]
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.settings = inputs[5:]
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients_in_pieces(gradient, *ctx.saved_tensors, *ctx.settings), *[None] * 5
-
-
-_attention_in_pieces.register_autograd(_backward, setup_context=_save_inputs)
-_attention_in_pieces.register_fake(lambda query, *_: query.new_empty(query.shape))
-_gradients_in_pieces.register_fake(lambda _, *inputs: [t.new_empty(t.shape) for t in inputs[:3]])
+register_attention(_attention_in_pieces, _gradients_in_pieces)
 
 
 def _windowed_attention(

@@ -4,12 +4,12 @@ Only one block of queries has its scores in memory at a time, in either pass.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_lite.model.kernels.attention_operator import register_attention
 from megatron_lite.model.kernels.dropout import seeded
 
 QUERY_BLOCK = 256
@@ -103,15 +103,4 @@ def _gradients(
     return [total.to(query.dtype).unflatten(0, query.shape[:2]) for total in totals]
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.settings = inputs[5:]
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(gradient, *ctx.saved_tensors, *ctx.settings), *[None] * 6
-
-
-capped_attention.register_autograd(_backward, setup_context=_save_inputs)
-capped_attention.register_fake(lambda query, *_: query.new_empty(query.shape))
-_gradients.register_fake(lambda _, *inputs: [t.new_empty(t.shape) for t in inputs[:3]])
+register_attention(capped_attention, _gradients)
