@@ -11,7 +11,7 @@ from tests.evaluation.published import hugging_face_rows, write_originals
 from tests.support import job, series, train
 from tests.tokenizer.samples import PARAGRAPHS, our_model, write_gpt2_files, write_jsonl
 
-LENGTH = 80  # Some questions are longer.
+LENGTH = 112  # About half of the MMLU questions are longer.
 
 
 def lm_eval_results(export, files, cache):
@@ -60,7 +60,7 @@ def test_a_run_and_evaluate_agree_with_lm_eval(kind, tmp_path):
     originals = write_originals(tmp_path, rows)
     words = ["multiple-choice", "--model", export, "--problems", *originals]
     stored = scores_of(tmp_path / "scores.json", *words)
-    assert any(each["truncated"] for each in stored["by_source"].values())
+    assert 0 < stored["by_source"][str(originals[-1])]["truncated"] < 50
 
     theirs = lm_eval_results(export, files, tmp_path / "datasets")
     for name, of_export in zip(files, stored["tasks"].values(), strict=True):
@@ -70,7 +70,6 @@ def test_a_run_and_evaluate_agree_with_lm_eval(kind, tmp_path):
             bits -= sample["filtered_resps"][gold][0] / math.log(2)
             size += len((query + choice).encode()) - len(query.rstrip().encode())
         for ours in (series(run, "tasks")[-1][name], of_export):
-            print(kind, name, ours, result, bits / size)
             assert ours["accuracy"] == pytest.approx(result["acc,none"])
             normalized = result.get("acc_norm,none", result["acc,none"])  # MMLU's are letters.
             assert ours["accuracy_norm"] == pytest.approx(normalized)

@@ -200,16 +200,16 @@ def test_lora_and_transformers_models_score_as_their_checkpoints(folder):
 
 
 @pytest.mark.slow
-def test_tasks_compile_nothing(folder):
+def test_tasks_compile_nothing(folder, monkeypatch):
+    monkeypatch.setattr("megatron_lite.training.models.COMPILE_BACKEND", "aot_eager")
+
     def graphs(run, **options):
         torch.compiler.reset()
         torch._dynamo.utils.counters.clear()
-        train(arguments(folder, run, compile=True, compile_backend="aot_eager", **options))
+        train(arguments(folder, run, compile=True, **options))
         return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
-    assert graphs("compiled", eval_micro_batch_size=3) == graphs(
-        "bare", eval_tasks=None, eval_iters=0
-    )
+    assert graphs("compiled") == graphs("bare", eval_tasks=None) > 0
     torch.testing.assert_close(
         weights(folder / "compiled"), weights(folder / "bare"), atol=0, rtol=0
     )
