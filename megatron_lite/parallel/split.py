@@ -9,8 +9,10 @@
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from megatron_lite.parallel.collectives import Ranks, exchange
@@ -86,6 +88,14 @@ class Split:
         """Own columns [batch, own seq, heads, ...] -> [batch, seq, own heads, ...]."""
         heads = self._enough(heads, 2)
         return exchange(heads, self.context, forward="scatter_heads", backward="gather_heads")
+
+    def scatter_together(self, *several: Tensor) -> Sequence[Tensor]:
+        """`scatter_heads` of tensors with one head size, in a single all-to-all."""
+        if self.context.size == 1:
+            return several
+        by_rank = [self._enough(each, 2).unflatten(2, (self.context.size, -1)) for each in several]
+        joined = self.scatter_heads(torch.cat(by_rank, dim=3).flatten(2, 3))
+        return joined.split([each.shape[3] for each in by_rank], dim=2)
 
     def gather_heads(self, heads: Tensor) -> Tensor:
         """[batch, seq, own heads, ...] -> own columns [batch, own seq, heads, ...]."""

@@ -1,6 +1,7 @@
 """A rank that checks its part of a split decoder against the whole one, without an engine."""
 
 import json
+import re
 import sys
 from collections import Counter
 from contextlib import contextmanager
@@ -171,6 +172,20 @@ def check_transport(config, mesh, sequence_parallel):
     assert " ".join(recorder.order).count(overlapped) == 2 * 3 * (mesh.tensor.size > 1)
 
 
+def check_compiled_overlap(config, mesh, sequence_parallel, backend):
+    """The compiler leaves a product between each sum of an input's gradient and its wait."""
+    model = build(config, mesh, sequence_parallel)
+    wrap_blocks(model, None, backend)
+    step(model, mesh, PACKED)
+    with torch.profiler.profile() as profile:
+        step(model, mesh, PACKED)
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    names = [e.name for e in events if e.name == "aten::mm" or "_functional::" in e.name]
+    order = " ".join(name.split("::")[1] for name in names)
+    started = "all_to_all_single wait_tensor" if sequence_parallel else "all_reduce_?"
+    assert len(re.findall(f"mm {started} mm wait_tensor", order)) >= 2 * config.num_layers, order
+
+
 def main():
     dist.init_process_group("gloo")
     for tensor, context, sequence_parallel, backend, *only in json.loads(
@@ -189,6 +204,8 @@ def main():
         plain = replace(CONFIGS["llama"], hidden_dropout=0, attention_dropout=0)
         if not backend:
             check_transport(plain, mesh, sequence_parallel)
+        elif backend == "inductor" and tensor > 1:
+            check_compiled_overlap(plain, mesh, sequence_parallel, backend)
     dist.destroy_process_group()
     wait_for_idle_workers()
 

@@ -23,7 +23,9 @@ EAGER = [(2, 1, False, None), (2, 1, True, None), (1, 2, False, None)]
             id="traced",
             marks=SLOW,
         ),
-        pytest.param(2, [(2, 1, True, "inductor", "llama")], id="compiled", marks=SLOW),
+        pytest.param(
+            2, [(*each[:3], "inductor", "llama") for each in EAGER], id="compiled", marks=SLOW
+        ),
     ],
 )
 def test_split_models_equal_whole_ones_and_cost_what_their_specs_say(tmp_path, ranks, layouts):

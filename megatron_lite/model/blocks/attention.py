@@ -66,12 +66,14 @@ class Attention(SoftmaxAttention):
         seed: Tensor | None,
     ) -> Tensor:
         query, key, value, *gate = self.qkv.each(hidden)
-        query, key = self._heads(query, self.query_norm), self._heads(key, self.key_norm)
+        query, key, value = self.split.scatter_together(
+            self._heads(query, self.query_norm), self._heads(key, self.key_norm), self._heads(value)
+        )
         if rotation is not None:
             query = rotate(query, rotation, self.interleaved)
             key = rotate(key, rotation, self.interleaved)
             value = value.contiguous()  # A view would keep the unturned queries and keys in memory.
-        attended = self.attend(query, key, self._heads(value), documents, cache, seed)
+        attended = self.attend(query, key, value, documents, cache, seed)
         attended = self.split.gather_heads(attended).flatten(2)
         return self.output(attended * gate[0].sigmoid() if gate else attended)
 
@@ -82,6 +84,4 @@ class Attention(SoftmaxAttention):
         heads = projected.unflatten(-1, (-1, self.head_size))
         if norm is not None and not self.norms_span_heads:
             heads = norm(heads)
-        if self.clip is not None:
-            heads = heads.clamp(-self.clip, self.clip)
-        return self.split.scatter_heads(heads)
+        return heads if self.clip is None else heads.clamp(-self.clip, self.clip)

@@ -33,19 +33,8 @@ def row_parallel(
     return total if bias is None else total + bias
 
 
-@torch.library.custom_op("megatron_lite::copy_after", mutates_args=())
-def _copy_after(tensor: Tensor, earlier: Tensor) -> Tensor:
-    """Ties a gather to the backward pass. The compiler would else keep the forward one's result."""
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-_copy_after.register_fake(lambda tensor, _: tensor.new_empty(tensor.shape))
-
-
 class _ColumnParallel(torch.autograd.Function):
-    """Keeps only its own tokens. Each collective of its backward pass runs beside a product: the
-    input is gathered again during the input's gradient, which is summed during the weight's.
-    """
+    """Keeps only its own tokens, and gathers the others again in the backward pass."""
 
     @staticmethod
     def forward(
@@ -67,16 +56,67 @@ class _ColumnParallel(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight, slot), (fp8, gathers, ranks) = context.saved_tensors, context.settings
         for_inputs, for_weight, _, for_bias = context.needs_input_grad[:4]
-        ranks = Ranks(*ranks)
-        if gathers and torch.compiler.is_compiling():
-            inputs = _copy_after(inputs, gradient)
-        gathered = all_gather(inputs, ranks) if gathers and for_weight else lambda: inputs
-        total = None
-        if for_inputs:
-            partial = input_gradient(gradient, weight, fp8).unflatten(0, (*inputs.shape[:-2], -1))
-            total = reduce_scatter(partial, ranks) if gathers else all_reduce(partial, ranks)
-        of_weight: tuple[Tensor | None, Tensor | None] = (None, None)
-        if for_weight:
-            of_weight = weight_gradient(gradient, gathered().flatten(0, -2), slot, fp8)
-        of_bias = gradient.sum(dim=0) if for_bias else None
-        return None if total is None else total(), *of_weight, of_bias, *[None] * 5
+        compute = _gradients
+        if torch.compiler.is_compiling():
+            if fp8:  # Its casts need the compiler's fusion, which an operator would hide them from.
+                inputs = _copy_after(inputs, gradient) if gathers else inputs
+            else:
+                compute = _gradients_in_order
+        found = compute(
+            gradient, inputs, weight, slot, for_inputs, for_weight, fp8, gathers, *ranks
+        )
+        of_weight, has_slot = found[-1] if for_weight else None, slot is not None and not fp8
+        return (
+            found[0] if for_inputs else None,
+            *((None, of_weight) if has_slot else (of_weight, None)),
+            gradient.sum(dim=0) if for_bias else None,
+            *[None] * 5,
+        )
+
+
+def _gradients(
+    gradient: Tensor,
+    inputs: Tensor,
+    weight: Tensor,
+    slot: Tensor | None,
+    for_inputs: bool,
+    for_weight: bool,
+    fp8: str | None,
+    gathers: bool,
+    rank: int,
+    size: int,
+    group: str,
+) -> list[Tensor]:
+    """Those asked for: the input's, and the weight's or its slot's. Each collective runs beside a
+    product: the input is gathered during its own gradient, which is summed during the weight's.
+    """
+    ranks, totals, of_weight = Ranks(rank, size, group), [], []
+    gathered = all_gather(inputs, ranks) if gathers and for_weight else lambda: inputs
+    if for_inputs:
+        partial = input_gradient(gradient, weight, fp8).unflatten(0, (*inputs.shape[:-2], -1))
+        totals = [reduce_scatter(partial, ranks) if gathers else all_reduce(partial, ranks)]
+    if for_weight:
+        either = weight_gradient(gradient, gathered().flatten(0, -2), slot, fp8)
+        of_weight = [each for each in either if each is not None]
+    return [total() for total in totals] + of_weight
+
+
+# Given the separate steps, the compiler waits for each collective at once, and nothing overlaps it.
+_gradients_in_order = torch.library.custom_op(
+    "megatron_lite::column_parallel_backward", _gradients, mutates_args=()
+)
+
+
+@_gradients_in_order.register_fake
+def _(gradient: Any, inputs: Any, weight: Any, slot: Any, *wanted: Any) -> list[Tensor]:
+    both = zip((inputs, weight if slot is None else slot), wanted, strict=False)
+    return [tensor.new_empty(tensor.shape) for tensor, is_wanted in both if is_wanted]
+
+
+@torch.library.custom_op("megatron_lite::copy_after", mutates_args=())
+def _copy_after(tensor: Tensor, earlier: Tensor) -> Tensor:
+    """Ties a gather to the backward pass. The compiler would else keep the forward one's result."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+_copy_after.register_fake(lambda tensor, _: tensor.new_empty(tensor.shape))
