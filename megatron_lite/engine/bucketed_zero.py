@@ -8,6 +8,7 @@ only this rank's run.
 
 import functools
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -21,6 +22,7 @@ from torch.autograd.graph import get_gradient_edge
 from megatron_lite.config.buffers import bucket_elements
 from megatron_lite.config.sections.parallel import ParallelConfig
 from megatron_lite.engine.buckets import ALIGNMENT, Bucket, Kind, Wait, cut_into_buckets
+from megatron_lite.engine.distributed import is_lost_contact
 from megatron_lite.engine.loss_scaling import LossScaler
 from megatron_lite.engine.zero import Place, Zero, names_of_parameters, outside_blocks
 from megatron_lite.model.kernels.main_grad import give_main_grad
@@ -202,8 +204,11 @@ class BucketedZero(Zero):
         )
         return math.sqrt(self._mesh.total([float(here)], self._mesh.world)[0])
 
-    def refresh_model(self) -> None:
+    def finish_gathering(self) -> None:
         self._wait_for_weights(self._buckets)
+
+    def refresh_model(self) -> None:
+        self.finish_gathering()
         at_once = {bucket for needed in self._unguarded.values() for bucket in needed}
         for bucket in sorted(self._buckets, key=lambda bucket: bucket not in at_once):
             self._gathering[bucket] = bucket.all_gather()
@@ -226,5 +231,7 @@ class BucketedZero(Zero):
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        if (error := sys.exception()) and is_lost_contact(error):
+            return  # gloo would wait for a dead rank's messages until the timeout.
         with suppress(RuntimeError):  # Nothing reads them, and a failed run has a better error.
-            self._wait_for_weights(self._buckets)
+            self.finish_gathering()

@@ -153,6 +153,9 @@ class Engine:
     def restore_loss_scaler(self, state: dict[str, Any] | None) -> None:
         self._zero.scaler.restore(state)
 
+    def finish_gathering(self) -> None:
+        self._zero.finish_gathering()
+
     def close(self) -> None:
         self._zero.close()
         gc.unfreeze()

@@ -63,6 +63,9 @@ class Zero(ABC):
     def refresh_model(self) -> None:
         """Copy the master weights into the parameters that the forward pass reads."""
 
+    def finish_gathering(self) -> None:  # noqa: B027  (not every stage leaves any)
+        """Wait for the weights that the last step left travelling in the background."""
+
     @abstractmethod
     def close(self) -> None: ...
 

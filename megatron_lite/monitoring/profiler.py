@@ -1,7 +1,7 @@
 """Profiling chosen steps: with the torch profiler, or by marking them for Nsight Systems."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
@@ -28,11 +28,12 @@ class Profiler(AbstractContextManager["Profiler"]):
     def __exit__(self, *_: object) -> None:
         self._finish()
 
-    def step(self, iteration: int) -> None:
+    def step(self, iteration: int, finish_messages: Callable[[], None]) -> None:
         """Call before each step, with its number counted from 1."""
-        if iteration not in self._steps:
+        if iteration not in self._steps and self._running is not None:
+            finish_messages()  # One of gloo's that ended later would write to the freed profile.
             self._finish()
-        elif self._running is None:
+        elif iteration in self._steps and self._running is None:
             self._running = ExitStack()
             profile = _nsys_range() if self._is_nsys else _torch_profile(self._folder, self._stem)
             self._running.enter_context(profile)

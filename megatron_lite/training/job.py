@@ -142,7 +142,8 @@ def _train(
     hosts = hosts_of(range(mesh.world.size)) if mesh.world.rank == 0 else []
     record.begin(plan, mesh, hosts)
     devices.share_cores(mesh)
-    with ExitStack() as stack:
+    profiler = Profiler(config.logging, mesh.world.rank, config.checkpoint.save)
+    with profiler, ExitStack() as stack:  # It must outlast the engine's last messages.
         with pinned_start(plan.start, mesh.world):
             engine = stack.enter_context(closing(start_engine(plan, mesh, tracer)))
             load_state(engine, plan)
@@ -154,9 +155,6 @@ def _train(
         saver = None
         if config.checkpoint.save:
             saver = stack.enter_context(Saver(Path(config.checkpoint.save), plan, engine, tracer))
-        profiler = stack.enter_context(
-            Profiler(config.logging, mesh.world.rank, config.checkpoint.save)
-        )
         if mesh.device.type == "cpu":
             devices.tune_host_allocator(keep_freed=config.parallel.zero_stage < 3)
             calm_polling_threads()

@@ -98,7 +98,7 @@ class Loop:
     ) -> tuple[Progress, StepResult | None]:
         config, iteration, result = self.plan.config, progress.iteration + 1, None
         loss_scale = self.engine.loss_scale  # An overflow changes it.
-        self.profiler.step(iteration)
+        self.profiler.step(iteration, self.engine.finish_gathering)
         if not self.plan.batches.is_skipped(iteration):
             lr = self.plan.schedule.lr(progress.schedule_samples)
             decoupled_lr = self.plan.schedule.decoupled().lr(progress.schedule_samples)
