@@ -13,7 +13,7 @@ from megatron_lite.corpus.sources import has_split
 from megatron_lite.datasets import open_datasets
 from megatron_lite.preprocess import cache, workers
 from megatron_lite.tokenizer import ByteTokenizer
-from tests.corpus.test_records import ROWS, TEXTS, saved, texts_of
+from tests.corpus.reading import ROWS, TEXTS, saved, texts_of
 from tests.formats import stand_in_hub
 from tests.preprocess.test_cache import cached, tokens
 from tests.preprocess.test_preprocess import BYTES, preprocess, texts

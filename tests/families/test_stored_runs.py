@@ -34,5 +34,19 @@ def test_a_run_generates_converts_and_goes_on_as_it_did_then(name, tmp_path, mon
         assert main(["generate", "--model", model, *flags]) == 0
         assert capsys.readouterr().out == then["generated"]
     train(then["flags"].split())
-    assert "Resuming after step 2" in "".join(capsys.readouterr())
+    said = "".join(capsys.readouterr())
+    assert "Resuming after step 2" in said and "LoRA runs in transformers" not in said
     assert series(run) == pytest.approx(then["losses"], abs=1e-4)
+
+
+def test_a_balancing_loss_that_the_release_left_out_is_announced_once(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+    flags, warning = RUNS["qwen3_moe_lora"]["flags"].split(), "without its load-balancing loss"
+    train([*flags, "--exit-interval", "3"])
+    assert warning in "".join(capsys.readouterr())
+    train(flags)
+    said = "".join(capsys.readouterr())
+    assert "Resuming after step 3" in said and warning not in said
+    assert len(series("runs/qwen3_moe_lora", "seq_load_balancing_loss")) == 2

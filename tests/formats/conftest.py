@@ -19,3 +19,8 @@ def saved_llama(tmp_path_factory):
 def llama(saved_llama, tmp_path):
     """A tiny sharded Llama that the test may change."""
     return shutil.copytree(saved_llama, tmp_path / "llama")
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    return hf_model(tmp_path_factory.mktemp("gpt2"), "gpt2", n_layer=4)

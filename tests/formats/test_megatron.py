@@ -1,6 +1,5 @@
-"""Megatron's checkpoints in and out, against files that Megatron wrote."""
+"""Megatron's checkpoints in, against files that Megatron wrote."""
 
-import argparse
 import os
 import shutil
 
@@ -11,10 +10,6 @@ from safetensors.torch import load_file
 from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer
 
-from megatron_lite.config.parsing.load import read_train_request
-from megatron_lite.families.equivalence import behaviour
-from megatron_lite.formats.checkpoint.store import write_checkpoint
-from megatron_lite.formats.megatron.args import read_args
 from megatron_lite.formats.megatron.names import megatron_tensors
 from megatron_lite.formats.megatron.source import find_megatron
 from megatron_lite.formats.sources import open_source
@@ -22,12 +17,9 @@ from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.runtime.errors import UserError
 from tests.formats import megatron_files as files
 from tests.formats.models import (
-    LLAMA,
     RandomModel,
-    assert_same_tensors,
     convert,
     gap,
-    hf_model,
     load_hf,
     logits,
     refusal,
@@ -66,51 +58,6 @@ def test_a_real_checkpoint_gives_the_logits_of_its_writer(name, reference_data, 
     assert exported.encode("To be, or not", add_special_tokens=False) == reference.encode(
         "To be, or not"
     )
-
-
-@pytest.mark.parametrize("name", DEEPSPEED)
-def test_a_trip_through_our_format_gives_megatron_its_tensors_back(name, reference_data, tmp_path):
-    folder = reference_data / "megatron" / name
-    original = files.load(folder / "global_step2/mp_rank_00_model_states.pt")["args"]
-    tensor_size, stages = original.tensor_model_parallel_size, original.pipeline_model_parallel_size
-    sizes = ["--tensor-model-parallel-size", tensor_size, "--pipeline-model-parallel-size", stages]
-    assert convert(folder, tmp_path / "ours", "native") == 0
-    assert convert(tmp_path / "ours", tmp_path / "out", "megatron", *sizes) == 0
-
-    names = {path.name for path in folder.glob("global_step2/*model_states.pt")}
-    assert {path.name for path in tmp_path.glob("out/global_step2/*")} == names
-    assert (tmp_path / "out/latest").read_text() == "global_step2"
-    for file in names:
-        theirs = files.load(folder / "global_step2" / file)
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            ours = torch.load(tmp_path / "out/global_step2" / file, mmap=True)
-        if "args" in theirs:
-            assert vars(ours["args"]).items() <= vars(theirs["args"]).items()
-            theirs, ours = theirs["module"], ours["module"]
-        theirs, ours = files.flatten(theirs), files.flatten(ours)
-        rank = int("_01" in file.removeprefix("layer_01"))
-        for key, tensor in theirs.items():
-            if any(part in key for part in ("word_embeddings", "output_layer", "lm_head")):
-                tensor[300 - rank * len(tensor) :] = 0
-        assert_same_tensors(ours, theirs)
-
-
-def test_a_megatron_input_keeps_its_layout_unless_told_otherwise(reference_data, tmp_path):
-    def written(name, *flags):
-        folder = reference_data / "megatron" / name
-        assert convert(folder, tmp_path / "out", "megatron", "--overwrite", *flags) == 0
-        step = tmp_path / "out/global_step2"
-        return len(list(step.glob("mp_rank_*"))), len(list(step.glob("layer_*")))
-
-    assert written("mds-tp2-pp2") == (4, 14)
-    assert written("mds-tp2-pp2", "--no-pipeline-parallel") == (2, 0)
-    assert written("mds-tp2-pp2", "--tensor-model-parallel-size", 1) == (2, 7)
-    assert written("mds-tp1", "--pipeline-parallel") == (1, 5)
-
-
-@pytest.fixture(scope="module")
-def gpt2(tmp_path_factory):
-    return hf_model(tmp_path_factory.mktemp("gpt2"), "gpt2", n_layer=4)
 
 
 def write_stages(model, folder, chunks, renames):
@@ -170,20 +117,6 @@ def test_a_gpt_in_pipeline_stages(chunks, renames, gpt2, tmp_path):
     assert open_source(str(tmp_path / "in")).progress is None
 
 
-def test_a_tied_gpt_goes_to_layer_files_as_megatron_cuts_it(gpt2, tmp_path):
-    sizes = ["--tensor-model-parallel-size", 2, "--pipeline-model-parallel-size", 2]
-    assert convert(gpt2.name_or_path, tmp_path / "out", "megatron", *sizes) == 0
-    step = tmp_path / "out/global_step0"
-    for layer, rank in [(0, 0), (3, 1)]:
-        found = torch.load(step / f"layer_0{layer + 2}-model_0{rank}-model_states.pt")
-        assert_same_tensors(found, files.gpt2_layer(gpt2, layer, rank))
-    assert set(torch.load(step / "layer_06-model_00-model_states.pt")) == {"weight", "bias"}
-    assert not list(step.glob("layer_07*"))
-    assert convert(tmp_path / "out", tmp_path / "back") == 0
-    assert gap(load_hf(tmp_path / "back"), gpt2) < 1e-6
-    assert (tmp_path / "back/tokenizer.json").exists()
-
-
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_distributed_checkpoint_with_numbered_layers_and_an_optimizer(gpt2, tmp_path):
     assert convert(gpt2.name_or_path, tmp_path / "one", "megatron") == 0
@@ -202,73 +135,6 @@ def test_more_tensor_ranks_than_key_value_heads():
     fused = megatron_tensors(config, 384)["layers.0.self_attention.query_key_value.weight"]
     whole = torch.randn(48, 32)
     assert fused.extract("layers.0.attention.key.weight", list(whole.chunk(2))).equal(whole[32:40])
-
-
-SIZES = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
-
-
-@pytest.mark.parametrize(
-    ("args", "options"),
-    [
-        ({"num_query_groups": 1, "group_query_attention": False}, {"num_key_value_heads": None}),
-        ({"norm_epsilon": 0.5}, {"layernorm_epsilon": 0.5}),
-        ({"rotary_base": 77}, {"rotary_position_embeddings_theta": 77}),
-        ({"rotary_percent": 0.5}, {"rotary_percent": 0.5}),
-        ({"add_bias_linear": False, "add_qkv_bias": True}, {"add_qkv_bias": True}),
-        ({"qk_layernorm": True}, {"qk_layernorm": True}),
-        ({"window_size": (7, 0)}, {"sliding_window": 8}),
-        ({"bias_gelu_fusion": False}, {"openai_gelu": False}),
-        (
-            {"rotary_seq_len_interpolation_factor": 2},
-            {"rope_scaling_type": "linear", "rope_scaling_factor": 2},
-        ),
-        (
-            {"use_rope_scaling": True, "rope_scaling_factor": 32.0},
-            {"rope_scaling_type": "llama3", "rope_scaling_factor": 32},
-        ),
-    ],
-)
-def test_nvidias_settings_cross(args, options):
-    assert options.items() <= vars(read_args(SIZES | args, 300, "")).items()
-
-
-def test_zero_centred_norms_and_squared_relu_keep_their_meaning():
-    for name in ("apply_layernorm_1p", "layernorm_zero_centered_gamma"):
-        config = read_args(SIZES | {name: True, "squared_relu": True}, 300, "")
-        assert config.apply_layernorm_1p and config.squared_relu and not config.openai_gelu
-
-
-@pytest.mark.parametrize(
-    "args",
-    [
-        {"attention_output_gate": True},
-        {"apply_residual_connection_post_layernorm": True},
-        {"moe_latent_size": 8},
-        {"num_experts": [8]},
-        {"position_embedding_type": "alibi"},
-        {"window_size": (7, 7)},
-    ],
-)
-def test_a_setting_that_we_cannot_represent_is_refused_by_name(args):
-    with pytest.raises(UserError, match=f"cannot be imported: {next(iter(args))} ="):
-        read_args(SIZES | args, 300, "")
-
-
-@pytest.mark.parametrize(
-    ("options", "flags", "named"),
-    [
-        ({"rope_scaling_type": "linear"}, [], "--rope-scaling-type linear"),
-        ({"sliding_window": 4}, [], "--sliding-window 4"),
-        ({"qk_layernorm": True}, [], "--qk-layernorm"),
-        ({"rotary_position_embeddings_theta": 10.5}, [], "theta 10.5"),
-        ({"num_key_value_heads": 2}, ["--tensor-model-parallel-size", 4], "2 key/value heads"),
-        ({}, ["--pipeline-model-parallel-size", 3], "2 layers"),
-        ({}, ["--pipeline-model-parallel-size", 2, "--no-pipeline-parallel"], "2 stages"),
-    ],
-)
-def test_an_export_refuses_what_megatron_cannot_hold(options, flags, named, tmp_path, capsys):
-    write_checkpoint(RandomModel(**LLAMA | options), tmp_path / "run", None)
-    assert named in refusal(capsys, tmp_path / "run", tmp_path / "out", "megatron", *flags)
 
 
 SHARDS = [
@@ -427,18 +293,6 @@ def test_another_file_under_the_name_of_the_runs_tokenizer_is_not_used(reference
     for file, size in [("megatron/tokenizer.model", 300), ("llama2-tokenizer.model", None)]:
         shutil.copyfile(reference_data / file, folder / "global_step2/tokenizer/tokenizer.model")
         assert getattr(open_source(str(folder)).tokenizer(), "vocab_size", None) == size
-
-
-@pytest.mark.parametrize("options", [LLAMA | {"num_key_value_heads": 2}, {"openai_gelu": True}, {}])
-def test_the_printed_flags_describe_the_written_model(options, tmp_path, capsys):
-    write_checkpoint(RandomModel(**options), tmp_path / "run", None)
-    assert convert(tmp_path / "run", tmp_path / "out", "megatron") == 0
-    words = capsys.readouterr().out.splitlines()[0].partition("Load it with:")[2].split()
-    config = read_train_request([*words, "--vocab-size", "300"]).config().model
-    written = open_source(str(tmp_path / "out")).model_config
-    assert behaviour(config) == behaviour(written) and tensor_specs(config) == tensor_specs(written)
-    assert config.padded_vocab_size(1) == 384
-    assert ("--no-bias-gelu-fusion" in words) == (not options)  # for exact GELU alone
 
 
 def test_the_tracker_or_a_flag_chooses_the_step(copy_of, tmp_path, capsys):

@@ -1,4 +1,5 @@
 # DeepSeek-V3, for its 14.8 trillion tokens on 2,048 GPUs. Add data and a tokenizer.
+# The published config.json adds YaRN, which came with a later stage on longer sequences.
 vocab_size: 129280
 num_layers: 61
 hidden_size: 7168
@@ -40,7 +41,8 @@ global_batch_size: 15360
 train_tokens: 14_800_000_000_000
 bf16: true
 pipeline_model_parallel_size: 16
-expert_model_parallel_size: 64
+num_virtual_stages_per_pipeline_rank: 2
+expert_model_parallel_size: 8  # The paper has 64. With 8, tokens stay within a node.
 recompute_granularity: full  # so that it fits in 80 GB without fp8
 
 # The paper's peak and floor. Its own schedule also has constant stretches and a growing batch.

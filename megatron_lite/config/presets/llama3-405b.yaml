@@ -1,4 +1,5 @@
 # Llama 3 405B, laid out for 1,024 or more H100s. Add data and a tokenizer.
+# The published config.json scales RoPE, which came with a later stage on longer sequences.
 vocab_size: 128256
 num_layers: 126
 hidden_size: 16384

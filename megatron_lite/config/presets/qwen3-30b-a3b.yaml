@@ -22,7 +22,7 @@ num_experts: 128
 moe_router_topk: 8
 moe_ffn_hidden_size: 768
 moe_router_load_balancing_type: seq_aux_loss
-moe_aux_loss_coeff: 0.001
+moe_aux_loss_coeff: 0.001  # for each layer, as in NVIDIA's recipe for this model
 
 seq_length: 4096
 micro_batch_size: 1
