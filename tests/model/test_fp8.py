@@ -127,7 +127,7 @@ def test_an_a100_is_refused(monkeypatch):
         choose_dtype(PrecisionConfig(fp8_format="e4m3"), torch.device("cuda"))
 
 
-def test_a_run_in_fp8_tracks_fp32_and_is_the_same_under_every_layout(tmp_path):
+def test_a_run_in_fp8_tracks_fp32_and_is_the_same_under_every_layout(tmp_path, capsys):
     """A rounding that tips over changes a value by 6%, so fp8 has a tolerance of its own."""
     corpus = write_corpus(tmp_path / "corpus")
 
@@ -140,7 +140,9 @@ def test_a_run_in_fp8_tracks_fp32_and_is_the_same_under_every_layout(tmp_path):
         "pipeline": PIPELINE | {"micro_batch_size": 4},
     }
     train(run("fp32", fp8_format=None))
+    assert "in float32 on" in capsys.readouterr().out
     train(run("one"))
+    assert "in float32 and fp8 on" in capsys.readouterr().out
     train_on_ranks(2, [run(name, **layout) for name, layout in layouts.items()], tmp_path / "logs")
     exact, losses = series(tmp_path / "fp32"), series(tmp_path / "one")
     assert losses == pytest.approx(exact, rel=0.01)
