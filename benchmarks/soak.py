@@ -26,14 +26,14 @@ from megatron_lite.formats.checkpoint.store import checkpoint_folders, find_chec
 from megatron_lite.formats.tensor_files.stored import raw_bytes
 from megatron_lite.runtime.launch import LOOPBACK, free_port
 
-# It has dropout, and saves and deletes at every third step, so that a resume has much to get wrong.
+# It has dropout, and saves and deletes at every fifth step, so that a resume has much to get wrong.
 JOB = """
 --num-layers 2 --hidden-size 32 --num-attention-heads 4 --ffn-hidden-size 40 --swiglu
 --normalization rmsnorm --use-rotary-position-embeddings --disable-bias-linear --no-compile
 --mock-data --tokenizer-type NullTokenizer --vocab-size 500 --seq-length 16
 --micro-batch-size 4 --global-batch-size 8 --lr 3e-3 --lr-decay-style cosine
 --hidden-dropout 0.1 --attention-dropout 0.1 --log-interval 1 --eval-interval 7 --eval-iters 1
---save-interval 3 --keep-last 2 --distributed-timeout-minutes 5
+--save-interval 5 --keep-last 2 --distributed-timeout-minutes 5
 """
 LAYOUTS = {  # ranks, and flags
     "data": (2, ""),
@@ -46,7 +46,7 @@ LAYOUTS = {  # ranks, and flags
     ),
 }
 PHASES = ("step", "save", "start-up")
-MOST_STEPS = 8  # of a launch before its kill is due
+MOST_STEPS = 10  # of a launch before its kill is due
 PATIENCE_SECONDS = 600  # for a launch's next step
 # Importing is most of a rank's start-up, so ranks are forked from a server that has done it.
 PRELOADED = ["megatron_lite.training.job", "megatron_lite.cli.train", "torch._dynamo"]
@@ -149,7 +149,7 @@ def kill_repeatedly(launch: Callable[[], Launch], count: int, seed: int) -> list
         phase = "save" if job.is_saving() else "step" if job.steps() else "start-up"
         kills.append(kill := Kill(phase, job.resumed_from, job.steps()))
         print(
-            f"Kill {number + 1}: in a {phase}, {kill.steps} steps after step {kill.resumed_from}",
+            f"Kill {number + 1}: {phase}, {kill.steps} steps after step {kill.resumed_from}",
             flush=True,
         )
     return kills

@@ -16,6 +16,7 @@ EXCLUSIVE = (
     ("qk_layernorm", "qk_layernorm_all_heads"),
     *((LATENT, name) for name in ("qk_layernorm_all_heads", "clip_qkv", "attention_output_gate")),
     (LATENT, "rotary_percent"),
+    (LATENT, "no_rope_freq"),
     (LATENT, "rotary_interleaved"),
     (LATENT, "attention_block"),
     ("rope_attention_factor", "mscale"),
@@ -23,7 +24,7 @@ EXCLUSIVE = (
 )
 # Options that would do nothing without another one.
 NEEDS = {
-    ROPE: ("rotary_interleaved", "rotary_base_local"),
+    ROPE: ("rotary_interleaved", "rotary_base_local", "no_rope_freq"),
     LATENT: (
         *("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"),
         *("latent_norm_epsilon", "mscale", "mscale_all_dim"),
@@ -50,10 +51,21 @@ def architecture_faults(model: ModelConfig, seq_length: int) -> Iterator[str]:
         yield "--rotary-base-local is for layers with a --sliding-window. Add that, or drop it."
     if 0 < seq_length <= model.mtp_num_layers:
         yield f"--mtp-num-layers leaves no token to predict at --seq-length {seq_length}. Lower it."
+    if model.no_rope_freq is not None and not _marks_layers(model.no_rope_freq, model.num_layers):
+        yield (
+            "--no-rope-freq takes a number N, so that every Nth layer has no RoPE, or a list of "
+            f'{model.num_layers} zeros and ones, with 1 for such a layer, as in "[0,0,0,1]*6".'
+        )
     if model.multi_latent_attention:
         yield from _latent_attention(model)
     if model.experimental_attention_variant:
         yield from _linear_attention(model)
+
+
+def _marks_layers(text: str, layers: int) -> bool:
+    """Whether it is a period, or a list with a 0 or 1 for each layer."""
+    is_period = text.isdecimal() and len(text) < 10 and int(text) > 0
+    return is_period or len(layer_pattern(text) or ()) == layers
 
 
 def _latent_attention(model: ModelConfig) -> Iterator[str]:
@@ -75,8 +87,7 @@ def _latent_attention(model: ModelConfig) -> Iterator[str]:
 
 def _linear_attention(model: ModelConfig) -> Iterator[str]:
     text, layers = model.linear_attention_freq or "", range(model.num_layers)
-    is_period = text.isdecimal() and len(text) < 10 and int(text) > 0
-    if not is_period and len(layer_pattern(text) or ()) != len(layers):
+    if not _marks_layers(text, len(layers)):
         yield (
             "--experimental-attention-variant needs --linear-attention-freq: a number N, so that "
             f"every Nth layer keeps attention, or a list of {len(layers)} zeros and ones, where "

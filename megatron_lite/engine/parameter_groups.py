@@ -88,6 +88,8 @@ def _group_settings(config: TrainConfig) -> dict[str, dict[str, Any]]:
         for name in ("matrices", "embeddings", "vectors")
     }
     groups["vectors"]["weight_decay"] = 0.0
+    if config.optimizer.apply_wd_to_qk_layernorm:
+        groups["qk_norms"] = groups["vectors"] | {"weight_decay": decay}
     if decoupled_lr is not None:
         for role in ("input", "output"):
             groups[role] = groups["embeddings"] | {"lr": decoupled_lr, "is_decoupled_lr": True}
@@ -98,7 +100,8 @@ def _group_settings(config: TrainConfig) -> dict[str, dict[str, Any]]:
 
 def _group_of(model: TrainableModel, name: str, keys: Collection[str]) -> str:
     if len(model.specs[name].shape) < 2:
-        return "vectors"
+        is_decayed = "qk_norms" in keys and (".query_norm." in name or ".key_norm." in name)
+        return "qk_norms" if is_decayed else "vectors"
     if (role := model.vocabulary_role(name)) and role in keys:
         return role
     return "embeddings" if model.is_embedding(name) else "matrices"

@@ -191,7 +191,7 @@ class Decoder(TrainableModel, SplitModule):
         drops_attention = self.training and self.config.attention_dropout > 0
         for index in self.chunks[0] if layers is None else layers:
             layer, rotation = self.layers[str(index)], None
-            if self.config.use_rotary_position_embeddings:
+            if self.config.has_rope(min(index, last)):
                 rotation = rotations(windowed=self.config.window_of(min(index, last)) is not None)
             seed = torch.randint(2**62, (1,), device="cpu") if drops_attention else None
             hidden, added = layer(hidden, rotation, documents, cache, seed)

@@ -73,7 +73,7 @@ def resolve_request(
     with problems.collect():
         config = _with_parameter_groups(config)
     _check_extras(config, problems)
-    for fault in _muon_faults(config, start):
+    for fault in _optimizer_faults(config, start):
         problems.add(fault)
     for fault in mup_faults(config, request.given):
         problems.add(fault)
@@ -145,14 +145,21 @@ def _say_how_flags_are_read(request: TrainRequest) -> None:
             )
 
 
-def _muon_faults(config: TrainConfig, start: Start | None) -> Iterator[str]:
-    flags = config.optimizer
+def _optimizer_faults(config: TrainConfig, start: Start | None) -> Iterator[str]:
+    flags, model = config.optimizer, config.model
+    is_ours = start is None or start.backend.has_our_tensor_names
+    has_qk_norms = is_ours and (model.qk_layernorm or model.qk_layernorm_all_heads)
+    if flags.apply_wd_to_qk_layernorm and start and not has_qk_norms:
+        yield (
+            "--apply-wd-to-qk-layernorm needs our decoder with --qk-layernorm, and no LoRA. "
+            "Drop the flag."
+        )
     if flags.optimizer != "muon":
         return
     if flags.muon_coefficient_type == "cubic5" and flags.muon_ns_steps != 5:
         yield "--muon-coefficient-type cubic5 is made for 5 iterations. Pass --muon-ns-steps 5."
     is_fused = not (flags.muon_split_qkv and flags.muon_split_gate_up)
-    if is_fused and start and not start.backend.has_our_tensor_names:
+    if is_fused and not is_ours:
         yield (
             "Muon cannot join the matrices of a transformers model or of LoRA adapters. Pass "
             "--muon-split-qkv --muon-split-gate-up."

@@ -1,4 +1,4 @@
-"""--rotary-interleaved, against transformers' GLM, whose RoPE pairs neighbours too."""
+"""--rotary-interleaved and --no-rope-freq, against the GLM and SmolLM3 of transformers."""
 
 import shutil
 
@@ -8,9 +8,10 @@ import transformers
 from safetensors.torch import load_file
 
 from megatron_lite.families.names import hf_tensors
-from megatron_lite.families.registry import FAMILIES
+from megatron_lite.families.registry import FAMILIES, write_config
 from megatron_lite.formats.checkpoint.store import write_checkpoint
 from megatron_lite.formats.hf.continued import continued_model_config
+from megatron_lite.formats.megatron.args import read_args
 from megatron_lite.formats.sources import open_source
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.kv_cache import KeyValueCache
@@ -75,6 +76,7 @@ def test_an_export_to_the_fork_keeps_the_logits(tmp_path):
 def test_a_checkpoint_of_nvidias_brings_the_setting(reference_data, tmp_path):
     """The fixture's query and key rows are interleaved here, which must leave its logits."""
     folder = shutil.copytree(reference_data / "megatron/mcore-torch-tp2", tmp_path / "copy")
+    tokenizer = reference_data / "megatron/tokenizer.model"
     for path in folder.rglob("model_optim_rng.pt"):
         path.chmod(0o600)
         saved = files.load(path)
@@ -87,12 +89,33 @@ def test_a_checkpoint_of_nvidias_brings_the_setting(reference_data, tmp_path):
         files.save(
             {key: saved[key] for key in ("args", "model", "iteration", "checkpoint_version")}, path
         )
-    shutil.copy(reference_data / "megatron/tokenizer.model", tmp_path)
+    assert convert(folder, tmp_path / "hf", "hf", "--tokenizer-model", tokenizer) == 0
     expected = load_file(folder / "expected.safetensors")
-    found = logits(open_source(str(folder)), expected["input_ids"])
+    found = logits(load_hf(tmp_path / "hf"), expected["input_ids"])
     assert (found - expected["logits"]).abs().max() < 1e-4
 
 
 def test_stored_weights_cannot_change_their_pairing():
     with pytest.raises(UserError, match="--rotary-interleaved True does not fit"):
         continued_model_config(RandomModel(**LLAMA).model_config, {"rotary_interleaved": True}, 16)
+
+
+@pytest.mark.parametrize("stated", [2, [0, 1, 0, 1]])
+def test_layers_without_rope_are_smollm3s(stated):
+    args = {"num_layers": 4, "hidden_size": 32, "num_attention_heads": 4}
+    args |= {"position_embedding_type": "rope", "no_rope_freq": stated}
+    skipped = read_args(args, 300, "").no_rope_freq
+    ours = RandomModel(**LLAMA, num_layers=4, no_rope_freq=skipped)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "vocab_size": 300}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "rms_norm_eps": 1e-5}
+    rope = {"rope_type": "default", "rope_theta": 1e4}
+    config = transformers.SmolLM3Config(
+        **sizes, no_rope_layer_interval=2, rope_parameters=rope, pad_token_id=0
+    )
+    layout = hf_tensors(FAMILIES["llama"].names, ours.model_config)
+    tensors = {name: ours.weight(*held.rows) for name, held in layout.items()}
+    theirs = transformers.SmolLM3ForCausalLM(config).eval()
+    theirs.load_state_dict(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
+    assert gap(ours, theirs) < 1e-4
+    with pytest.raises(UserError, match="cannot hold --no-rope-freq"):
+        write_config(ours.model_config)

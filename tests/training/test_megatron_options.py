@@ -19,7 +19,7 @@ from megatron_lite.runtime.errors import UserError
 from megatron_lite.training.prepare import prepare_run
 from tests.config.requests import request, resolved
 from tests.reference import train_plainly
-from tests.support import EOD, VOCAB_SIZE, job, series, train, train_on_ranks, write_corpus
+from tests.support import EOD, VOCAB_SIZE, job, series, train, train_on_ranks, weights, write_corpus
 
 # 16 tokens a sample. The batch falls too, and has its last size once before.
 STAGED = {"step_batch_size_schedule": "0.3K:2 0:4,130:8 420:4", "global_batch_size": None}
@@ -112,7 +112,7 @@ def test_a_batch_schedule_replaces_a_presets_batch():
         ("--save a --save-retain-interval 3", "nothing without --save-interval"),
         ("--profile --profile-step-end 10", "must be above --profile-step-start 10"),
         ("--use-torch-fsdp2 --use-megatron-fsdp", "exclude each other"),
-        ("--use-torch-fsdp2 --zero-stage 2", "FSDP means zero_stage = 3"),
+        ("--use-rotary-position-embeddings --no-rope-freq [0,1]", "a list of 4 zeros and ones"),
         ("--rotary-interleaved", "nothing without --use-rotary-position-embeddings"),
     ],
 )
@@ -205,3 +205,29 @@ def test_fsdp_is_the_zero_stage_that_shards_the_same(line, stage):
 def test_a_sharding_strategy_alone_does_nothing_and_says_so():
     found = request("--data-parallel-sharding-strategy optim_grads")
     assert found.config().parallel.zero_stage == 1 and "nothing without" in found.notices[0]
+
+
+def test_only_the_query_and_key_norms_gain_a_weight_decay(corpus, tmp_path, capsys):
+    options = {"train_iters": 1, "eval_iters": 0, "lr_decay_style": "constant"}
+    decayed = options | {"apply_wd_to_qk_layernorm": True}
+    train(job(corpus, tmp_path / "plain", **options, qk_layernorm=True))
+    train(job(corpus, tmp_path / "decayed", **decayed, qk_layernorm=True))
+    plain = weights(tmp_path / "plain")
+    for name, tensor in weights(tmp_path / "decayed").items():
+        lost = 3e-3 * 0.1 * ("query_norm" in name or "key_norm" in name)  # of a gain of 1
+        assert (plain[name] - tensor - lost).abs().max() < 1e-6, name
+    assert main(["train", *job(corpus, tmp_path / "refused", **decayed)]) == 2
+    assert "needs our decoder with --qk-layernorm" in capsys.readouterr().err
+
+
+def test_a_json_file_names_the_data_of_each_split(tmp_path):
+    path = tmp_path / "data.json"
+    stated = {"train": "0.7 books 0.3 code", "valid": [1, "held out"], "test": None}
+    path.write_text(json.dumps(stated), encoding="utf-8-sig")
+    data = request(f"--per-split-data-args-path {path}").config().data
+    assert data.train_data_path == ("0.7", "books", "0.3", "code")
+    assert (data.valid_data_path, data.test_data_path) == (("1", "held out"), ())
+    for text in ('{"train": "books"}', "[]", "train: books"):
+        path.write_text(text)
+        with pytest.raises(UserError, match="the keys train, valid and test"):
+            request(f"--per-split-data-args-path {path}")

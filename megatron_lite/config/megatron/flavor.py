@@ -224,10 +224,11 @@ def trap_warnings(config: TrainConfig, given: Collection[str]) -> Iterator[str]:
             f"--rampup-batch-size grows the batch. Current versions of {NAMES['nvidia']} ignore "
             "it: drop the flag for that."
         )
-    if (flavor, optimizer.optimizer) == ("nvidia", "muon") and model.experimental_attention_variant:
+    splits = optimizer.optimizer == "muon" and optimizer.muon_split_qkv
+    if flavor == "nvidia" and splits and model.experimental_attention_variant:
         yield (
-            "In DeltaNet layers, Muon trains the convolution too, and splits the input projection "
-            "as it does QKV. NVIDIA Megatron-LM leaves the first to Adam, and never splits that."
+            "Muon splits the input projection of DeltaNet layers as it does QKV, whereas NVIDIA "
+            "Megatron-LM takes it as one matrix. --muon-no-split-qkv joins both."
         )
     if flavor and "reset_attention_mask" in given and config.data.reset_attention_mask:
         yield (

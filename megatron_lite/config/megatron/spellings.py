@@ -14,6 +14,7 @@ from megatron_lite.config.megatron.flags import FLAGS, MegatronFlag
 from megatron_lite.config.options import build, flag, option, options_of
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.text_file import read_text
 
 # Apex's fused Adam decouples its weight decay.
 _OPTIMIZER_NAMES = {"apex.adam": "adamw", "apex.sgd": "sgd", "dist_muon": "muon"}
@@ -63,6 +64,9 @@ class _SpellingsWithRules:
     data_parallel_sharding_strategy: Literal[
         "no_shard", "optim", "optim_grads", "optim_grads_params"
     ] = option("optim_grads_params", "With the above: stage 1, 1, 2 or 3.")
+    per_split_data_args_path: str | None = option(
+        None, "JSON file with the words of --train-data-path, --valid-... and --test-data-path."
+    )
     ds_fused_adam: bool = option(False, "Make --optimizer adam mean adamw.")
     cpu_optimizer: bool = option(False, "The same, with --offload-optimizer.")
     muonadamw_beta1: float | None = option(None, "--adam-beta1 under --optimizer muon.")
@@ -200,6 +204,21 @@ def fsdp_notices(flags: Mapping[str, Any], stage: int) -> Iterator[str]:
             yield f"{flag(name)} does nothing without {flag(needed)}, as in Megatron."
 
 
+def _data_paths(name: str) -> dict[str, tuple[str, ...]]:
+    text = read_text(Path(name).expanduser(), "--per-split-data-args-path")
+    try:
+        stated, paths = json.loads(text), {}
+        for split in ("train", "valid", "test"):
+            words, found = stated[split] or [], options_of(TrainConfig)[f"{split}_data_path"]
+            paths[found.name] = found.convert(words.split() if isinstance(words, str) else words)
+    except (ValueError, LookupError, TypeError, RecursionError, UserError):
+        raise UserError(
+            f"--per-split-data-args-path {name} must be a JSON object with the keys train, valid "
+            'and test, each of which is null or words such as "0.7 books 0.3 code".'
+        ) from None
+    return paths
+
+
 def translate(source: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str, Any]:
     """One source's values in our own options. `beneath` is what the sources under it gave."""
     foreign = {name: value for name, value in source.items() if name in options_of(Spellings)}
@@ -228,6 +247,8 @@ def translate(source: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str
         mean("--ddp-bucket-size", zero_tuning=tuning)
     if other.use_torch_fsdp2 or other.use_megatron_fsdp:
         values.setdefault("zero_stage", _fsdp_stage(other, given))  # A dry run may advise another.
+    if other.per_split_data_args_path:
+        mean("--per-split-data-args-path", **_data_paths(other.per_split_data_args_path))
     if other.cpu_optimizer:
         mean("--cpu-optimizer", offload_optimizer=True)
 

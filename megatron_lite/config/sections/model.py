@@ -119,6 +119,9 @@ class ModelConfig:
         None, "RoPE's base in layers with a sliding window, which are then not scaled.", minimum=1
     )
     rotary_interleaved: bool = option(False, "RoPE pairs neighbouring channels, as in GPT-J.")
+    no_rope_freq: str | None = option(
+        None, "N: every Nth layer has no RoPE (NoPE). Or a list, with 1 for such a layer."
+    )
     rotary_percent: float = option(1.0, "Share of a head that RoPE turns.", minimum=0, maximum=1)
     rope_scaling_type: Literal["none", "linear", "llama3", "yarn"] = option(
         "none", "How to stretch RoPE to a longer context."
@@ -320,6 +323,13 @@ class ModelConfig:
     def residual_init_std(self) -> float:
         """Of the matrices whose results are added to the residual stream."""
         return self.matrix_init_std / math.sqrt(2 * self.num_layers)
+
+    def has_rope(self, layer: int) -> bool:
+        if not (self.use_rotary_position_embeddings and self.no_rope_freq):
+            return self.use_rotary_position_embeddings
+        if pattern := layer_pattern(self.no_rope_freq):
+            return not pattern[layer]
+        return (layer + 1) % int(self.no_rope_freq) > 0
 
     def has_linear_attention(self, layer: int) -> bool:
         if not (self.experimental_attention_variant and self.linear_attention_freq):

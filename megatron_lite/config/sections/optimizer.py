@@ -25,6 +25,7 @@ class OptimizerConfig:
     loss_terms: tuple[str, ...] = option(
         (), "NAME=WEIGHT for each of your own LOSS_TERMS to train on.", repeatable=True
     )
+    apply_wd_to_qk_layernorm: bool = option(False, "Decay the query and key norms too.")
     clip_grad: float = option(1.0, "Largest gradient norm; 0 turns clipping off.", minimum=0)
     adam_beta1: float = option(0.9, "Decay of Adam's first moment.", minimum=0, maximum=0.999999)
     adam_beta2: float = option(0.999, "Decay of its second moment.", minimum=0, maximum=0.999999)

@@ -29,7 +29,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
             *("attention_output_gate", "experimental_attention_variant", "moe_latent_size"),
             *("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"),
             *("moe_apply_probs_on_input", "mtp_use_repeated_layer", "mtp_hsm"),
-            *("no_rope_freq", "window_attn_skip_freq", "enable_mhc_connections"),
+            *("window_attn_skip_freq", "enable_mhc_connections"),
             *("is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern", "spec"),
             *("heterogeneous_layers_config_path", "num_experts_switch", "retro_add_retriever"),
             *("decoder_num_layers", "embed_layernorm", "glu_activation", "parallel_attn"),
@@ -76,6 +76,9 @@ def read_args(args: Mapping[str, Any], vocab_size: int, where: str) -> ModelConf
         values |= {name: args.get(name) for name in MUP_OPTIONS}
         if args.get("multi_latent_attention"):  # Megatron passes over these there.
             values |= {"mup_base_head_dim": None, "mup_attn_scale_power": None}
+    if (skipped := args.get("no_rope_freq")) and values["use_rotary_position_embeddings"]:
+        refused += ["no_rope_freq"] if args.get("multi_latent_attention") else []
+        values["no_rope_freq"] = pattern_text(skipped) if isinstance(skipped, list) else skipped
     if args.get("mtp_num_layers"):
         values |= {name: args.get(name) for name in ("mtp_num_layers", "mtp_loss_scaling_factor")}
     # Megatron's fused bias-and-GELU kernel, which is on by default, computes the tanh form.
