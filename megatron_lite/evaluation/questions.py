@@ -53,16 +53,19 @@ def _mmlu_table(path: Path) -> Iterator[Row]:
     table, line = csv.reader(io.StringIO(read_text(path, "The task")), strict=True), 1
     try:
         for cells in table:
-            if len(cells) == 6 and any(cells):
+            if len(cells) == 6 and cells[5].strip() in _LETTERS:
                 values = {"question": cells[0], "choices": cells[1:5], "answer": cells[5]}
                 yield Row(values | {"subject": subject}, f"{path}, line {line}")
             elif "".join(cells).strip():
-                raise csv.Error(f"it has {counted(len(cells), 'column')}")
+                raise csv.Error(
+                    f"it has {counted(len(cells), 'column')}, ending in {cells[-1]!r:.20}"
+                )
             line = table.line_num + 1
     except csv.Error as error:
         raise UserError(
             f"{path}, line {line}: {error}. A CSV file must be in MMLU's form: a question, four "
-            "choices and the answer's letter, separated by commas. Save other tasks as JSON Lines."
+            "choices and the answer's letter, separated by commas, with no header. Save other "
+            "tasks as JSON Lines."
         ) from None
 
 

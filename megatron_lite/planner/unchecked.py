@@ -10,6 +10,7 @@ from megatron_lite.config.pipeline_split import STAGE_OPTIONS
 from megatron_lite.config.sections.parallel import ParallelConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.corpus.sources import find_sources
+from megatron_lite.evaluation.multiple_choice import read_tasks
 from megatron_lite.formats.hf.files import is_hub_id
 
 
@@ -25,6 +26,7 @@ def unchecked_plan(config: TrainConfig, world_size: int, as_json: bool) -> str |
     batch = resolve(override(config, **sizes), replicas, ModelRules()).batch
     names = [*config.data.train_data, *config.data.valid_data]
     find_sources([find_source(name).location for name in dict.fromkeys(names)])
+    read_tasks(batch.eval_tasks)
     unchecked = (
         f"The hub is out of reach and {model} is not in the local cache, so these were NOT "
         "checked: its name, its size and context, the layout's fit to it, memory, time, and the "
