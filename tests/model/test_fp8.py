@@ -140,9 +140,9 @@ def test_a_run_in_fp8_tracks_fp32_and_is_the_same_under_every_layout(tmp_path, c
         "pipeline": PIPELINE | {"micro_batch_size": 4},
     }
     train(run("fp32", fp8_format=None))
-    assert "in float32 on" in capsys.readouterr().out
+    assert "in float32 on" in capsys.readouterr().err
     train(run("one"))
-    assert "in float32 and fp8 on" in capsys.readouterr().out
+    assert "in float32 and fp8 on" in capsys.readouterr().err
     train_on_ranks(2, [run(name, **layout) for name, layout in layouts.items()], tmp_path / "logs")
     exact, losses = series(tmp_path / "fp32"), series(tmp_path / "one")
     assert losses == pytest.approx(exact, rel=0.01)
