@@ -6,6 +6,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.runtime.utils import is_model_parallel_parameter
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from deepspeed.utils import safe_get_local_grad
 from deepspeed.utils.z3_leaf_module import set_z3_leaf_module
 from torch import Tensor, nn
@@ -76,6 +77,17 @@ def shard_parameters(
     set_z3_leaf_module(part, is_block)  # A block is gathered as a whole.
     group, unit = mesh.shards.process_group, _ParallelUnit(mesh)
     deepspeed.zero.Init(part, group, config_dict_or_path=settings, dtype=dtype, mpu=unit)
+    if nn.functional.linear is zero3_linear_wrap:
+        patch(nn.functional, linear=_linear_of_rows)
+
+
+def _linear_of_rows(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Given more than rows, DeepSpeed's F.linear adds the bias to its product in place. Selective
+    recomputation keeps that product, and would add the bias to it a second time.
+    """
+    if bias is None or input.ndim < 3:
+        return zero3_linear_wrap(input, weight, bias)
+    return zero3_linear_wrap(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1])
 
 
 class DeepSpeedZero(Zero):

@@ -112,7 +112,9 @@ class CallbackRunner:
         values, mesh = {}, self._state.mesh
         for name, callback in self._callbacks.items():
             step, tokens = self._progress.iteration, self._progress.consumed_tokens
-            loss, norm = (self._result.loss, self._result.grad_norm) if self._result else [None] * 2
+            loss, norm = (
+                (self._result.loss, self._result.grad_norm) if self._result else (None, None)
+            )
             run = Run(step, tokens, loss, norm, mesh.world.rank, tuple(self._shapes), self._read)
             hook(callback, run)
             while self._serve(None):

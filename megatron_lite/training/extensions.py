@@ -36,7 +36,7 @@ def open_extensions(config: TrainConfig, start: Start, data: Datasets | None) ->
         check_groups(config.optimizer.parameter_groups, tensor_specs(config.model))
     if config.optimizer.loss_terms and not is_ours:
         raise UserError("--loss-terms is not supported with LoRA or a transformers model. Drop it.")
-    prints = dict(_probe_blocks(config, data)) | dict(_probe_losses(config))
+    prints: dict[str, Any] = dict([*_probe_blocks(config, data), *_probe_losses(config)])
     callbacks = {}
     for name in dict.fromkeys(config.logging.callbacks):
         callbacks[name] = callback = registered(CALLBACKS, "CALLBACKS", "--callbacks", name)()
@@ -69,6 +69,12 @@ def _probe_blocks(config: TrainConfig, data: Datasets | None) -> Iterator[tuple[
                 f"{block}: a token sees the document before its own, which this run keeps apart. "
                 "Use context.attend, context.visible() or context.documents(); or pass "
                 f"{'--no-packing' if is_packed else '--no-reset-attention-mask'}."
+            )
+        is_selective = config.parallel.recompute_granularity == "selective"
+        if is_selective and any(each.changes_products for each in layers):
+            raise UserError(
+                f"{block}: it changes a product's result in place, and selective recomputation "
+                "keeps those. Write it without in-place operations, or recompute `full`."
             )
         by_layer = zip(*(each.fingerprint for each in layers), strict=True)
         yield block, [sum(n * value for n, value in enumerate(row, 1)) for row in by_layer]

@@ -1,5 +1,6 @@
 """This launch's entry in launches.jsonl: what it started from, and how it ended."""
 
+import importlib
 import logging
 import os
 import platform
@@ -10,7 +11,6 @@ from pathlib import Path
 import deepspeed
 import torch
 
-import megatron_lite
 from megatron_lite.config.options import flatten
 from megatron_lite.data.blend.resume import changes_mix, read_state
 from megatron_lite.engine.device import device_name
@@ -103,7 +103,7 @@ def _describe(plan: RunPlan, mesh: Mesh, hosts: Sequence[str]) -> Entry:
         "working_directory": os.getcwd(),
         "save": os.path.abspath(plan.config.checkpoint.save or ""),
         "versions": {
-            "megatron_lite": megatron_lite.__version__,
+            "megatron_lite": importlib.import_module("megatron_lite").__version__,
             "python": platform.python_version(),
             "torch": torch.__version__,
             "deepspeed": deepspeed.__version__,

@@ -134,6 +134,12 @@ REFUSED = {
     "integers": ("mlp", block(unchanged, b=lambda: nn.Buffer(torch.arange(3))), "be float32"),
     "state": ("mlp", block(counting, calls=lambda: nn.Buffer(torch.ones(1))), "changes a buffer"),
     "shared": ("mlp", lambda *_, one=nn.Linear(32, 32): one, "made anew"),  # noqa: B008
+    "input in place": ("norm", block(lambda _, x: x.mul_(2)), "changes its input"),
+    "product in place": (
+        "mlp",
+        block(lambda self, x: self.up(x).add_(1).tanh(), up=lambda: nn.Linear(32, 32, False)),
+        "selective recomputation",
+    ),
     "nowhere": ("mlp", lambda *_: None, "is in no layer"),
 }
 
@@ -142,6 +148,7 @@ REFUSED = {
 def test_a_dry_run_refuses(corpus, tmp_path, capsys, case):
     kind, BLOCKS[case], message = REFUSED[case]
     options = {f"{kind}_block": case, "dry_run": True, "world_size": 2}
+    options["recompute_granularity"] = "selective"
     assert main(["train", *job(corpus, tmp_path, **options | TENSOR | PACKED)]) == 2
     error = capsys.readouterr().err
     assert f"--{kind}-block {case}" in error and message in error

@@ -47,7 +47,7 @@ def test_a_checkpoint_names_its_block_and_only_the_script_opens_it(corpus, tmp_p
     (tmp_path / "text.txt").write_text("Some text to score.")
     commands = [
         ["generate", "--model", str(run), "--prompt", "a", "--max-new-tokens", "2"],
-        ["evaluate", "perplexity", "--model", str(run), "--input", str(tmp_path / "text.txt")],
+        ["evaluate", "perplexity", "--model", str(run), "--data", str(tmp_path / "text.txt")],
     ]
     for command in commands:
         assert run_script(SCRIPTS["block"], *command) == 0

@@ -21,12 +21,12 @@ pytestmark = pytest.mark.slow
 OPTIONS = MODELS["untied"] | BLOCK_OPTIONS | {"optimizer": "muon", "train_iters": 4}
 OPTIONS |= {"loss_terms": ["size=0.1", "again=0.5"], "callbacks": "peek", "eval_iters": 1}
 OPTIONS |= {"parameter_groups": ["*.scale lr_mult=3"], "distributed_timeout_minutes": 2}
-COMPILED = {"compile": True}
+COMPILED, FULL = {"compile": True}, {"recompute_granularity": "full"}
 # The callback stops each run halfway, and it goes on under the next layout.
 LAYOUTS = {
     2: [
-        (TENSOR, with_gathering({"zero_stage": 3, "recompute_granularity": "full"})),
-        (SEQUENCE | {"recompute_granularity": "selective"}, PIPELINE),
+        (TENSOR, with_gathering({"zero_stage": 3, "recompute_granularity": "selective"})),
+        (SEQUENCE | {"recompute_granularity": "selective"}, PIPELINE | FULL),
         (CONTEXT | {"micro_batch_size": 1}, {"zero_stage": 2, "log_layer_stats": 1}),
         (SEQUENCE | COMPILED, TENSOR | COMPILED),
     ],

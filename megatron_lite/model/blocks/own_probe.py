@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_lite.config.layout import divisors
@@ -44,6 +45,7 @@ class Findings(NamedTuple):
     flops: Growth
     kept_values: Growth  # that wait for the backward pass
     crosses_documents: bool
+    changes_products: bool  # in place, which selective recomputation cannot take
     tensor_faults: dict[int, str]  # by the number of tensor ranks that it is wrong on
     fingerprint: list[float]
 
@@ -107,8 +109,11 @@ def probe(described: Described) -> Findings:
         crosses = is_attention and _crosses_documents(block, config, rows)
         sizes = [n for n in divisors(config.num_attention_heads) if 1 < n <= MOST_TENSOR_RANKS]
         faults = {n: _tensor_fault(block, config, rows, n) for n in sizes if block.is_split}
-        before = [buffer.clone() for buffer in block.buffers()]
-        _run(block.train(), config, rows)
+        changes = _changes_products(block, config, rows)
+        given, before = rows.clone(), [buffer.clone() for buffer in block.buffers()]
+        _call(block.train(), config, given, None)
+        if not torch.equal(given, rows):
+            raise refuse("it changes its input in place, which is a copy under some layouts.")
         if not all(map(torch.equal, before, block.buffers())):
             raise refuse("it changes a buffer, which each rank would do in its own way.")
 
@@ -117,7 +122,8 @@ def probe(described: Described) -> Findings:
         return Growth(max(0.0, long - length * by_length), by_length)
 
     flops, kept = map(growth, costs, short_costs)
-    return Findings(flops, kept, crosses, {n: f for n, f in faults.items() if f}, sketch(output))
+    by_size = {size: fault for size, fault in faults.items() if fault}
+    return Findings(flops, kept, crosses, changes, by_size, sketch(output))
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
@@ -175,6 +181,25 @@ def _crosses_documents(block: OwnBlock, config: ModelConfig, rows: Tensor) -> bo
     joined = (torch.cat([row[:half], rows[0, half:]])[None] for row in rows)
     first, second = (_run(block, config, row, Documents(bounds, bounds)) for row in joined)
     return not is_close(first[:, half:], second[:, half:])
+
+
+def _changes_products(block: OwnBlock, config: ModelConfig, rows: Tensor) -> bool:
+    """Whether a second pass from the kept products gives another output. torch sees only some."""
+    outputs, kept = [], [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+
+    def call(given: Tensor) -> Tensor:
+        outputs.append(_call(block, config, given.clone(), None))
+        return (outputs[-1] * given).sum()
+
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, kept)
+    given = rows[:1].clone().requires_grad_()
+    with checkpoint.set_checkpoint_early_stop(False):
+        total = checkpoint.checkpoint(call, given, use_reentrant=False, context_fn=contexts)
+    try:
+        torch.autograd.grad(total, given)
+    except RuntimeError:
+        return True
+    return not is_close(outputs[-1].detach(), outputs[0].detach())
 
 
 @dataclass(frozen=True)
