@@ -28,12 +28,10 @@ class Average(Checkpoint):
         relative = [weight / max(weights) for weight in weights]  # Their own sum could overflow.
         self._inputs, self._shares = inputs, [each / math.fsum(relative) for each in relative]
         latest = max(inputs, key=lambda each: each.progress.iteration)
-        vars(self).update(vars(latest))
-        self.progress, self.optimizer = self._progress(latest.progress), None
         details = _credits(latest.hub_details(), [each.hub_details() for each in inputs])
-        self.manifest = replace(
-            self.manifest, progress=self.progress, optimizer=None, hub_details=details
-        )
+        progress = self._progress(latest.progress)
+        manifest = replace(latest.manifest, progress=progress, optimizer=None, hub_details=details)
+        super().__init__(latest.path, manifest)
 
     def weight(self, name: str) -> "Tensor":
         import torch
@@ -57,7 +55,8 @@ class Average(Checkpoint):
             for each, folder, share in zip(self._inputs, folders, self._shares, strict=True)
         ]
         if len(runs) > 1:
-            latest = Progress(latest.iteration, latest.consumed_samples, latest.consumed_tokens)
+            counts = latest.iteration, latest.consumed_samples, latest.consumed_tokens
+            latest = Progress(*counts, fingerprints=latest.fingerprints)
         return replace(latest, averaged=tuple(averaged))
 
 
