@@ -51,7 +51,7 @@ def test_a_checkpoint_names_its_block_and_only_the_script_opens_it(corpus, tmp_p
     ]
     for command in commands:
         assert run_script(SCRIPTS["block"], *command) == 0
-    export = ["convert", str(run), "--to", "hf", "--output", str(tmp_path / "hf")]
+    export = ["convert", "--input", str(run), "--to", "hf", "--output", str(tmp_path / "hf")]
     assert run_script(SCRIPTS["block"], *export) == 2
     assert "a block of your own (--attention-block tempered)" in capsys.readouterr().err
 
