@@ -60,7 +60,11 @@ _ADAPTER_SHAPE = ("lora_rank", "lora_alpha", "lora_target_modules")
 def changed_options(saved: dict[str, Any], config: TrainConfig) -> dict[str, str]:
     saved = expand_home(saved)
     if "optimizer" in saved:  # A run that has no record of one of these ran with its default.
-        unset = {"parameter_groups": [], "loss_terms": [], "step_batch_size_schedule": []}
+        unset: dict[str, Any] = {
+            "parameter_groups": [],
+            "loss_terms": [],
+            "step_batch_size_schedule": [],
+        }
         saved = flatten(OptimizerConfig()) | unset | saved
     return {
         name: f"{flag(name)} {shown(saved[name])} -> {shown(value)}"
