@@ -239,7 +239,8 @@ def add_adapters(model: Decoder, plan: LoraPlan, device: torch.device) -> Adapte
             split=model.split, lora_dropout=plan.dropout, num_experts=model.config.num_experts
         )
         [mixin] = (mixin for kind, mixin in _MIXINS.items() if isinstance(module, kind))
-        module.__class__ = _mixed(mixin, module.__class__)
+        plain: type = type(module)
+        module.__class__ = _mixed(mixin, plain)
     if model.embedding is not None:
         model.embedding.register_forward_hook(_with_gradient)
 

@@ -39,8 +39,9 @@ def add_adapters(network: Any, recipe: Recipe, seed: int = 0) -> Any:
         try:
             adapted = peft.get_peft_model(network, config, revision=recipe.revision)
         except (ValueError, TypeError) as error:
+            reason = str(error).split(". ")[0][:200].rstrip(".")
             raise UserError(
-                f"peft cannot adapt {recipe.location}: {str(error).split('. ')[0][:200]}. "
+                f"peft cannot adapt {recipe.location}: {reason}. "
                 "Name other linear layers in --lora-target-modules."
             ) from None
     adapted.active_peft_config.base_model_name_or_path = recipe.location
