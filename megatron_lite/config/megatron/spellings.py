@@ -211,10 +211,11 @@ def _data_paths(name: str) -> dict[str, tuple[str, ...]]:
         for split in ("train", "valid", "test"):
             words, found = stated[split] or [], options_of(TrainConfig)[f"{split}_data_path"]
             paths[found.name] = found.convert(words.split() if isinstance(words, str) else words)
-    except (ValueError, LookupError, TypeError, RecursionError, UserError):
+    except (ValueError, LookupError, TypeError, RecursionError, UserError) as error:
+        cause = f" It is not JSON: {error}." if isinstance(error, json.JSONDecodeError) else ""
         raise UserError(
             f"--per-split-data-args-path {name} must be a JSON object with the keys train, valid "
-            'and test, each of which is null or words such as "0.7 books 0.3 code".'
+            'and test, each of which is null or words such as "0.7 books 0.3 code".' + cause
         ) from None
     return paths
 
