@@ -9,6 +9,7 @@ from megatron_lite.backends import lora
 from megatron_lite.backends.transformers.token_rows import survey
 from megatron_lite.families.registry import NoNativeForm
 from megatron_lite.parallel.mesh import Group, Mesh
+from megatron_lite.tokenizer import ByteTokenizer
 from tests.backends.tiny_transformers import job, load, reference_loss, save_tiny
 from tests.chat.chats import sums
 from tests.engine.layouts import CONTEXT, GATHER_EVERYTHING, PIPELINE, SEQUENCE, TENSOR
@@ -135,6 +136,19 @@ def test_each_rank_surveys_only_its_share_of_a_table():
     copies, norms, mean = (sum(parts).float() for parts in zip(*shares, strict=True))
     assert copies.tolist() == [2, 1]
     torch.testing.assert_close((norms, mean), (table.norm(dim=1), table.mean(dim=0)))
+
+
+@pytest.mark.parametrize(("architecture", "factor"), [("llama", 1.0), ("llama", 0.0), ("phi", 1.0)])
+def test_an_end_token_that_the_base_never_learned_is_trained(tmp_path, architecture, factor):
+    """Its row is a copy of another, or zero. Phi runs in transformers."""
+    base = load(save_tiny(tmp_path / "base", architecture))
+    table = base.get_output_embeddings().weight.data
+    table[base.config.eos_token_id] = factor * table[3]
+    base.save_pretrained(tmp_path / "edited")
+    ByteTokenizer().save_hf(tmp_path / "edited")
+    train(job(tmp_path / "edited", tmp_path / "run", **LORA | {"train_iters": 1}))
+    rows = [len(rows) for name, rows in weights(tmp_path / "run").items() if "token_" in name]
+    assert rows == [1, 1]
 
 
 def test_a_run_reads_no_table_unsharded(arguments, monkeypatch):
