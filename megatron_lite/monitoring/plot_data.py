@@ -35,6 +35,7 @@ _KEYS = (
     "max_expert_load",
     "idle_experts",
 )
+_SPIKE_STEPS = ("loss_max_step", "grad_norm_max_step")
 EXPERT_LOADS = "expert_load_percent"
 
 
@@ -124,7 +125,8 @@ def _read_recipe(folder: Path, label: str) -> Run:
             launches.extend(at for at in moved if at["step"] != starts[name])
             for row in _rows(history.files):
                 reached = {key: row.get(key, 0) + shift[key] for key in counters}
-                yield row | reached
+                spikes = (key for key in _SPIKE_STEPS if isinstance(row.get(key), int))
+                yield row | reached | {key: row[key] + shift["iteration"] for key in spikes}
 
     columns, loads = _read_columns(folder, rows())
     return Run(label, columns, loads, launches, recorded_options(folder / [*starts][-1]), starts)
