@@ -304,7 +304,7 @@ def test_stages_with_different_layouts_give_the_result_of_one_rank(here, tmp_pat
 def test_plot_draws_one_curve(here):
     (run,) = read_runs(["whole"])
     steps, losses = run.series("loss", "steps")
-    assert steps.tolist() == list(range(1, 14))
+    assert steps.tolist() == run.series("loss_max", "steps")[0].tolist() == list(range(1, 14))
     assert losses.tolist() == [x for stage in STAGES for x in series(f"whole/{stage['name']}")]
     assert run.stages == {"main": 0, "anneal": 4, "long": 8, "chat": 10}
     assert run.series("loss", "tokens")[0][-1] == 1024 + series("whole/chat", "consumed_tokens")[-1]
