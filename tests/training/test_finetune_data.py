@@ -21,6 +21,8 @@ from tests.chat.chats import (
 
 def answers(stream):
     """The numbers that one epoch of `sums` trains on."""
+    if isinstance(stream, tuple):  # the sources of a validation
+        return sorted(number for each in stream for number in answers(each.stream))
     labels = stream.batch(range(stream.samples_per_epoch)).labels.reshape(-1)
     text = "".join(chr(n) if chr(n).isdigit() and n < 128 else " " for n in labels[labels >= 0])
     return sorted(int(word) // 2 for word in text.split())
@@ -64,7 +66,10 @@ def test_validation_files_are_scored_each_and_taken_out_of_training(tmp_path, ca
     files = [write_rows(tmp_path / f"{n}.jsonl", sums(2, n)) for n in (8, 20)]
     train, valid = opened(tmp_path, path, valid_data=files)
     assert (answers(train), answers(valid)) == ([*range(8)], [8, 9, 20, 21])
-    assert valid.corpora == tuple(files)
+    assert [each.name for each in valid] == list(files)
+    alone = opened(tmp_path, path, valid_data=files[1:])[1][0]
+    rows = [each.stream.batch(range(each.samples)).tokens.tolist() for each in (alone, valid[1])]
+    assert rows[0] == rows[1] and alone.weight == valid[1].weight
     assert "Not training on 2 examples of the validation data" in caplog.text
     with pytest.raises(UserError, match="Every training example"):
         opened(tmp_path, path, valid_data=[path])

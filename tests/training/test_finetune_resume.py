@@ -9,6 +9,7 @@ import pytest
 from megatron_lite import main
 from megatron_lite.config.options import build
 from megatron_lite.config.train import TrainConfig
+from megatron_lite.datasets.packing import PackedExamples
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import ByteTokenizer
 from tests.backends.tiny_transformers import ROWS, job, save_tiny
@@ -36,7 +37,7 @@ def launch(folder, rows, state=None, valid_rows=None, **options):
         options |= {"split": "1", "valid_data": [write_rows(folder / "v.jsonl", valid_rows)]}
     config = config_for(folder, write_rows(folder / "a.jsonl", rows), **options)
     training, valid, _ = open_examples(config, ByteTokenizer(), position=state)
-    return training.resume(state, 3) if state else training, valid
+    return training.resume(state, 3) if state else training, valid[0].stream if valid else None
 
 
 def tokens(stream, samples=None):
@@ -106,14 +107,16 @@ def test_a_version_1_run_goes_on_with_its_cache_or_is_refused(run, tmp_path, mon
     for _ in range(2):  # from the release's checkpoint, and from the next one
         training, valid = resume(state)
         assert hashed(training.batch(range(3, 12))) == then["next"]
-        assert hashed(valid.batch(range(1))) == then["valid"]
+        # The release scored all sources as one stream.
+        joined = PackedExamples([each.stream.sets[0] for each in valid], 64, 0)
+        assert hashed(joined.batch(range(1))) == then["valid"]
         state = training.state(3)
 
     shutil.rmtree("cache")
     with pytest.raises(UserError, match=r"--accept-changed-data.*entries in the cache"):
         resume(then["state"])
     training, valid = resume(then["state"], accept_changed_data=True)
-    assert training.state(3)["first_sample"] == 3 and valid is None
+    assert training.state(3)["first_sample"] == 3 and not valid
     assert resume(training.state(3))[0].state(3) == training.state(3)
 
 
