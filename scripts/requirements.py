@@ -31,7 +31,7 @@ def missing() -> list[str]:
 
 def oldest() -> list[str]:
     optional = PROJECT["optional-dependencies"]
-    extras = [optional[name] for name in optional if name not in ("dev", "test")]
+    extras = [optional[name] for name in optional if name not in ("dev", "slow", "test")]
     pins = []
     for requirement in map(Requirement, sum(extras, PROJECT["dependencies"])):
         floors = [clause.version for clause in requirement.specifier if clause.operator == ">="]

@@ -17,12 +17,13 @@ if [[ ${1:-} == oldest ]]; then
     exec python -m pytest "${workers[@]}" "${@:2}"
 fi
 
+if [[ ${1:-} == slow ]]; then
+    scripts/install.sh slow
+    PATH="$PWD/.venv/bin:$PATH" exec pytest -m slow "${@:2}"
+fi
+
 scripts/install.sh dev
 export PATH="$PWD/.venv/bin:$PATH"
-
-if [[ ${1:-} == slow ]]; then
-    exec pytest -m slow "${@:2}"
-fi
 ruff check .
 ruff format --check .
 mypy
