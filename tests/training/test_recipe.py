@@ -22,7 +22,17 @@ from megatron_lite.monitoring.plot_data import read_runs
 from megatron_lite.training import job, recipe_job
 from megatron_lite.training.loop import Loop
 from megatron_lite.training.recipe import plan_stages
-from tests.support import GPT, LLAMA, records, series, train, train_on_ranks, weights
+from tests.support import (
+    GPT,
+    LLAMA,
+    ROOT,
+    records,
+    series,
+    train,
+    train_on_ranks,
+    weights,
+    write_corpus,
+)
 
 SHARED = LLAMA | {
     "num_layers": 2,
@@ -157,6 +167,23 @@ def test_a_dry_run_plans_each_stage_and_names_every_problem(here, capsys):
     for words in ("Stage anneal: --seed is 5", "Stage long: --hidden-size", "Stage chat: no.jsonl"):
         assert words in message
     assert not (here / "run").exists()
+
+
+def test_the_recipe_of_the_docs_plans_as_written(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_data(tmp_path)
+    for seed, name in enumerate(("web", "best")):
+        write_corpus(tmp_path / name, seed, documents=2500)
+        Path(f"{name}.txt").write_text(f"1 {name} {name}\n")
+    text = (ROOT / "docs/recipes.md").read_text().split("```")[1].removeprefix("yaml")
+    Path("recipe.yaml").write_text(text)
+    flags = ["--tokenizer-type", "ByteTokenizer", "--data-cache-path", "cache", "--dry-run"]
+    stages = rows_of(capsys, "train", "--config", "recipe.yaml", *flags)[0]["stages"]
+    assert [(stage["start_iteration"], stage["tokens"]) for stage in stages[:3]] == [
+        (0, 90_000 * 1024 * 2048),
+        (90_000, 9_000 * 1024 * 2048),
+        (99_000, 1_000 * 1024 * 32768),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -306,6 +333,7 @@ def test_plot_draws_one_curve(here):
     steps, losses = run.series("loss", "steps")
     assert steps.tolist() == run.series("loss_max", "steps")[0].tolist() == list(range(1, 14))
     assert losses.tolist() == [x for stage in STAGES for x in series(f"whole/{stage['name']}")]
+    assert run.series("loss_max", "steps")[0].tolist() == steps.tolist()
     assert run.stages == {"main": 0, "anneal": 4, "long": 8, "chat": 10}
     assert run.series("loss", "tokens")[0][-1] == 1024 + series("whole/chat", "consumed_tokens")[-1]
 

@@ -72,7 +72,9 @@ def model_card(source: ModelSource, config: ModelConfig | None, *, is_adapter: b
         options = [(name.replace("_", "-"), value) for name, value in values.items()]
         sections.append(_table("Data mix", run_facts.mixes(source.progress).items()))
         results = _results(source.path.parent / METRICS_FILE, source.progress.iteration)
-        sections += [_table("Training option", options), _table("Result", results.items())]
+        of = f" of stage {_cell(stages[-1]['name'])}" if stages else ""
+        sections.append(_table(f"Training option{of}", options))
+        sections.append(_table(f"Result{of}", results.items()))
     return _card(tags, sections)
 
 
