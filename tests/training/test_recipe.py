@@ -27,6 +27,7 @@ from tests.support import (
     LLAMA,
     ROOT,
     records,
+    run_on_ranks,
     series,
     train,
     train_on_ranks,
@@ -375,3 +376,25 @@ def test_a_skip_and_an_exclusion_act_in_a_later_stage(here, capsys):
     (here / "texts.txt").write_text("best page 7 says 49.\n17+1\n")
     texts = rows_of(capsys, "seen", "run", "--text", "texts.txt")
     assert len({row["file"] for row in texts}) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_a_recipe_starts_from_a_hugging_face_model_and_exports_its_last_stage(here, lora_rank):
+    shared = dict.fromkeys([*LLAMA, "tokenizer_type"]) | {"hf_model": "whole/chat/hf"}
+    train(recipe([MAIN, ANNEAL | {"seq_length": 8}, CHAT], **shared, lora_rank=lora_rank))
+    assert [path.parent.name for path in (here / "run").glob("*/hf")] == ["chat"]
+    assert "| anneal | 4 | 128 | 8 |" in (here / "run/chat/hf/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_kill_9_at_each_new_file_changes_nothing(here, tmp_path):
+    marks = ["main/finished", "anneal/.iter_*6.*", "long/config.yaml", "chat/iter_*3", None]
+    for number, mark in enumerate(marks):
+        log, environment = tmp_path / str(number), {"KILL_AT": f"run/{mark}"}
+        statuses = run_on_ranks(1, [recipe()], log, ROOT / "tests/training/kill_at.py", environment)
+        assert statuses == [-signal.SIGKILL if mark else 0], (log / "0.log").read_text()
+    assert_same_weights("run", "whole")
+    assert (here / "run/chat/hf/README.md").read_text() == (
+        here / "whole/chat/hf/README.md"
+    ).read_text()
