@@ -147,7 +147,7 @@ def _marks(run: Run, x_axis: str) -> dict[str, np.ndarray]:
     return {name: run.places(np.array(each), x_axis) for name, each in steps.items() if each}
 
 
-def _name_stages(axes: Any, run: Run, x_axis: str, color: str) -> None:
+def _name_stages(axes: Any, run: Run, x_axis: str, color: object) -> None:
     look = {"rotation": 90, "ha": "left", "va": "top", "size": 8, "color": color}
     for name, x in zip(
         run.stages, run.places(np.array([*run.stages.values()]), x_axis), strict=True
