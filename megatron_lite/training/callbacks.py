@@ -109,7 +109,7 @@ class CallbackRunner:
         return {name: text for name, text in states.items() if text != "null"}
 
     def _call(self, hook: Callable[[Callback, Run], None]) -> dict[str, float]:
-        values, mesh = {}, self._state.mesh
+        values, mesh = dict[str, float](), self._state.mesh
         for name, callback in self._callbacks.items():
             step, tokens = self._progress.iteration, self._progress.consumed_tokens
             loss, norm = (

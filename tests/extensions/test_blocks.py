@@ -14,9 +14,9 @@ from megatron_lite.model.initial_weights import initial_weight
 from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.spec import Setting
 from tests.engine.layouts import TENSOR
-from tests.extensions.additions import BLOCK_OPTIONS, Tanh, register
+from tests.extensions.additions import BLOCK_OPTIONS, SharedKey, Tanh, register
 from tests.reference import random_decoder
-from tests.support import LLAMA, job, train
+from tests.support import EXPERTS, LLAMA, job, series, train
 
 PLAIN = ModelConfig(**LLAMA, vocab_size=50, max_position_embeddings=16, attention_dropout=0)
 CONFIG = replace(PLAIN, **BLOCK_OPTIONS)
@@ -91,6 +91,19 @@ def test_a_copy_of_our_blocks_computes_and_costs_the_same(corpus, tmp_path, caps
         assert main(["train", *job(corpus, tmp_path, **dry | TENSOR | chosen)]) == 0
         plans.append(json.loads(capsys.readouterr().out))
     assert plans[0]["parameters"] == plans[1]["parameters"]
+
+
+@pytest.mark.slow
+def test_in_bf16_beside_experts_and_multi_token_prediction(corpus, tmp_path):
+    register()
+    options = BLOCK_OPTIONS | {"attention_block": "shared", "mtp_num_layers": 1, "train_iters": 3}
+    options |= {"loss_terms": ["size=0.1", "again=0.5"], "eval_iters": 0, "use_mup": True}
+    BLOCKS["shared"] = SharedKey
+    train(job(corpus, tmp_path / "fp32", EXPERTS, **options))
+    train(job(corpus, tmp_path / "bf16", EXPERTS, **options, bf16=True))
+    for key in ("loss", "size_loss", "mtp_1_loss"):
+        expected = series(tmp_path / "fp32", key)
+        assert series(tmp_path / "bf16", key) == pytest.approx(expected, rel=0.02)
 
 
 def block(forward, **parts):

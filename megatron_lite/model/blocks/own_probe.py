@@ -231,7 +231,8 @@ def _tensor_fault(block: OwnBlock, config: ModelConfig, rows: Tensor, size: int)
     ranks = [_Simulated(Ranks(rank, size), totals=alone.partials) for rank in range(size)]
     try:
         is_right = all(is_close(run_as(rank), expected) for rank in ranks)
-        sums = map(sum, zip(*(rank.partials for rank in ranks), strict=True))
+        by_layer = zip(*(rank.partials for rank in ranks), strict=True)
+        sums = (torch.stack(partials).sum(dim=0) for partials in by_layer)
         is_right = is_right and all(map(is_close, sums, alone.partials))
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
         return f"it fails on a rank's share of the columns ({error})"
