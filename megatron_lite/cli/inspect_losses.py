@@ -10,6 +10,7 @@ import torch
 
 from megatron_lite.backends.choice import open_model
 from megatron_lite.backends.language_model import LanguageModel
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.batch import IGNORED, SampleStream
@@ -24,23 +25,31 @@ from megatron_lite.tokenizer.simple import NullTokenizer
 logger = logging.getLogger(__name__)
 
 
-def weights_for_step(location: str, run: Checkpoint | None, step: int) -> str:
-    """The step's own run stands for its latest checkpoint that has not yet learned the samples."""
+def weights_for_step(
+    location: str, run: Checkpoint | None, step: int
+) -> tuple[str, ModelConfig | None]:
+    """The step's own run stands for its latest checkpoint that has not yet learned the samples.
+
+    If that is the end of the stage before, it comes with the context and RoPE of the step's own.
+    """
     folder = Path(location).expanduser()
     folders = [each.resolve() for each in stage_folders(folder) or [folder]]
     if run is None or (own := run.path.parent.resolve()) not in folders:
-        return location
+        return location, None
     saved = checkpoint_folders(run.path.parent)
     if (place := folders.index(own)) and run.progress.origin[0]:  # It continues the stage before.
         saved = checkpoint_folders(folders[place - 1]) | saved
     chosen = max((each for each in saved if each < step), default=min(saved))
     if chosen >= step:
         logger.warning(f"The run has no checkpoint before step {step}, so these losses are low.")
-    return str(saved[chosen])
+    return str(saved[chosen]), None if saved[chosen].parent == run.path.parent else run.model_config
 
 
 def load_for_samples(
-    location: str, config: TrainConfig, tokenizer: Tokenizer | None
+    location: str,
+    architecture: ModelConfig | None,
+    config: TrainConfig,
+    tokenizer: Tokenizer | None,
 ) -> LanguageModel:
     """In the run's precision. `tokenizer` is that of the samples."""
     trust, precision = config.tokenizer.trust_remote_code, config.precision
@@ -54,7 +63,8 @@ def load_for_samples(
         "bf16" if precision.bf16 else "fp16" if precision.fp16 else "fp32"
     )
     flags = LoadConfig(location, dtype=dtype, tokenizer=TokenizerConfig(trust_remote_code=trust))
-    return load_model(flags, own or tokenizer or NullTokenizer(0))  # Ids need no tokenizer.
+    # Ids need no tokenizer.
+    return load_model(flags, own or tokenizer or NullTokenizer(0), architecture)
 
 
 def sample_losses(

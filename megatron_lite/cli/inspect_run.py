@@ -107,8 +107,8 @@ def show_step(step: int, argv: list[str], max_tokens: int, model: str | None) ->
     if model:
         from megatron_lite.cli import inspect_losses  # It imports torch.
 
-        location = inspect_losses.weights_for_step(model, run, step)
-        loaded = inspect_losses.load_for_samples(location, config, tokenizer)
+        location, architecture = inspect_losses.weights_for_step(model, run, step)
+        loaded = inspect_losses.load_for_samples(location, architecture, config, tokenizer)
         scores = inspect_losses.sample_losses(loaded, stream, samples)
     with_text = bool(model) or not request.json
     shown = (

@@ -5,6 +5,7 @@ import torch
 from megatron_lite.backends.choice import backend_for, open_for_inference
 from megatron_lite.backends.interface import LoadOptions
 from megatron_lite.backends.language_model import LanguageModel
+from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.evaluation.config import LoadConfig
 from megatron_lite.formats.checkpoint.store import pinned
 from megatron_lite.formats.exporting import verify_checksums
@@ -15,7 +16,10 @@ from megatron_lite.tokenizer import Tokenizer
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def load_model(config: LoadConfig, tokenizer: Tokenizer | None = None) -> LanguageModel:
+def load_model(
+    config: LoadConfig, tokenizer: Tokenizer | None = None, architecture: ModelConfig | None = None
+) -> LanguageModel:
+    """`architecture` replaces the stored one, as in a run that goes on with these weights."""
     if config.model is None:
         raise UserError("--model is required: a run folder, or a Hugging Face id or folder.")
     device, dtype = _device(config.device), DTYPES[config.dtype]
@@ -26,6 +30,8 @@ def load_model(config: LoadConfig, tokenizer: Tokenizer | None = None) -> Langua
     source = open_for_inference(
         config.model, trust, tag=config.load_tag, tokenizer=tokenizer, training_state=False
     )
+    if architecture:
+        source.model_config = architecture
     with pinned(source) as held:
         verify_checksums(held)
         return backend_for(held).load(LoadOptions(dtype, device, tokenizer, trust))

@@ -57,6 +57,7 @@ class Curve:
     decoupled_min_lr: float | None = _setting("--decoupled-min-lr")
     # The schedule's clock leaves out skipped steps, and --no-load-optim restarts it.
     cooldown_lag: int = _setting("samples before the cool-down that the schedule left out", 0)
+    restart: int = _setting("samples before --no-load-optim restarted the schedule", 0)
 
     @property
     def is_endless(self) -> bool:
@@ -151,16 +152,15 @@ def build_schedule(
     `position` is the schedule's own count of samples, which may be behind `consumed_samples`.
     `origin` counts the samples of a recipe's earlier stages, which the schedule leaves out.
     """
-    curve = _from_flags(config, total_samples, total_samples - origin)
     lag = max(consumed_samples - position, 0)
+    restart = max(lag - origin, 0) if saved is None else saved.get("restart", 0)
+    curve = _from_flags(config, total_samples, origin, restart)
     known = {name: value for name, value in (saved or {}).items() if hasattr(curve, name)}
     stored = dataclasses.replace(curve, **known)
     if saved is not None and not config.schedule.override_opt_param_scheduler:
         if config.schedule.cooldown_iters or (curve.is_endless and stored.is_endless):
             # The run's new length is no reason to stretch the saved curve.
-            curve = _from_flags(
-                config, total_samples, total_samples - origin, stored.lr_decay_steps
-            )
+            curve = _from_flags(config, total_samples, origin, restart, stored.lr_decay_steps)
         curve = _reconcile(config.schedule, curve, stored)
     if config.schedule.cooldown_iters:
         is_planned = known.get("cooldown_samples") and stored.cooldown_start == curve.cooldown_start
@@ -182,12 +182,12 @@ def build_schedule(
 
 
 def warmup_fits(config: TrainConfig, samples: int) -> bool:
-    curve = _from_flags(config, samples, samples)
+    curve = _from_flags(config, samples, 0, 0)
     return curve.lr_warmup_steps < curve.lr_decay_steps
 
 
 def _from_flags(
-    config: TrainConfig, total_samples: int, own_samples: int, saved_length: float = 0
+    config: TrainConfig, total_samples: int, origin: int, restart: int, saved_length: float = 0
 ) -> Curve:
     flags, batch = config.schedule, config.batch
     size, style = batch.global_batch_size, flags.lr_decay_style
@@ -200,7 +200,9 @@ def _from_flags(
     if not (batch.train_iters or batch.epochs):
         run = run or samples(tokens=batch.train_tokens)
     decay = samples(flags.lr_decay_iters, flags.lr_decay_samples, flags.lr_decay_tokens)
-    decay = decay or saved_length or run or own_samples
+    if restart and total_samples > origin + restart:  # The new schedule ends with the run.
+        run = total_samples - origin - restart
+    decay = decay or saved_length or run or total_samples - origin
     warmup = samples(flags.lr_warmup_iters, flags.lr_warmup_samples, flags.lr_warmup_tokens)
     extra: dict[str, Any] = {}
     if style == "WSD":
@@ -232,6 +234,7 @@ def _from_flags(
         decay_by_tokens=bool(flags.lr_decay_tokens),
         decoupled_lr=flags.decoupled_lr,
         decoupled_min_lr=flags.decoupled_min_lr,
+        restart=restart,
         **extra,
     )
 

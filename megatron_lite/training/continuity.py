@@ -110,7 +110,7 @@ def check_continuity(start: Start, config: TrainConfig) -> None:
     changes = {name: change for name, change in changes.items() if name not in unsaid}
     if start.progress.stage and not start.stage and start.progress.origin[0]:
         logger.info(
-            "The run goes on with stage %s, so its length and schedule count from step %d.",
+            "The run goes on with stage %s, so its length counts from step %d.",
             start.progress.stage.name,
             start.progress.origin[0],
         )

@@ -208,6 +208,13 @@ class Loop:
                 "go back to that checkpoint with --load, a new --save, a lower --lr and "
                 "--override-opt_param-scheduler"
             )
+        if start.stage:
+            back = "take the recipe back with `megatron-lite rollback`, and " * (good is not None)
+            raise RunFailure(
+                f"{cause} If bad data is the cause, give stage {start.stage.name} "
+                f"`train_range_to_skip: [FIRST, LAST]`. Otherwise {back}give it a lower lr and "
+                "`override_opt_param_scheduler: true`."
+            )
         raise RunFailure(
             f"{cause} If bad data is the cause, run the same command with --train-range-to-skip "
             f"FIRST LAST. Otherwise {way_out}."

@@ -1,7 +1,9 @@
 """A recipe's stages: which are left to run, and the plan of each before the first one starts."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,16 +21,16 @@ from megatron_lite.tokenizer import Tokenizer
 from megatron_lite.training.continuity import check_new_folder
 from megatron_lite.training.inheritance import BRANCH_OPTIONS
 from megatron_lite.training.prepare import RunPlan, prepare_run
+from megatron_lite.training.stages import WITH_WEIGHTS
 from megatron_lite.training.start import FINISHED_FILE
 
 logger = logging.getLogger(__name__)
 
+_AFRESH = ("finetune", "no_load_optim")
 # What a finished stage's weights depend on. The shared ones of _AHEAD speak of steps to come.
 _AHEAD = {"train_range_to_skip", "exclude_documents"}
 _SETTLED = {
-    name
-    for name in (*BRANCH_OPTIONS, *ORIGIN, "finetune", "no_load_optim")
-    if not name.startswith("eval_")
+    name for name in (*BRANCH_OPTIONS, *ORIGIN, *_AFRESH) if not name.startswith("eval_")
 } - {"micro_batch_size", "max_skipped_steps", "use_checkpoint_opt_param_scheduler", *_AHEAD}
 
 
@@ -37,8 +39,8 @@ class PlannedCheckpoint(Checkpoint):
 
     def __init__(self, plan: RunPlan) -> None:
         config, batches, start = plan.config, plan.batches, plan.start.progress
-        samples, step = batches.total_samples, batches.total_iterations
-        added = max(samples - start.consumed_samples, 0) * config.batch.seq_length
+        samples, step = batches.total_samples, max(batches.total_iterations, start.iteration)
+        added = (samples - start.consumed_samples) * config.batch.seq_length
         progress = replace(
             start,
             iteration=step,
@@ -107,7 +109,7 @@ def _is_finished(folder: Path) -> bool:
 
 
 def _refuse_edits(request: TrainRequest, recorded: dict[str, Any], problems: Problems) -> None:
-    stage = stage_of(request)
+    stage, folder = stage_of(request), request.given["save"]
     settled = (_SETTLED | (_AHEAD & stage.own)) - ({"load"} if not stage.is_first else set())
     if edits := [
         f"{name} {shown(recorded[name])} -> {shown(value)}"
@@ -116,8 +118,9 @@ def _refuse_edits(request: TrainRequest, recorded: dict[str, Any], problems: Pro
     ]:
         problems.add(
             f"Stage {stage.name} is finished, but its options have changed: {listed(edits)}. Write "
-            "the old values in that stage, or choose another --save, or take the run back into "
-            f"the stage with `megatron-lite rollback {request.given['save']} --to STEP`."
+            "the old values in that stage, or choose another --save. To change the stage from one "
+            f"of its checkpoints on, also its last, run `megatron-lite rollback {folder} --to "
+            "STEP`, which sets later stages aside."
         )
 
 
@@ -125,20 +128,48 @@ def plan_stages(requests: Sequence[TrainRequest], world_size: int) -> list[RunPl
     """Of the stages that are left to run, or an error with the problems of them all."""
     left = {stage_of(request).name: request for request in requests[first_to_run(requests) :]}
     first = next(iter(left.values()))
-    origin = {name: first.given[name] for name in (*ORIGIN, "finetune") if name in first.given}
+    origin = {name: first.given[name] for name in ORIGIN if name in first.given}
     planned: list[Checkpoint] = []
+    afresh: dict[str, bool] = {}  # of the stages that could not be planned since the last that was
 
     def plan(name: str) -> RunPlan:
         logger.info("Checking stage %s.", name)
         request = left[name]
-        if request is not first and not planned:  # None before it could be planned.
-            given = {k: v for k, v in request.given.items() if k not in ("load", "finetune")}
-            request = replace(request, given=given | origin)
-        made = prepare_run(request, world_size, planned=planned[-1] if planned else None)
+        afresh.update({key: True for key in _AFRESH if request.given.get(key)})
+        given = request.given | afresh
+        if request is not first and not planned:  # It starts as the first would have.
+            has_weights = origin.get("load") or origin.get("hf_model")
+            given |= {"load": None} | origin | ({} if has_weights else {"finetune": False})
+        with _advising_for(request):
+            previous = planned[-1] if planned else None
+            made = prepare_run(replace(request, given=given), world_size, planned=previous)
         planned.append(PlannedCheckpoint(made))
+        afresh.clear()
         return made
 
     return for_each_stage(list(left), plan)
+
+
+@contextmanager
+def _advising_for(request: TrainRequest) -> Iterator[None]:
+    """A run's errors advise flags, and some of those would reach only a recipe's first stage."""
+    found, problems = Problems(), Problems()
+    with found.collect():
+        yield
+    has_begun = bool(checkpoint_folders(Path(request.given["save"])))
+    place = "a new stage after it" if has_begun else "this stage"
+    for message in found.messages:
+        names = [name.replace("-", "_") for name in re.findall(r"--([a-z][\w-]*)", message)]
+        keys = [
+            f"`{name}: true`" if name in _AFRESH else name
+            for name in dict.fromkeys(names)
+            if name in _AFRESH or (name in WITH_WEIGHTS and not has_begun)
+        ]
+        if keys and (has_begun or not stage_of(request).is_first):
+            message = re.sub(r"(--finetune) (and|with) (another|a new) --save", r"\1", message)
+            message += f" In a recipe, set {listed(keys)} in {place}, and not as a flag."
+        problems.add(message)
+    problems.raise_if_any()
 
 
 def record_stage(request: TrainRequest) -> None:

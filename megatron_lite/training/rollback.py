@@ -60,11 +60,11 @@ def roll_back(folder: Path, step: int) -> Path | None:
         Checkpoint(checkpoints[step]).verify(sizes_only=True)
         if recipe:
             aside = _set_later_stages_aside(recipe, folder.resolve()) or aside
+            if step == max(checkpoints):  # The stage may then be changed, as any that is running.
+                (folder / FINISHED_FILE).unlink(missing_ok=True)
         if step == max(checkpoints) and _end_of_step(folder / METRICS_FILE, step) is None:
             return aside
         entries = with_new_entry(folder, ROLLBACK, step, last_checkpoint=max(checkpoints))
-        if recipe:
-            (recipe / FINISHED_FILE).unlink(missing_ok=True)
         while os.path.lexists(aside_folder(folder, entries[-1])):
             entries[-1]["number"] += 1
         write_launches(folder, entries)
@@ -74,10 +74,10 @@ def roll_back(folder: Path, step: int) -> Path | None:
 def _set_later_stages_aside(recipe: Path, stage: Path) -> Path | None:
     """The last one first, so that a kill leaves the recipe at the end of some stage."""
     aside = None
+    (recipe / FINISHED_FILE).unlink(missing_ok=True)
     for later in (recipe / name for name in reversed(read_stages(recipe))):
         if later.resolve() == stage:
             break
-        (recipe / FINISHED_FILE).unlink(missing_ok=True)
         if later.exists():
             aside = later.rename(unused_name(later, ".rollback"))
             logger.info("Kept the later stage %s aside as %s.", later.name, aside)

@@ -18,6 +18,7 @@ from megatron_lite.datasets import Datasets, tokens_needed
 from megatron_lite.datasets.finetuning import is_finetuning_data
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.hf.run_facts import stages_of
+from megatron_lite.formats.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.formats.source import StageSpan
 from megatron_lite.optim.schedule import warmup_fits
 from megatron_lite.runtime.errors import UserError
@@ -28,7 +29,7 @@ logger = logging.getLogger(__name__)
 SHORT_WARMUP = 0.1  # of a stage that a shared warm-up would fill
 MOST_SAMPLES_IN_BLOCK = 32  # of the longest; a larger block would hardly be shuffled
 _WARMUPS = {f"lr_warmup_{unit}": 0 for unit in ("iters", "samples", "tokens", "fraction")}
-_WITH_WEIGHTS = {*options_of(ModelConfig), *options_of(TokenizerConfig)} - {"trust_remote_code"}
+WITH_WEIGHTS = {*options_of(ModelConfig), *options_of(TokenizerConfig)} - {"trust_remote_code"}
 
 
 def as_stage(start: Start, stage: Stage | None) -> Start:
@@ -38,13 +39,8 @@ def as_stage(start: Start, stage: Stage | None) -> Start:
         return replace(start, stage=stage)
     earlier = []
     if source and source.progress and (start.continues or not stage.is_first):
-        last = source.progress.stage
-        if last and not stage.is_first and source.progress.iteration != last.last_step:
-            raise UserError(
-                f"Stage {last.name} ended at step {last.last_step:,}, but its newest complete "
-                f"checkpoint is {source.description}. Restore the last one, or delete "
-                f"{Path(stage.folder, last.name, FINISHED_FILE)} to train those steps again."
-            )
+        if isinstance(source, Checkpoint) and not stage.is_first:
+            _refuse_if_steps_were_lost(source)
         earlier = stages_of(
             source.progress, source.config if isinstance(source, Checkpoint) else {}
         )
@@ -60,11 +56,23 @@ def as_stage(start: Start, stage: Stage | None) -> Start:
     return replace(start, progress=progress, stage=stage)
 
 
+def _refuse_if_steps_were_lost(end: Checkpoint) -> None:
+    """A stage may also end before its plan, if its length was lowered to its checkpoint's step."""
+    span, folder, step = end.progress.stage, end.path.parent, end.progress.iteration
+    if span is None or step == span.last_step or not (folder / METRICS_FILE).exists():
+        return
+    if any(row["iteration"] > step for row, _ in read_metrics(folder / METRICS_FILE)):
+        raise UserError(
+            f"Stage {span.name} went on after its newest complete checkpoint, {end.path}. Restore "
+            f"its last one, or delete {folder / FINISHED_FILE} to train those steps again."
+        )
+
+
 def under_earlier_stage(request: TrainRequest) -> TrainRequest:
     """The model and the tokenizer come with the weights, so shared options undo no change."""
     if request.stage is None or request.stage.is_first:
         return request
-    shared = _WITH_WEIGHTS - request.stage.own
+    shared = WITH_WEIGHTS - request.stage.own
     given = {name: value for name, value in request.given.items() if name not in shared}
     return replace(request, given=given)
 

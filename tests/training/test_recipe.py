@@ -185,6 +185,28 @@ def test_the_recipe_of_the_docs_plans_as_written(tmp_path, monkeypatch, capsys):
         (90_000, 9_000 * 1024 * 2048),
         (99_000, 1_000 * 1024 * 32768),
     ]
+    assert "best" in stages[2]["data"]
+
+
+@pytest.mark.slow
+def test_the_recipe_of_the_docs_trains_at_a_smaller_size(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_data(tmp_path)
+    for seed, name in enumerate(("web", "best")):
+        write_corpus(tmp_path / name, seed)
+        Path(f"{name}.txt").write_text(f"1 {name} {name}\n")
+    text = (ROOT / "docs/recipes.md").read_text().split("```")[1].removeprefix("yaml")
+    sizes = {"90000": "4", "9000": "3", "1000": "2", "32768": "128", "size: 4": "size: 2"}
+    for large, small in sizes.items():
+        text = text.replace(large, small)
+    Path("recipe.yaml").write_text(text)
+    flags = """--config recipe.yaml --tokenizer-type ByteTokenizer --vocab-size 257 --num-layers 1
+        --hidden-size 32 --ffn-hidden-size 32 --num-attention-heads 4 --seq-length 64 --no-bf16
+        --micro-batch-size 2 --global-batch-size 4 --lr-warmup-iters 2 --eval-iters 1
+        --data-cache-path cache --distributed-timeout-minutes 3"""
+    train_on_ranks(2, [flags.split()], tmp_path / "logs")
+    card = Path("run/chat/hf/README.md").read_text()
+    assert "| long | 2 | 1,024 | 128 | 4 | 0.0004 | cosine | best 100.00% |" in card
 
 
 @pytest.mark.parametrize(
@@ -193,6 +215,8 @@ def test_the_recipe_of_the_docs_plans_as_written(tmp_path, monkeypatch, capsys):
         ([], [], "stages must be a list of blocks"),
         ([{"train_iters": 1}], [], "Stage 1 needs a `name`"),
         ([MAIN | {"name": "../x"}], [], "Stage 1 needs a `name`"),
+        ([{"name": "a", "train_iters": 9}, MAIN], ["--dry-run"], "Stage a has no data"),
+        ([MAIN, ANNEAL | {"optimizer": "muon"}], [], "set `no_load_optim: true` in this stage"),
         ([MAIN, MAIN], [], "Two stages are named main"),
         ([MAIN | {"save": "x"}], [], "Stage main: save is for the whole recipe"),
         ([MAIN | {"train_itres": 1}], [], "Did you mean train_iters?"),
@@ -246,6 +270,28 @@ def test_a_stop_at_a_stages_last_step_starts_no_other(here, monkeypatch):
     train(recipe())
     assert sorted(path.name for path in (here / "run").glob("[!.]*")) == ["main", "stages.json"]
     assert (here / "run/main/finished").exists()
+
+
+@pytest.mark.slow
+def test_a_stage_is_extended_after_a_rollback_or_cut_short_at_its_checkpoint(finished, capsys):
+    assert main(["rollback", "run/main", "--to", "4"]) == 0
+    train([*recipe([MAIN | {"train_iters": 9}, ANNEAL, LONG, CHAT]), "--exit-interval", "6"])
+    shorter = [MAIN | {"train_iters": 6}, ANNEAL, LONG, CHAT]
+    train([*recipe(shorter), "--exit-interval", "11"])
+    assert [row["iteration"] for row in records("run/anneal")] == [7, 8, 9, 10]
+    message = refusal(capsys, "train", *recipe([*shorter[:2], LONG | {"seq_length": 32}, CHAT]))
+    assert "keeps its length" in message
+    assert "Stage chat:" not in message
+
+
+@pytest.mark.slow
+def test_a_restarted_schedule_ends_with_the_run(here):
+    words = ["--config", "whole/anneal/config.yaml", "--load", "whole/anneal", "--save", "run"]
+    words += ["--no-load-optim", "--train-iters", "6"]
+    for _ in range(2):
+        train([*words, "--exit-interval", "1"])
+    assert [row["iteration"] for row in records("run")] == [9, 10]
+    assert series("run", "update_lr") == pytest.approx([0.004, 0.002])
 
 
 class Killed(BaseException):
@@ -371,8 +417,10 @@ def test_a_skip_and_an_exclusion_act_in_a_later_stage(here, capsys):
     assert series("run/long")[0] is None
     after = rows_of(capsys, "seen", "run", "--steps", "10", "10")
     assert [row.get("excluded_steps") for row in after[:3]] == [[10], [10], None]
-    scored = rows_of(capsys, "inspect", "--step", "5", "--model", "whole")
-    assert sum(row["loss"] for row in scored) / 4 == pytest.approx(series("whole/anneal")[0], 1e-4)
+    for step, stage in (("5", "anneal"), ("9", "long")):
+        scored = rows_of(capsys, "inspect", "--step", step, "--model", "whole")
+        mean = sum(row["loss"] for row in scored) / 4
+        assert mean == pytest.approx(series(f"whole/{stage}")[0], 1e-6)
     (here / "texts.txt").write_text("best page 7 says 49.\n17+1\n")
     texts = rows_of(capsys, "seen", "run", "--text", "texts.txt")
     assert len({row["file"] for row in texts}) == 2

@@ -13,6 +13,8 @@ from megatron_lite.config.parsing.load import read_sources, request_from
 from megatron_lite.config.parsing.sources import CommandOptions, OptionSource
 from megatron_lite.config.parsing.stored import is_same_path
 from megatron_lite.config.request import Stage, TrainRequest
+from megatron_lite.config.sections.data import TRAINING_SOURCES, DataConfig
+from megatron_lite.config.sections.finetune import FinetuneConfig
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.runtime.errors import Problems, UserError, listed
 
@@ -23,6 +25,11 @@ MAX_STAGES = 100
 ORIGIN = ("load", "load_tag", "exit_on_missing_checkpoint", "hf_model", "hf_config")
 _OF_THE_FIRST = (*ORIGIN, "finetune", "no_load_optim")
 _OF_THE_LAST = ("export_hf", "merge_lora", "push_to_hub", "public")
+# What a stage that names no data takes from the one before it.
+_WITH_THE_DATA = {
+    *options_of(DataConfig),
+    *(name for name in options_of(FinetuneConfig) if not name.startswith(("lora_", "quantize"))),
+} - {"accept_changed_data", "exclude_documents"}
 _SHARED_ONLY = {"save", *ORIGIN, *options_of(CommandOptions)} - {"deepspeed_config"}
 
 
@@ -103,15 +110,20 @@ def _linked(
     may_change = is_same_path(requests[0].given.get("load"), folder)
     # They all run on the same ranks.
     world_size = math.lcm(*(request.world_size or 0 for request in requests)) or None
-    placed = []
+    placed: list[TrainRequest] = []
     for index, request in enumerate(requests):
         given = _own_share(request.given, names, index, own[index])
+        if index and not _names_data(given):
+            earlier = placed[-1].given
+            given |= {key: earlier[key] for key in earlier.keys() & _WITH_THE_DATA - own[index]}
         if may_change and not index:
             del given["load"]
         placed.append(
             dataclasses.replace(request, given=given, inherited=frozenset(), world_size=world_size)
         )
 
+    if _names_data(placed[-1].given) and not _names_data(placed[0].given):
+        raise UserError(f"Stage {names[0]} has no data. Give it data_file_list or train_data.")
     configs = tuple(request.config() for request in placed)
     restarts = [at for at, config in enumerate(configs) if at and config.checkpoint.finetune]
     if restarts and any(
@@ -144,6 +156,10 @@ def _linked(
         )
         linked.append(dataclasses.replace(request, stage=stage))
     return linked
+
+
+def _names_data(given: Mapping[str, Any]) -> bool:
+    return any(map(given.get, TRAINING_SOURCES))
 
 
 def _own_share(
