@@ -22,7 +22,9 @@ def describe_model(location: str, tokenizer: Tokenizer | None, *, verify: bool) 
     source = open_source(location, tokenizer=tokenizer)
     report: Report = {"path": source.description}
     if isinstance(source, Checkpoint):
-        shapes = source.manifest.shapes.values()
+        stored, keys = source.manifest.shapes, source.optimizer and source.optimizer.tensor_keys
+        # A buffer is the one kind of tensor that has no optimizer state.
+        shapes = [stored[name] for name in stored if keys and keys.get(name)] or [*stored.values()]
         report |= {"format": "megatron_lite", "parameters": sum(map(math.prod, shapes))}
         report["bytes"] = sum(file["bytes"] for file in source.manifest.files.values())
         if verify:

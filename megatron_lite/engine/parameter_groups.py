@@ -40,7 +40,8 @@ def _under_mup(
     own: Multipliers, model: TrainableModel, config: TrainConfig, name: str
 ) -> Multipliers:
     kind = "convolution" if model.is_embedding(name) else "matrix"
-    if len(model.specs[name].shape) < 2 or not name.startswith("layers."):
+    spec = model.specs[name]
+    if len(spec.shape) < 2 or spec.has_fixed_fan_in or not name.startswith("layers."):
         kind = "vector"
     lr, eps = mup_factors(config, kind, in_vocabulary=bool(model.vocabulary_role(name)))
     return own._replace(lr_mult=own.lr_mult * lr, eps_mult=eps)
@@ -99,7 +100,10 @@ def _group_settings(config: TrainConfig) -> dict[str, dict[str, Any]]:
 
 
 def _group_of(model: TrainableModel, name: str, keys: Collection[str]) -> str:
-    if len(model.specs[name].shape) < 2:
+    spec = model.specs[name]
+    # A user's block may give a gain or a bias a shape such as [1, 1, width].
+    is_flat = spec.initial_values and sum(side > 1 for side in spec.shape) < 2
+    if len(spec.shape) < 2 or (is_flat and model.is_embedding(name)):
         is_decayed = "qk_norms" in keys and (".query_norm." in name or ".key_norm." in name)
         return "qk_norms" if is_decayed else "vectors"
     if (role := model.vocabulary_role(name)) and role in keys:

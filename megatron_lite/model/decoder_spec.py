@@ -37,7 +37,8 @@ def tensor_specs(config: ModelConfig) -> dict[str, TensorSpec]:
 
 @functools.lru_cache(maxsize=8)
 def count_parameters(config: ModelConfig) -> int:
-    return sum(math.prod(spec.shape) for spec in tensor_specs(config).values())
+    specs = tensor_specs(config).values()
+    return sum(math.prod(spec.shape) for spec in specs if not spec.is_buffer)
 
 
 @functools.lru_cache(maxsize=64)

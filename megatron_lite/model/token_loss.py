@@ -74,6 +74,8 @@ class ChosenLoss:
             parts = map(self.function, values.clone().split([5, 11]), labels.split([5, 11]))
             if not is_close(torch.cat(list(parts)), losses):
                 raise self._refusal("a token's loss must be finite, and depend on it alone.")
+        if _reaches_other_weights(losses, values):
+            raise self._refusal("it has weights, which would be neither trained nor saved.")
         if self.term.weight and not losses.requires_grad:
             raise self._refusal(f"it has no gradient. To only log it, pass {self.name}=0.")
         return [*sketch(losses), *sketch(torch.tensor(self.layers))]
@@ -113,6 +115,15 @@ class ChosenLoss:
 
     def _refusal(self, fault: str) -> UserError:
         return UserError(f"--loss-terms {self.name}: {fault}")
+
+
+def _reaches_other_weights(losses: Tensor, values: Tensor) -> bool:
+    waiting, seen = [losses.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return any(getattr(node, "variable", values) is not values for node in seen)
 
 
 def chosen_losses(texts: Iterable[str], config: ModelConfig) -> list[ChosenLoss]:

@@ -32,6 +32,11 @@ class Callback:
 
 
 CALLBACKS: dict[str, Callable[[], Callback]] = {}
+HOOKS = ("after_step", "after_evaluation", "after_save")
+
+
+def overrides(callback: Callback, method: str) -> bool:
+    return getattr(type(callback), method) is not getattr(Callback, method)
 
 
 @dataclass
@@ -78,12 +83,10 @@ class CallbackRunner:
         self._callbacks, self._state, self._metrics, self._stop = callbacks, state, metrics, stop
         self._progress = start
         self._result: StepResult | None = None
-        self._shapes = state.unsharded_shapes() if callbacks else {}
+        self._shapes = dict(sorted(state.unsharded_shapes().items())) if callbacks else {}
         # As of the step's end. A resume repeats the calls for that step's save and evaluation.
         self.states = self._states()
-        self.watches_saves = any(
-            type(callback).after_save is not Callback.after_save for callback in callbacks.values()
-        )
+        self.watches_saves = any(overrides(each, "after_save") for each in callbacks.values())
 
     def after_step(self, progress: "Progress", result: "StepResult | None") -> None:
         self._progress, self._result = progress, result

@@ -6,19 +6,18 @@ inputs, and the class and state's keys of each callback that has a state.
 
 import json
 import logging
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.datasets import Datasets
-from megatron_lite.model.blocks.own_spec import own_split_faults, probe_blocks
+from megatron_lite.model.blocks.own_spec import differs, fingerprint, own_split_faults, probe_blocks
 from megatron_lite.model.decoder_spec import tensor_specs
 from megatron_lite.model.multipliers import check_groups
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.runtime.registry import registered
-from megatron_lite.training.callbacks import CALLBACKS, Callback, state_as_text
+from megatron_lite.training.callbacks import CALLBACKS, HOOKS, Callback, overrides, state_as_text
 from megatron_lite.training.start import Start, load_for_changes
 
 logger = logging.getLogger(__name__)
@@ -43,6 +42,8 @@ def open_extensions(config: TrainConfig, start: Start, data: Datasets | None) ->
         if not isinstance(callback, Callback):
             raise UserError(f"--callbacks {name} must be a subclass of megatron_lite.Callback.")
         state_as_text(name, callback)
+        if not any(overrides(callback, method) for method in HOOKS):
+            raise UserError(f"--callbacks {name} does nothing. Override one of {listed(HOOKS)}.")
         if callback.state is not None:
             keys = sorted(callback.state) if isinstance(callback.state, dict) else []
             prints[f"--callbacks {name}"] = " ".join([type(callback).__name__, *keys])
@@ -76,8 +77,14 @@ def _probe_blocks(config: TrainConfig, data: Datasets | None) -> Iterator[tuple[
                 f"{block}: it changes a product's result in place, and selective recomputation "
                 "keeps those. Write it without in-place operations, or recompute `full`."
             )
-        by_layer = zip(*(each.fingerprint for each in layers), strict=True)
-        yield block, [sum(n * value for n, value in enumerate(row, 1)) for row in by_layer]
+        precision = config.precision
+        fault = next(filter(None, (each.fault_in_16_bits for each in layers)), None)
+        if fault and (precision.bf16 or precision.fp16 or precision.auto_precision):
+            raise UserError(
+                f"{block}: it fails in 16 bits ({fault}). Give its buffers and new tensors the "
+                "input's dtype where it uses them."
+            )
+        yield block, fingerprint(layers)
 
 
 def _probe_losses(config: TrainConfig) -> Iterator[tuple[str, list[float]]]:
@@ -94,7 +101,7 @@ def _changed(config: TrainConfig, start: Start, prints: dict[str, Any]) -> dict[
         new = prints.get(flag, old)  # `check_continuity` judges a flag that is left out.
         if isinstance(old, str) and new != old:
             changed[flag] = "has another class or other keys in its state, which would start afresh"
-        if isinstance(old, list) and same_model and math.dist(old, new) > 1e-3 * math.hypot(*old):
+        if isinstance(old, list) and same_model and differs(old, new):
             changed[flag] = "computes something else than it did"
     return changed
 

@@ -1,6 +1,7 @@
 """Own blocks on one rank: how they start, generate and cost, and which are refused."""
 
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from megatron_lite import BLOCKS, ColumnParallelLinear, ModelConfig, RowParallelLinear, main
+from megatron_lite.model.blocks.own_spec import probe_blocks
 from megatron_lite.model.decoder_spec import count_parameters, tensor_specs, training_flops
 from megatron_lite.model.initial_weights import initial_weight
 from megatron_lite.model.kv_cache import KeyValueCache
@@ -153,6 +155,26 @@ REFUSED = {
         block(lambda self, x: self.up(x).add_(1).tanh(), up=lambda: nn.Linear(32, 32, False)),
         "selective recomputation",
     ),
+    "leak in training": (
+        "attention",
+        block(lambda self, x, _: F.dropout(x.roll(-self.training, 1), 0.1, self.training)),
+        "in training, a token's output depends on later",
+    ),
+    "mean in training": (
+        "mlp",
+        block(lambda s, x: x - s.training * x.mean()),
+        "in training, a row",
+    ),
+    "counter": ("mlp", block(counting, calls=int), "changes an attribute"),
+    "list": ("mlp", block(unchanged, layers=lambda: [nn.Linear(2, 2)]), "ModuleList"),
+    "fp32": (
+        "mlp",
+        block(lambda self, x: self.up(x + torch.ones(32)), up=lambda: nn.Linear(32, 32)),
+        "fails in 16 bits",
+    ),
+    "tuple": ("mlp", block(lambda _, x: (x, None)), "return one tensor"),
+    "no context": ("attention", block(unchanged), "must take (hidden, context)"),
+    "torch's class": ("norm", nn.RMSNorm, "function of (config, layer)"),
     "nowhere": ("mlp", lambda *_: None, "is in no layer"),
 }
 
@@ -161,7 +183,7 @@ REFUSED = {
 def test_a_dry_run_refuses(corpus, tmp_path, capsys, case):
     kind, BLOCKS[case], message = REFUSED[case]
     options = {f"{kind}_block": case, "dry_run": True, "world_size": 2}
-    options["recompute_granularity"] = "selective"
+    options |= {"recompute_granularity": "selective", "bf16": True}
     assert main(["train", *job(corpus, tmp_path, **options | TENSOR | PACKED)]) == 2
     error = capsys.readouterr().err
     assert f"--{kind}-block {case}" in error and message in error
@@ -178,3 +200,27 @@ def test_a_resume_refuses_a_block_that_computes_something_else(corpus, tmp_path,
     BLOCKS["edited"] = Edited
     assert main(["train", *arguments]) == 2
     assert "--norm-block edited computes something else" in capsys.readouterr().err
+    assert main(["generate", "--model", str(tmp_path), "--prompt", "1"]) == 2
+    assert "--norm-block edited computes something else" in capsys.readouterr().err
+
+
+def test_dropout_is_allowed_buffers_are_not_counted_and_mup_follows_the_fan_in():
+    def factory(config, layer):
+        width = config.hidden_size
+        return block(
+            lambda self, x: F.dropout(x, 0.5, self.training),
+            wide=lambda: nn.Linear(width, 1, False),
+            narrow=lambda: nn.Linear(4, width, False),
+            depthwise=lambda: nn.Conv1d(width, width, 3, groups=width, bias=False),
+            gain=lambda: nn.Parameter(torch.ones(1, 1, width)),
+            square=lambda: nn.Parameter(torch.ones(width, width)),
+            table=lambda: nn.Buffer(torch.ones(7)),
+        )(config, layer)
+
+    BLOCKS["many"] = factory
+    config = replace(PLAIN, mlp_block="many", use_mup=True, mup_base_hidden_size=16)
+    specs = tensor_specs(config)
+    assert probe_blocks(config)
+    assert count_parameters(config) == sum(math.prod(s.shape) for s in specs.values()) - 3 * 7
+    own = {n.split(".")[4]: spec for n, spec in specs.items() if n.startswith("layers.0.mlp.")}
+    assert {name for name, spec in own.items() if not spec.has_fixed_fan_in} == {"wide", "square"}

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
 
 from megatron_lite import CALLBACKS, LOSS_TERMS, Callback, TokenLoss, main
 from megatron_lite.formats.checkpoint.store import find_checkpoint
@@ -26,6 +27,7 @@ def size(values, _):
         ("mine=1", TokenLoss(lambda x, _: x.sum()), "must return [tokens]"),
         ("mine=1", TokenLoss(lambda x, _: size(x - x.mean(0), _)), "depend on it alone"),
         ("mine=1", TokenLoss(lambda x, y: (x.argmax(-1) == y).float()), "has no gradient"),
+        ("mine=1", TokenLoss(lambda x, _: x @ nn.Parameter(torch.ones(32)), [0]), "has weights"),
     ],
 )
 def test_a_dry_run_refuses_a_term(corpus, tmp_path, capsys, word, loss, message):
@@ -90,6 +92,12 @@ def test_a_callback_logs_stops_and_keeps_its_state_and_a_resume_needs_it(corpus,
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [event.value for event in events.Scalars("counter/validations")] == [1, 2]
     assert not (tmp_path / "finished").exists()
+
+
+def test_a_callback_without_any_of_the_methods_is_refused(corpus, tmp_path, capsys):
+    CALLBACKS["typo"] = type("Typo", (Callback,), {"on_step_end": print})
+    assert main(["train", *job(corpus, tmp_path, callbacks="typo", dry_run=True)]) == 2
+    assert "does nothing. Override one of after_step" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("state", [{1: 2}, (1,), torch.ones(1)])

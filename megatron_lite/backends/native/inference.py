@@ -9,8 +9,10 @@ from megatron_lite.backends.interface import LoadOptions
 from megatron_lite.backends.language_model import Choose, LanguageModel, end_tokens
 from megatron_lite.formats.hf.continued import trained_length
 from megatron_lite.formats.source import ModelSource
+from megatron_lite.model.blocks.own_spec import differs, fingerprint, probe_blocks
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.kv_cache import KeyValueCache
+from megatron_lite.runtime.errors import UserError
 
 
 class NativeLanguageModel(LanguageModel):
@@ -39,6 +41,13 @@ class NativeLanguageModel(LanguageModel):
 
 def load_decoder(source: ModelSource, options: LoadOptions) -> LanguageModel:
     config = replace(source.model_config, mtp_num_layers=0)  # Those layers only serve training.
+    trained_with = source.progress.fingerprints if source.progress else {}
+    for block, layers in probe_blocks(source.model_config).items():
+        if block in trained_with and differs(trained_with[block], fingerprint(layers)):
+            raise UserError(
+                f"{block} computes something else than it did when {source.description} was "
+                "trained. Restore the script."
+            )
     tokenizer = options.tokenizer_for(source)
     details = source.hub_details()
     generation = details.generation_config or details.config or {}  # as transformers

@@ -7,12 +7,16 @@ the block joins split and replicated values. `own_probe.py` checks its forward p
 
 import functools
 import random
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from megatron_lite.config.options import flag
 from megatron_lite.config.sections.model import ModelConfig
@@ -141,6 +145,25 @@ def with_part_of_gradient(values: Tensor, parts: int) -> Tensor:
     return values if parts == 1 else values.detach() + (values - values.detach()) / parts
 
 
+def refusal(config: ModelConfig, option: str, fault: str) -> UserError:
+    return UserError(f"{flag(option)} {getattr(config, option)}: {fault}")
+
+
+@contextmanager
+def explained(config: ModelConfig, option: str, advice: str) -> Iterator[None]:
+    """Turn an error in the user's code into a message that names its line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        packages = (*torch.__path__, __file__.partition("/model/blocks")[0], "contextlib")
+        theirs = [at for at in frames if not any(path in at.filename for path in packages)]
+        place = f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
+        raise refusal(config, option, f"{error!r}{place}. {advice}") from error
+
+
 def own_block(config: ModelConfig, option: str, layer: int) -> OwnBlock | None:
     """What that option, such as `mlp_block`, puts in this layer."""
     if (name := getattr(config, option)) is None:
@@ -148,11 +171,14 @@ def own_block(config: ModelConfig, option: str, layer: int) -> OwnBlock | None:
     factory = registered(BLOCKS, "BLOCKS", flag(option), name)
     earlier = INITIAL_STDS.set((config.matrix_init_std, config.residual_init_std))
     try:
-        block = factory(config, layer)
+        with explained(config, option, "Register a class or function of (config, layer)."):
+            block = factory(config, layer)
     finally:
         INITIAL_STDS.reset(earlier)
     if block is None:
         return None
+    if not isinstance(block, nn.Module):
+        raise refusal(config, option, "its factory must return a torch.nn.Module, or None.")
     for tensor in (*block.parameters(), *block.buffers()):
         if not tensor.ndim:  # Checkpoints and ZeRO cut tensors along a dimension.
             tensor.data = tensor.data.view(1)
@@ -197,17 +223,45 @@ def own_tensors(
 ) -> dict[str, TensorSpec]:
     """The specs of a block on `meta`."""
     if fault := next(_faults(block), None):
-        raise UserError(f"{flag(option)} {getattr(config, option)}: {fault}")
+        raise refusal(config, option, fault)
     cuts = cut_dimensions(block)
+    fixed = _with_fixed_fan_in(block, config, option, layer) if config.use_mup else ()
     return {
         key: TensorSpec(
             tuple(tensor.shape),
             {TENSOR: cuts[tensor]} if tensor in cuts else {},
             shared_by_heads=block.is_split,
+            is_buffer=not isinstance(tensor, nn.Parameter),
+            has_fixed_fan_in=key in fixed,
             initial_values=functools.partial(_initial_values, config, option, layer, key),
         )
         for key, tensor in tensors_of(block).items()
     }
+
+
+def _with_fixed_fan_in(block: OwnBlock, config: ModelConfig, option: str, layer: int) -> set[str]:
+    """By comparison with a model of twice the width. Only a linear layer's inputs are known, so any
+    other tensor must grow along two dimensions to count as a matrix.
+    """
+    sizes = {"hidden_size": config.hidden_size, "ffn_hidden_size": config.ffn_size}
+    sizes |= {"num_attention_heads": config.num_attention_heads}
+    sizes |= {"num_key_value_heads": config.kv_heads}
+    doubled: dict[str, Any] = {name: 2 * size for name, size in sizes.items()}
+    with torch.device("meta"):
+        wide = tensors_of(own_block(replace(config, **doubled), option, layer) or block)
+    linear = {module.weight for module in block.modules() if isinstance(module, nn.Linear)}
+    fixed = set()
+    for key, tensor in tensors_of(block).items():
+        grows = [a < b for a, b in zip(tensor.shape, wide.get(key, tensor).shape, strict=True)]
+        if not (grows[1] if tensor in linear else sum(grows) > 1):
+            fixed.add(key)
+    return fixed
+
+
+def attributes_of(module: nn.Module) -> dict[str, Any]:
+    """Those that torch and parallelism do not keep."""
+    ours = {*vars(nn.Module()), "split"}
+    return {name: value for name, value in vars(module).items() if name not in ours}
 
 
 def _faults(block: OwnBlock) -> Iterator[str]:
@@ -219,8 +273,12 @@ def _faults(block: OwnBlock) -> Iterator[str]:
         if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
             yield f"{key} is a frozen parameter, which would not be saved. Make it a buffer."
     for path, module in block.block.named_modules(prefix="block"):
-        for name in (name for name, value in vars(module).items() if isinstance(value, Tensor)):
-            yield f"{path}.{name} is a plain tensor, which would not be saved. Make it a buffer."
+        for name, value in attributes_of(module).items():
+            held = tree_leaves(value)
+            if any(isinstance(each, nn.Module | nn.Parameter) for each in held):
+                yield f"{path}.{name} hides its weights. Make it a ModuleList or ParameterList."
+            if any(isinstance(each, Tensor) for each in held):
+                yield f"{path}.{name} is a plain tensor, which is never saved. Make it a buffer."
         for name in ("split", "holds", "unfused"):
             if hasattr(module, name) and not isinstance(module, ParallelLinear):
                 yield f"{path}.{name} has a name that parallelism uses. Rename it."

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,14 +13,16 @@ from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_lite.config.layout import divisors
-from megatron_lite.config.options import flag
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.model.blocks.own import (
     OwnAttention,
     OwnBlock,
+    attributes_of,
     cut_dimensions,
+    explained,
     own_block,
     own_tensors,
+    refusal,
     seeded_block,
     seeded_on_cpu,
 )
@@ -29,7 +32,6 @@ from megatron_lite.model.micro_batch import Documents
 from megatron_lite.model.spec import TensorSpec
 from megatron_lite.parallel.collectives import Ranks
 from megatron_lite.parallel.split import WholeSequence
-from megatron_lite.runtime.errors import UserError
 
 LENGTH, MOST_TENSOR_RANKS = 16, 64
 
@@ -46,6 +48,7 @@ class Findings(NamedTuple):
     kept_values: Growth  # that wait for the backward pass
     crosses_documents: bool
     changes_products: bool  # in place, which selective recomputation cannot take
+    fault_in_16_bits: str | None
     tensor_faults: dict[int, str]  # by the number of tensor ranks that it is wrong on
     fingerprint: list[float]
 
@@ -67,55 +70,37 @@ def describe(config: ModelConfig, option: str, layer: int) -> Described | None:
         if (block := own_block(config, option, layer)) is None:
             return None
     tensors = own_tensors(block, config, option, layer)
-    settings = [
-        (id(type(module)), [(k, v) for k, v in vars(module).items() if not k.startswith("_")])
-        for module in block.modules()
-    ]
-    build = repr([settings, [(key, spec.shape) for key, spec in tensors.items()]])
+    build = repr([_settings(block), [(key, spec.shape) for key, spec in tensors.items()]])
     return Described(config, option, build, layer, tensors, block.is_split)
+
+
+def _settings(block: OwnBlock) -> str:
+    return repr([(id(type(module)), attributes_of(module)) for module in block.modules()])
 
 
 @functools.lru_cache(maxsize=1024)
 def probe(described: Described) -> Findings:
     """Refuses a block whose result would depend on how the batch is cut."""
     config, option = described.config, described.option
-    length = max(2, min(LENGTH, config.max_position_embeddings or LENGTH))
-    half = length // 2
-
-    def refuse(fault: str) -> UserError:
-        return UserError(f"{flag(option)} {getattr(config, option)}: {fault}")
-
     # Weights of a size at which every part of the block shows in its output.
     lively = replace(config, init_method_std=config.hidden_size**-0.5)
     block = seeded_block(lively, option, described.layer, 0).eval()
-    with seeded_on_cpu(1), torch.enable_grad():
-        rows = torch.randn(2, length, config.hidden_size)
+    given = "(hidden, context)" if isinstance(block, OwnAttention) else "(hidden)"
+    advice = f"Its forward must take {given}, run on a CPU, and return one tensor."
+    with seeded_on_cpu(1), torch.enable_grad(), explained(config, option, advice):
+        length = max(2, min(LENGTH, config.max_position_embeddings or LENGTH))
+        rows, half = torch.randn(2, length, config.hidden_size), length // 2
         for parameter in (p.data for p in block.parameters() if p.min() == p.max()):
             parameter.add_(torch.randn_like(parameter), alpha=0.3)
-        run = functools.partial(_run, block, config)
-        output, *costs = _measured(block, config, rows)
-        if output.shape != rows.shape:
-            raise refuse(f"it turns {[*rows.shape]} into {[*output.shape]}, and must keep a shape.")
-        if not output.isfinite().all():
-            raise refuse("its output for random inputs is not finite.")
-        start, *short_costs = _measured(block, config, rows[:, :half])
-        is_attention = isinstance(block, OwnAttention)
-        if not is_close(run(rows[1:]), output[1:]):
-            raise refuse("a row's output depends on the other rows, or is random in eval mode.")
-        if is_attention and not is_close(start, output[:, :half]):
-            raise refuse("a token's output depends on later tokens. Mask with context.visible().")
-        if not is_attention and not is_close(torch.cat([start, run(rows[:, half:])], 1), output):
-            raise refuse("a token's output depends on other tokens, as only attention's may.")
-        crosses = is_attention and _crosses_documents(block, config, rows)
+        if fault := next(_faults(block, config, rows), None):
+            raise refusal(config, option, fault)
+        crosses = any(_crosses_documents(block.train(mode), config, rows) for mode in (True, False))
+        output, *costs = _measured(block.eval(), config, rows)
+        _, *short_costs = _measured(block, config, rows[:, :half])
         sizes = [n for n in divisors(config.num_attention_heads) if 1 < n <= MOST_TENSOR_RANKS]
         faults = {n: _tensor_fault(block, config, rows, n) for n in sizes if block.is_split}
         changes = _changes_products(block, config, rows)
-        given, before = rows.clone(), [buffer.clone() for buffer in block.buffers()]
-        _call(block.train(), config, given, None)
-        if not torch.equal(given, rows):
-            raise refuse("it changes its input in place, which is a copy under some layouts.")
-        if not all(map(torch.equal, before, block.buffers())):
-            raise refuse("it changes a buffer, which each rank would do in its own way.")
+        in_16_bits = _fault_in_16_bits(block, config, rows)
 
     def growth(long: float, short: float) -> Growth:
         by_length = max(0.0, (long - short) / (length - half))
@@ -123,7 +108,55 @@ def probe(described: Described) -> Findings:
 
     flops, kept = map(growth, costs, short_costs)
     by_size = {size: fault for size, fault in faults.items() if fault}
-    return Findings(flops, kept, crosses, changes, by_size, sketch(output))
+    return Findings(flops, kept, crosses, changes, in_16_bits, by_size, sketch(output))
+
+
+def _faults(block: OwnBlock, config: ModelConfig, rows: Tensor) -> Iterator[str]:
+    """Those that no run could take."""
+    run, half = functools.partial(_run, block, config), rows.shape[1] // 2
+    settings, buffers = _settings(block), [buffer.clone() for buffer in block.buffers()]
+    output, is_attention = run(rows), isinstance(block, OwnAttention)
+    if output.shape != rows.shape:
+        yield f"it turns {[*rows.shape]} into {[*output.shape]}, and must keep a shape."
+    if not output.isfinite().all():
+        yield "its output for random inputs is not finite."
+
+    other_rows = "a row's output depends on the other rows, or on earlier calls."
+    other_tokens = "a token's output depends on other tokens, as only attention's may."
+    parts: list[tuple[Any, str]] = [(slice(1, 2), other_rows)]
+    if is_attention:
+        later = "a token's output depends on later tokens. Mask with context.visible()."
+        parts.append(((slice(None), slice(half)), later))
+    else:
+        parts += [((slice(None), part), other_tokens) for part in (slice(half), slice(half, None))]
+    yield from (fault for part, fault in parts if not is_close(run(rows[part]), output[part]))
+
+    # In training the rest is replaced and not left out, so that dropout draws the same masks.
+    with torch.no_grad():
+        _call(block.train(), config, given := rows.clone(), None)
+    if not torch.equal(given, rows):
+        yield "it changes its input in place, which is a copy under some layouts."
+    if not all(map(torch.equal, buffers, block.buffers())):
+        yield "it changes a buffer, which each rank would do in its own way."
+    if _settings(block) != settings:
+        yield "it changes an attribute, which a resume would lose and recomputation would repeat."
+    output = run(rows)
+    for part, fault in parts:
+        others = torch.randn_like(rows)
+        others[part] = rows[part]
+        if not is_close(run(others)[part], output[part]):
+            yield f"in training, {fault}"
+
+
+def _fault_in_16_bits(block: OwnBlock, config: ModelConfig, rows: Tensor) -> str | None:
+    """It leaves the block in bf16."""
+    for parameter in block.parameters():
+        parameter.data = parameter.data.bfloat16()
+    try:
+        _run(block, config, rows[:1, :2].bfloat16())
+    except RuntimeError as error:
+        return str(error)
+    return None
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
@@ -151,7 +184,8 @@ def _call(
 def _run(
     block: OwnBlock, config: ModelConfig, rows: Tensor, documents: Documents | None = None
 ) -> Tensor:
-    return _call(block, config, rows.clone(), documents)
+    with seeded_on_cpu(2):
+        return _call(block, config, rows.clone(), documents)
 
 
 def _measured(block: OwnBlock, config: ModelConfig, rows: Tensor) -> tuple[Tensor, float, float]:

@@ -1,6 +1,7 @@
 """The spec of a user's block, which is derived from its module. Only that needs torch."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from megatron_lite.config.options import flag
@@ -63,6 +64,16 @@ def probe_blocks(config: ModelConfig) -> dict[str, list["Findings"]]:
             )
         found[f"{flag(option)} {name}"] = list(map(probe, blocks))
     return found
+
+
+def fingerprint(layers: Sequence["Findings"]) -> list[float]:
+    by_layer = zip(*(each.fingerprint for each in layers), strict=True)
+    return [sum(n * value for n, value in enumerate(row, 1)) for row in by_layer]
+
+
+def differs(old: Sequence[float], new: Sequence[float]) -> bool:
+    """Whether two fingerprints do, by more than another host's rounding."""
+    return math.dist(old, new) > 1e-3 * math.hypot(*old)
 
 
 def own_split_faults(config: ModelConfig, tensor_size: int) -> Iterator[str]:
