@@ -22,9 +22,9 @@ def describe_model(location: str, tokenizer: Tokenizer | None, *, verify: bool) 
     source = open_source(location, tokenizer=tokenizer)
     report: Report = {"path": source.description}
     if isinstance(source, Checkpoint):
-        stored, keys = source.manifest.shapes, source.optimizer and source.optimizer.tensor_keys
+        held, keys = source.manifest.shapes, source.optimizer and source.optimizer.tensor_keys
         # A buffer is the one kind of tensor that has no optimizer state.
-        shapes = [stored[name] for name in stored if keys and keys.get(name)] or [*stored.values()]
+        shapes = [held[name] for name in held if keys and keys.get(name)] or [*held.values()]
         report |= {"format": "megatron_lite", "parameters": sum(map(math.prod, shapes))}
         report["bytes"] = sum(file["bytes"] for file in source.manifest.files.values())
         if verify:
