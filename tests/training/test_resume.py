@@ -1,5 +1,6 @@
 """Going on from a checkpoint, and never over another run."""
 
+import math
 import shutil
 
 import pytest
@@ -156,7 +157,8 @@ def test_without_optimizer_state_a_resume_needs_no_load_optim(corpus, unbroken, 
     assert "--no-load-optim" in refusal(job(corpus, tmp_path, load=tmp_path), capsys)
     train(job(corpus, tmp_path, load=tmp_path, no_load_optim=True))
     assert series(tmp_path)[6] == series(unbroken)[6]
-    assert series(tmp_path, "lr")[6:] == series(unbroken, "lr")[:4]
+    over_what_is_left = [3e-3 * (1 + math.cos(math.pi * step / 4)) / 2 for step in range(1, 5)]
+    assert series(tmp_path, "lr")[6:] == pytest.approx(over_what_is_left)
     assert find_checkpoint(tmp_path).optimizer.scalars == {"step": 4}
 
 
