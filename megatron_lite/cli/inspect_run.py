@@ -232,7 +232,7 @@ def _complete_config(request: TrainRequest, run: Checkpoint | None) -> TrainConf
             replaced |= set(group)
     saved = run.config if run else {}
     config = request.config({name: saved[name] for name in saved.keys() - replaced})
-    if config.batch.stages and not config.batch.global_batch_size:
+    if config.batch.size_schedule and not config.batch.global_batch_size:
         config = override(config, global_batch_size=config.batch.default_size(1))
     batch = config.batch
     if not batch.seq_length or not (batch.global_batch_size or batch.micro_batch_size):
@@ -255,10 +255,7 @@ def _samples_of(step: int, config: TrainConfig, progress: Progress) -> tuple[ran
     """A past step follows the checkpoint's record, and a later one the flags."""
     if step > progress.iteration:
         samples = step_after(config.batch, progress.consumed_samples, step - progress.iteration - 1)
-        skips = config.batch.train_range_to_skip
-        ranges = zip(skips[::2], skips[1::2], strict=False)
-        is_skipped = any(first <= step <= last for first, last in ranges)
-        return samples, Outcome.SKIPPED if is_skipped else Outcome.TRAINED
+        return samples, Outcome.SKIPPED if config.batch.is_skipped(step) else Outcome.TRAINED
     if found := progress.history.step(step):
         return found.samples, found.outcome
     cause = "another trainer, in a data order of its own"

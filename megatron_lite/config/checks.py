@@ -243,19 +243,19 @@ def batch_faults(batch: BatchConfig) -> Iterator[str]:
                 f"the limit is {MAX_RAMP_STEPS:,}. Its third number counts samples, not tokens: "
                 "lower it."
             )
-    if batch.stages:
-        yield from _stage_faults(batch)
+    if batch.size_schedule:
+        yield from _size_schedule_faults(batch)
     elif batch.train_samples and batch.train_samples < first:
         yield f"--train-samples {batch.train_samples} is less than one batch of {first}. Raise it."
 
 
-def _stage_faults(batch: BatchConfig) -> Iterator[str]:
-    if batch.global_batch_size != batch.stages[-1][1]:
+def _size_schedule_faults(batch: BatchConfig) -> Iterator[str]:
+    if batch.global_batch_size != batch.size_schedule[-1][1]:
         yield (
-            f"--step-batch-size-schedule ends with a batch of {batch.stages[-1][1]}, not "
+            f"--step-batch-size-schedule ends with a batch of {batch.size_schedule[-1][1]}, not "
             f"--global-batch-size {batch.global_batch_size}. Drop the second flag."
         )
-    pairs = itertools.pairwise(batch.stages)
+    pairs = itertools.pairwise(batch.size_schedule)
     steps = sum((stop - start) // size for (start, size), (stop, _) in pairs)
     if batch.seq_length and steps > MAX_RAMP_STEPS:
         yield (
@@ -275,7 +275,7 @@ def _uneven_batch(config: TrainConfig, replicas: int) -> str:
     micro, full = batch.micro_batch_size, batch.global_batch_size
     unit = micro * replicas
     rule = f"--micro-batch-size {micro} x {counted(replicas, 'data-parallel rank')} = {unit}"
-    if batch.stages:
+    if batch.size_schedule:
         return f"Each batch of --step-batch-size-schedule must be a multiple of {rule}."
     if full % unit == 0:
         return f"--rampup-batch-size's start and increment must be multiples of {rule}."
@@ -288,9 +288,7 @@ def _uneven_batch(config: TrainConfig, replicas: int) -> str:
 
 def _ranges(config: TrainConfig, world_size: int) -> Iterator[str]:
     skip, profile = config.batch.train_range_to_skip, config.logging.profile_steps
-    if len(skip) % 2 or any(
-        first > last for first, last in zip(skip[::2], skip[1::2], strict=True)
-    ):
+    if len(skip) % 2 or any(first > last for first, last in config.batch.skipped_ranges):
         yield "--train-range-to-skip takes pairs of steps, FIRST LAST, each pair in order."
     retain, interval = config.checkpoint.save_retain_interval, config.checkpoint.save_interval
     if retain and interval and retain % interval:

@@ -189,7 +189,11 @@ def batch_divides(config: TrainConfig, world_size: int) -> bool:
     """Whether every batch of the run is a whole number of micro-batches on each rank."""
     batch = config.batch
     unit = max(batch.micro_batch_size, 1) * config.parallel.data_parallel_size(world_size)
-    sizes = batch.sizes if batch.stages else (batch.global_batch_size, *batch.rampup_batch_size[:2])
+    sizes = (
+        batch.sizes
+        if batch.size_schedule
+        else (batch.global_batch_size, *batch.rampup_batch_size[:2])
+    )
     return all(size % unit == 0 for size in sizes)
 
 

@@ -38,13 +38,18 @@ class TrainRequest:
     world_size: int | None = None  # the ranks to plan for; None in a real run
     gpu_type: str | None = None
     stage: Stage | None = None
+    # A recipe's shared options that this stage gets with the weights. They are not in `given`,
+    # but they still decide what a Megatron means by the others.
+    with_weights: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def values(self) -> dict[str, Any]:
         """`given`, as its Megatron means it. Nothing after this needs to know the flavor."""
         flavor = self.reading.flavor
         record = {"megatron_flavor": flavor} if flavor else {}
-        return self.given | meanings(flavor, self.given, self.typed) | record
+        meant = meanings(flavor, {**self.with_weights, **self.given}, self.typed)
+        own = {name: value for name, value in meant.items() if name not in self.with_weights}
+        return self.given | own | record
 
     def config(self, base: Mapping[str, Any] | None = None) -> TrainConfig:
         """The run's config. `base`, such as a loaded model's architecture, lies beneath."""

@@ -39,15 +39,14 @@ class BatchSchedule:
         return self._starts[ramp_steps] + (steps - ramp_steps) * self._batch.global_batch_size
 
     def is_skipped(self, iteration: int) -> bool:
-        """Whether the data of this step, counted from 1, is passed over."""
-        bounds = self._batch.train_range_to_skip
-        ranges = zip(bounds[::2], bounds[1::2], strict=True)
-        return any(first <= iteration <= last for first, last in ranges)
+        return self._batch.is_skipped(iteration)
 
     def _count_iterations(self, samples_per_epoch: int | None) -> int:
         batch, (steps, before) = self._batch, self._origin
         limits = [steps + batch.train_iters] if batch.train_iters else []
-        if batch.train_samples and batch.stages:  # Megatron rounds up here, and down otherwise.
+        if (
+            batch.train_samples and batch.size_schedule
+        ):  # Megatron rounds up here, and down otherwise.
             limits.append(self._steps_to_reach(before + batch.train_samples))
         elif batch.train_samples:
             limits.append(self._steps_within(before + batch.train_samples))

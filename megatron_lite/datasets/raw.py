@@ -49,7 +49,7 @@ def open_raw(
     def tokenize(names: Sequence[str], split: str, limit: int | None) -> Path:
         return tokenize_cached(names, tokenizer, data.data_cache_path, data.reading, split, limit)
 
-    valid_tokens = (batch.eval_iters * batch.global_batch_size + 1) * batch.seq_length
+    valid_tokens = (batch.eval_iters * batch.eval_batch_size + 1) * batch.seq_length
     # For a stream that is all trained on, and for one from which a share is held out.
     all_limit, share_limit = (
         tokens_needed and math.ceil(_STREAM_MARGIN * tokens_needed / share)

@@ -159,9 +159,9 @@ def _lines(facts: dict[str, Any], config: TrainConfig) -> list[str]:
     if config.batch.rampup_batch_size:
         first, _, samples = config.batch.rampup_batch_size
         rows["Batch"] += f"\nramping up from {first} over the first {samples:,} samples"
-    if config.batch.stages:
-        stages = (f"{size:,} from sample {start:,}" for start, size in config.batch.stages)
-        rows["Batch"] += f"\nscheduled: {'; '.join(stages)}"
+    if config.batch.size_schedule:
+        sizes = (f"{size:,} from sample {start:,}" for start, size in config.batch.size_schedule)
+        rows["Batch"] += f"\nscheduled: {'; '.join(sizes)}"
     if facts["start_iteration"]:
         rows["Length"] += f"; goes on after step {facts['start_iteration']:,}"
     rows["Data"] = facts["data"] or "none given, so none checked"

@@ -85,13 +85,13 @@ class CallbackRunner:
         self._result: StepResult | None = None
         self._shapes = dict(sorted(state.unsharded_shapes().items())) if callbacks else {}
         # As of the step's end. A resume repeats the calls for that step's save and evaluation.
-        self.states = self._states()
+        self.states = self.states_before_step = self._states()
         self.watches_saves = any(overrides(each, "after_save") for each in callbacks.values())
 
     def after_step(self, progress: "Progress", result: "StepResult | None") -> None:
         self._progress, self._result = progress, result
         values = self._call(lambda callback, run: callback.after_step(run))
-        self.states = self._states()
+        self.states_before_step, self.states = self.states, self._states()
         for name, value in values.items():
             if self._metrics is not None:
                 self._metrics.record(name, value)

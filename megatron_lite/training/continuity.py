@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.options import convert_values, flag, flatten, options_of, shown
-from megatron_lite.config.parsing.paths import expand_home
-from megatron_lite.config.parsing.stored import is_same_path, recorded_options
+from megatron_lite.config.parsing.stored import is_same_path, recorded_options, with_defaults
 from megatron_lite.config.sections.checkpoint import ExitConfig
 from megatron_lite.config.sections.data import DataConfig
 from megatron_lite.config.sections.finetune import FinetuneConfig
@@ -58,14 +57,7 @@ _ADAPTER_SHAPE = ("lora_rank", "lora_alpha", "lora_target_modules")
 
 
 def changed_options(saved: dict[str, Any], config: TrainConfig) -> dict[str, str]:
-    saved = expand_home(saved)
-    if "optimizer" in saved:  # A run that has no record of one of these ran with its default.
-        unset: dict[str, Any] = {
-            "parameter_groups": [],
-            "loss_terms": [],
-            "step_batch_size_schedule": [],
-        }
-        saved = flatten(OptimizerConfig()) | unset | saved
+    saved = with_defaults(saved)
     return {
         name: f"{flag(name)} {shown(saved[name])} -> {shown(value)}"
         for name, value in flatten(config).items()

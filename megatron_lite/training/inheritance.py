@@ -5,7 +5,7 @@ from typing import Any
 
 from megatron_lite.config.megatron.flavor import FORCED_BY_CHECKPOINT, Reading
 from megatron_lite.config.options import as_typed, convert_values, flag, options_of
-from megatron_lite.config.parsing.paths import expand_home
+from megatron_lite.config.parsing.stored import with_defaults
 from megatron_lite.config.request import TrainRequest
 from megatron_lite.config.sections.batch import BatchConfig
 from megatron_lite.config.sections.data import TRAINING_SOURCES, DataConfig
@@ -51,7 +51,7 @@ def under_start(request: TrainRequest, start: Start | None) -> TrainRequest:
         given.update(values)
 
     if start.continues and isinstance(source, Checkpoint):
-        saved, names = expand_home(source.config), request.inherited & BRANCH_OPTIONS
+        saved, names = with_defaults(source.config), request.inherited & BRANCH_OPTIONS
         take("The branch", {name: value for name, value in saved.items() if name in names})
     if "use_checkpoint_args" in request.typed and request.reading.flavor:
         take("--use-checkpoint-args", _checkpoint_args(request, start))

@@ -12,6 +12,7 @@ import deepspeed
 import torch
 
 from megatron_lite.config.options import flatten
+from megatron_lite.config.parsing.stored import with_defaults
 from megatron_lite.data.blend.resume import changes_mix, read_state
 from megatron_lite.engine.device import device_name
 from megatron_lite.formats.checkpoint.store import Checkpoint
@@ -91,12 +92,11 @@ def _describe(plan: RunPlan, mesh: Mesh, hosts: Sequence[str]) -> Entry:
     if isinstance(source := start.source, Checkpoint):
         path = Path(os.path.abspath(source.path))
         parent = {"path": str(path), "run_id": read_run_id_in(path.parent)}
-        for name in changed_options(source.config, plan.config):
-            changed[name] = without_secrets([source.config[name], options[name]])
+        saved = with_defaults(source.config)
+        for name in changed_options(saved, plan.config):
+            changed[name] = without_secrets([saved[name], options[name]])
     elif source is not None:
         parent = {"path": without_secrets(source.description), "run_id": None}
-    bounds = plan.config.batch.train_range_to_skip
-    ranges = zip(bounds[::2], bounds[1::2], strict=True)
     return {
         "hosts": list(dict.fromkeys(hosts)),
         "job_id": next(filter(None, map(os.environ.get, _JOB_IDS)), None),
@@ -121,7 +121,7 @@ def _describe(plan: RunPlan, mesh: Mesh, hosts: Sequence[str]) -> Entry:
         "new_mix": _new_mix(plan),
         "skipped_ranges": [
             [max(first, start.progress.iteration + 1), last]
-            for first, last in ranges
+            for first, last in plan.config.batch.skipped_ranges
             if last > start.progress.iteration
         ],
     }

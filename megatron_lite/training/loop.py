@@ -178,7 +178,9 @@ class Loop:
             is_lone = before.recent_grad_norms and not before.skipped_in_a_row
             if is_lone and self.saver is not None and self.saver.saved_step < before.iteration:
                 # It may be one bad batch. The step changed no weight, so the work is still here.
-                self.saver.save(self._with_states(before), rolling=True)
+                states = self.callbacks.states_before_step
+                kept = replace(self._with_states(before), callback_states=states)
+                self.saver.save(kept, rolling=True)
             self._fail(after, cause)
         if after.skipped_steps == after.iteration:
             raise RunFailure(

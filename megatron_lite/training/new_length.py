@@ -45,6 +45,8 @@ def refuse_new_length(request: TrainRequest, start: Start) -> None:
     left = (given["train_iters"] or 0) - start.progress.iteration
     stage = {"name": f"length-{new}", "seq_length": shared.pop("seq_length")}
     stage["train_iters"] = left if left > 0 else _FURTHER_STEPS
+    if shared.pop("step_batch_size_schedule", None):  # It cannot count across two lengths.
+        stage["global_batch_size"] = source.config["global_batch_size"]
     save, model = given["save"], source.model_config
     if not save or is_same_path(save, source.path.parent):
         save = f"{source.path.parent.resolve()}-{new}"
@@ -57,6 +59,8 @@ def refuse_new_length(request: TrainRequest, start: Start) -> None:
         )
         shared.pop("max_position_embeddings", None)
         main = {"name": "main", "seq_length": old, "train_iters": start.progress.iteration}
+        if sizes := given["step_batch_size_schedule"]:
+            main["step_batch_size_schedule"] = sizes
         recipe = {"save": save, **_without(shared, {*_OF_THE_START} - {"vocab_size"})}
         recipe["stages"] = [main, stage]
     else:

@@ -28,6 +28,7 @@ from megatron_lite.training.inheritance import check_inherited_mix
 from megatron_lite.training.kept_exclusions import kept_exclusions
 from megatron_lite.training.resolve import resolve_request
 from megatron_lite.training.stages import (
+    check_size_schedule,
     for_stage,
     tokens_to_stream,
     with_warmup_that_fits,
@@ -99,6 +100,7 @@ def prepare_run(
     """
     config, start, tokenizer = resolve_request(request, world_size, damaged or {}, planned)
     config = without_idle_exclusions(config, start.stage)
+    check_size_schedule(config.batch, start)
     if fault := next(fp8_faults(config, start.backend.has_block_specs), None):
         raise UserError(fault)
     # Before the data, which may take hours to tokenize.

@@ -110,7 +110,9 @@ def _is_finished(folder: Path) -> bool:
 
 def _refuse_edits(request: TrainRequest, recorded: dict[str, Any], problems: Problems) -> None:
     stage, folder = stage_of(request), request.given["save"]
-    settled = (_SETTLED | (_AHEAD & stage.own)) - ({"load"} if not stage.is_first else set())
+    settled = _SETTLED | (_AHEAD & stage.own)
+    if not stage.is_first or (stage.may_change and not request.given.get("load")):
+        settled -= {"load"}  # It is the stage before, or the flag that named it names the recipe.
     if edits := [
         f"{name} {shown(recorded[name])} -> {shown(value)}"
         for name, value in flatten(request.config()).items()

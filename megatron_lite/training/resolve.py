@@ -127,7 +127,8 @@ def _without_derived_sizes(request: TrainRequest) -> TrainConfig:
 
 def _say_how_flags_are_read(request: TrainRequest) -> None:
     if request.reading.reason:
-        logger.info("%s", describe(request.reading, request.given, request.typed))
+        given = {**request.with_weights, **request.given}
+        logger.info("%s", describe(request.reading, given, request.typed))
     for notice in request.notices:
         logger.info("%s", notice)
     optimizer = request.config().optimizer
@@ -189,7 +190,7 @@ def _under_stored_model(request: TrainRequest, start: Start) -> TrainConfig:
 
     saved = start.source.config if isinstance(start.source, Checkpoint) and start.continues else {}
     if saved.get("global_batch_size") and not (
-        config.batch.global_batch_size or config.batch.stages
+        config.batch.global_batch_size or config.batch.size_schedule
     ):
         # The default follows the rank count, and a new layout must not change the result.
         config = override(config, global_batch_size=saved["global_batch_size"])

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_lite.config.checks import batch_faults
 from megatron_lite.config.options import options_of, override
 from megatron_lite.config.request import Stage, TrainRequest
+from megatron_lite.config.sections.batch import BatchConfig
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.corpus.sources import find_sources
+from megatron_lite.data.blend.resume import read_state
 from megatron_lite.data.blend.stream import Blend
 from megatron_lite.datasets import Datasets, tokens_needed
 from megatron_lite.datasets.finetuning import is_finetuning_data
@@ -74,7 +75,8 @@ def under_earlier_stage(request: TrainRequest) -> TrainRequest:
         return request
     shared = WITH_WEIGHTS - request.stage.own
     given = {name: value for name, value in request.given.items() if name not in shared}
-    return replace(request, given=given)
+    left_out = {name: request.given[name] for name in request.given.keys() & shared}
+    return replace(request, given=given, with_weights=left_out)
 
 
 def with_positions_for(config: TrainConfig, stage: Stage | None) -> TrainConfig:
@@ -101,6 +103,20 @@ def reaching(stored: ModelConfig, asked: ModelConfig, seq_length: int, start: St
     return override(stored, max_position_embeddings=seq_length)
 
 
+def check_size_schedule(batch: BatchConfig, start: Start) -> None:
+    """Its thresholds in tokens become counts of samples, which holds for one length only."""
+    if not (batch.size_schedule and start.continues and isinstance(start.source, Checkpoint)):
+        return
+    lengths, state = {start.source.config.get("seq_length")}, start.progress.data
+    if state and state.get("kind") == "blend":
+        lengths |= {phase.seq_length for phase in read_state(state).phases}
+    if lengths - {None, 0, batch.seq_length}:
+        raise UserError(
+            "--step-batch-size-schedule cannot count across a change of sequence length. Replace "
+            "it with --global-batch-size, in a recipe by giving the stage a global_batch_size."
+        )
+
+
 def without_idle_exclusions(config: TrainConfig, stage: Stage | None) -> TrainConfig:
     """A shared --exclude-documents names text, which a stage on examples does not read."""
     is_shared = stage and config.data.exclude_documents and "exclude_documents" not in stage.own
@@ -111,13 +127,21 @@ def without_idle_exclusions(config: TrainConfig, stage: Stage | None) -> TrainCo
 
 def tokens_to_stream(config: TrainConfig, stage: Stage | None) -> int | None:
     """Stages that read one streamed data set share one file, which must suffice for them all."""
-    batches, size = [config.batch], config.batch.global_batch_size
-    for other in (*stage.before, *stage.after) if stage else ():
-        batch = replace(other.batch, global_batch_size=other.batch.global_batch_size or size)
-        is_sound = batch.seq_length and not any(batch_faults(batch))  # Else it is reported there.
-        if other.data.train_data == config.data.train_data and is_sound:
-            batches.append(batch)
-    needs = [tokens_needed(batch) for batch in batches]
+    if stage is None:
+        return tokens_needed(config.batch)
+    needs = []
+    for each in (config, *stage.before, *stage.after):
+        batch = each.batch
+        sizes = [size for _, size in batch.size_schedule] or [batch.global_batch_size]
+        # A batch grows by the running count, so a stage may have its largest from its first step.
+        largest = replace(
+            batch,
+            global_batch_size=max(sizes) or config.batch.global_batch_size or 1,
+            rampup_batch_size=(),
+            step_batch_size_schedule=(),
+        )
+        if each.data.train_data == config.data.train_data and batch.seq_length:
+            needs.append(tokens_needed(largest))
     return None if None in needs else sum(filter(None, needs))
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from megatron_lite import CALLBACKS, LOSS_TERMS, Callback, TokenLoss, main
 from megatron_lite.formats.checkpoint.store import find_checkpoint
+from tests.faults import inject
 from tests.support import job, records, series, train, weights
 
 
@@ -92,6 +93,16 @@ def test_a_callback_logs_stops_and_keeps_its_state_and_a_resume_needs_it(corpus,
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [event.value for event in events.Scalars("counter/validations")] == [1, 2]
     assert not (tmp_path / "finished").exists()
+
+
+def test_the_checkpoint_before_a_bad_last_step_has_the_state_before_it(
+    corpus, tmp_path, monkeypatch
+):
+    CALLBACKS["counter"] = Counter
+    inject(monkeypatch.setattr, {3: (0, math.nan)})
+    assert main(["train", *job(corpus, tmp_path, callbacks="counter", train_iters=3)]) == 1
+    progress = find_checkpoint(tmp_path).progress
+    assert progress.iteration == json.loads(progress.callback_states["counter"])["steps"] == 2
 
 
 def test_a_callback_without_any_of_the_methods_is_refused(corpus, tmp_path, capsys):

@@ -22,6 +22,7 @@ from megatron_lite.monitoring.plot_data import read_runs
 from megatron_lite.training import job, recipe_job
 from megatron_lite.training.loop import Loop
 from megatron_lite.training.recipe import plan_stages
+from megatron_lite.training.stages import tokens_to_stream
 from tests.support import (
     GPT,
     LLAMA,
@@ -245,6 +246,39 @@ def test_flags_replace_shared_options_and_positions_suffice(here):
     scaled = [MAIN, plain[1] | {"rope_scaling_type": "yarn", "rope_scaling_factor": 4}, CHAT]
     chat = models(recipe(scaled, max_position_embeddings=16))[2].model
     assert (chat.rope_original_max_position_embeddings, chat.max_position_embeddings) == (16, 64)
+
+
+def test_a_megatrons_flags_mean_the_same_in_every_stage(here):
+    words = recipe([MAIN, ANNEAL], megatron_flavor="nvidia", reset_position_ids=True)
+    plans = plan_stages(read_requests(words), 1)
+    assert [plan.config.data.reset_position_ids for plan in plans] == [False, False]
+
+
+def test_a_growing_batch_follows_the_running_count(here, capsys):
+    growing = {"global_batch_size": None, "step_batch_size_schedule": "0:2 128:8"}
+    growing["lr_warmup_iters"] = 0
+    words = recipe([MAIN, MAIN | {"name": "more", "train_iters": 20}], **growing)
+    first, second = plan_stages(read_requests(words), 1)
+    assert second.batches.total_samples == 4 * 2 + 20 * 8
+    (streamed,) = {tokens_to_stream(plan.config, plan.start.stage) for plan in (first, second)}
+    assert streamed > second.batches.total_samples * 16
+
+    shorter = MAIN | {"seq_length": 8}
+    for words in (
+        recipe([MAIN, shorter | {"name": "short"}], "two.yaml", **growing),
+        recipe([shorter], load="whole/main", **growing),
+    ):
+        assert "cannot count across a change" in refusal(capsys, "train", *words)
+
+
+def test_a_recipe_that_loads_a_run_can_change_its_running_stage(here, capsys):
+    stages = [MAIN | {"train_iters": 1, "lr_warmup_iters": 0}, ANNEAL]
+    origin = {"load": "whole/main", "finetune": True}
+    train([*recipe(stages, **origin), "--exit-interval", "2"])
+    stages[1] = ANNEAL | {"weight_decay": 0.5}
+    assert "pass --load run." in refusal(capsys, "train", *recipe(stages, **origin))
+    for in_file in (origin, {"finetune": True}):  # The second had its start as a flag.
+        assert main(["train", *recipe(stages, **in_file), "--load", "run", "--dry-run"]) == 0
 
 
 def test_a_finished_stage_cannot_be_edited_but_one_can_be_appended(finished, capsys):

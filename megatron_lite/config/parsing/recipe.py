@@ -30,7 +30,10 @@ _WITH_THE_DATA = {
     *options_of(DataConfig),
     *(name for name in options_of(FinetuneConfig) if not name.startswith(("lora_", "quantize"))),
 } - {"accept_changed_data", "exclude_documents"}
-_SHARED_ONLY = {"save", *ORIGIN, *options_of(CommandOptions)} - {"deepspeed_config"}
+_SHARED_ONLY = {
+    *("save", *ORIGIN, "pretrained_checkpoint", "ckpt_step"),
+    *options_of(CommandOptions),
+} - {"deepspeed_config"}
 
 
 def read_requests(argv: Sequence[str], command: str = "train") -> list[TrainRequest]:
@@ -39,9 +42,15 @@ def read_requests(argv: Sequence[str], command: str = "train") -> list[TrainRequ
     if not file.stages:
         return [request_from(flags, file, problems, command)]
     stages = _by_name(file.stages, problems)
-    if not (flags.values.get("save") or file.values.get("save")):
+    if not (folder := flags.values.get("save") or file.values.get("save")):
         problems.add("A recipe needs a folder for its stages. Add `save: FOLDER`, or pass --save.")
     problems.raise_if_any()
+    # --load with the recipe's own folder lets the running stage change. It is no new start.
+    may_change = False
+    for source in (flags, file):
+        if is_same_path(source.values.get("load"), folder):
+            del source.values["load"]
+            may_change = True
     requests = for_each_stage(
         list(stages), lambda name: request_from(flags, file, Problems(), command, stages[name])
     )
@@ -50,7 +59,7 @@ def read_requests(argv: Sequence[str], command: str = "train") -> list[TrainRequ
         frozenset(translate(stage.values, request.given))
         for stage, request in zip(stages.values(), requests, strict=True)
     ]
-    return _linked(list(stages), requests, own)
+    return _linked(list(stages), requests, own, may_change)
 
 
 def for_each_stage(names: Sequence[str], action: Callable[[str], Result]) -> list[Result]:
@@ -103,11 +112,13 @@ def _refuse_idle_flags(flags: OptionSource, requests: Sequence[TrainRequest]) ->
 
 
 def _linked(
-    names: Sequence[str], requests: Sequence[TrainRequest], own: Sequence[frozenset[str]]
+    names: Sequence[str],
+    requests: Sequence[TrainRequest],
+    own: Sequence[frozenset[str]],
+    may_change: bool,
 ) -> list[TrainRequest]:
     """Each stage gets its folder, and starts from that of the one before it."""
     folder = requests[0].given["save"]
-    may_change = is_same_path(requests[0].given.get("load"), folder)
     # They all run on the same ranks.
     world_size = math.lcm(*(request.world_size or 0 for request in requests)) or None
     placed: list[TrainRequest] = []
@@ -116,8 +127,6 @@ def _linked(
         if index and not _names_data(given):
             earlier = placed[-1].given
             given |= {key: earlier[key] for key in earlier.keys() & _WITH_THE_DATA - own[index]}
-        if may_change and not index:
-            del given["load"]
         placed.append(
             dataclasses.replace(request, given=given, inherited=frozenset(), world_size=world_size)
         )
@@ -138,12 +147,6 @@ def _linked(
     for index, request in enumerate(placed):
         first = max((at for at in restarts if at <= index), default=0)
         stop = min((at for at in restarts if at > index), default=len(configs))
-        lengths = {config.batch.seq_length for config in configs[first : index + 1]}
-        if configs[index].batch.step_batch_size_schedule and len(lengths) > 1:
-            raise UserError(
-                f"Stage {names[index]}: --step-batch-size-schedule cannot count across a change of "
-                "sequence length. Give the stage a global_batch_size."
-            )
         stage = Stage(
             names[index],
             folder,

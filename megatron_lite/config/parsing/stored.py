@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.config.options import flag, flatten
+from megatron_lite.config.parsing.paths import expand_home
 from megatron_lite.config.parsing.sources import OptionSource, yaml_source
 from megatron_lite.config.parsing.yaml_file import FORMAT_VERSION
 from megatron_lite.config.train import TrainConfig
@@ -32,6 +33,15 @@ def stored_values(config: TrainConfig) -> dict[str, Any]:
     if config.tokenizer.tokenizer_type == "NullTokenizer":  # There the flag leaves out the EOD.
         values["vocab_size"] -= 1
     return {"format_version": FORMAT_VERSION, **values}
+
+
+def with_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's options. One that its release did not have counts as left at its default."""
+    if "optimizer" not in saved:  # A converted checkpoint has only the model's.
+        return dict(saved)
+    defaults = flatten(TrainConfig())
+    del defaults["plain_text"]  # --json-keys implies it, and did so before it was recorded.
+    return expand_home(defaults | dict(saved))
 
 
 def drop_destinations(file: OptionSource, flags: Mapping[str, Any]) -> list[str]:

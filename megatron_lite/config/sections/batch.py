@@ -13,7 +13,7 @@ LENGTHS = ("train_iters", "train_samples", "train_tokens", "epochs")
 MAX_SEQ_LENGTH, MAX_BATCH = 100_000_000, 10_000_000
 MAX_RAMP_STEPS, MAX_EVAL_ITERS, MAX_EPOCHS = 1_000_000, 10_000_000, 1_000_000
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
-_STAGE = re.compile(":".join([r"(\d{1,19}(?:\.\d{1,19})?(?:E\d\d?)?)([KMBT]?)"] * 2))
+_ENTRY = re.compile(":".join([r"(\d{1,19}(?:\.\d{1,19})?(?:E\d\d?)?)([KMBT]?)"] * 2))
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,11 @@ class BatchConfig:
     )
 
     @functools.cached_property
-    def stages(self) -> list[tuple[int, int]]:
+    def size_schedule(self) -> list[tuple[int, int]]:
         """The first sample and the batch of each entry of --step-batch-size-schedule, in order."""
-        stages = []
+        entries = []
         for word in " ".join(self.step_batch_size_schedule).replace(",", " ").split():
-            found = _STAGE.fullmatch(word.upper())
+            found = _ENTRY.fullmatch(word.upper())
             tokens, size = (
                 int(Fraction(found[n]) * _SUFFIXES[found[n + 1]]) if found else 0 for n in (1, 3)
             )
@@ -81,23 +81,33 @@ class BatchConfig:
                     "--step-batch-size-schedule takes TOKENS:BATCH pairs with a batch from 1 to "
                     f"{MAX_BATCH:,}, such as 0:768 250B:1536, not {word[:40]!r}."
                 )
-            stages.append((tokens // max(self.seq_length, 1), size))
-        starts = {start for start, _ in stages}
-        if self.step_batch_size_schedule and (0 not in starts or len(starts) < len(stages)):
+            entries.append((tokens // max(self.seq_length, 1), size))
+        starts = {start for start, _ in entries}
+        if self.step_batch_size_schedule and (0 not in starts or len(starts) < len(entries)):
             raise UserError(
                 "--step-batch-size-schedule must start at 0 tokens, and its thresholds must be at "
                 "least one sample apart. They count tokens, as in 0:768 250B:1536."
             )
-        return sorted(stages)
+        return sorted(entries)
+
+    @property
+    def skipped_ranges(self) -> list[tuple[int, int]]:
+        """The first and the last step of each range of --train-range-to-skip."""
+        bounds = self.train_range_to_skip
+        return [*zip(bounds[::2], bounds[1::2], strict=False)]
+
+    def is_skipped(self, iteration: int) -> bool:
+        """Whether the data of this step, counted from 1, is passed over."""
+        return any(first <= iteration <= last for first, last in self.skipped_ranges)
 
     def default_size(self, replicas: int) -> int:
         """What --global-batch-size is where it is not given."""
-        return self.stages[-1][1] if self.stages else self.micro_batch_size * replicas
+        return self.size_schedule[-1][1] if self.size_schedule else self.micro_batch_size * replicas
 
     def is_steady_at(self, consumed_samples: int) -> bool:
         """Whether every step from here on takes --global-batch-size samples."""
-        if self.stages:
-            return consumed_samples >= self.stages[-1][0]
+        if self.size_schedule:
+            return consumed_samples >= self.size_schedule[-1][0]
         return self.size_at(consumed_samples) == self.global_batch_size
 
     @property
@@ -106,7 +116,7 @@ class BatchConfig:
 
     def size_at(self, consumed_samples: int) -> int:
         """The batch of the step that starts after this many samples."""
-        for start, size in reversed(self.stages):
+        for start, size in reversed(self.size_schedule):
             if consumed_samples >= start:
                 return size
         if not self.rampup_batch_size or consumed_samples >= self.rampup_batch_size[2]:
@@ -119,7 +129,7 @@ class BatchConfig:
     @property
     def sizes(self) -> Sequence[int]:
         """Every batch size of the run, from the smallest."""
-        if self.stages:
-            return sorted({size for _, size in self.stages})
+        if self.size_schedule:
+            return sorted({size for _, size in self.size_schedule})
         start, increment, _ = self.rampup_batch_size or (self.global_batch_size, 1, 0)
         return range(start, self.global_batch_size + 1, increment)

@@ -47,7 +47,6 @@ class Blend:
     def in_stage(self, block: int, *, starts: bool, has_other_text: bool) -> Self:
         """`block` is a multiple of every length to come. It comes before `resume`."""
         order = replace(self.order, phases=(replace(self.order.phases[0], block=block),))
-        has_other_text = starts and has_other_text
         return replace(self, order=order, starts_stage=starts, has_other_text=has_other_text)
 
     @functools.cached_property
