@@ -1,6 +1,7 @@
 """The one place that decides which backend a model gets."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from megatron_lite.backends.interface import Backend
@@ -8,7 +9,6 @@ from megatron_lite.backends.lora import LoraBackend
 from megatron_lite.backends.native.backend import NativeBackend
 from megatron_lite.backends.transformers.backend import TransformersBackend
 from megatron_lite.backends.transformers.source import TransformersSource
-from megatron_lite.config.checks import ModelRules
 from megatron_lite.config.layout import data_parallel_only
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.families.registry import NoNativeForm
@@ -62,8 +62,9 @@ def prepare_backend(backend: Backend, config: TrainConfig) -> Backend:
         except NoNativeForm as error:
             reason = str(error)
         logger.info("LoRA runs in transformers, with data parallelism only: %s", reason)
-        backend.rules = ModelRules(
-            split_faults=lambda run: (f"{fault} {reason}" for fault in data_parallel_only(run))
+        backend.rules = replace(
+            backend.rules,
+            split_faults=lambda run: (f"{fault} {reason}" for fault in data_parallel_only(run)),
         )
     backend.prepare(config)
     return backend

@@ -5,7 +5,6 @@ and the result returns in another. That happens in rounds, which bounds the memo
 """
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -21,12 +20,9 @@ from megatron_lite.config.sections.optimizer import OptimizerConfig
 from megatron_lite.engine.shards import Shard
 from megatron_lite.model.spec import TensorSpec
 from megatron_lite.optim.muon import MatrixRule
+from megatron_lite.optim.muon_matrices import matrix_of
 from megatron_lite.parallel.axes import TENSOR
 from megatron_lite.parallel.mesh import Mesh
-
-# The projections that Megatron holds in one matrix. The order of a matrix's rows does not matter.
-_QKV = re.compile(r"(\.attention\.)(query|key|value|gate|beta|decay)\.weight$")
-_GATE_UP = re.compile(r"(\.mlp\.(?:experts\.\d+\.|shared\.)?)(gate|up)\.weight$")
 
 
 class Run(NamedTuple):
@@ -88,7 +84,7 @@ class ShardedMatrices:
         runs: dict[str, list[Run]] = defaultdict(list)
         for theirs in mesh.stage.gather_objects(own):
             for run in theirs:
-                runs[self._matrix_of(run.name)].append(run)
+                runs[matrix_of(run.name, self._config)].append(run)
         members = {name: sorted({run.name for run in parts}) for name, parts in runs.items()}
         specs = {name: self._stacked(tensors) for name, tensors in members.items()}
 
@@ -109,10 +105,6 @@ class ShardedMatrices:
                 if TENSOR in specs[name].split or run.tensor_rank == worker % mesh.tensor.size:
                     part.to_workers.append(_Move(run.rank, worker, run))
         return rounds
-
-    def _matrix_of(self, name: str) -> str:
-        name = name if self._config.muon_split_qkv else _QKV.sub(r"\1qkv", name)
-        return name if self._config.muon_split_gate_up else _GATE_UP.sub(r"\1gate_up", name)
 
     def _stacked(self, names: list[str]) -> TensorSpec:
         first, rows = self._specs[names[0]], sum(self._specs[name].shape[0] for name in names)

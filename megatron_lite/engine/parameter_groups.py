@@ -28,7 +28,8 @@ def tensor_multipliers(
     texts, names = config.optimizer.parameter_groups, list(model.pieces())
     if texts:
         everywhere = mesh.world.gather_objects({name: model.specs[name] for name in names})
-        check_groups(texts, {name: spec for part in everywhere for name, spec in part.items()})
+        specs = {name: spec for part in everywhere for name, spec in part.items()}
+        check_groups(config.optimizer, specs)
     groups = [ParameterGroup.parse(text) for text in texts]
     found = {name: multipliers_of(name, groups) for name in names}
     if not config.model.use_mup:

@@ -8,9 +8,10 @@ from typing import Any
 
 from megatron_lite.chat.template_choice import stop_ids
 from megatron_lite.formats.checkpoint.store import Checkpoint, write_checkpoint
+from megatron_lite.formats.fitted import Fitted
 from megatron_lite.formats.output_folder import writing_folder
 from megatron_lite.formats.output_record import Origin
-from megatron_lite.formats.source import Fitted, HubDetails, ModelSource
+from megatron_lite.formats.source import HubDetails, ModelSource
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.tokenizer import Tokenizer
 

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.families.equivalence import obstacles
-from megatron_lite.formats.source import Fitted, ModelSource
+from megatron_lite.formats.fitted import Fitted
+from megatron_lite.formats.source import ModelSource
 from megatron_lite.formats.tensor_files.stored import raw_bytes
 from megatron_lite.model.blocks.activation import activation
 from megatron_lite.model.decoder import Decoder

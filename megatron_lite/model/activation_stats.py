@@ -23,6 +23,10 @@ class _Measured(Exception):
     """Ends a repeated pass at the queries and keys."""
 
 
+def _end_pass(*_: Any) -> None:
+    raise _Measured
+
+
 class ActivationStats:
     """Watches the model's passes until `close`. Its tables are by layer, and of this rank alone."""
 
@@ -57,22 +61,29 @@ class ActivationStats:
 
     @torch.no_grad()
     def _add_logits(
-        self, name: str, attention: SoftmaxAttention, layer: nn.Module, args: Any, kwargs: Any
+        self, name: str, attention: SoftmaxAttention, layer: Any, args: Any, kwargs: Any
     ) -> None:
         """Fused kernels do not show their logits, and a compiled layer hides even its queries. So
         the layer runs once more, uncompiled, but only as far as its attention.
         """
+        if self._is_first:
+            self.largest_logits[name] = torch.full((), -math.inf, device=self._is_real.device)
 
-        def measure(query: Tensor, key: Tensor, _: Tensor, documents: Any, *__: Any) -> None:
+        def measure(query: Tensor, key: Tensor, value: Tensor, documents: Any, *rest: Any) -> Any:
             logit = largest_logit(attention, query, key, documents, self._is_real)
-            earlier = logit if self._is_first else self.largest_logits[name]
-            self.largest_logits[name] = logit.maximum(earlier)
-            raise _Measured
+            self.largest_logits[name] = logit.maximum(self.largest_logits[name])
+            if attention is layer.attention:  # Only a user's block may attend more than once.
+                _end_pass()
+            return SoftmaxAttention.attend(attention, query, key, value, documents, *rest)
 
         device = self._is_real.device
         forked = [device] * (device.type != "cpu")  # An adapter's dropout must draw the same again.
         vars(attention)["attend"] = measure
-        with torch.random.fork_rng(forked, device_type=device.type), suppress(_Measured):
+        with (
+            layer.attention.register_forward_hook(_end_pass),
+            torch.random.fork_rng(forked, device_type=device.type),
+            suppress(_Measured),
+        ):
             type(layer).forward(layer, *args, **kwargs)
         del attention.attend
 

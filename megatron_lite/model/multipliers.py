@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple, Self
 
+from megatron_lite.config.sections.optimizer import OptimizerConfig
 from megatron_lite.model.spec import TensorSpec
+from megatron_lite.optim.muon_matrices import matrix_of
 from megatron_lite.runtime.errors import Problems, UserError, listed
 
 
@@ -58,9 +60,10 @@ def multipliers_of(name: str, groups: Iterable[ParameterGroup]) -> Multipliers:
     return Multipliers(**values)
 
 
-def check_groups(texts: Iterable[str], trained: Mapping[str, TensorSpec]) -> None:
-    """`trained` are all the model's trained tensors."""
-    groups, problems = [ParameterGroup.parse(text) for text in texts], Problems()
+def check_groups(config: OptimizerConfig, specs: Mapping[str, TensorSpec]) -> None:
+    """`specs` are of the whole model, without its frozen parameters."""
+    trained = {name: spec for name, spec in specs.items() if not spec.is_buffer}
+    groups, problems = [ParameterGroup.parse(text) for text in config.parameter_groups], Problems()
     for group in groups:
         matched = [spec for name, spec in trained.items() if fnmatchcase(name, group.pattern)]
         if not matched:
@@ -74,12 +77,24 @@ def check_groups(texts: Iterable[str], trained: Mapping[str, TensorSpec]) -> Non
                 "no weight decay to multiply. Remove its wd_mult."
             )
     problems.raise_if_any()
+    found = {name: multipliers_of(name, groups) for name in trained}
     # Expert ranks would have different groups, and Muon's exchanges need the same on all.
-    alike: dict[str, Multipliers] = {}
-    for name in (name for name, spec in trained.items() if spec.is_expert and groups):
-        own = multipliers_of(name, groups)
-        if alike.setdefault(re.sub(r"experts\.\d+", "", name), own) != own:
-            raise UserError(
-                f"The parameter groups set {name} apart from the other experts of its layer, "
-                "which must all have the same multipliers. Write experts.* in the pattern."
-            )
+    experts = {name: own for name, own in found.items() if trained[name].is_expert}
+    if name := _set_apart(experts, lambda name: re.sub(r"experts\.\d+", "", name)):
+        raise UserError(
+            f"The parameter groups set {name} apart from the other experts of its layer, "
+            "which must all have the same multipliers. Write experts.* in the pattern."
+        )
+    # ZeRO-3 steps one group at a time, so it would orthogonalize the parts apart.
+    if name := _set_apart(found, lambda name: matrix_of(name, config)):
+        raise UserError(
+            f"The parameter groups set {name} apart from the tensors that Muon joins it with. "
+            "Give them all the same multipliers, or pass --muon-split-qkv --muon-split-gate-up."
+        )
+
+
+def _set_apart(found: Mapping[str, Multipliers], kind_of: Callable[[str], str]) -> str | None:
+    """A tensor whose multipliers differ from those of another of its kind."""
+    first: dict[str, Multipliers] = {}
+    differing = (name for name, own in found.items() if first.setdefault(kind_of(name), own) != own)
+    return next(differing, None)

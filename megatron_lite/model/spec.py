@@ -20,9 +20,9 @@ class TensorSpec:
     # Every tensor rank has all of it and applies it to its own heads, so its gradient is summed.
     shared_by_heads: bool = field(default=False, compare=False)
     is_expert: bool = False  # one routed expert's, which only one rank of `mesh.expert` holds
-    # These two are stated only of a user's block.
-    is_buffer: bool = field(default=False, compare=False)
-    has_fixed_fan_in: bool = field(default=False, compare=False)  # which muP treats as a vector
+    is_buffer: bool = field(default=False, compare=False)  # saved, but no parameter
+    # Stated only of a user's block. muP treats such a tensor as a vector.
+    has_fixed_fan_in: bool = field(default=False, compare=False)
     initial_mean: float = field(default=0.0, compare=False)
     initial_std: float = field(default=0.0, compare=False)
     # In place of those two, for a user's block: the unsharded tensor, from the seed and its name.

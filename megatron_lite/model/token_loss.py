@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.data.batch import IGNORED
-from megatron_lite.model.blocks.own import seeded_on_cpu, with_part_of_gradient
-from megatron_lite.model.blocks.own_probe import is_close, sketch
+from megatron_lite.model.blocks.own import with_part_of_gradient
 from megatron_lite.model.kernels.linear import project
 from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.model.objective import LossTerm, counted_tokens
+from megatron_lite.model.probing import is_close, seeded_on_cpu, sketch
 from megatron_lite.parallel.collectives import exchange
 from megatron_lite.parallel.split import Split
 from megatron_lite.runtime.errors import UserError

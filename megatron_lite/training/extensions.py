@@ -32,7 +32,7 @@ class Extensions:
 def open_extensions(config: TrainConfig, start: Start, data: Datasets | None) -> Extensions:
     is_ours = start.backend.has_our_tensor_names
     if config.optimizer.parameter_groups and is_ours:  # Otherwise only the engine knows the names.
-        check_groups(config.optimizer.parameter_groups, tensor_specs(config.model))
+        check_groups(config.optimizer, tensor_specs(config.model))
     if config.optimizer.loss_terms and not is_ours:
         raise UserError("--loss-terms is not supported with LoRA or a transformers model. Drop it.")
     prints: dict[str, Any] = dict([*_probe_blocks(config, data), *_probe_losses(config)])

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from megatron_lite.engine.engine import Engine
 from megatron_lite.formats.checkpoint.format import DamagedCheckpoint
 from megatron_lite.formats.checkpoint.store import Checkpoint
-from megatron_lite.model.blocks.own import latest_initial_block
+from megatron_lite.model.blocks.own_tensors import latest_initial_block
 from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.errors import RunFailure

@@ -194,3 +194,31 @@ def test_what_transformers_must_run_is_refused_a_split(arguments, capsys, option
     message = capsys.readouterr().err.split("error")[-1]
     assert "data parallelism only" in message and cause in message
     assert "--tensor-model-parallel-size 1" in message
+
+
+def test_what_transformers_must_run_is_refused_layer_statistics(tmp_path, capsys):
+    options = LORA | {"lora_target_modules": "wte", "log_layer_stats": 2, "dry_run": True}
+    assert main(["train", *job(save_tiny(tmp_path, "gpt2"), None, **options)]) == 2
+    assert "--log-layer-stats looks inside our decoder" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "foreign"),
+    [
+        ("mixtral", ["w1", "w3", "w2"], "up_proj"),
+        ("olmoe", ["gate_proj", "up_proj", "down_proj"], "w2"),
+    ],
+)
+def test_routed_experts_go_by_their_published_names(tmp_path, capsys, family, targets, foreign):
+    hf_model(tmp_path / "base", family, **MIXTRAL)
+
+    def status(*names):
+        options = LORA | {"lora_target_modules": list(names), "train_iters": 1}
+        return main(["train", *job(tmp_path / "base", tmp_path / "run", **options)])
+
+    assert status("q_proj", foreign) == status("q_proj", targets[0]) == 2
+    errors = capsys.readouterr().err
+    assert f"{foreign} is no layer" in errors and f"without also targeting {targets[1]}" in errors
+    assert status(*targets) == 0
+    trained = weights(tmp_path / "run")
+    assert len(trained) == 8 and all(".experts." in name and t.any() for name, t in trained.items())

@@ -10,10 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from megatron_lite import BLOCKS, ColumnParallelLinear, ModelConfig, RowParallelLinear, main
+from megatron_lite.model.activation_stats import ActivationStats
 from megatron_lite.model.blocks.own_spec import probe_blocks
 from megatron_lite.model.decoder_spec import count_parameters, tensor_specs, training_flops
 from megatron_lite.model.initial_weights import initial_weight
 from megatron_lite.model.kv_cache import KeyValueCache
+from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.model.spec import Setting
 from tests.engine.layouts import TENSOR
 from tests.extensions.additions import BLOCK_OPTIONS, SharedKey, Tanh, register
@@ -82,17 +84,37 @@ def test_a_copy_of_our_blocks_computes_and_costs_the_same(corpus, tmp_path, caps
     setting = Setting(1024, tensor_size=2)
     assert training_flops(own, setting) == pytest.approx(training_flops(PLAIN, setting))
 
-    ours, theirs = random_decoder(PLAIN, scale=5).eval(), random_decoder(own).eval()
-    for source, target in zip(ours.pieces().values(), theirs.pieces().values(), strict=True):
-        target.parameter.data.copy_(source.of(source.parameter))
     tokens = torch.arange(16)[None]
-    torch.testing.assert_close(theirs.logits(tokens), ours.logits(tokens))
+    for variant in ({}, {"rotary_interleaved": True, "no_rope_freq": "2", "use_mup": True}):
+        ours = random_decoder(replace(PLAIN, **variant), scale=5).eval()
+        theirs = random_decoder(replace(own, **variant)).eval()
+        for source, target in zip(ours.pieces().values(), theirs.pieces().values(), strict=True):
+            target.parameter.data.copy_(source.of(source.parameter))
+        torch.testing.assert_close(theirs.logits(tokens), ours.logits(tokens))
 
     plans, dry = [], {"dry_run": True, "json": True, "world_size": 8, "gpu_type": "h100"}
     for chosen in (options, {}):
         assert main(["train", *job(corpus, tmp_path, **dry | TENSOR | chosen)]) == 0
         plans.append(json.loads(capsys.readouterr().out))
     assert plans[0]["parameters"] == plans[1]["parameters"]
+
+
+class AttendingTwice(nn.Module):
+    """Its largest logit is 8 x 2 x 2 / sqrt(8), in the second call."""
+
+    def forward(self, hidden, context):
+        heads = torch.ones_like(hidden).unflatten(-1, (-1, 8))
+        first = context.attend(heads, heads, heads)
+        return context.attend(2 * first, 2 * first, heads).flatten(2)
+
+
+def test_layer_statistics_see_every_call_of_attend():
+    BLOCKS["twice"] = lambda *_: AttendingTwice()
+    model = random_decoder(replace(PLAIN, attention_block="twice"))
+    stats, tokens = ActivationStats(model), torch.arange(16)[None]
+    model(MicroBatch(tokens, tokens[0]))
+    found = [float(logit) for logit in stats.largest_logits.values()]
+    assert found == pytest.approx([32 / 8**0.5] * PLAIN.num_layers)
 
 
 @pytest.mark.slow

@@ -56,11 +56,18 @@ def test_yaml_and_a_script_give_groups_which_a_resume_must_keep(corpus, tmp_path
         ("attention lr_mult=2", "matches no trained tensor"),
         ("*norm.weight wd_mult=2", "no weight decay to multiply"),
         ("*.experts.3.* lr_mult=2", "apart from the other experts"),
+        ("*.expert_bias lr_mult=2", "matches no trained tensor"),
+        ("*.key.weight lr_mult=2", "that Muon joins it with"),
+        ("*.experts.*.up.weight wd_mult=2", "that Muon joins it with"),
         *((f"head.* {rest}", "cannot read") for rest in ("", "lr=2", "lr_mult=-1", "wd_mult=nan")),
     ],
 )
 def test_a_dry_run_refuses(corpus, tmp_path, capsys, group, message):
-    arguments = job(corpus, tmp_path / "run", EXPERTS, parameter_groups=[group], dry_run=True)
+    options = {"optimizer": "muon", "no_muon_split_qkv": True, "no_muon_split_gate_up": True}
+    options |= {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+    arguments = job(
+        corpus, tmp_path / "run", EXPERTS, **options, parameter_groups=[group], dry_run=True
+    )
     assert main(["train", *arguments]) == 2
     assert message in capsys.readouterr().err
 

@@ -9,7 +9,7 @@ import transformers
 from megatron_lite.config.checks import resolve
 from megatron_lite.config.options import override
 from megatron_lite.families.registry import write_config
-from megatron_lite.model.decoder_spec import tensor_specs
+from megatron_lite.model.decoder_spec import count_parameters, tensor_specs
 from tests.config.requests import request
 from tests.formats.models import load_hf
 from tests.support import series, train
@@ -62,8 +62,10 @@ def test_a_preset_is_the_published_model(preset):
     assert sum(math.prod(spec.shape) for spec in tensor_specs(model).values()) == parameters
     config = transformers.AutoConfig.for_model(**write_config(model))
     with torch.device("meta"):
-        theirs = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+        network = transformers.AutoModelForCausalLM.from_config(config)
+    theirs = network.state_dict()
     assert (config.model_type, sum(map(torch.numel, theirs.values()))) == (family, parameters)
+    assert count_parameters(model) == network.num_parameters()
     stated = dict(zip(KEYS, STATED[preset][0], strict=True), **STATED[preset][1], hidden_act="silu")
     written = config.to_dict() | config.rope_parameters
     assert {key: written[key] for key in stated} == stated

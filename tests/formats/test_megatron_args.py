@@ -33,6 +33,27 @@ def test_nvidias_settings_cross(args, options):
     assert options.items() <= vars(read_args(SIZES | args, 300, "")).items()
 
 
+@pytest.mark.parametrize(
+    ("version", "is_core"),
+    [
+        ({"zero_stage": 1}, False),
+        ({"use_mcore_models": False}, False),
+        ({"use_mcore_models": True}, True),
+        ({"deprecated_use_mcore_models": False, "use_legacy_models": True}, False),
+        ({"deprecated_use_mcore_models": False, "use_legacy_models": False}, True),
+        ({"deprecated_use_mcore_models": False}, True),
+    ],
+)
+def test_gelu_has_the_form_that_the_run_computed(version, is_core):
+    def is_tanh(**args):
+        return read_args(SIZES | version | args, 300, "").openai_gelu
+
+    assert is_tanh(bias_gelu_fusion=True) and not is_tanh(bias_gelu_fusion=False)
+    assert is_tanh(openai_gelu=True) != is_core
+    assert is_tanh(bias_gelu_fusion=True, onnx_safe=True) == is_core
+    assert is_tanh(use_te_activation_func=True) == is_core
+
+
 def test_zero_centred_norms_and_squared_relu_keep_their_meaning():
     for name in ("apply_layernorm_1p", "layernorm_zero_centered_gamma"):
         config = read_args(SIZES | {name: True, "squared_relu": True}, 300, "")

@@ -1,5 +1,6 @@
 """LoRA adapters, through peft."""
 
+import copy
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from peft.tuners.lora import LoraLayer
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import TrainableTokensWrapper
+from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
 from megatron_lite.backends.transformers.loading import Recipe
 from megatron_lite.runtime.errors import UserError, suggest
@@ -25,7 +27,6 @@ def add_adapters(network: Any, recipe: Recipe, seed: int = 0) -> Any:
     """The PeftModel. Only its adapters are trained, and the embeddings of any new tokens."""
     settings = dict(recipe.lora or {})
     targets = settings.pop("target_modules")
-    _check_targets(network, targets)
     config = peft.LoraConfig(
         task_type="SEQ_2_SEQ_LM" if network.config.is_encoder_decoder else "CAUSAL_LM",
         target_modules=targets or "all-linear",
@@ -37,6 +38,8 @@ def add_adapters(network: Any, recipe: Recipe, seed: int = 0) -> Any:
     with torch.random.fork_rng(devices=[]):  # peft draws on the host, so all ranks agree.
         torch.default_generator.manual_seed(seed)
         try:
+            if targets:
+                _check_targets(network, config)
             adapted = peft.get_peft_model(network, config, revision=recipe.revision)
         except (ValueError, TypeError) as error:
             reason = str(error).split(". ")[0][:200].rstrip(".")
@@ -96,15 +99,18 @@ def _untie_adapted_layers(adapted: Any) -> None:
         module.base_layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
 
 
-def _check_targets(network: Any, targets: list[str]) -> None:
-    """peft passes over a misspelled name as long as another one matches."""
-    names = [name for name, _ in network.named_modules()]
-    for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            known = {name.rpartition(".")[2] for name in names}
-            raise UserError(
-                f"--lora-target-modules {target} is no layer of this model.{suggest(target, known)}"
-            )
+def _check_targets(network: Any, config: Any) -> None:
+    """peft passes over a misspelled name as long as another one matches. Routed experts are no
+    modules, so it turns the names that they were published under into those of parameters.
+    """
+    convert_peft_config_for_transformers(config := copy.deepcopy(config), network, None)
+    modules = [name for name, _ in network.named_modules()]
+    anything = modules + [name for name, _ in network.named_parameters()]
+    for targets, names in ((config.target_modules, modules), (config.target_parameters, anything)):
+        for target in sorted(targets or ()):
+            if not any(f".{name}".endswith(f".{target}") for name in names):
+                hint = suggest(target, {name.rpartition(".")[2] for name in modules})
+                raise UserError(f"--lora-target-modules {target} is no layer of this model.{hint}")
 
 
 def _token_rows(network: Any, tokens: list[int]) -> list[int] | dict[str, list[int]] | None:

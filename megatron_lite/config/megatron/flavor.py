@@ -27,7 +27,7 @@ NVIDIA_MUON = {
 _MUON_FUSES = {"nvidia": ("gate_up",), "deepspeed": ("qkv", "gate_up")}
 # Beside a tokenizer's files NVIDIA reads only the second.
 _VOCAB_SIZES = {"vocab_size", "padded_vocab_size"}
-_ENGINE_ACTIVATION = {"use_te_activation_func", "use_transformer_engine_op_fuser"}
+ENGINE_ACTIVATION = {"use_te_activation_func", "use_transformer_engine_op_fuser"}
 # Under Muon the fork reads --muonadamw-*, with these defaults, and not --adam-*.
 _FORK_MUON = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-12}
 
@@ -144,7 +144,7 @@ def _has_tanh_kernel(flavor: str, given: Mapping[str, Any], typed: Collection[st
         or given.get("disable_bias_linear")
     )
     is_gelu = not any(given.get(name) for name in OTHER_ACTIVATIONS)
-    return is_gelu and (not is_unfused or not _ENGINE_ACTIVATION.isdisjoint(typed))
+    return is_gelu and (not is_unfused or not ENGINE_ACTIVATION.isdisjoint(typed))
 
 
 def _model(

@@ -21,11 +21,12 @@ from megatron_lite.formats.exporting import (
     usual_dtype,
     verify_checksums,
 )
+from megatron_lite.formats.fitted import Fitted
 from megatron_lite.formats.hf.model_card import model_card
 from megatron_lite.formats.hf.source import HfSource
 from megatron_lite.formats.hf.vision_tower import find_vision_tower
 from megatron_lite.formats.output_folder import writing_folder
-from megatron_lite.formats.source import Fitted, HubDetails, ModelSource
+from megatron_lite.formats.source import HubDetails, ModelSource
 from megatron_lite.formats.tensor_files.safetensors import write_shards
 from megatron_lite.formats.tensor_files.stored import dtype_name
 from megatron_lite.formats.verify import verify

@@ -9,8 +9,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from megatron_lite.formats.fitted import cast
 from megatron_lite.formats.hf.spellings import HfStored
-from megatron_lite.formats.source import cast
 from megatron_lite.formats.verify import failed_check
 from megatron_lite.runtime.boxes import full_box
 from megatron_lite.runtime.errors import listed

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron_lite.config.layer_pattern import pattern_text
+from megatron_lite.config.megatron.flavor import ENGINE_ACTIVATION
 from megatron_lite.config.options import build, flag, flatten, options_of
 from megatron_lite.config.sections.flavor import Flavor
 from megatron_lite.config.sections.model import MUP_OPTIONS, OTHER_ACTIVATIONS, ModelConfig
@@ -65,6 +66,7 @@ def read_args(args: Mapping[str, Any], vocab_size: int, where: str) -> ModelConf
         "use_rotary_position_embeddings": args.get("position_embedding_type") == "rope"
         or args.get("use_rotary_position_embeddings"),
         "rotary_position_embeddings_theta": stated("rotary_base", "rope_theta"),
+        "openai_gelu": _has_tanh_gelu(args),
         "squared_relu": args.get("squared_relu"),
         "rotary_interleaved": args.get("position_embedding_type") == "rope"
         and args.get("rotary_interleaved"),
@@ -81,10 +83,6 @@ def read_args(args: Mapping[str, Any], vocab_size: int, where: str) -> ModelConf
         values["no_rope_freq"] = pattern_text(skipped) if isinstance(skipped, list) else skipped
     if args.get("mtp_num_layers"):
         values |= {name: args.get(name) for name in ("mtp_num_layers", "mtp_loss_scaling_factor")}
-    # Megatron's fused bias-and-GELU kernel, which is on by default, computes the tanh form.
-    is_fused = args.get("bias_gelu_fusion") and args.get("add_bias_linear", True)
-    if is_fused and not any(args.get(name) for name in (*OTHER_ACTIVATIONS, "onnx_safe")):
-        values["openai_gelu"] = True
     if stretch := args.get(_INTERPOLATION):
         values |= {"rope_scaling_type": "linear", "rope_scaling_factor": stretch}
     if args.get("use_rope_scaling"):  # Llama 3's, with all but the factor fixed in NVIDIA's code
@@ -108,6 +106,19 @@ def read_args(args: Mapping[str, Any], vocab_size: int, where: str) -> ModelConf
     if not (config.num_layers and config.hidden_size and config.num_attention_heads):
         raise UserError(f"The args in {where} do not describe a GPT or Llama model.")
     return config
+
+
+def _has_tanh_gelu(args: Mapping[str, Any]) -> bool:
+    """The fused bias-and-GELU kernel, which is on by default, computes the tanh form, and so does
+    Transformer Engine's. Megatron Core's models read neither `openai_gelu` nor `onnx_safe`.
+    """
+    if any(args.get(name) for name in OTHER_ACTIVATIONS):
+        return False
+    is_fused = args.get("bias_gelu_fusion") and args.get("add_bias_linear", True)
+    is_core_by_default = "deprecated_use_mcore_models" in args  # from version 0.8
+    if args.get("use_mcore_models") or (is_core_by_default and not args.get("use_legacy_models")):
+        return bool(is_fused or any(args.get(name) for name in ENGINE_ACTIVATION))
+    return bool(args.get("openai_gelu") or (is_fused and not args.get("onnx_safe")))
 
 
 def _experts(args: Mapping[str, Any], refused: list[str]) -> dict[str, Any]:

@@ -20,12 +20,13 @@ from megatron_lite.formats.exporting import (
     usual_dtype,
     verify_checksums,
 )
+from megatron_lite.formats.fitted import Fitted
 from megatron_lite.formats.megatron.args import read_args, write_args
 from megatron_lite.formats.megatron.layouts import TRACKER, parallel_sizes
 from megatron_lite.formats.megatron.names import megatron_tensors
 from megatron_lite.formats.megatron.source import MegatronSource
 from megatron_lite.formats.output_folder import writing_folder
-from megatron_lite.formats.source import Fitted, ModelSource, Progress
+from megatron_lite.formats.source import ModelSource, Progress
 from megatron_lite.formats.tensor_files.torch_writer import TorchFileWriter
 from megatron_lite.formats.verify import verify
 from megatron_lite.runtime.errors import Problems, UserError

@@ -21,6 +21,7 @@ class SoftmaxAttention(SplitModule):
         super().__init__()
         self.window, self.cap = window, config.attn_logit_softcapping
         self.dropout, self.scale = config.attention_dropout, config.attention_scale
+        self.interleaved = config.rotary_interleaved
 
     def attend(
         self,
@@ -44,7 +45,7 @@ class Attention(SoftmaxAttention):
     def __init__(self, config: ModelConfig, window: int | None) -> None:
         super().__init__(config, window)
         self.head_size, self.clip = config.head_size, config.clip_qkv
-        width, self.interleaved = config.hidden_size, config.rotary_interleaved
+        width = config.hidden_size
         queries = config.num_attention_heads * config.head_size
         keys = config.kv_heads * config.head_size
         gate = {"gate": queries} if config.attention_output_gate else {}

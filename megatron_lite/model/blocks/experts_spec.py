@@ -14,7 +14,7 @@ def experts_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
     routing = 8 * experts * setting.own_share + 40 * config.moe_router_topk
     spec += Cost(activation_bytes=routing)
     if config.moe_router_enable_expert_bias:
-        spec += BlockSpec({"router.expert_bias": TensorSpec((experts,))})
+        spec += BlockSpec({"router.expert_bias": TensorSpec((experts,), is_buffer=True)})
     spec += _routed_experts(config, setting).named("experts")
     own_token = setting.value_bytes * width * setting.own_share
     if inner := config.moe_shared_expert_intermediate_size:

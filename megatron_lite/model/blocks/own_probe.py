@@ -14,21 +14,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_lite.config.layout import divisors
 from megatron_lite.config.sections.model import ModelConfig
-from megatron_lite.model.blocks.own import (
-    OwnAttention,
-    OwnBlock,
+from megatron_lite.model.blocks.own import OwnAttention, OwnBlock, explained, own_block, refusal
+from megatron_lite.model.blocks.own_tensors import (
     attributes_of,
     cut_dimensions,
-    explained,
-    own_block,
     own_tensors,
-    refusal,
     seeded_block,
-    seeded_on_cpu,
 )
 from megatron_lite.model.blocks.parallel_linear import ParallelLinear
 from megatron_lite.model.kernels.rope import rotation_at
 from megatron_lite.model.micro_batch import Documents
+from megatron_lite.model.probing import is_close, seeded_on_cpu, sketch
 from megatron_lite.model.spec import TensorSpec
 from megatron_lite.parallel.collectives import Ranks
 from megatron_lite.parallel.split import WholeSequence
@@ -157,18 +153,6 @@ def _fault_in_16_bits(block: OwnBlock, config: ModelConfig, rows: Tensor) -> str
     except RuntimeError as error:
         return str(error)
     return None
-
-
-def is_close(found: Tensor, expected: Tensor) -> bool:
-    same_shape = found.shape == expected.shape
-    return same_shape and bool((found - expected).norm() <= 1e-4 * expected.norm())
-
-
-def sketch(values: Tensor) -> list[float]:
-    """A few numbers that change if the values do."""
-    places = torch.arange(values.numel(), dtype=torch.float64)
-    waves = (places * torch.arange(4)[:, None]).cos()
-    return (waves @ values.detach().double().flatten()).tolist()
 
 
 def _call(
