@@ -36,7 +36,7 @@ def be_rank(jobs_file: Path) -> None:
     """Runs the jobs, and leaves what the ranks measured in each run's folder."""
     from megatron_lite import main as megatron_lite
     from megatron_lite.engine.engine import Engine
-    from megatron_lite.training.saving import Saver
+    from megatron_lite.training.steps.saving import Saver
 
     process, train_step, save = psutil.Process(), Engine.train_step, Saver.save
     seen: dict[str, Any] = {}

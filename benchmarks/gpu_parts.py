@@ -27,7 +27,7 @@ from megatron_lite.planner import workload
 from megatron_lite.planner.layouts import USABLE_SHARE
 from megatron_lite.planner.memory import GB, rank_memory
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.training.prepare import prepare_run
+from megatron_lite.training.plan.prepare import prepare_run
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 4
 STEPS = WARM_UP_STEPS + TIMED_STEPS

@@ -10,7 +10,7 @@ from deepspeed.accelerator import get_accelerator
 
 from megatron_lite.engine.engine import Engine
 from megatron_lite.model.decoder import Decoder
-from megatron_lite.training.saving import Saver
+from megatron_lite.training.steps.saving import Saver
 from tests.run_jobs import run_jobs
 
 

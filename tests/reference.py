@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from megatron_lite.config.parsing.load import read_train_request
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.initial_weights import initial_weight
-from megatron_lite.training.prepare import prepare_run
+from megatron_lite.training.plan.prepare import prepare_run
 
 NEWTON_SCHULZ = {
     "simple": [(3.4445, -4.7750, 2.0315)],

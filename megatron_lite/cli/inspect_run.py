@@ -39,9 +39,9 @@ from megatron_lite.formats.source import Progress
 from megatron_lite.runtime.errors import Problems, UserError, counted
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 from megatron_lite.training.kept_exclusions import kept_exclusions
-from megatron_lite.training.resolve import open_start, tokenizer_for
-from megatron_lite.training.stages import for_stage, tokens_to_stream
-from megatron_lite.training.start import Start
+from megatron_lite.training.plan.resolve import open_start, tokenizer_for
+from megatron_lite.training.plan.stages import shuffled_for_stage, tokens_to_stream
+from megatron_lite.training.plan.start import Start
 
 logger = logging.getLogger(__name__)
 _WARNINGS = {
@@ -173,7 +173,7 @@ def _stream_at(
 
     datasets = _open(config, start, tokenizer, progress.data)
     folder = config.checkpoint.save or config.checkpoint.load
-    stream = for_stage(datasets.excluding(kept_exclusions(folder)), config, start).train
+    stream = shuffled_for_stage(datasets.excluding(kept_exclusions(folder)), config, start).train
     if progress.consumed_samples:
         stream = stream.resume(progress.data, progress.consumed_samples)
     if any(request.values.get(name) for name in LENGTHS):

@@ -9,8 +9,8 @@ from megatron_lite.config.parsing.recipe import read_requests
 from megatron_lite.config.request import TrainRequest
 from megatron_lite.formats.checkpoint.store import checkpoint_folders, stage_folders
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.training.prepare import RunPlan
-from megatron_lite.training.recipe import plan_stages
+from megatron_lite.training.plan.prepare import RunPlan
+from megatron_lite.training.plan.recipe import plan_stages
 
 logger = logging.getLogger(__name__)
 

@@ -59,8 +59,8 @@ def run(argv: Sequence[str]) -> None:
 def _dry_run(requests: Sequence[TrainRequest], launch: Launch) -> None:
     from megatron_lite.planner import describe_plan, describe_stages
     from megatron_lite.planner.unchecked import unchecked_plan
-    from megatron_lite.training.prepare import prepare_run
-    from megatron_lite.training.recipe import plan_stages
+    from megatron_lite.training.plan.prepare import prepare_run
+    from megatron_lite.training.plan.recipe import plan_stages
 
     if launch.rank > 0:
         return
@@ -80,7 +80,7 @@ def _dry_run(requests: Sequence[TrainRequest], launch: Launch) -> None:
 
 def _train(requests: Sequence[TrainRequest], launch: Launch) -> None:
     from megatron_lite.training.determinism import deterministic_kernels
-    from megatron_lite.training.recipe import plan_stages
+    from megatron_lite.training.plan.recipe import plan_stages
     from megatron_lite.training.stopping import StopConditions
 
     stop = StopConditions(requests[0].config().exit)
@@ -98,7 +98,7 @@ def _train(requests: Sequence[TrainRequest], launch: Launch) -> None:
 
 def _run(request: TrainRequest, launch: Launch, stop: "StopConditions") -> bool:
     from megatron_lite.training.determinism import deterministic_kernels
-    from megatron_lite.training.prepare import prepare_run
+    from megatron_lite.training.plan.prepare import prepare_run
 
     config = request.config()
     make_plan = functools.partial(prepare_run, request, launch.world_size)

@@ -48,7 +48,7 @@ class Progress:
     stage: StageSpan | None = None
     earlier_stages: list[dict[str, Any]] = field(default_factory=list)  # as `stages_of` gives them
     callback_states: dict[str, str] = field(default_factory=dict)  # by name, as JSON text
-    fingerprints: dict[str, Any] = field(default_factory=dict)  # see training/extensions.py
+    fingerprints: dict[str, Any] = field(default_factory=dict)  # see training/plan/extensions.py
     # Each input of `average`: the number of its run, its step, and its share of the weights.
     averaged: Sequence[Mapping[str, Any]] = ()
 

@@ -10,7 +10,7 @@ from megatron_lite.model.decoder_spec import count_parameters
 from megatron_lite.model.stage_costs import StageCost
 from megatron_lite.parallel.pipeline_order import PipelineOrder
 from megatron_lite.planner.workload import Workload
-from megatron_lite.training.state_memory import GB, optimizer_bytes
+from megatron_lite.training.plan.state_memory import GB, optimizer_bytes
 
 PROCESS_GB = 0.4  # Python with torch and DeepSpeed loaded
 

@@ -20,10 +20,10 @@ from megatron_lite.planner.speed import seconds_per_step, seconds_per_step_here
 from megatron_lite.planner.workload import Workload, weight_bytes
 from megatron_lite.runtime.errors import UserError, counted
 from megatron_lite.runtime.table import format_table
-from megatron_lite.training.state_memory import GB, least_memory_gb
+from megatron_lite.training.plan.state_memory import GB, least_memory_gb
 
 if TYPE_CHECKING:
-    from megatron_lite.training.prepare import RunPlan
+    from megatron_lite.training.plan.prepare import RunPlan
 
 FORMAT_VERSION = 1
 REFERENCE_GPU = "h100"  # for a run that is too large for this machine and names no GPU

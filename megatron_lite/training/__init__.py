@@ -1,1 +1,1 @@
-"""Preparing a run, the loop, saving and stopping."""
+"""A training job: its plan, its start, its steps, its folder and its end."""

@@ -27,11 +27,8 @@ from megatron_lite.training.export import export_run
 from megatron_lite.training.kept_exclusions import keep_exclusions
 from megatron_lite.training.launch_record import LaunchRecord
 from megatron_lite.training.loading import Misread, load_state
-from megatron_lite.training.loop import Loop
 from megatron_lite.training.models import out_of_memory_explained, start_engine
-from megatron_lite.training.prepare import RunPlan
-from megatron_lite.training.reporter import Reporter
-from megatron_lite.training.saving import Saver
+from megatron_lite.training.plan.prepare import RunPlan
 from megatron_lite.training.stalls import StallWatch
 from megatron_lite.training.startup import (
     MakePlan,
@@ -39,6 +36,9 @@ from megatron_lite.training.startup import (
     plan_on_every_rank,
     with_complete_start,
 )
+from megatron_lite.training.steps.loop import Loop
+from megatron_lite.training.steps.reporter import Reporter
+from megatron_lite.training.steps.saving import Saver
 from megatron_lite.training.stopping import StopConditions
 
 logger = logging.getLogger(__name__)

@@ -28,10 +28,10 @@ from megatron_lite.monitoring.metrics import read_run_id_in
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.errors import describe_os_error
 from megatron_lite.runtime.tracer import PerformanceTracer
-from megatron_lite.training.continuity import changed_options
-from megatron_lite.training.prepare import RunPlan
+from megatron_lite.training.plan.continuity import changed_options
+from megatron_lite.training.plan.prepare import RunPlan
+from megatron_lite.training.run_files import FINISHED_FILE
 from megatron_lite.training.stalls import StallWatch
-from megatron_lite.training.start import FINISHED_FILE
 from megatron_lite.training.stopping import StopConditions
 
 logger = logging.getLogger(__name__)

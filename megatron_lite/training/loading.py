@@ -13,7 +13,7 @@ from megatron_lite.model.blocks.own_tensors import latest_initial_block
 from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.errors import RunFailure
-from megatron_lite.training.prepare import RunPlan
+from megatron_lite.training.plan.prepare import RunPlan
 
 
 class Misread(RunFailure):

@@ -20,9 +20,9 @@ from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.parallel.mesh import Mesh
 from megatron_lite.runtime.errors import UserError
 from megatron_lite.runtime.tracer import PerformanceTracer
-from megatron_lite.training.prepare import RunPlan
+from megatron_lite.training.plan.prepare import RunPlan
+from megatron_lite.training.plan.state_memory import GB, least_memory_gb
 from megatron_lite.training.startup import asking_hub_once_a_host
-from megatron_lite.training.state_memory import GB, least_memory_gb
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from megatron_lite.parallel.agreement import on_every_rank, on_first_rank
 from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.launch import Launch
 from megatron_lite.training import run_folder
-from megatron_lite.training.recipe import first_to_run, plan_stages, record_stage, stage_of
-from megatron_lite.training.start import FINISHED_FILE
+from megatron_lite.training.plan.recipe import first_to_run, plan_stages, record_stage, stage_of
+from megatron_lite.training.run_files import FINISHED_FILE
 from megatron_lite.training.stopping import StopConditions
 
 logger = logging.getLogger(__name__)

@@ -32,7 +32,7 @@ from megatron_lite.runtime.atomic import atomic_file, sync, unused_name
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.runtime.locks import held
 from megatron_lite.training.export import own_export
-from megatron_lite.training.start import FINISHED_FILE, LOCK_FILE, LR_STATE_FILE, write_lr_state
+from megatron_lite.training.run_files import FINISHED_FILE, LOCK_FILE, LR_STATE_FILE, write_lr_state
 
 logger = logging.getLogger(__name__)
 

@@ -25,8 +25,9 @@ from megatron_lite.runtime.errors import UserError, describe_os_error
 from megatron_lite.runtime.locks import held
 from megatron_lite.runtime.output_guard import check_model_path, check_output
 from megatron_lite.training.kept_exclusions import EXCLUSIONS_FILE
+from megatron_lite.training.plan.start import Start
 from megatron_lite.training.rollback import complete_rollback
-from megatron_lite.training.start import FINISHED_FILE, LOCK_FILE, LR_STATE_FILE, Start
+from megatron_lite.training.run_files import FINISHED_FILE, LOCK_FILE, LR_STATE_FILE
 
 LOCK_WAIT_SECONDS = 5  # for a job that was killed a moment ago to be gone
 VISIBILITY_WAIT_SECONDS = 10  # for a network file system to show a new file

@@ -15,8 +15,8 @@ from megatron_lite.formats.checkpoint.format import DamagedCheckpoint
 from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders, pinned
 from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.parallel.mesh import Group, Mesh
-from megatron_lite.training.prepare import RunPlan
-from megatron_lite.training.start import Start
+from megatron_lite.training.plan.prepare import RunPlan
+from megatron_lite.training.plan.start import Start
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import pytest
 
 from megatron_lite.config.sections.batch import BatchConfig
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.training import validation_plan
+from megatron_lite.training.plan import validation as validation_plan
 from tests.data.numbered import open_flags, scored_places, write_numbered
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from megatron_lite import main
 from megatron_lite.config.parsing.load import read_train_request
 from megatron_lite.model.blocks.layer import TransformerLayer
-from megatron_lite.training.prepare import prepare_run
+from megatron_lite.training.plan.prepare import prepare_run
 from tests.engine.layouts import OFFLOAD, PIPELINE, TENSOR
 from tests.reference import random_decoder, tensors_of
 from tests.support import GPT, job, series, train_on_ranks, weights, write_corpus

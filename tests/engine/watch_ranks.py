@@ -11,7 +11,8 @@ from torch.distributed.pipelining import Schedule1F1B
 from megatron_lite.engine.forward_backward import ForwardBackward
 from megatron_lite.engine.pipeline import PipelineForwardBackward
 from megatron_lite.engine.pipeline_stage import LeanStage
-from megatron_lite.training import models, prepare
+from megatron_lite.training import models
+from megatron_lite.training.plan import prepare
 from tests.run_jobs import run_jobs
 
 compiler = CompileCounterWithBackend("aot_eager")

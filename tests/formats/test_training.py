@@ -13,7 +13,7 @@ from megatron_lite.config.parsing.load import read_train_request
 from megatron_lite.formats.checkpoint.store import find_checkpoint
 from megatron_lite.formats.sources import open_source
 from megatron_lite.model.decoder import Decoder
-from megatron_lite.training.prepare import prepare_run
+from megatron_lite.training.plan.prepare import prepare_run
 from tests.formats.models import edit_json, gap, hf_model, load_hf, read_json, stored_tensors
 from tests.reference import tensors_of
 from tests.support import job, records, series, train, train_on_ranks, write_corpus

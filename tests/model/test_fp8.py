@@ -12,7 +12,7 @@ from megatron_lite.engine.device import choose_dtype
 from megatron_lite.model.kernels.linear import Linear, project
 from megatron_lite.parallel.mesh import Group
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.training.prepare import prepare_run
+from megatron_lite.training.plan.prepare import prepare_run
 from tests.engine.layouts import GATHER_EVERYTHING, PIPELINE, SEQUENCE, TENSOR
 from tests.support import LLAMA, job, series, train, train_on_ranks, write_corpus
 

@@ -7,7 +7,7 @@ import torch
 
 from megatron_lite import main
 from megatron_lite.optim.muon import orthogonalized
-from megatron_lite.training.continuity import changed_options
+from megatron_lite.training.plan.continuity import changed_options
 from tests.config.requests import request, resolved
 from tests.support import job, series, train, write_corpus
 

@@ -9,7 +9,7 @@ import yaml
 from megatron_lite import main
 from megatron_lite.config.parsing.load import read_train_request
 from megatron_lite.formats.checkpoint.store import find_checkpoint
-from megatron_lite.training.prepare import prepare_run
+from megatron_lite.training.plan.prepare import prepare_run
 from tests.formats import megatron_files
 from tests.support import EOD, GPT, job, series, train, weights, write_corpus
 

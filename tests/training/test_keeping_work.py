@@ -17,7 +17,8 @@ from megatron_lite.engine.engine import Engine
 from megatron_lite.formats.checkpoint import housekeeping
 from megatron_lite.formats.checkpoint.store import checkpoint_folders, find_checkpoint, is_ours
 from megatron_lite.formats.checkpoint.writer import CheckpointDraft
-from megatron_lite.training import saving, stopping
+from megatron_lite.training import stopping
+from megatron_lite.training.steps import saving
 from tests import faults
 from tests.launch.waiting import steps_logged, wait_until
 from tests.support import GPT, ROOT, finish, job, records, series, train, write_corpus

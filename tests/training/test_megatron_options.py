@@ -16,7 +16,7 @@ from megatron_lite.data.indexed.file import IndexedFile
 from megatron_lite.formats.checkpoint.store import checkpoint_folders
 from megatron_lite.monitoring.profiler import Profiler
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.training.prepare import prepare_run
+from megatron_lite.training.plan.prepare import prepare_run
 from tests.config.requests import request, resolved
 from tests.reference import train_plainly
 from tests.support import EOD, VOCAB_SIZE, job, series, train, train_on_ranks, weights, write_corpus

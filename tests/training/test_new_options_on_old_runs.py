@@ -7,7 +7,7 @@ import pytest
 from megatron_lite import main
 from megatron_lite.config.parsing.recipe import read_requests
 from megatron_lite.formats.launches_file import read_launches
-from megatron_lite.training.prepare import prepare_run
+from megatron_lite.training.plan.prepare import prepare_run
 from tests.support import ROOT, train
 
 SAME = ["--config", "run/config.yaml"]

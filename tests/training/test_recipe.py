@@ -20,9 +20,9 @@ from megatron_lite.formats.checkpoint.store import find_checkpoint
 from megatron_lite.formats.checkpoint.writer import CheckpointDraft
 from megatron_lite.monitoring.plot_data import read_runs
 from megatron_lite.training import job, recipe_job
-from megatron_lite.training.loop import Loop
-from megatron_lite.training.recipe import plan_stages
-from megatron_lite.training.stages import tokens_to_stream
+from megatron_lite.training.plan.recipe import plan_stages
+from megatron_lite.training.plan.stages import tokens_to_stream
+from megatron_lite.training.steps.loop import Loop
 from tests.support import (
     GPT,
     LLAMA,

@@ -9,7 +9,7 @@ import yaml
 
 from megatron_lite import main
 from megatron_lite.formats.checkpoint.store import find_checkpoint
-from megatron_lite.training.reporter import Reporter
+from megatron_lite.training.steps.reporter import Reporter
 from tests.support import GPT, job, records, series, train, weights, write_corpus
 
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}

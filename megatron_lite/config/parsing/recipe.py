@@ -46,11 +46,10 @@ def read_requests(argv: Sequence[str], command: str = "train") -> list[TrainRequ
         problems.add("A recipe needs a folder for its stages. Add `save: FOLDER`, or pass --save.")
     problems.raise_if_any()
     # --load with the recipe's own folder lets the running stage change. It is no new start.
-    may_change = False
+    may_change = is_same_path((file.values | flags.values).get("load"), folder)
     for source in (flags, file):
         if is_same_path(source.values.get("load"), folder):
             del source.values["load"]
-            may_change = True
     requests = for_each_stage(
         list(stages), lambda name: request_from(flags, file, Problems(), command, stages[name])
     )

@@ -25,8 +25,8 @@ from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.runtime.atomic import set_aside
 from megatron_lite.runtime.errors import RunFailure, describe_os_error
 from megatron_lite.runtime.tracer import PerformanceTracer
-from megatron_lite.training.prepare import RunPlan
-from megatron_lite.training.start import write_lr_state
+from megatron_lite.training.plan.prepare import RunPlan
+from megatron_lite.training.run_files import write_lr_state
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.history import Outcome
 from megatron_lite.engine.engine import StepResult
 from megatron_lite.formats.source import Progress
-from megatron_lite.training.start import Start
+from megatron_lite.training.plan.start import Start
 
 NORM_HISTORY = 50
 NORMS_BEFORE_JUDGING = 10

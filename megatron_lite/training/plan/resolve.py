@@ -5,7 +5,7 @@ This and `inheritance` are all that know which flags were given. What follows ge
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from megatron_lite.backends.choice import prepare_backend
@@ -18,25 +18,23 @@ from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.datasets import open_datasets
 from megatron_lite.formats.checkpoint.store import Checkpoint
-from megatron_lite.formats.hf.publish import check_publishable
 from megatron_lite.formats.source import ModelSource
 from megatron_lite.model.multipliers import PARAMETER_GROUPS, ParameterGroup
-from megatron_lite.optim.factories import OPTIMIZER_FACTORIES
 from megatron_lite.optim.mup import mup_faults
-from megatron_lite.runtime.errors import Problems, UserError, listed, require, suggest
+from megatron_lite.runtime.errors import Problems, UserError, listed
 from megatron_lite.tokenizer import Tokenizer, load_tokenizer
 from megatron_lite.tokenizer.simple import NullTokenizer
 from megatron_lite.tokenizer.stored import tokenizer_for_weights
-from megatron_lite.training.determinism import environment_faults
-from megatron_lite.training.inheritance import under_start
-from megatron_lite.training.new_length import refuse_new_length
-from megatron_lite.training.stages import (
-    as_stage,
-    reaching,
+from megatron_lite.training.plan.inheritance import under_start
+from megatron_lite.training.plan.new_length import refuse_new_length
+from megatron_lite.training.plan.requirements import check_requirements
+from megatron_lite.training.plan.stages import (
+    start_of_stage,
     under_earlier_stage,
+    with_longer_context,
     with_positions_for,
 )
-from megatron_lite.training.start import Start, choose_start
+from megatron_lite.training.plan.start import Start, choose_start
 
 logger = logging.getLogger(__name__)
 
@@ -72,9 +70,7 @@ def resolve_request(
             config = resolve(config, world_size, start.backend.rules)
     with problems.collect():
         config = _with_parameter_groups(config)
-    _check_extras(config, problems)
-    for fault in _optimizer_faults(config, start):
-        problems.add(fault)
+    check_requirements(config, start, problems)
     for fault in mup_faults(config, request.given):
         problems.add(fault)
     data = config.data
@@ -103,7 +99,7 @@ def open_start(
             if config.tokenizer.names_a_tokenizer:
                 tokenizer = load_tokenizer(config.tokenizer, vocab_size=config.model.vocab_size)
         with found.collect():
-            start = as_stage(choose_start(config, tokenizer, damaged, planned), request.stage)
+            start = start_of_stage(choose_start(config, tokenizer, damaged, planned), request.stage)
         return start, tokenizer, found
 
     if request.config().checkpoint.load:
@@ -146,27 +142,6 @@ def _say_how_flags_are_read(request: TrainRequest) -> None:
             )
 
 
-def _optimizer_faults(config: TrainConfig, start: Start | None) -> Iterator[str]:
-    flags, model = config.optimizer, config.model
-    is_ours = start is None or start.backend.has_our_tensor_names
-    has_qk_norms = is_ours and (model.qk_layernorm or model.qk_layernorm_all_heads)
-    if flags.apply_wd_to_qk_layernorm and start and not has_qk_norms:
-        yield (
-            "--apply-wd-to-qk-layernorm needs our decoder with --qk-layernorm, and no LoRA. "
-            "Drop the flag."
-        )
-    if flags.optimizer != "muon":
-        return
-    if flags.muon_coefficient_type == "cubic5" and flags.muon_ns_steps != 5:
-        yield "--muon-coefficient-type cubic5 is made for 5 iterations. Pass --muon-ns-steps 5."
-    is_fused = not (flags.muon_split_qkv and flags.muon_split_gate_up)
-    if is_fused and not is_ours:
-        yield (
-            "Muon cannot join the matrices of a transformers model or of LoRA adapters. Pass "
-            "--muon-split-qkv --muon-split-gate-up."
-        )
-
-
 def _under_stored_model(request: TrainRequest, start: Start) -> TrainConfig:
     """The flags, with the stored model's settings wherever they are silent."""
     assert start.source is not None
@@ -175,7 +150,7 @@ def _under_stored_model(request: TrainRequest, start: Start) -> TrainConfig:
     # The vocabulary may have grown past the flag, which for NullTokenizer also leaves out the EOD.
     if start.continues or config.tokenizer.tokenizer_type == "NullTokenizer":
         given.pop("vocab_size", None)
-    stored = reaching(stored, override(stored, **given), config.batch.seq_length, start)
+    stored = with_longer_context(stored, override(stored, **given), config.batch.seq_length, start)
     model = override(stored, **given)
     if not (start.continues and model == stored):
         try:
@@ -232,22 +207,3 @@ def _with_parameter_groups(config: TrainConfig) -> TrainConfig:
     given = [*map(str, PARAMETER_GROUPS), *config.optimizer.parameter_groups]
     latest_first = dict.fromkeys(str(ParameterGroup.parse(text)) for text in reversed(given))
     return override(config, parameter_groups=[*reversed(latest_first)])
-
-
-def _check_extras(config: TrainConfig, problems: Problems) -> None:
-    name = config.optimizer.optimizer
-    if name not in OPTIMIZER_FACTORIES:
-        problems.add(
-            f"Unknown --optimizer {name}.{suggest(name, OPTIMIZER_FACTORIES)} The choices are "
-            f"{', '.join(OPTIMIZER_FACTORIES)}, and what you add to OPTIMIZER_FACTORIES."
-        )
-    with problems.collect():
-        if name == "adamw8bit":
-            require("bitsandbytes", extra="finetune", needed_for="--optimizer adamw8bit")
-    for fault in environment_faults() if config.parallel.deterministic_mode else ():
-        problems.add(fault)
-    with problems.collect():
-        check_publishable(config.export)
-    with problems.collect():
-        if config.logging.wandb_project:
-            require("wandb", extra="wandb", needed_for="--wandb-project")

@@ -18,7 +18,7 @@ from megatron_lite.model.multipliers import check_groups
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.runtime.registry import registered
 from megatron_lite.training.callbacks import CALLBACKS, HOOKS, Callback, overrides, state_as_text
-from megatron_lite.training.start import Start, load_for_changes
+from megatron_lite.training.plan.start import Start, load_for_changes
 
 logger = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.megatron.source import MegatronSource
 from megatron_lite.formats.source import ModelSource
 from megatron_lite.runtime.errors import UserError, listed
-from megatron_lite.training.start import Start
+from megatron_lite.training.plan.start import Start
 
 # What a run computes. Its layout, saving and logging suit today's machine, and stay the file's.
 BRANCH_OPTIONS = {

@@ -23,7 +23,8 @@ from megatron_lite.formats.metrics_file import METRICS_FILE, read_metrics
 from megatron_lite.formats.source import StageSpan
 from megatron_lite.optim.schedule import warmup_fits
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.training.start import FINISHED_FILE, Start
+from megatron_lite.training.plan.start import Start
+from megatron_lite.training.run_files import FINISHED_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ _WARMUPS = {f"lr_warmup_{unit}": 0 for unit in ("iters", "samples", "tokens", "f
 WITH_WEIGHTS = {*options_of(ModelConfig), *options_of(TokenizerConfig)} - {"trust_remote_code"}
 
 
-def as_stage(start: Start, stage: Stage | None) -> Start:
+def start_of_stage(start: Start, stage: Stage | None) -> Start:
     """A stage that begins notes where the run stands, and starts the schedule's clock anew."""
     progress, source = start.progress, start.source
     if stage is None or start.is_own:
@@ -87,7 +88,9 @@ def with_positions_for(config: TrainConfig, stage: Stage | None) -> TrainConfig:
     return override(config, max_position_embeddings=stage.longest or None)
 
 
-def reaching(stored: ModelConfig, asked: ModelConfig, seq_length: int, start: Start) -> ModelConfig:
+def with_longer_context(
+    stored: ModelConfig, asked: ModelConfig, seq_length: int, start: Start
+) -> ModelConfig:
     """`stored`, at the longer length that a stage trains it for without scaling its RoPE."""
     is_plain = stored.use_rotary_position_embeddings and all(
         model.rope_scaling_type == "none" for model in (stored, asked)
@@ -145,7 +148,7 @@ def tokens_to_stream(config: TrainConfig, stage: Stage | None) -> int | None:
     return None if None in needs else sum(filter(None, needs))
 
 
-def for_stage(data: Datasets, config: TrainConfig, start: Start) -> Datasets:
+def shuffled_for_stage(data: Datasets, config: TrainConfig, start: Start) -> Datasets:
     """The text is shuffled in blocks that this stage's length and all later ones divide."""
     if (stage := start.stage) is None or not isinstance(data.train, Blend):
         return data

@@ -17,7 +17,7 @@ from megatron_lite.evaluation.multiple_choice import Scores
 from megatron_lite.monitoring.reports import Evaluation
 from megatron_lite.tokenizer.simple import NullTokenizer
 from megatron_lite.tokenizer.text_bytes import TextBytes
-from megatron_lite.training.prepare import RunPlan
+from megatron_lite.training.plan.prepare import RunPlan
 
 
 class Validation:

@@ -15,7 +15,7 @@ from megatron_lite.config.train import TrainConfig
 from megatron_lite.data.blend.resume import START_AFRESH, read_state
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.runtime.errors import UserError
-from megatron_lite.training.start import Start
+from megatron_lite.training.plan.start import Start
 
 _FURTHER_STEPS = 1000  # shown where the command does not say how many steps are left
 _OF_THE_START = (*ORIGIN, "save", "finetune", "override_opt_param_scheduler", "vocab_size")

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-import yaml
-
 from megatron_lite.backends.choice import backend_for, open_hf_model
 from megatron_lite.backends.interface import Backend
 from megatron_lite.backends.native.backend import NativeBackend
@@ -23,17 +21,12 @@ from megatron_lite.formats.hf.architecture import HfArchitecture
 from megatron_lite.formats.megatron.source import find_megatron
 from megatron_lite.formats.source import ModelSource, Progress
 from megatron_lite.formats.sources import open_source
-from megatron_lite.runtime.atomic import write_text
 from megatron_lite.runtime.errors import UserError, listed
 from megatron_lite.tokenizer import Tokenizer
+from megatron_lite.training.run_files import LR_STATE_FILE
 
 logger = logging.getLogger(__name__)
 
-# Tells a launch script not to requeue. Unlike the last checkpoint, it follows the closing
-# evaluation and the export.
-FINISHED_FILE = "finished"
-LOCK_FILE = ".lock"
-LR_STATE_FILE = "lr_state_dict.yaml"
 _SAME_STATE = {"adam", "adamw", "adamw8bit"}
 
 
@@ -181,9 +174,3 @@ def _open_load(
     if isinstance(source, Checkpoint) and source.path in damaged:
         raise DamagedCheckpoint(source.path, damaged[source.path])
     return source
-
-
-def write_lr_state(folder: Path, iteration: int, lr: float | None) -> None:
-    """As in Megatron-DeepSpeed, `lr` is the --lr flag. Nothing reads it back."""
-    if not find_megatron(folder):  # There the file is Megatron's.
-        write_text(folder / LR_STATE_FILE, yaml.safe_dump({"iteration": iteration, "lr": lr}))

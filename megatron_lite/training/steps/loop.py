@@ -16,10 +16,15 @@ from megatron_lite.monitoring.reports import Evaluation
 from megatron_lite.runtime.errors import RunFailure, counted
 from megatron_lite.runtime.tracer import PerformanceTracer
 from megatron_lite.training.callbacks import CallbackRunner
-from megatron_lite.training.prepare import RunPlan
-from megatron_lite.training.progress import after_step, bad_last_step, earlier_schedules, norm_limit
-from megatron_lite.training.reporter import Reporter
-from megatron_lite.training.saving import Saver
+from megatron_lite.training.plan.prepare import RunPlan
+from megatron_lite.training.steps.progress import (
+    after_step,
+    bad_last_step,
+    earlier_schedules,
+    norm_limit,
+)
+from megatron_lite.training.steps.reporter import Reporter
+from megatron_lite.training.steps.saving import Saver
 from megatron_lite.training.stopping import URGENT_REASONS, StopConditions
 
 logger = logging.getLogger(__name__)

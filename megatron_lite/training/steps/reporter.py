@@ -14,8 +14,8 @@ from megatron_lite.monitoring.metrics import TrainingMetrics
 from megatron_lite.monitoring.reports import Evaluation, RankUsage, StepReport
 from megatron_lite.optim.sophia import Sophia
 from megatron_lite.runtime.tracer import PerformanceTracer
-from megatron_lite.training.prepare import RunPlan
-from megatron_lite.training.validation import Validation
+from megatron_lite.training.plan.prepare import RunPlan
+from megatron_lite.training.steps.validation import Validation
 
 logger = logging.getLogger(__name__)
 

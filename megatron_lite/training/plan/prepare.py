@@ -21,21 +21,21 @@ from megatron_lite.model.fp8_spec import fp8_faults
 from megatron_lite.optim.schedule import Schedule, build_schedule
 from megatron_lite.runtime.errors import Problems, UserError
 from megatron_lite.tokenizer import Tokenizer
-from megatron_lite.training.continuity import check_continuity
-from megatron_lite.training.export import settle_export
-from megatron_lite.training.extensions import Extensions, open_extensions
-from megatron_lite.training.inheritance import check_inherited_mix
 from megatron_lite.training.kept_exclusions import kept_exclusions
-from megatron_lite.training.resolve import resolve_request
-from megatron_lite.training.stages import (
+from megatron_lite.training.plan.continuity import check_continuity
+from megatron_lite.training.plan.export import settle_export
+from megatron_lite.training.plan.extensions import Extensions, open_extensions
+from megatron_lite.training.plan.inheritance import check_inherited_mix
+from megatron_lite.training.plan.resolve import resolve_request
+from megatron_lite.training.plan.stages import (
     check_size_schedule,
-    for_stage,
+    shuffled_for_stage,
     tokens_to_stream,
     with_warmup_that_fits,
     without_idle_exclusions,
 )
-from megatron_lite.training.start import Start
-from megatron_lite.training.validation_plan import check_cost, open_tasks
+from megatron_lite.training.plan.start import Start
+from megatron_lite.training.plan.validation import check_cost, open_tasks
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ def prepare_run(
             listing=listing,
         )
         data, tokenizer = data.excluding(kept_exclusions(config.checkpoint.save)), data.tokenizer
-        data = for_stage(data, config, start)
+        data = shuffled_for_stage(data, config, start)
     config = _with_vocabulary(config, tokenizer, start)
     progress = start.progress
     batches = BatchSchedule(

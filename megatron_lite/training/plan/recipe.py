@@ -18,20 +18,25 @@ from megatron_lite.formats.recipe_file import read_stages, write_stages
 from megatron_lite.formats.source import SavedOptimizer
 from megatron_lite.runtime.errors import Problems, listed
 from megatron_lite.tokenizer import Tokenizer
-from megatron_lite.training.continuity import check_new_folder
-from megatron_lite.training.inheritance import BRANCH_OPTIONS
-from megatron_lite.training.prepare import RunPlan, prepare_run
-from megatron_lite.training.stages import WITH_WEIGHTS
-from megatron_lite.training.start import FINISHED_FILE
+from megatron_lite.training.plan.continuity import check_new_folder
+from megatron_lite.training.plan.inheritance import BRANCH_OPTIONS
+from megatron_lite.training.plan.prepare import RunPlan, prepare_run
+from megatron_lite.training.plan.stages import WITH_WEIGHTS
+from megatron_lite.training.run_files import FINISHED_FILE
 
 logger = logging.getLogger(__name__)
 
 _AFRESH = ("finetune", "no_load_optim")
-# What a finished stage's weights depend on. The shared ones of _AHEAD speak of steps to come.
-_AHEAD = {"train_range_to_skip", "exclude_documents"}
-_SETTLED = {
+# Where they are shared, these speak of steps to come, and not of a finished stage.
+_OF_LATER_STEPS = {"train_range_to_skip", "exclude_documents"}
+_FIXED_ONCE_FINISHED = {
     name for name in (*BRANCH_OPTIONS, *ORIGIN, *_AFRESH) if not name.startswith("eval_")
-} - {"micro_batch_size", "max_skipped_steps", "use_checkpoint_opt_param_scheduler", *_AHEAD}
+} - {
+    "micro_batch_size",
+    "max_skipped_steps",
+    "use_checkpoint_opt_param_scheduler",
+    *_OF_LATER_STEPS,
+}
 
 
 class PlannedCheckpoint(Checkpoint):
@@ -110,7 +115,7 @@ def _is_finished(folder: Path) -> bool:
 
 def _refuse_edits(request: TrainRequest, recorded: dict[str, Any], problems: Problems) -> None:
     stage, folder = stage_of(request), request.given["save"]
-    settled = _SETTLED | (_AHEAD & stage.own)
+    settled = _FIXED_ONCE_FINISHED | (_OF_LATER_STEPS & stage.own)
     if not stage.is_first or (stage.may_change and not request.given.get("load")):
         settled -= {"load"}  # It is the stage before, or the flag that named it names the recipe.
     if edits := [
@@ -142,7 +147,7 @@ def plan_stages(requests: Sequence[TrainRequest], world_size: int) -> list[RunPl
         if request is not first and not planned:  # It starts as the first would have.
             has_weights = origin.get("load") or origin.get("hf_model")
             given |= {"load": None} | origin | ({} if has_weights else {"finetune": False})
-        with _advising_for(request):
+        with _with_recipe_advice(request):
             previous = planned[-1] if planned else None
             made = prepare_run(replace(request, given=given), world_size, planned=previous)
         planned.append(PlannedCheckpoint(made))
@@ -153,7 +158,7 @@ def plan_stages(requests: Sequence[TrainRequest], world_size: int) -> list[RunPl
 
 
 @contextmanager
-def _advising_for(request: TrainRequest) -> Iterator[None]:
+def _with_recipe_advice(request: TrainRequest) -> Iterator[None]:
     """A run's errors advise flags, and some of those would reach only a recipe's first stage."""
     found, problems = Problems(), Problems()
     with found.collect():

@@ -23,7 +23,7 @@ from megatron_lite.formats.megatron.source import MegatronSource, find_megatron
 from megatron_lite.formats.output_record import WEIGHT_FILES
 from megatron_lite.formats.recipe_file import read_stages
 from megatron_lite.runtime.errors import Problems, listed
-from megatron_lite.training.start import Start, load_for_changes, shares_state
+from megatron_lite.training.plan.start import Start, load_for_changes, shares_state
 
 logger = logging.getLogger(__name__)
 

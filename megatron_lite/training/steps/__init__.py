@@ -1,0 +1,1 @@
+"""The loop, and what it does between steps: reporting, validating and saving."""
