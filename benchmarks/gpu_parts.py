@@ -20,7 +20,7 @@ from step_profile import own_seconds
 from turns import Job, training_job
 
 from megatron_lite.config.options import override
-from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.monitoring.flops import flops_per_token, gpu_named, gpu_of_device
 from megatron_lite.planner import workload
@@ -163,7 +163,7 @@ class Check:
 
 
 def planned(arguments: Sequence[str]) -> TrainConfig:
-    return prepare_run(read_train_request(arguments), 1).config
+    return prepare_run(read_requests(arguments)[0], 1).config
 
 
 def speed_of(

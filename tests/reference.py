@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
 from megatron_lite.model.decoder import Decoder
 from megatron_lite.model.initial_weights import initial_weight
 from megatron_lite.training.plan.prepare import prepare_run
@@ -137,7 +137,7 @@ class Muon:
 
 def train_plainly(arguments):
     """The losses, gradient norms and final weights that these arguments of `train` should give."""
-    plan = prepare_run(read_train_request(arguments), 1)
+    plan = prepare_run(read_requests(arguments)[0], 1)
     config = plan.config
     model = random_decoder(config.model, config.batch.seed)
     tensors = tensors_of(model)

@@ -260,7 +260,7 @@ def _samples_of(step: int, config: TrainConfig, progress: Progress) -> tuple[ran
         return found.samples, found.outcome
     cause = "another trainer, in a data order of its own"
     if progress.data and progress.data.get("kind") == "examples":
-        cause += ", or by release 0.1 with a batch size that it did not record"
+        cause += ", or by release 0.1.0 with a batch size that it did not record"
     raise UserError(f"Step {step} was made by {cause}.")
 
 

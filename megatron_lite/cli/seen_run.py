@@ -40,7 +40,7 @@ class SeenRun:
         if not progress.data or not progress.history.stretches:
             raise UserError(
                 f"{checkpoint.path} does not record which samples its steps took: another trainer "
-                "made them, or release 0.1 did, on examples and with a batch size that changed."
+                "made them, or release 0.1.0 did, on examples and with a batch size that changed."
             )
         self._open_data(progress.data, moved)
         known = max(self.past.first_sample, progress.history.stretches[0].first_sample)
@@ -64,8 +64,8 @@ class SeenRun:
             logger.info("The run began from trained weights, whose own data is not covered.")
         if first <= (unrecorded := progress.history.unrecorded_steps(progress.iteration)):
             logger.warning(
-                f"Release 0.1 did not record which of the steps up to {unrecorded} it skipped, so "
-                "they all count as trained."
+                f"Release 0.1.0 did not record which of the steps up to {unrecorded} it skipped, "
+                "so they all count as trained."
             )
 
     def _open_data(self, state: dict[str, Any], moved: DatasetConfig | None) -> None:

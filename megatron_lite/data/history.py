@@ -14,7 +14,7 @@ class Outcome(StrEnum):
     TRAINED = "t"
     SKIPPED = "s"  # by --train-range-to-skip, or because no token had a loss
     CANCELLED = "c"  # its gradient was not finite, or was a spike
-    UNRECORDED = "u"  # release 0.1 made it
+    UNRECORDED = "u"  # release 0.1.0 made it
 
     @property
     def is_idle(self) -> bool:
@@ -84,7 +84,7 @@ class StepHistory:
 
     @classmethod
     def from_batch_sizes(cls, rows: Sequence[Sequence[int]], last_step: int, consumed: int) -> Self:
-        """From release 0.1's [first sample, global batch size, *ramp-up] for each change."""
+        """From release 0.1.0's [first sample, global batch size, *ramp-up] for each change."""
         words = []
         for (start, size, *ramp), stop in zip(
             rows, [*(row[0] for row in rows[1:]), consumed], strict=True

@@ -1,7 +1,7 @@
 import shlex
 
 from megatron_lite.config.checks import resolve
-from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
 
 SMALL = (
     "--num-layers 4 --hidden-size 64 --num-attention-heads 4 --vocab-size 300 --seq-length 16 "
@@ -10,7 +10,7 @@ SMALL = (
 
 
 def request(line):
-    return read_train_request(shlex.split(line))
+    return read_requests(shlex.split(line))[0]
 
 
 def resolved(line, world_size=1, **keywords):

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from megatron_lite.config.checks import resolve
-from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
 from megatron_lite.model.stages import stage_layers
 from megatron_lite.runtime.errors import UserError
 
@@ -19,7 +19,7 @@ EMBEDDING, LOSS = (f"--account-for-{end}-in-pipeline-split" for end in ("embeddi
 
 def stages(layers, ranks, flags, world_size=None):
     line = f"--preset llama-1b --num-layers {layers} --pipeline-model-parallel-size {ranks} {flags}"
-    config = resolve(read_train_request(shlex.split(line)).config(), world_size or ranks)
+    config = resolve(read_requests(shlex.split(line))[0].config(), world_size or ranks)
     return [len(stage) for stage in stage_layers(config)]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from megatron_lite.config.layout import LAYOUT_OPTIONS, batch_divides, workable_layouts
 from megatron_lite.config.options import override
-from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
 from tests.backends import tiny_transformers
 from tests.engine.layouts import MODELS as DENSE
 from tests.engine.layouts import assert_same_weights, with_gathering
@@ -169,7 +169,7 @@ def test_every_legal_layout_equals_one_rank(folder, arguments, ranks):
     sizes |= {"train_iters": 2, "model": LLAMA | {"untie_embeddings_and_output_weights": False}}
     alone = arguments(f"alone-{ranks}", "hybrid", **sizes, micro_batch_size=1)
     train(alone)
-    config = override(read_train_request(alone).config(), expert_model_parallel_size=8)
+    config = override(read_requests(alone)[0].config(), expert_model_parallel_size=8)
     layouts = [
         {name: getattr(run.parallel, name) for name in LAYOUT_OPTIONS}
         | {CHUNKS: chunks, "micro_batch_size": large_micro_batch(run, ranks)}

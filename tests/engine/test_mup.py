@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron_lite import main
-from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
 from megatron_lite.engine.parameter_groups import build_optimizer, tensor_multipliers
 from megatron_lite.formats.checkpoint.store import find_checkpoint
 from megatron_lite.model.decoder import Decoder
@@ -32,7 +32,7 @@ def corpus(tmp_path_factory):
 
 
 def config_of(model, **options):
-    return read_train_request(job("corpus", None, model, **options)).config()
+    return read_requests(job("corpus", None, model, **options))[0].config()
 
 
 @pytest.mark.parametrize("model", [GPT, EXPERTS, LATENT | MULTI_TOKEN, HYBRID])

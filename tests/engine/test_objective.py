@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron_lite import main
-from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
 from megatron_lite.model.blocks.layer import TransformerLayer
 from megatron_lite.training.plan.prepare import prepare_run
 from tests.engine.layouts import OFFLOAD, PIPELINE, TENSOR
@@ -53,7 +53,7 @@ def test_a_sum_that_no_term_declares_is_not_dropped(tmp_path, monkeypatch, capsy
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_update_and_the_logged_terms_follow_the_formula(folder, name):
-    plan = prepare_run(read_train_request(job(folder / "corpus", folder / "unused", **STEP)), 1)
+    plan = prepare_run(read_requests(job(folder / "corpus", folder / "unused", **STEP))[0], 1)
     model, batch = random_decoder(plan.config.model, plan.config.batch.seed), plan.datasets.train
     batch, hiddens = batch.batch(range(8)), []
     for layer in model.blocks():

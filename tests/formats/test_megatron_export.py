@@ -5,7 +5,7 @@ import argparse
 import pytest
 import torch
 
-from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
 from megatron_lite.families.equivalence import behaviour
 from megatron_lite.formats.checkpoint.store import write_checkpoint
 from megatron_lite.formats.sources import open_source
@@ -98,7 +98,7 @@ def test_the_printed_flags_describe_the_written_model(options, tmp_path, capsys)
     write_checkpoint(RandomModel(**options), tmp_path / "run", None)
     assert convert(tmp_path / "run", tmp_path / "out", "megatron") == 0
     words = capsys.readouterr().out.splitlines()[0].partition("Load it with:")[2].split()
-    config = read_train_request([*words, "--vocab-size", "300"]).config().model
+    config = read_requests([*words, "--vocab-size", "300"])[0].config().model
     written = open_source(str(tmp_path / "out")).model_config
     assert behaviour(config) == behaviour(written) and tensor_specs(config) == tensor_specs(written)
     assert config.padded_vocab_size(1) == 384

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import transformers
 
-from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.formats.hf.export import export_hf
 from tests.formats.models import LLAMA, VOCABULARY, RandomModel, gap, load_hf
@@ -17,7 +17,7 @@ STRETCH = {"rope_scaling_factor": 4, "rope_original_max_position_embeddings": 25
 
 def model_from_flags(**flags):
     flags |= {"vocab_size": VOCABULARY, "max_position_embeddings": 1024}
-    config = read_train_request(job("corpus", None, LLAMA | SIZES, **flags)).config().model
+    config = read_requests(job("corpus", None, LLAMA | SIZES, **flags))[0].config().model
     return RandomModel(**vars(config))
 
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from megatron_lite import main
-from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
 from megatron_lite.formats.checkpoint.store import find_checkpoint
 from megatron_lite.formats.sources import open_source
 from megatron_lite.model.decoder import Decoder
@@ -37,7 +37,7 @@ def continued(model, text, save, **options):
 
 def samples(arguments, split, numbers):
     """The inputs and labels that the run will read."""
-    plan = prepare_run(read_train_request(arguments), 2 if "--pipeline" in str(arguments) else 1)
+    plan = prepare_run(read_requests(arguments)[0], 2 if "--pipeline" in str(arguments) else 1)
     batch = getattr(plan.datasets, split).batch(numbers)
     return torch.as_tensor(batch.tokens).long(), torch.as_tensor(batch.labels).long()
 
@@ -140,7 +140,7 @@ def test_a_running_megatron_job_switches_to_us(reference_data, tmp_path, capsys)
         "keep_last": 1,
     }
     arguments = job(write_corpus(tmp_path / "corpus"), run, {}, **flags)
-    plan = prepare_run(read_train_request(arguments), 1)
+    plan = prepare_run(read_requests(arguments)[0], 1)
     batch = plan.datasets.train.batch(range(4, 6))
     train([*arguments, "--exit-interval", "3"])
     log = capsys.readouterr().err

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
 from megatron_lite.config.sections.parallel import PrecisionConfig
 from megatron_lite.engine.device import choose_dtype
 from megatron_lite.model.kernels.linear import Linear, project
@@ -82,7 +82,7 @@ def test_zeros_give_zeros_and_an_overflow_is_not_hidden():
 
 def planned(tmp_path, ranks=1, **options):
     arguments = job(tmp_path / "none", tmp_path / "run", WIDE, **{"data_path": None} | options)
-    return prepare_run(read_train_request([*arguments, "--dry-run"]), ranks)
+    return prepare_run(read_requests([*arguments, "--dry-run"])[0], ranks)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from megatron_lite import main
+from megatron_lite.config.options import flatten
 from megatron_lite.optim.muon import orthogonalized
 from megatron_lite.training.plan.continuity import changed_options
 from tests.config.requests import request, resolved
@@ -59,7 +60,8 @@ def test_a_run_keeps_the_defaults_that_it_began_with(tmp_path, caplog):
 
 def test_an_option_that_an_old_checkpoint_has_no_record_of_counts_as_a_change():
     config = resolved("--optimizer muon --muon-scale-mode unit_rms_norm")
-    assert list(changed_options({"optimizer": "muon"}, config)) == ["muon_scale_mode"]
+    saved = {name: value for name, value in flatten(config).items() if name != "muon_scale_mode"}
+    assert list(changed_options(saved, config)) == ["muon_scale_mode"]
 
 
 def test_cubic5_needs_its_five_iterations(tmp_path, capsys):

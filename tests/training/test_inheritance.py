@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from megatron_lite import main
-from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
 from megatron_lite.formats.checkpoint.store import find_checkpoint
 from megatron_lite.training.plan.prepare import prepare_run
 from tests.formats import megatron_files
@@ -27,7 +27,7 @@ def short(save, model=GPT, **options):
 
 
 def plan(words):
-    return prepare_run(read_train_request([*map(str, words)]), 1)
+    return prepare_run(read_requests([*map(str, words)])[0], 1)
 
 
 def refusal(words, capsys):

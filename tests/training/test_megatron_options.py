@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from megatron_lite import OPTIMIZER_FACTORIES, main
-from megatron_lite.config.parsing.load import read_train_request
+from megatron_lite.config.parsing.recipe import read_requests
 from megatron_lite.config.sections.logging import LoggingConfig
 from megatron_lite.data.indexed.file import IndexedFile
 from megatron_lite.formats.checkpoint.store import checkpoint_folders
@@ -42,7 +42,7 @@ def test_mock_data_has_nvidias_documents_and_resumes_from_another_cache(tmp_path
         mock_data = {"mock_data": True, "data_cache_path": tmp_path / cache, "train_iters": 4}
         return job(None, tmp_path / run, **mock_data, **options)
 
-    plan = prepare_run(read_train_request(arguments("whole", "first")), 1)
+    plan = prepare_run(read_requests(arguments("whole", "first"))[0], 1)
     [part] = plan.datasets.train.order.parts.values()
     lengths = np.random.default_rng(0).integers(1, 4096, 100000, np.int32)
     with IndexedFile(part.prefix) as file:
@@ -71,7 +71,7 @@ def test_a_batch_schedule_in_tokens_plans_trains_and_resumes(corpus, tmp_path, c
         train(arguments)
     assert series(tmp_path, "batch_size") == STAGED_SIZES
     assert series(tmp_path) == pytest.approx(expected, abs=1e-5)
-    stored = read_train_request(["--config", str(tmp_path / "config.yaml")])
+    stored = read_requests(["--config", str(tmp_path / "config.yaml")])[0]
     assert prepare_run(stored, 1).batches.total_samples == sum(STAGED_SIZES)
 
 

@@ -1,4 +1,4 @@
-"""Options that release 0.1 did not have, given to a run that it stored."""
+"""Options that release 0.1.0 did not have, given to a run that it stored."""
 
 import shutil
 

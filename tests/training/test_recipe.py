@@ -271,6 +271,17 @@ def test_a_growing_batch_follows_the_running_count(here, capsys):
         assert "cannot count across a change" in refusal(capsys, "train", *words)
 
 
+def test_the_recipe_in_a_refusal_ends_a_batch_size_schedule(here, capsys):
+    values = SHARED | {"train_data": "web.jsonl", "train_iters": 4, "lr_warmup_iters": 0}
+    values |= {"global_batch_size": 0, "step_batch_size_schedule": "0:2 32:4"}
+    (here / "plain.yaml").write_text(yaml.safe_dump(values))
+    train(["--config", "plain.yaml", "--exit-interval", "2"])
+    message = refusal(capsys, "train", "--config", "plain.yaml", "--seq-length", "8")
+    (here / "pasted.yaml").write_text(textwrap.dedent(message.rpartition("recipe.yaml:\n")[2]))
+    (plan,) = plan_stages(read_requests(["--config", "pasted.yaml"]), 1)
+    assert plan.batches.own_samples == 2 * 4
+
+
 def test_a_recipe_that_loads_a_run_can_change_its_running_stage(here, capsys):
     stages = [MAIN | {"train_iters": 1, "lr_warmup_iters": 0}, ANNEAL]
     origin = {"load": "whole/main", "finetune": True}

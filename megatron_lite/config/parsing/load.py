@@ -56,14 +56,6 @@ where they change no result, and refused by name where they would.
 `--help WORD` shows only the flags that mention WORD, such as `--help checkpoint`."""
 
 
-def read_train_request(argv: Sequence[str], command: str = "train") -> TrainRequest:
-    """Of a run without stages; `read_requests` takes a recipe too."""
-    flags, file, problems = read_sources(argv, command)
-    if file.stages:
-        raise UserError(f"{flags.values['config']} is a recipe. Name one stage's folder instead.")
-    return request_from(flags, file, problems, command)
-
-
 def read_sources(argv: Sequence[str], command: str) -> tuple[OptionSource, OptionSource, Problems]:
     """The flags, the YAML file, and what is wrong with them. `--help` prints and exits."""
     _answer_help(argv)
