@@ -30,6 +30,7 @@ class LoadOptions:
     device: "torch.device"
     tokenizer: Tokenizer | None  # in place of the model's own
     trust_remote_code: bool
+    architecture: ModelConfig | None = None  # in place of our decoder's stored one
 
     def tokenizer_for(self, source: ModelSource) -> Tokenizer:
         tokenizer = self.tokenizer or source.tokenizer()

@@ -102,7 +102,7 @@ class LoraBackend(TransformersBackend):
         from megatron_lite.backends.transformers.token_rows import survey
 
         stored = self._base.model_config
-        self._recipe = self._fitted(config, tokenizer)
+        self._record = self._fitted(config, tokenizer)
         self._candidates = found = self._token_candidates(config, tokenizer, special_ids)
         self._surveys = {}
         if found is None:
@@ -137,7 +137,7 @@ class LoraBackend(TransformersBackend):
             self._choose_tokens(self._candidates, self._surveys.values())
         token_rows = self._token_rows()
         self._table_of = {name: table for table, name in reversed(token_rows.items())}
-        dropout, tokens = config.finetuning.lora_dropout, self._recipe.new_tokens
+        dropout, tokens = config.finetuning.lora_dropout, self._record.new_tokens
         self._specs = model.specs
         return add_adapters(
             model, LoraPlan(dropout, self._targets, tokens, token_rows), mesh.device
@@ -145,7 +145,7 @@ class LoraBackend(TransformersBackend):
 
     def _token_rows(self) -> dict[str, str]:
         """By table, peft's name for its trained rows. Tied tables share the embedding's."""
-        if not self._recipe.new_tokens:
+        if not self._record.new_tokens:
             return {}
         is_untied = OUTPUT_MATRIX in self._tables
         if is_untied and any(t.parameter == OUTPUT_MATRIX for t in self._targets):
@@ -173,11 +173,11 @@ class LoraBackend(TransformersBackend):
             mean = self._surveys[table].mean.cpu().float()[None]
             rows = [
                 self._stored_rows(table, slice(n, n + 1)).float() if n < stored else mean
-                for n in self._recipe.new_tokens[box[0].start : box[0].stop]
+                for n in self._record.new_tokens[box[0].start : box[0].stop]
             ]
             return torch.cat(rows)[:, slices(box)[1]]
         added = set(range(stored, box[0].stop) if name in self._tables else ())
-        if not (added and added.issubset(self._recipe.new_tokens)):
+        if not (added and added.issubset(self._record.new_tokens)):
             return self._decoder.starting_weight(config, name, box)
         values = torch.zeros(shape_of(box))  # Trained rows replace the new ones, so need no mean.
         if old := range(box[0].start, stored):

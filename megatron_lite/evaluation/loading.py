@@ -30,11 +30,9 @@ def load_model(
     source = open_for_inference(
         config.model, trust, tag=config.load_tag, tokenizer=tokenizer, training_state=False
     )
-    if architecture:
-        source.model_config = architecture
     with pinned(source) as held:
         verify_checksums(held)
-        return backend_for(held).load(LoadOptions(dtype, device, tokenizer, trust))
+        return backend_for(held).load(LoadOptions(dtype, device, tokenizer, trust, architecture))
 
 
 def _device(name: str | None) -> torch.device:

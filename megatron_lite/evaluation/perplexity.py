@@ -14,6 +14,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from megatron_lite.backends.language_model import LanguageModel
+from megatron_lite.data.batch import IGNORED
 from megatron_lite.data.indexed.file import IndexedFile, as_prefix, beside
 from megatron_lite.evaluation.config import EvaluateConfig, PerplexityConfig
 from megatron_lite.evaluation.loading import load_model
@@ -24,7 +25,6 @@ from megatron_lite.runtime.errors import UserError
 logger = logging.getLogger(__name__)
 
 DEFAULT_LENGTH = 2048  # and the tokens of one batch, whose logits are all in memory at once
-UNSCORED = -100
 
 
 def measure_perplexity(config: EvaluateConfig) -> dict[str, Any]:
@@ -87,7 +87,7 @@ def _total_loss(
     remaining = windows(count, length, stride)
     while batch := list(itertools.islice(remaining, max(1, DEFAULT_LENGTH // length))):
         inputs = torch.zeros(len(batch), batch[0][1] - batch[0][0], dtype=torch.long)
-        labels = torch.full_like(inputs, UNSCORED)
+        labels = torch.full_like(inputs, IGNORED)
         for row, (start, stop, new) in enumerate(batch):
             tokens = torch.from_numpy(file.tokens(start, stop + 1).astype(np.int64))
             model.check_tokens(tokens.tolist())

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron_lite.backends.transformers.deferred import read_box
-from megatron_lite.backends.transformers.loading import Recipe, load_deferred
+from megatron_lite.backends.transformers.loading import ModelRecord, load_deferred
 from megatron_lite.backends.transformers.model import TransformersModel
 from megatron_lite.formats.tensor_files.stored import StoredTensor
 from megatron_lite.runtime.boxes import slices
@@ -29,7 +29,7 @@ def test_a_slice_is_what_transformers_loads_and_no_more_is_read(
     tmp_path, architecture, elements_read
 ):
     loaded = TransformersModel(load(save_tiny(tmp_path, architecture)), torch.float32)
-    network = load_deferred(Recipe(str(tmp_path)), False, torch.float32)
+    network = load_deferred(ModelRecord(str(tmp_path)), False, torch.float32)
     model = TransformersModel(network, torch.float32)
     assert not elements_read and all(parameter.is_meta for parameter in network.parameters())
     for found_by_probing in ("chunks_loss", "packs", "_top_k", "specs"):
@@ -48,7 +48,7 @@ def test_a_pickled_model_with_a_stored_mask_and_a_repeated_embedding(tmp_path):
     (tmp_path / "generation_config.json").unlink()
     mask = {"transformer.h.0.attn.bias": torch.ones(4, 4, dtype=torch.bool)}
     torch.save(expected.state_dict() | mask, tmp_path / "pytorch_model.bin")
-    network = load_deferred(Recipe(str(tmp_path), rows=300), False, "auto")
+    network = load_deferred(ModelRecord(str(tmp_path), rows=300), False, "auto")
     assert network.lm_head.weight is network.transformer.wte.weight
     assert network.generation_config.eos_token_id == expected.config.eos_token_id
     old = expected.lm_head.weight

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from megatron_lite import main
-from megatron_lite.backends.transformers.loading import Recipe, read_config
+from megatron_lite.backends.transformers.loading import ModelRecord, read_config
 from megatron_lite.backends.transformers.model import TransformersModel
 from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.runtime.errors import UserError
@@ -191,7 +191,7 @@ def test_a_gated_model_says_to_ask_for_access(monkeypatch):
 
     monkeypatch.setattr("transformers.AutoConfig.from_pretrained", refuse)
     with pytest.raises(UserError, match=r"a/b is gated\. Ask for access"):
-        read_config(Recipe("a/b"), trust_remote_code=False)
+        read_config(ModelRecord("a/b"), trust_remote_code=False)
 
 
 def test_a_resume_is_exact_with_dropout_and_needs_no_base(tmp_path):

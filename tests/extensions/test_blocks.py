@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from megatron_lite import BLOCKS, ColumnParallelLinear, ModelConfig, RowParallelLinear, main
+from megatron_lite.evaluation.config import LoadConfig
+from megatron_lite.evaluation.loading import load_model
 from megatron_lite.model.activation_stats import ActivationStats
 from megatron_lite.model.blocks.own_spec import probe_blocks
 from megatron_lite.model.decoder_spec import count_parameters, tensor_specs, training_flops
@@ -17,6 +19,7 @@ from megatron_lite.model.initial_weights import initial_weight
 from megatron_lite.model.kv_cache import KeyValueCache
 from megatron_lite.model.micro_batch import MicroBatch
 from megatron_lite.model.spec import Setting
+from megatron_lite.runtime.errors import UserError
 from tests.engine.layouts import TENSOR
 from tests.extensions.additions import BLOCK_OPTIONS, SharedKey, Tanh, register
 from tests.reference import random_decoder
@@ -115,6 +118,26 @@ def test_layer_statistics_see_every_call_of_attend():
     model(MicroBatch(tokens, tokens[0]))
     found = [float(logit) for logit in stats.largest_logits.values()]
     assert found == pytest.approx([32 / 8**0.5] * PLAIN.num_layers)
+
+
+def test_only_other_code_makes_it_another_block(corpus, tmp_path, capsys):
+    class Doubled(LikeOurs):
+        def forward(self, hidden, context=None):
+            return 2 * super().forward(hidden, context)
+
+    for run, kind in (("doubled", Doubled), ("plain", LikeOurs)):
+        BLOCKS["a"] = lambda *_, kind=kind: kind([32, 16, 16], 32)
+        train(job(corpus, tmp_path / run, attention_block="a", train_iters=1, eval_iters=0))
+    doubled, plain, mean = (str(tmp_path / name) for name in ("doubled", "plain", "mean"))
+    assert main(["average", plain, doubled, "--output", mean]) == 2
+    assert "--attention-block a computed something else" in capsys.readouterr().err
+
+    # `inspect` scores a stage's first steps with its RoPE, on the weights of the stage before.
+    stored = load_model(LoadConfig(plain)).network.config
+    rebased = replace(stored, rotary_position_embeddings_theta=2.0)
+    assert load_model(LoadConfig(plain), None, rebased).network.config == rebased
+    with pytest.raises(UserError, match="computes something else"):
+        load_model(LoadConfig(doubled), None, rebased)
 
 
 @pytest.mark.slow

@@ -40,7 +40,8 @@ class NativeLanguageModel(LanguageModel):
 
 
 def load_decoder(source: ModelSource, options: LoadOptions) -> LanguageModel:
-    config = replace(source.model_config, mtp_num_layers=0)  # Those layers only serve training.
+    # Multi-token prediction's layers only serve training.
+    config = replace(options.architecture or source.model_config, mtp_num_layers=0)
     trained_with = source.progress.fingerprints if source.progress else {}
     for block, layers in probe_blocks(source.model_config).items():
         if block in trained_with and differs(trained_with[block], fingerprint(layers)):
@@ -56,7 +57,7 @@ def load_decoder(source: ModelSource, options: LoadOptions) -> LanguageModel:
         Decoder(config).load(source.weight, options.dtype, options.device),
         tokenizer,
         options.device,
-        source.model_config.vocab_size,
-        trained_length(source.model_config),
+        config.vocab_size,
+        trained_length(config),
         end_tokens(tokenizer, generation.get("eos_token_id")),
     )

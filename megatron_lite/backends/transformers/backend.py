@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_lite.backends.interface import Backend, LoadOptions
 from megatron_lite.backends.transformers import loading
-from megatron_lite.backends.transformers.loading import Recipe
+from megatron_lite.backends.transformers.loading import ModelRecord
 from megatron_lite.backends.transformers.source import (
     TransformersSource,
     check_names,
     find_peft_folder,
-    recipe_of,
-    stored_recipe,
+    record_of,
+    stored_record,
 )
 from megatron_lite.config.checks import ModelRules
 from megatron_lite.config.options import flag, flatten
@@ -73,15 +73,15 @@ class TransformersBackend(Backend):
     def encoder_decoder(self) -> bool:  # type: ignore[override]
         """As config.json states it, which serves `inspect`. `prepare` asks the model itself."""
         saved = self._checkpoint
-        recipe = stored_recipe(saved) if saved else Recipe(self.source.description)
-        configs = recipe.configs
-        stated = configs["model"] if configs else ModelFiles(recipe.location).json("config.json")
+        record = stored_record(saved) if saved else ModelRecord(self.source.description)
+        configs = record.configs
+        stated = configs["model"] if configs else ModelFiles(record.location).json("config.json")
         return bool(stated and stated.get("is_encoder_decoder"))
 
     @cached_property
-    def _stored(self) -> Recipe:
+    def _stored(self) -> ModelRecord:
         source = self.source
-        return recipe_of(source) if isinstance(source, Checkpoint) else source.recipe()
+        return record_of(source) if isinstance(source, Checkpoint) else source.record()
 
     def prepare(self, config: TrainConfig) -> None:
         from megatron_lite.backends.transformers.experts import balance_coefficient
@@ -89,12 +89,12 @@ class TransformersBackend(Backend):
         _check_flags(config)
         source = self.source
         self._trust = config.tokenizer.trust_remote_code
-        self._recipe = dataclasses.replace(
+        self._record = dataclasses.replace(
             self._stored, lora=_lora_settings(config), quantize=config.finetuning.quantize
         )
-        self._name = self._recipe.location
+        self._name = self._record.location
         # Built without weights, so that a dry run meets whatever transformers or peft refuse.
-        skeleton = loading.load_skeleton(self._recipe, self._trust)
+        skeleton = loading.load_skeleton(self._record, self._trust)
         self._stated = skeleton.config.get_text_config()
         self.encoder_decoder = bool(skeleton.config.is_encoder_decoder)
         self._own = ModelConfig(
@@ -146,8 +146,8 @@ class TransformersBackend(Backend):
     def hub_details(self) -> HubDetails:
         dtype = self._stated.dtype
         return HubDetails(
-            transformers=self._recipe.to_json(),
-            base_model=self._name if self._recipe.revision else None,
+            transformers=self._record.to_json(),
+            base_model=self._name if self._record.revision else None,
             dtype=None if dtype is None else str(dtype).removeprefix("torch."),
         )
 
@@ -165,17 +165,17 @@ class TransformersBackend(Backend):
         from megatron_lite.backends.transformers.model import TransformersModel
         from megatron_lite.backends.transformers.token_rows import survey
 
-        recipe = self._recipe = self._fitted(config, tokenizer)
+        record = self._record = self._fitted(config, tokenizer)
         # Weights that are trained are read as stored: the master copies keep every bit.
-        read_as = dtype if recipe.lora or dtype == torch.float32 else "auto"
-        if recipe.configs and self._checkpoint is not None:
-            network = loading.load_complete(recipe, deferred_checkpoint(self._checkpoint), dtype)
+        read_as = dtype if record.lora or dtype == torch.float32 else "auto"
+        if record.configs and self._checkpoint is not None:
+            network = loading.load_complete(record, deferred_checkpoint(self._checkpoint), dtype)
         elif config.parallel.zero_stage == 3:
-            network = loading.load_deferred(recipe, self._trust, read_as)
+            network = loading.load_deferred(record, self._trust, read_as)
         else:
-            device = mesh.device if recipe.quantize else None
-            network = loading.load_base(recipe, self._trust, read_as, device)
-        if recipe.quantize and not any(
+            device = mesh.device if record.quantize else None
+            network = loading.load_base(record, self._trust, read_as, device)
+        if record.quantize and not any(
             "bitsandbytes" in type(m).__module__ for m in network.modules()
         ):
             raise UserError(f"--quantize found no layer in {self._name} to quantize.")
@@ -189,8 +189,8 @@ class TransformersBackend(Backend):
             surveys = [survey(table.__getitem__, len(table), found.used) for table in tables]
             self._choose_tokens(found, surveys)
         network = self._with_adapters(network, config.batch.seed)
-        if not recipe.lora:
-            self._recipe = dataclasses.replace(recipe, configs=loading.configs_if_complete(network))
+        if not record.lora:
+            self._record = dataclasses.replace(record, configs=loading.configs_if_complete(network))
         model = TransformersModel(network, dtype)
         if self._checkpoint is not None:
             check_names(self._checkpoint, model.trained_tensors())
@@ -207,8 +207,8 @@ class TransformersBackend(Backend):
     def places_read(self) -> list[str]:
         source = self.source
         if isinstance(source, Checkpoint):
-            recipe = stored_recipe(source)
-            return [source.description] if recipe.configs else [source.description, recipe.location]
+            record = stored_record(source)
+            return [source.description] if record.configs else [source.description, record.location]
         adapter = find_peft_folder(source.location, source.trust_remote_code)
         return [adapter.location, adapter.base.location] if adapter else [source.description]
 
@@ -244,24 +244,24 @@ class TransformersBackend(Backend):
         """Only a new LoRA run chooses tokens whose rows it trains."""
         from megatron_lite.backends.transformers.token_rows import candidates
 
-        if not self._recipe.lora or self._checkpoint is not None or tokenizer is None:
+        if not self._record.lora or self._checkpoint is not None or tokenizer is None:
             return None
         rows, added = self._own.vocab_size, config.tokenizer.add_tokens
         return candidates(self.source.tokenizer(), tokenizer, rows, set(added), special_ids)
 
     def _choose_tokens(self, found: "Candidates", surveys: Iterable["Survey"]) -> None:
-        self._recipe = dataclasses.replace(self._recipe, new_tokens=found.to_train(surveys))
+        self._record = dataclasses.replace(self._record, new_tokens=found.to_train(surveys))
 
     def _with_adapters(self, network: Any, seed: int) -> Any:
-        if not self._recipe.lora:
+        if not self._record.lora:
             return network
         from megatron_lite.backends.transformers.lora import add_adapters
 
-        return add_adapters(network, self._recipe, seed)
+        return add_adapters(network, self._record, seed)
 
-    def _fitted(self, config: TrainConfig, tokenizer: Tokenizer | None) -> Recipe:
-        """The recipe with the run's dropout, and with the tokens that its data added."""
-        settings = dict(self._recipe.settings)
+    def _fitted(self, config: TrainConfig, tokenizer: Tokenizer | None) -> ModelRecord:
+        """The record with the run's dropout, and with the tokens that its data added."""
+        settings = dict(self._record.settings)
         for name in _DROPOUT_KEYS:
             if (rate := getattr(config.model, name)) != getattr(self._own, name):
                 if not self._dropouts(name):
@@ -273,8 +273,8 @@ class TransformersBackend(Backend):
                 f"The tokenizer has outgrown {self._checkpoint.description}. Convert that with "
                 "--to hf and pass the result as --hf-model."
             )
-        rows = grown if self._checkpoint is None and tokenizer is not None else self._recipe.rows
-        return dataclasses.replace(self._recipe, settings=settings, rows=rows)
+        rows = grown if self._checkpoint is None and tokenizer is not None else self._record.rows
+        return dataclasses.replace(self._record, settings=settings, rows=rows)
 
     def _dropouts(self, name: str) -> dict[str, float]:
         found = {key: getattr(self._stated, key, None) for key in _DROPOUT_KEYS[name]}

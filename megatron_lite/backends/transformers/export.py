@@ -9,14 +9,14 @@ from safetensors.torch import load_file
 from transformers import GenerationConfig
 
 from megatron_lite.backends.transformers.loading import (
-    Recipe,
+    ModelRecord,
     load_base,
     load_complete,
     load_skeleton,
     no_progress_bars,
     read_config,
 )
-from megatron_lite.backends.transformers.source import PeftFolder, check_names, recipe_of
+from megatron_lite.backends.transformers.source import PeftFolder, check_names, record_of
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.exporting import (
     ExportOptions,
@@ -37,20 +37,20 @@ logger = logging.getLogger(__name__)
 
 
 def export_checkpoint(checkpoint: Checkpoint, output: Path, options: ExportOptions) -> list[str]:
-    recipe, merge, trust = recipe_of(checkpoint), options.merge_lora, options.trust_remote_code
-    if merge and not recipe.lora:
+    record, merge, trust = record_of(checkpoint), options.merge_lora, options.trust_remote_code
+    if merge and not record.lora:
         raise UserError(
             f"{checkpoint.description} has no adapters to merge. Leave --merge-lora out."
         )
     verify_checksums(checkpoint)
     tokenizer = checked_tokenizer(checkpoint, options.tokenizer)
     tokenizer = tokenizer and tokenizer.trusting(trust)
-    is_adapter = bool(recipe.lora) and not merge
+    is_adapter = bool(record.lora) and not merge
     with writing_folder(output, "hf", options.overwrite, options.origin) as folder:
         if is_adapter:
-            report = _write_adapter(checkpoint, recipe, folder, options)
+            report = _write_adapter(checkpoint, record, folder, options)
             if tokenizer is not None:
-                report += _write_generation_config(recipe, tokenizer, folder, trust)
+                report += _write_generation_config(record, tokenizer, folder, trust)
         else:
             dtype = getattr(torch, options.dtype or usual_dtype(checkpoint) or "float32")
             network = load_trained(checkpoint, trust, dtype)
@@ -82,13 +82,13 @@ def export_merged(adapter: PeftFolder, output: Path, options: ExportOptions) -> 
 
 def load_trained(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype) -> Any:
     """The plain model, on the host, with any adapters merged in."""
-    recipe = recipe_of(checkpoint)
-    if recipe.configs:
-        return load_complete(recipe, checkpoint.weights(), dtype).eval()
-    if recipe.quantize:
+    record = record_of(checkpoint)
+    if record.configs:
+        return load_complete(record, checkpoint.weights(), dtype).eval()
+    if record.quantize:
         logger.info("The adapters are merged into the base's original, unquantized weights.")
-    network = _with_tensors(load_base(recipe, trust_remote_code, dtype), recipe, checkpoint)
-    if recipe.lora:
+    network = _with_tensors(load_base(record, trust_remote_code, dtype), record, checkpoint)
+    if record.lora:
         from megatron_lite.backends.transformers.lora import merge_adapters
 
         network = merge_adapters(network)
@@ -96,25 +96,25 @@ def load_trained(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.d
 
 
 def _write_adapter(
-    checkpoint: Checkpoint, recipe: Recipe, folder: Path, options: ExportOptions
+    checkpoint: Checkpoint, record: ModelRecord, folder: Path, options: ExportOptions
 ) -> list[str]:
     """Returns the lines that say what it is."""
     dtype = getattr(torch, options.dtype or "float32")
     # The adapter's files need only the base's layer names, so its weights are not read.
-    network = _with_tensors(load_skeleton(recipe, options.trust_remote_code), recipe, checkpoint)
+    network = _with_tensors(load_skeleton(record, options.trust_remote_code), record, checkpoint)
     network.to(dtype).save_pretrained(folder, save_embedding_layers=False)
     _check_adapter(checkpoint, folder, dtype)
-    lines = [f"It is a LoRA adapter for {recipe.location}, with all the trained tensors."]
-    if recipe.rows:
+    lines = [f"It is a LoRA adapter for {record.location}, with all the trained tensors."]
+    if record.rows:
         lines.append(
-            f"The tokenizer grew: call resize_token_embeddings({recipe.rows}) on the base "
+            f"The tokenizer grew: call resize_token_embeddings({record.rows}) on the base "
             "before PeftModel.from_pretrained, or export with --merge-lora."
         )
     return lines
 
 
 def _write_generation_config(
-    base: Recipe, tokenizer: Tokenizer, folder: Path, trust_remote_code: bool
+    base: ModelRecord, tokenizer: Tokenizer, folder: Path, trust_remote_code: bool
 ) -> list[str]:
     """peft generates with the base's settings. Returns the line that says so, where it matters."""
     try:
@@ -142,7 +142,7 @@ def _write_model(
         settings.eos_token_id = end_token_ids(settings.eos_token_id, tokenizer)
     with no_progress_bars():
         network.save_pretrained(folder)
-    written = load_base(Recipe(str(folder)), trust, network.dtype).state_dict()
+    written = load_base(ModelRecord(str(folder)), trust, network.dtype).state_dict()
     for name, tensor in network.state_dict().items():
         if not (tensor.isfinite().all() and tensor.equal(written[name].to(tensor.dtype))):
             raise UserError(f"{name} is not finite, or does not read back. Try another --dtype.")
@@ -150,16 +150,16 @@ def _write_model(
     return [f"It is a {type(network).__name__}{how}, and transformers reads it back equal."]
 
 
-def _with_tensors(network: Any, recipe: Recipe, checkpoint: Checkpoint) -> Any:
-    if recipe.lora:
+def _with_tensors(network: Any, record: ModelRecord, checkpoint: Checkpoint) -> Any:
+    if record.lora:
         from megatron_lite.backends.transformers.lora import add_adapters
 
-        network = add_adapters(network, recipe)
+        network = add_adapters(network, record)
     trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
     check_names(checkpoint, trained)
     for name, parameter in trained.items():
         # Swapped in place, which keeps tied tensors tied.
-        saved = checkpoint.weight(name).to(torch.float32 if recipe.lora else parameter.dtype)
+        saved = checkpoint.weight(name).to(torch.float32 if record.lora else parameter.dtype)
         torch.utils.swap_tensors(parameter, torch.nn.Parameter(saved))
     return network
 

@@ -10,7 +10,7 @@ from megatron_lite.backends.interface import LoadOptions
 from megatron_lite.backends.language_model import Choose, LanguageModel, end_tokens
 from megatron_lite.backends.transformers.export import load_trained
 from megatron_lite.backends.transformers.loading import (
-    Recipe,
+    ModelRecord,
     decoder_start_token,
     load_base,
     without_peft,
@@ -66,7 +66,7 @@ def load_network(source: Checkpoint | TransformersSource, options: LoadOptions) 
     if adapter := find_peft_folder(name, trust):
         tokenizer = given or adapter.tokenizer()
         return _wrap(name, adapter.load(tokenizer, dtype), tokenizer, device)
-    network = load_base(Recipe(source.files.location), trust, dtype)
+    network = load_base(ModelRecord(source.files.location), trust, dtype)
     return _wrap(name, network, given or tokenizer_at(name, trust), device)
 
 

@@ -15,11 +15,11 @@ from megatron_lite.runtime.hub import refuse_if_gated
 if TYPE_CHECKING:
     import torch
 
-RECIPE_VERSION = 1
+RECORD_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ModelRecord:
     """With the trained tensors, all that rebuilds the model."""
 
     location: str  # a hub id, or a folder's absolute path
@@ -34,105 +34,107 @@ class Recipe:
     configs: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {"version": RECIPE_VERSION, **dataclasses.asdict(self)}
+        return {"version": RECORD_VERSION, **dataclasses.asdict(self)}
 
     @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> "Recipe":
-        if saved["version"] > RECIPE_VERSION:
+    def from_json(cls, saved: Mapping[str, Any]) -> "ModelRecord":
+        if saved["version"] > RECORD_VERSION:
             raise UserError("A newer megatron_lite saved this fine-tuned model. Upgrade.")
         return cls(**{key: value for key, value in saved.items() if key != "version"})
 
 
-def read_config(recipe: Recipe, trust_remote_code: bool) -> Any:
+def read_config(record: ModelRecord, trust_remote_code: bool) -> Any:
     import transformers
 
-    with _explained(recipe):
-        if recipe.configs:
-            stated = recipe.configs["model"]
+    with _explained(record):
+        if record.configs:
+            stated = record.configs["model"]
             config = transformers.CONFIG_MAPPING[stated["model_type"]].from_dict(dict(stated))
         else:
             config = transformers.AutoConfig.from_pretrained(
-                recipe.location, revision=recipe.revision, trust_remote_code=trust_remote_code
+                record.location, revision=record.revision, trust_remote_code=trust_remote_code
             )
-    config.get_text_config().update(recipe.settings)
+    config.get_text_config().update(record.settings)
     return config
 
 
-def load_skeleton(recipe: Recipe, trust_remote_code: bool) -> Any:
+def load_skeleton(record: ModelRecord, trust_remote_code: bool) -> Any:
     """The model on the meta device: shapes and names, with no download and no memory."""
     import torch
 
-    config = read_config(recipe, trust_remote_code)
-    with _explained(recipe), torch.device("meta"):
+    config = read_config(record, trust_remote_code)
+    with _explained(record), torch.device("meta"):
         network = _auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
-        if recipe.rows:
-            network.resize_token_embeddings(recipe.rows, mean_resizing=False)
+        if record.rows:
+            network.resize_token_embeddings(record.rows, mean_resizing=False)
     return network
 
 
 def load_base(
-    recipe: Recipe,
+    record: ModelRecord,
     trust_remote_code: bool,
     dtype: "torch.dtype | str",
     quantize_on: "torch.device | None" = None,
 ) -> Any:
     """The pretrained weights, with rows for new tokens. They are on the host unless quantized."""
-    config = read_config(dataclasses.replace(recipe, configs=None), trust_remote_code)
+    config = read_config(dataclasses.replace(record, configs=None), trust_remote_code)
     placement: dict[str, Any] = {}
     if quantize_on is not None:
-        placement = {"quantization_config": _quantization(recipe, dtype)}
+        placement = {"quantization_config": _quantization(record, dtype)}
         placement["device_map"] = {"": quantize_on}
-    with _explained(recipe):
+    with _explained(record):
         network, report = _auto_class(config).from_pretrained(
-            recipe.location,
+            record.location,
             config=config,
-            revision=recipe.revision,
+            revision=record.revision,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
             **placement,
         )
-    _refuse_missing(recipe, report)
-    if recipe.rows:
-        _grow_embeddings(network, recipe.rows)
+    _refuse_missing(record, report)
+    if record.rows:
+        _grow_embeddings(network, record.rows)
     return network
 
 
-def load_deferred(recipe: Recipe, trust_remote_code: bool, dtype: "torch.dtype | str") -> Any:
+def load_deferred(record: ModelRecord, trust_remote_code: bool, dtype: "torch.dtype | str") -> Any:
     """Like `load_base`, but with the weights left in their files."""
     import transformers
 
     from megatron_lite.backends.transformers.deferred import deferred_files, read_now
 
-    files = ModelFiles(recipe.location)
-    files.revision = recipe.revision
-    skeleton = load_skeleton(dataclasses.replace(recipe, configs=None, rows=0), trust_remote_code)
+    files = ModelFiles(record.location)
+    files.revision = record.revision
+    skeleton = load_skeleton(dataclasses.replace(record, configs=None, rows=0), trust_remote_code)
     if (stated := files.json("generation_config.json")) is None:
         stated = transformers.GenerationConfig.from_model_config(files.config()).to_dict()
     tensors = deferred_files(files)
-    network = _from_tensors(type(skeleton), recipe, skeleton.config, stated, tensors, dtype)
+    network = _from_tensors(type(skeleton), record, skeleton.config, stated, tensors, dtype)
     read_now([*network.buffers(), *(p for p in network.parameters() if not p.is_floating_point())])
-    if recipe.rows or recipe.lora:  # New and untrained tokens are set against all other rows.
+    if record.rows or record.lora:  # New and untrained tokens are set against all other rows.
         for layer in filter(
             None, [network.get_input_embeddings(), network.get_output_embeddings()]
         ):
             read_now(layer.parameters())
-    if recipe.rows:
-        _grow_embeddings(network, recipe.rows)
+    if record.rows:
+        _grow_embeddings(network, record.rows)
     return network
 
 
-def load_complete(recipe: Recipe, tensors: dict[str, "torch.Tensor"], dtype: "torch.dtype") -> Any:
-    """A model all of whose tensors are given. It needs `recipe.configs`, and no base."""
-    assert recipe.configs is not None
-    config = read_config(recipe, trust_remote_code=False)
+def load_complete(
+    record: ModelRecord, tensors: dict[str, "torch.Tensor"], dtype: "torch.dtype"
+) -> Any:
+    """A model all of whose tensors are given. It needs `record.configs`, and no base."""
+    assert record.configs is not None
+    config = read_config(record, trust_remote_code=False)
     kind = _auto_class(config)._model_mapping[type(config)]
-    return _from_tensors(kind, recipe, config, recipe.configs["generation"], tensors, dtype)
+    return _from_tensors(kind, record, config, record.configs["generation"], tensors, dtype)
 
 
 def _from_tensors(
     kind: Any,
-    recipe: Recipe,
+    record: ModelRecord,
     config: Any,
     generation: dict[str, Any],
     tensors: dict[str, "torch.Tensor"],
@@ -140,7 +142,7 @@ def _from_tensors(
 ) -> Any:
     import transformers
 
-    with _explained(recipe):
+    with _explained(record):
         network, report = kind.from_pretrained(
             None,
             config=config,
@@ -149,7 +151,7 @@ def _from_tensors(
             generation_config=transformers.GenerationConfig.from_dict(generation),
             output_loading_info=True,
         )
-    _refuse_missing(recipe, report)
+    _refuse_missing(record, report)
     return network
 
 
@@ -181,10 +183,10 @@ def _auto_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def _quantization(recipe: Recipe, dtype: "torch.dtype | str") -> Any:
+def _quantization(record: ModelRecord, dtype: "torch.dtype | str") -> Any:
     from transformers import BitsAndBytesConfig
 
-    if recipe.quantize == "8bit":
+    if record.quantize == "8bit":
         # It warns at every matmul of every step that it casts the input to fp16.
         logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
         return BitsAndBytesConfig(load_in_8bit=True)
@@ -205,10 +207,10 @@ def _grow_embeddings(network: Any, rows: int) -> None:
             table.data[old:] = table.data[:old].float().mean(dim=0)
 
 
-def _refuse_missing(recipe: Recipe, report: Mapping[str, Any]) -> None:
+def _refuse_missing(record: ModelRecord, report: Mapping[str, Any]) -> None:
     if missing := report["missing_keys"]:  # transformers would leave them random.
         raise UserError(
-            f"{recipe.location} is no complete language model: it lacks "
+            f"{record.location} is no complete language model: it lacks "
             f"{listed(sorted(missing), 2)}. Name another --hf-model."
         )
 
@@ -228,21 +230,21 @@ def no_progress_bars() -> Iterator[None]:
 
 
 @contextmanager
-def _explained(recipe: Recipe) -> Iterator[None]:
+def _explained(record: ModelRecord) -> Iterator[None]:
     from safetensors import SafetensorError
 
     try:
         with no_progress_bars():
             yield
     except (OSError, ValueError, KeyError, ImportError, RuntimeError, SafetensorError) as error:
-        refuse_if_gated(recipe.location, error)
+        refuse_if_gated(record.location, error)
         if "trust_remote_code" in str(error):
             raise UserError(
-                f"{recipe.location} comes with code of its own. If you trust it, pass "
+                f"{record.location} comes with code of its own. If you trust it, pass "
                 "--trust-remote-code."
             ) from None
         if isinstance(error, OSError) and error.errno:  # such as a full disk
             raise
         reason = (str(error).strip() or repr(error)).splitlines()[0]
-        how = f" with --quantize {recipe.quantize}" if recipe.quantize else ""
-        raise UserError(f"transformers cannot load {recipe.location}{how}: {reason}") from error
+        how = f" with --quantize {record.quantize}" if record.quantize else ""
+        raise UserError(f"transformers cannot load {record.location}{how}: {reason}") from error

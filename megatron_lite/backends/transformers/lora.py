@@ -12,7 +12,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import TrainableTokensWrapper
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
-from megatron_lite.backends.transformers.loading import Recipe
+from megatron_lite.backends.transformers.loading import ModelRecord
 from megatron_lite.runtime.errors import UserError, suggest
 
 
@@ -23,14 +23,14 @@ class Adapter(NamedTuple):
     scale: float
 
 
-def add_adapters(network: Any, recipe: Recipe, seed: int = 0) -> Any:
+def add_adapters(network: Any, record: ModelRecord, seed: int = 0) -> Any:
     """The PeftModel. Only its adapters are trained, and the embeddings of any new tokens."""
-    settings = dict(recipe.lora or {})
+    settings = dict(record.lora or {})
     targets = settings.pop("target_modules")
     config = peft.LoraConfig(
         task_type="SEQ_2_SEQ_LM" if network.config.is_encoder_decoder else "CAUSAL_LM",
         target_modules=targets or "all-linear",
-        trainable_token_indices=_token_rows(network, recipe.new_tokens),
+        trainable_token_indices=_token_rows(network, record.new_tokens),
         # GPT-2's layers hold their matrices transposed.
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in network.modules()),
         **settings,
@@ -40,14 +40,14 @@ def add_adapters(network: Any, recipe: Recipe, seed: int = 0) -> Any:
         try:
             if targets:
                 _check_targets(network, config)
-            adapted = peft.get_peft_model(network, config, revision=recipe.revision)
+            adapted = peft.get_peft_model(network, config, revision=record.revision)
         except (ValueError, TypeError) as error:
             reason = str(error).split(". ")[0][:200].rstrip(".")
             raise UserError(
-                f"peft cannot adapt {recipe.location}: {reason}. "
+                f"peft cannot adapt {record.location}: {reason}. "
                 "Name other linear layers in --lora-target-modules."
             ) from None
-    adapted.active_peft_config.base_model_name_or_path = recipe.location
+    adapted.active_peft_config.base_model_name_or_path = record.location
     return adapted
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
-from megatron_lite.backends.transformers.loading import Recipe, load_base, read_config
+from megatron_lite.backends.transformers.loading import ModelRecord, load_base, read_config
 from megatron_lite.config.sections.model import ModelConfig
 from megatron_lite.config.sections.tokenizer import TokenizerConfig
 from megatron_lite.formats.checkpoint.store import Checkpoint
@@ -43,18 +43,18 @@ class TransformersSource(ModelSource):
             return None
         return tokenizer_at(self.description, self.trust_remote_code)
 
-    def recipe(self) -> Recipe:
+    def record(self) -> ModelRecord:
         self.files.config()  # Refuses an adapter, and a folder with no model.
         if not self.files.on_hub:
-            return Recipe(self.description, stamp=stamp_of(Path(self.description)))
+            return ModelRecord(self.description, stamp=stamp_of(Path(self.description)))
         self.files.find("generation_config.json")  # transformers would go without a missed one.
-        return Recipe(self.location, revision=self.files.revision)
+        return ModelRecord(self.location, revision=self.files.revision)
 
 
 @dataclass(frozen=True)
 class PeftFolder:
     location: str
-    base: Recipe
+    base: ModelRecord
     trust_remote_code: bool
 
     def base_config(self) -> Any:
@@ -98,7 +98,7 @@ def find_peft_folder(location: str, trust_remote_code: bool) -> PeftFolder | Non
     require("peft", extra="finetune", needed_for=f"The adapter {location}")
     if not stated.get("base_model_name_or_path"):
         raise UserError(f"{location}: set base_model_name_or_path in its adapter_config.json.")
-    base = Recipe(stated["base_model_name_or_path"], stated.get("revision"))
+    base = ModelRecord(stated["base_model_name_or_path"], stated.get("revision"))
     return PeftFolder(files.location, base, trust_remote_code)
 
 
@@ -107,23 +107,23 @@ def tokenizer_at(location: str, trust_remote_code: bool) -> Tokenizer:
     return load_tokenizer(flags)
 
 
-def stored_recipe(checkpoint: Checkpoint) -> Recipe:
-    return Recipe.from_json(checkpoint.hub_details().transformers or {})
+def stored_record(checkpoint: Checkpoint) -> ModelRecord:
+    return ModelRecord.from_json(checkpoint.hub_details().transformers or {})
 
 
-def recipe_of(checkpoint: Checkpoint) -> Recipe:
+def record_of(checkpoint: Checkpoint) -> ModelRecord:
     """Refuses a checkpoint that needs a base folder which is gone or holds other weights."""
-    recipe = stored_recipe(checkpoint)
-    if recipe.stamp and not recipe.configs and stamp_of(Path(recipe.location)) != recipe.stamp:
+    record = stored_record(checkpoint)
+    if record.stamp and not record.configs and stamp_of(Path(record.location)) != record.stamp:
         raise UserError(
-            f"{checkpoint.description} was trained over the model in {recipe.location}, which "
+            f"{checkpoint.description} was trained over the model in {record.location}, which "
             "is gone or has changed. Put that model back there. If it was a run's export, "
-            f"`convert --input RUN --iteration N --to hf --output {recipe.location} --overwrite` "
+            f"`convert --input RUN --iteration N --to hf --output {record.location} --overwrite` "
             "does so."
         )
-    if recipe.lora:
+    if record.lora:
         require("peft", extra="finetune", needed_for=f"The adapters in {checkpoint.description}")
-    return recipe
+    return record
 
 
 def check_names(checkpoint: Checkpoint, trained: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from megatron_lite.config.options import flag, shown
 from megatron_lite.families.equivalence import behaviour
 from megatron_lite.formats.checkpoint.store import Checkpoint
 from megatron_lite.formats.source import HubDetails, Progress
+from megatron_lite.model.blocks.own_spec import differs
 from megatron_lite.runtime.errors import Problems, UserError, listed
 
 if TYPE_CHECKING:
@@ -78,6 +79,11 @@ def _faults(each: Checkpoint, first: Checkpoint) -> Iterator[str]:
     ]
     if odd := odd or [f"only one has {name}" for name in sorted({*each.names} ^ {*first.names})]:
         yield f"{each.description} is another model than {first.description}: {listed(odd, 3)}."
+    elif block := next(_changed_blocks(each, first), None):
+        yield (
+            f"{block} computed something else in {each.description} than in {first.description}. "
+            "Leave one of them out."
+        )
     own, other = each.tokenizer(), first.tokenizer()
     if (own and own.fingerprint) != (other and other.fingerprint):
         names = [tokenizer.name if tokenizer else "none" for tokenizer in (own, other)]
@@ -87,15 +93,24 @@ def _faults(each: Checkpoint, first: Checkpoint) -> Iterator[str]:
         )
 
 
+def _changed_blocks(each: Checkpoint, first: Checkpoint) -> Iterator[str]:
+    """The user's blocks that have one name in both, and other code."""
+    for option, name in each.model_config.own_blocks.items():
+        block = f"{flag(option)} {name}"
+        old, new = (side.progress.fingerprints.get(block) for side in (first, each))
+        if old and new and differs(old, new):
+            yield block
+
+
 def _identity(checkpoint: Checkpoint) -> dict[str, Any]:
     """All that must agree for tensors to mean the same, by its name in a message."""
-    recipe, model = checkpoint.hub_details().transformers or {}, checkpoint.model_config
-    found: dict[str, Any] = {"its base in transformers": recipe.get("location")}
+    record, model = checkpoint.hub_details().transformers or {}, checkpoint.model_config
+    found: dict[str, Any] = {"its base in transformers": record.get("location")}
     if checkpoint.manifest.native:
         options = behaviour(model) | {"num_key_value_heads": model.kv_heads}
         found |= {flag(name): value for name, value in options.items()}
     else:
-        found["that base's version"] = recipe.get("revision") or recipe.get("stamp")
+        found["that base's version"] = record.get("revision") or record.get("stamp")
     shapes = checkpoint.manifest.shapes
     return found | {f"the shape of {name}": shape for name, shape in shapes.items()}
 
