@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from megatron_lite.runtime.tracer import PerformanceTracer
     from megatron_lite.training.callbacks import CALLBACKS, Callback, Run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BLOCKS",
     "CALLBACKS",
