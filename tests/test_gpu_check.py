@@ -27,9 +27,9 @@ def check(folder, *arguments, **variables):
 
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_rehearsal_runs_every_part(tmp_path, whole):
-    """The default run does not compile, and leaves out parts that only repeat another's code."""
-    repeats = () if whole else ("layouts", "llama3-8b-packed", "llama3-8b-trainer")
-    names = [name for name in PARTS if name not in repeats]
+    """The default run does not compile, and leaves out several ranks and parts that repeat code."""
+    longer = ("layouts", "expert-layouts", "llama-1b-packed", "llama3-8b-packed", PARTS[-1])
+    names = [name for name in PARTS if whole or name not in longer]
     chosen = [] if whole else ["--parts", *names]
     ended, parts = check(tmp_path, "--rehearse", *chosen, TORCHDYNAMO_DISABLE=str(int(not whole)))
     assert ended.returncode == 0, ended.stdout + ended.stderr
@@ -40,10 +40,12 @@ def test_a_rehearsal_runs_every_part(tmp_path, whole):
     assert 0 < parts["llama3-8b-fp8"]["grad_norm_difference"] < 0.1
     assert parts["llama3-8b-fp8"]["speed_against_16_bits"] > 0
     assert len(parts["kernels"]["kernels"]) == 20
-    assert len(parts["expert-layouts"]["layouts"]) > 1
-    assert not whole or len(parts["layouts"]["layouts"]) == 5
+    if whole:
+        assert len(parts["expert-layouts"]["layouts"]) > 1
+        assert len(parts["layouts"]["layouts"]) == 5
 
 
+@pytest.mark.slow
 def test_a_failing_part_stops_no_other_and_a_missing_package_skips_its_own(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nsys.modules['accelerate'] = None\n"

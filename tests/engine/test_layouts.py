@@ -114,6 +114,7 @@ def test_bf16_tracks_fp32_within_its_rounding(folder, two_ranks, name):
     assert (master != master.bfloat16().float()).float().mean() > 0.9
 
 
+@pytest.mark.slow
 def test_a_compiled_layer_equals_an_eager_one(folder, arguments, one_rank, tmp_path):
     torch.compiler.reset()
     train(arguments(tmp_path, "untied", compile=True, recompute_granularity="selective"))

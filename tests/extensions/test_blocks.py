@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._device import _device_constructors
 
 from megatron_lite import BLOCKS, ColumnParallelLinear, ModelConfig, RowParallelLinear, main
 from megatron_lite.evaluation.config import LoadConfig
@@ -27,6 +28,17 @@ from tests.support import EXPERTS, LLAMA, job, series, train
 
 PLAIN = ModelConfig(**LLAMA, vocab_size=50, max_position_embeddings=16, attention_dropout=0)
 CONFIG = replace(PLAIN, **BLOCK_OPTIONS)
+
+
+def test_a_block_is_built_after_transformers_has_swapped_torchs_functions(monkeypatch):
+    with monkeypatch.context() as swapped:
+        swapped.setattr(torch, "linspace", lambda *_: None)
+        _device_constructors.cache_clear()
+        _device_constructors()
+    register()
+    assert tensor_specs(replace(CONFIG, num_layers=1))["layers.0.attention.block.scale"].shape == (
+        4,
+    )
 
 
 def test_weights_start_as_the_constructor_says_from_seed_and_name():

@@ -38,7 +38,8 @@ def continued(model, text, save, **options):
 def samples(arguments, split, numbers):
     """The inputs and labels that the run will read."""
     plan = prepare_run(read_requests(arguments)[0], 2 if "--pipeline" in str(arguments) else 1)
-    batch = getattr(plan.datasets, split).batch(numbers)
+    stream = plan.datasets.train if split == "train" else plan.datasets.valid[0].stream
+    batch = stream.batch(numbers)
     return torch.as_tensor(batch.tokens).long(), torch.as_tensor(batch.labels).long()
 
 

@@ -177,8 +177,11 @@ def test_other_blocks_have_one_graph_for_any_documents(options, kernel):
 
 
 def test_sequence_parallelism_gathers_its_inputs_again_inside_the_backward_graph():
+    """A column-parallel layer's backward pass is one operator, with a gather and a reduction."""
     graphs = traced_graphs(CONFIG, None, packed_batches(2), 2, sequence_parallel=True)
     [forward], [backward] = with_operator(graphs["forward"], "aten.mm"), graphs["backward"]
-    for graph, gathers in ((forward, 2), (backward, 4)):
-        assert sum("all_gather" in operator for operator in graph) == gathers
-        assert sum("reduce_scatter" in operator for operator in graph) == 2
+    kinds = ("all_gather", "reduce_scatter", "column_parallel_backward")
+    for graph, expected in ((forward, [2, 2, 0]), (backward, [2, 0, 2])):
+        assert [sum(kind in operator for operator in graph) for kind in kinds] == expected
+    for node in (n for n in backward.graph.nodes if kinds[2] in str(n.target)):
+        assert node.args[1].meta["val"].shape[1] == 32 // 2, "it is given own tokens only"

@@ -181,7 +181,7 @@ def test_nsys_is_told_of_the_steps_on_the_ranks_asked_for(ranks, expected, monke
     monkeypatch.setattr(torch.cuda.profiler, "profile", capture)
     with Profiler(LoggingConfig(profile=True, profile_ranks=ranks), rank=3) as profiler:
         for step in range(1, 20):
-            profiler.step(step)
+            profiler.step(step, lambda: None)
             marked += [step] * (calls == ["start"])
     assert marked == expected
 

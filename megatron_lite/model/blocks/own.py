@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.utils._device import _device_constructors
 
 from megatron_lite.config.options import flag
 from megatron_lite.config.sections.model import ModelConfig
@@ -162,6 +163,8 @@ def own_block(config: ModelConfig, option: str, layer: int) -> OwnBlock | None:
     if (name := getattr(config, option)) is None:
         return None
     factory = registered(BLOCKS, "BLOCKS", flag(option), name)
+    # torch caches which functions obey a default device, and transformers swaps one for a while.
+    _device_constructors.cache_clear()
     earlier = INITIAL_STDS.set((config.matrix_init_std, config.residual_init_std))
     try:
         with explained(config, option, "Register a class or function of (config, layer)."):
