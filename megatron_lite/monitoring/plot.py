@@ -149,6 +149,7 @@ def _marks(run: Run, x_axis: str) -> dict[str, np.ndarray]:
 
 def _name_stages(axes: Any, run: Run, x_axis: str, color: object) -> None:
     look = {"rotation": 90, "ha": "left", "va": "top", "size": 8, "color": color}
+    look["bbox"] = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
     for name, x in zip(
         run.stages, run.places(np.array([*run.stages.values()]), x_axis), strict=True
     ):
@@ -171,10 +172,12 @@ def _cut_short(lines: list[str]) -> list[str]:
 
 def _panels(runs: list[Run]) -> list[Panel]:
     keys = {key for run in runs for key in run.columns}
+    tasks = sorted(key for key in keys if key.startswith("tasks/"))
     panels = [
         Panel("loss", "Training loss", is_noisy=True),
         Panel("valid_loss", "Validation loss"),
         Panel("valid_bits_per_byte", "Validation bits per byte"),
+        *(Panel(key, key.removeprefix("tasks/").replace("/", ": ")) for key in tasks),
         Panel("lr", "Learning rate", from_zero=True),
         Panel("grad_norm", "Gradient norm", is_noisy=True),
         Panel("loss_max", "Largest loss between logged lines"),
@@ -188,8 +191,6 @@ def _panels(runs: list[Run]) -> list[Panel]:
         corpora = sorted(key for key in keys if key.startswith(f"{overall.key}_by_corpus/"))
         for key in corpora if len(corpora) > 1 else ():
             panels.append(Panel(key, f"{overall.title}: {key.partition('/')[2]}", overall.is_noisy))
-    for key in sorted(key for key in keys if key.startswith("tasks/")):
-        panels.append(Panel(key, key.removeprefix("tasks/").replace("/", ": ")))
     return [panel for panel in panels if panel.key in keys]
 
 

@@ -142,6 +142,8 @@ def _read_columns(
             if not loads[layer] or len(loads[layer][0]) == 1 + len(each):
                 loads[layer].append([row["iteration"], *each])
         values = {key: row.get(key) for key in (*_KEYS, *_X_KEYS.values())}
+        # A blend repeats its pattern, so every tenth step can have the same, untypical corpora.
+        values["loss"] = row.get("loss_avg") or values["loss"]
         for key in ("loss_by_corpus", "valid_loss_by_corpus", "tasks", *LAYER_STATS):
             values |= {printable(name): each for name, each in flattened(key, row.get(key)).items()}
         for key, value in values.items():

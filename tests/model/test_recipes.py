@@ -273,7 +273,7 @@ def test_megatrons_spelling_of_yarn_is_for_latent_attention():
         "rope_original_max_position_embeddings": 4096,
     }
     assert translate({"rope_type": "rope"}, latent) == {"rope_scaling_type": "none"}
-    with pytest.raises(UserError, match="do nothing here.* or --multi-latent-attention"):
+    with pytest.raises(UserError, match=r"do nothing here.* or --multi-latent-attention"):
         translate(yarn, {})
 
 

@@ -46,6 +46,12 @@ def test_each_panel_draws_each_runs_values(tmp_path, x_axis, scale):
     assert {"Validation loss", "Learning rate", "Tokens per second"} <= found.keys()
 
 
+def test_the_training_loss_is_the_mean_since_the_last_line(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"iteration": 10, "loss": 3, "loss_avg": 2}\n')
+    [run] = read_runs([str(tmp_path)])
+    assert run.columns["loss"].tolist() == [[10, 2]]
+
+
 def test_a_spike_between_logged_lines_is_drawn_at_its_own_step(tmp_path):
     row = {"iteration": 100, "loss": 2, "loss_max": 9, "loss_max_step": 37}
     (tmp_path / "metrics.jsonl").write_text(json.dumps(row))

@@ -68,7 +68,7 @@ def model_card(source: ModelSource, config: ModelConfig | None, *, is_adapter: b
         sections.append(_table(title, run_facts.averaged_shares(progress.averaged).items()))
     if isinstance(source, Checkpoint) and not progress.is_average_of_runs:
         values = {name: source.config.get(name) for name in _OPTIONS}
-        values |= run_facts.options(source.progress)
+        values |= run_facts.options(source.progress) | {"seed": str(values["seed"] or "")}
         options = [(name.replace("_", "-"), value) for name, value in values.items()]
         sections.append(_table("Data mix", run_facts.mixes(source.progress).items()))
         results = _results(source.path.parent / METRICS_FILE, source.progress.iteration)
@@ -94,9 +94,16 @@ def _results(path: Path, iteration: int) -> dict[str, Any]:
     """The first and last figures up to the checkpoint's step."""
     found: dict[str, list[tuple[int, float]]] = {}
     for row, _ in read_metrics(path) if path.is_file() else ():
-        for key in ("loss", "valid_loss", "valid_ppl", "test_loss", "test_ppl"):
-            if row.get(key) is not None and row["iteration"] <= iteration:
-                found[key] = [*found.get(key, [])[:1], (row["iteration"], row[key])]
+        values = {"loss": row.get("loss_avg") or row.get("loss")}
+        values |= {
+            key: row.get(key) for key in ("valid_loss", "valid_ppl", "test_loss", "test_ppl")
+        }
+        tasks = row.get("tasks")
+        for task, scores in tasks.items() if isinstance(tasks, dict) else ():
+            values[f"{_cell(task)} accuracy"] = scores["accuracy"]
+        for key, value in values.items():
+            if value is not None and row["iteration"] <= iteration:
+                found[key] = [*found.get(key, [])[:1], (row["iteration"], value)]
     return {f"{key} at step {step}": value for key, ends in found.items() for step, value in ends}
 
 

@@ -134,7 +134,8 @@ def _say_how_flags_are_read(request: TrainRequest) -> None:
             "Megatron-DeepSpeed does. For decoupled decay, which is what NVIDIA's Megatron-LM "
             "calls adam, pass --optimizer adamw."
         )
-    if not request.reading.flavor and optimizer.optimizer == "muon":
+    is_new = not request.stage or request.stage.is_first or "optimizer" in request.stage.own
+    if is_new and not request.reading.flavor and optimizer.optimizer == "muon":
         theirs = NVIDIA_MUON | {"muon_split_gate_up": False}
         if unsaid := [as_typed(name, v) for name, v in theirs.items() if name not in request.given]:
             logger.info(
