@@ -7,6 +7,8 @@ import torch
 
 from megatron_lite import main
 from megatron_lite.engine.engine import Engine
+from megatron_lite.formats.checkpoint.store import find_checkpoint
+from megatron_lite.formats.hf.model_card import model_card
 from megatron_lite.monitoring.plot import draw
 from megatron_lite.monitoring.plot_data import read_runs
 from megatron_lite.monitoring.sinks import tensorboard, wandb
@@ -123,6 +125,8 @@ def test_tasks_change_no_weight_equal_the_stored_models_and_are_shown(folder, ca
     curves = {axes.get_title("left"): axes.lines for axes in figure.axes}
     assert curves["piqa: gold_bits_per_byte"][0].get_ydata()[-1] == pytest.approx(bits)
     assert len(curves["Validation bits per byte"][0].get_ydata()) == 2
+    card = model_card(find_checkpoint(run), None)
+    assert f"| piqa accuracy at step 2 | {last['piqa']['accuracy']:.5g} |" in card
 
 
 def test_tasks_alone_are_logged_once_across_a_resume(folder):
