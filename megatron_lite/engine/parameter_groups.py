@@ -12,6 +12,7 @@ from megatron_lite.model.multipliers import (
     Multipliers,
     ParameterGroup,
     check_groups,
+    is_decayed_norm,
     multipliers_of,
 )
 from megatron_lite.model.trainable import TrainableModel
@@ -58,7 +59,7 @@ def build_optimizer(
     settings, names = _group_settings(config), names_of_parameters(model)
     members: dict[str, dict[Multipliers, list[nn.Parameter]]] = {key: {} for key in settings}
     for parameter in model.trained_tensors().values():
-        key = _group_of(model, names[parameter], members)
+        key = _group_of(model, config, names[parameter], members)
         members[key].setdefault(multipliers[names[parameter]], []).append(parameter)
     if not names:  # A pipeline stage may train nothing, which torch's optimizers refuse.
         members["vectors"][Multipliers()] = [nn.Parameter(torch.zeros(1, device=device))]
@@ -100,13 +101,12 @@ def _group_settings(config: TrainConfig) -> dict[str, dict[str, Any]]:
     return groups
 
 
-def _group_of(model: TrainableModel, name: str, keys: Collection[str]) -> str:
+def _group_of(model: TrainableModel, config: TrainConfig, name: str, keys: Collection[str]) -> str:
     spec = model.specs[name]
     # A user's block may give a gain or a bias a shape such as [1, 1, width].
     is_flat = spec.initial_values and sum(side > 1 for side in spec.shape) < 2
     if len(spec.shape) < 2 or (is_flat and model.is_embedding(name)):
-        is_decayed = "qk_norms" in keys and (".query_norm." in name or ".key_norm." in name)
-        return "qk_norms" if is_decayed else "vectors"
+        return "qk_norms" if is_decayed_norm(name, config.optimizer) else "vectors"
     if (role := model.vocabulary_role(name)) and role in keys:
         return role
     return "embeddings" if model.is_embedding(name) else "matrices"

@@ -60,18 +60,23 @@ def multipliers_of(name: str, groups: Iterable[ParameterGroup]) -> Multipliers:
     return Multipliers(**values)
 
 
+def is_decayed_norm(name: str, config: OptimizerConfig) -> bool:
+    return config.apply_wd_to_qk_layernorm and (".query_norm." in name or ".key_norm." in name)
+
+
 def check_groups(config: OptimizerConfig, specs: Mapping[str, TensorSpec]) -> None:
     """`specs` are of the whole model, without its frozen parameters."""
     trained = {name: spec for name, spec in specs.items() if not spec.is_buffer}
     groups, problems = [ParameterGroup.parse(text) for text in config.parameter_groups], Problems()
     for group in groups:
-        matched = [spec for name, spec in trained.items() if fnmatchcase(name, group.pattern)]
+        matched = [name for name in trained if fnmatchcase(name, group.pattern)]
+        decayed = [n for n in matched if len(trained[n].shape) > 1 or is_decayed_norm(n, config)]
         if not matched:
             problems.add(
                 f"The parameter group {group.pattern} matches no trained tensor. A pattern must "
                 f"match a whole name, and the names are {listed([*trained], limit=8)}."
             )
-        elif group.wd_mult not in (None, 0, 1) and all(len(spec.shape) < 2 for spec in matched):
+        elif group.wd_mult not in (None, 0, 1) and not decayed:
             problems.add(
                 f"The parameter group {group.pattern} matches only biases and norms, which have "
                 "no weight decay to multiply. Remove its wd_mult."

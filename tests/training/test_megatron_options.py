@@ -199,7 +199,8 @@ def test_nsys_is_told_of_the_steps_on_the_ranks_asked_for(ranks, expected, monke
 )
 def test_fsdp_is_the_zero_stage_that_shards_the_same(line, stage):
     assert resolved(f"{line} --disable-bias-linear", 2).parallel.zero_stage == stage
-    assert any(f"ZeRO stage {stage}" in notice for notice in request(line).notices)
+    (notice,) = [notice for notice in request(line).notices if f"ZeRO stage {stage}" in notice]
+    assert ("no other stage" in notice) == ("--expert" in line)
 
 
 def test_a_sharding_strategy_alone_does_nothing_and_says_so():
@@ -211,10 +212,11 @@ def test_only_the_query_and_key_norms_gain_a_weight_decay(corpus, tmp_path, caps
     options = {"train_iters": 1, "eval_iters": 0, "lr_decay_style": "constant"}
     decayed = options | {"apply_wd_to_qk_layernorm": True}
     train(job(corpus, tmp_path / "plain", **options, qk_layernorm=True))
-    train(job(corpus, tmp_path / "decayed", **decayed, qk_layernorm=True))
+    groups = ["*.key_norm.* wd_mult=2"]
+    train(job(corpus, tmp_path / "decayed", **decayed, qk_layernorm=True, parameter_groups=groups))
     plain = weights(tmp_path / "plain")
     for name, tensor in weights(tmp_path / "decayed").items():
-        lost = 3e-3 * 0.1 * ("query_norm" in name or "key_norm" in name)  # of a gain of 1
+        lost = 3e-3 * 0.1 * (("query_norm" in name) + 2 * ("key_norm" in name))  # of a gain of 1
         assert (plain[name] - tensor - lost).abs().max() < 1e-6, name
     assert main(["train", *job(corpus, tmp_path / "refused", **decayed)]) == 2
     assert "needs our decoder with --qk-layernorm" in capsys.readouterr().err

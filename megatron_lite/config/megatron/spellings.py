@@ -180,22 +180,25 @@ def _holds_checkpoint(folder: str | None) -> bool:
     return folder is not None and any(any(Path(folder).glob(name)) for name in names)
 
 
+def _needs_zero_1(values: Mapping[str, Any]) -> bool:
+    return any(values.get(f"{axis}_model_parallel_size", 1) > 1 for axis in ("pipeline", "expert"))
+
+
 def _fsdp_stage(flags: _SpellingsWithRules, values: Mapping[str, Any]) -> int:
-    """Pipelines and expert parallelism run under ZeRO-1, which gives the same result."""
     if flags.use_torch_fsdp2 and flags.use_megatron_fsdp:
         raise UserError("--use-torch-fsdp2 and --use-megatron-fsdp exclude each other. Keep one.")
-    if any(values.get(f"{axis}_model_parallel_size", 1) > 1 for axis in ("pipeline", "expert")):
+    if _needs_zero_1(values):
         return 1
     if flags.use_torch_fsdp2:
         return 2 if flags.torch_fsdp2_no_reshard_after_forward else 3
     return _ZERO_STAGES[flags.data_parallel_sharding_strategy]
 
 
-def fsdp_notices(flags: Mapping[str, Any], stage: int) -> Iterator[str]:
-    """`flags` are as the user gave them, and `stage` is what came of them."""
+def fsdp_notices(flags: Mapping[str, Any], values: Mapping[str, Any]) -> Iterator[str]:
+    """`flags` are as the user gave them, and `values` are the options that came of them."""
     if flags.get("use_torch_fsdp2") or flags.get("use_megatron_fsdp"):
-        why = " Pipeline and expert parallelism allow no other stage." * (stage == 1)
-        yield f"FSDP runs as ZeRO stage {stage}, with the same result.{why}"
+        why = " Pipeline and expert parallelism allow no other stage." * _needs_zero_1(values)
+        yield f"FSDP runs as ZeRO stage {values.get('zero_stage', 1)}, with the same result.{why}"
     for name, needed in (
         ("data_parallel_sharding_strategy", "use_megatron_fsdp"),
         ("torch_fsdp2_no_reshard_after_forward", "use_torch_fsdp2"),

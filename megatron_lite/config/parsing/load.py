@@ -121,7 +121,7 @@ def request_from(
         notices.append(megatron_flags.describe_accepted(accepted, json_keys))
     if values.get("zero_stage") == 0:
         notices.append("ZeRO stage 0 runs as stage 1: the same result in less memory.")
-    notices += fsdp_notices(chosen, values.get("zero_stage", 1))
+    notices += fsdp_notices(chosen, values)
     notices += _take_wandb_project_from_environment(values)
 
     world_size = _world_size(asked, build(TrainConfig, values), deepspeed, is_plan)
