@@ -125,7 +125,8 @@ def test_the_other_flags_are_refused_by_name_with_a_reason(theirs):
         assert all(lines[line] in str(caught.value) for line in some)
 
 
-# From NVIDIA's source: each of these changes the model, the data or an update.
+# From NVIDIA's source: each of these changes the model, the data, an update or the step from which
+# a job resumes.
 CHANGES_THE_RESULT = """
 --is-hybrid-model --softmax-type=learnable --glu-linear-offset=1 --activation-func-clamp-value=7
 --qk-l2-norm --qk-clip --fp32-residual-connection --fp8-recipe=blockwise --fp8-margin=1
@@ -137,6 +138,8 @@ CHANGES_THE_RESULT = """
 --te-precision-config-file=a --yaml-cfg=a --fake-process-group --tokenizer-special-tokens=a
 --position-embedding-type=mrope --window-size=8,8 --rotary-scaling-factor=4 --yarn-beta-fast=16
 --tokenizer-type=TikTokenizer --experimental-attention-variant=dsa --exit-signal=SIGUSR2
+--use-grouped-gemm-for-dense-mlp --moe-mlp-glu-interleave-size=32
+--non-persistent-ckpt-type=global --non-persistent-ckpt-type=local
 """
 
 
