@@ -23,6 +23,7 @@ _LIKELY_KEYS = (
     (*PROMPT_KEYS, "query", "problem", "inputs"),
     (*RESPONSE_KEYS, "solution", "target", "targets"),
 )
+_CONTENT_KEYS = ("content", "value")
 _COPY_LENGTH = 20  # A shorter text may be part of another by chance.
 ROLES = {
     "system": ("system", "developer"),
@@ -78,7 +79,7 @@ def read_conversation(row: Row, drop: Collection[str] = ()) -> Conversation:
     unclear = fields.unclear_marks(row) + [m for at in trained for m in _marks(given[at], drop)]
     unused = [name for pair in zip(given, messages, strict=True) for name in _unused(*pair)]
 
-    system = as_text(row.get(_first_key(row, SYSTEM_KEYS) or ""), "system")
+    system = as_text(_first_value(row, SYSTEM_KEYS), "system")
     if system and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": system})
         trained = [at + 1 for at in trained]
@@ -130,6 +131,11 @@ def _part_text(part: Any, name: str) -> str:
 
 def _first_key(row: Row, keys: tuple[str, ...]) -> str | None:
     return next((key for key in keys if row.get(key) is not None), None)
+
+
+def _first_value(row: Row, keys: tuple[str, ...]) -> Any:
+    key = _first_key(row, keys)
+    return None if key is None else row[key]
 
 
 def _chat_key(row: Row) -> str | None:
@@ -216,10 +222,10 @@ def _prompt(row: Row) -> list[Message]:
 
 
 def _response(row: Row) -> list[Message]:
-    key = _first_key(row, RESPONSE_KEYS) or ""
-    if _is_message_list(row.get(key)):
+    key = _first_key(row, RESPONSE_KEYS)
+    if key and _is_message_list(row[key]):
         return _objects(row[key], key)
-    return [{"role": "assistant", "content": as_text(row.get(key), key)}]
+    return [{"role": "assistant", "content": as_text(row[key], key) if key else ""}]
 
 
 def _message(raw: Message) -> Message:
@@ -227,7 +233,7 @@ def _message(raw: Message) -> Message:
     if spelling not in _ROLE_OF:
         raise UserError(f"the message {raw!r:.80} needs a role among {', '.join(ROLES)}.")
     role = _ROLE_OF[spelling]
-    content = raw.get(_first_key(raw, ("content", "value")) or "")
+    content = _first_value(raw, _CONTENT_KEYS)
     calls = raw.get("tool_calls") or raw.get("function_call")
     if spelling == "function_call":
         content, calls = None, content
@@ -250,13 +256,13 @@ def _texts(messages: list[Message]) -> list[str]:
 
 
 def _unused(raw: Message, message: Message) -> list[str]:
-    read = ["role", "from", "tool_calls", "function_call", _first_key(raw, ("content", "value"))]
+    read = ["role", "from", "tool_calls", "function_call", _first_key(raw, _CONTENT_KEYS)]
     return fields.unused_content(without(raw, read), _texts([message]))
 
 
 def _marks(raw: Message, drop: Collection[str]) -> list[str]:
     """The unclear marks of an answer, and any that exclude only one of its parts."""
-    content = raw.get(_first_key(raw, ("content", "value")) or "")
+    content = _first_value(raw, _CONTENT_KEYS)
     names = fields.unclear_marks(raw)
     for part in content if isinstance(content, list) else []:
         marks = without(part, drop).items()

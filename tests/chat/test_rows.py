@@ -109,3 +109,19 @@ def test_earlier_turns_in_history_are_seen(history):
     assert conversation.trained == [3]
     with pytest.raises(UserError, match="history must hold"):
         read_conversation(row | {"history": ["1?"]})
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "2 + 2?", "response": "4"},
+        {"prompt": "2 + 2?", "response": None},
+        chat("2 + 2?", "4"),
+        {"messages": [{"role": "user", "content": "Oslo?"}, call(city="Oslo")]},
+    ],
+)
+def test_an_index_column_without_a_name_stands_in_for_no_missing_field(row):
+    indexed = row | {"": 17}
+    if "messages" in row:
+        indexed["messages"] = [message | {"": 17} for message in row["messages"]]
+    assert read_conversation(indexed) == read_conversation(row)
