@@ -1,7 +1,6 @@
 """Where fine-tuning rows come from: files and data sets, or YAML files that describe them."""
 
 import itertools
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -16,6 +15,7 @@ from megatron_lite.chat.rows import (
     SYSTEM_KEYS,
     FieldMismatch,
     Row,
+    as_json,
     as_text,
     without,
 )
@@ -172,7 +172,7 @@ def _filled_in(row: Row, name: str) -> str:
     if isinstance(value, list) and all(isinstance(item, str | int | float) for item in value):
         return "\n".join(as_text(item, name) for item in value)
     if isinstance(value, dict):
-        return json.dumps(value, ensure_ascii=False)
+        return as_json(value, name)
     return as_text(value, name)
 
 

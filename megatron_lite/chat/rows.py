@@ -119,6 +119,15 @@ def as_text(value: Any, name: str) -> str:
     raise UserError(f"{name} must be text or a list of text parts, not {value!r:.80}.")
 
 
+def as_json(value: Any, name: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError:  # A table also has types such as bytes and dates.
+        raise UserError(
+            f"{name} holds {value!r:.80}, which JSON cannot hold. Store it as text."
+        ) from None
+
+
 def _part_text(part: Any, name: str) -> str:
     text = part.get("text") if isinstance(part, dict) else None
     if not isinstance(text, str):
@@ -240,7 +249,7 @@ def _message(raw: Message) -> Message:
     elif not calls and len(raw) > 1 and "content" not in raw and "value" not in raw:
         raise UserError(f"the message {raw!r:.80} needs its text under the key content.")
     if role == "tool" and _is_structured(content):
-        content = json.dumps(content, ensure_ascii=False)
+        content = as_json(content, "content")
 
     message: Message = {"role": role, "content": as_text(content, "content")}
     message |= {key: raw[key] for key in ("name", "tool_call_id") if raw.get(key)}

@@ -1,5 +1,7 @@
 """Data sets that a YAML file describes, and rows whose fields do not fit."""
 
+from datetime import date
+
 import pytest
 
 from megatron_lite.chat.catalog import find_source
@@ -97,3 +99,23 @@ def test_the_limit_on_a_records_size_holds_for_examples(tmp_path):
     assert stream(tmp_path, source, seq_length=4096).batch(range(1)).examples == 2
     with pytest.raises(UserError, match=r"line 2: .*--max-record-mb"):
         stream(tmp_path, source, max_record_mb=0.001)
+
+
+@pytest.mark.parametrize(
+    ("row", "text", "name"),
+    [
+        (
+            {"photo": {"bytes": b"\x89PNG"}, "answer": "A cat."},
+            "prompt_template: '{photo}'",
+            "photo",
+        ),
+        ({"messages": [{"role": "tool", "content": {"day": date(2024, 1, 1)}}]}, "", "content"),
+    ],
+)
+def test_a_tables_value_that_json_cannot_hold_is_a_bad_row(tmp_path, row, text, name):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "rows.parquet")
+    (tmp_path / "set.yaml").write_text(f"path: rows.parquet\n{text}")
+    with pytest.raises(UserError, match=f"row 1: {name} holds .* JSON cannot hold"):
+        texts(tmp_path / "set.yaml")
