@@ -33,7 +33,7 @@ def data_members(members: Members, archive: str) -> Iterator[tuple[str, Any]]:
             continue
         if open_member is None:
             left_out.setdefault("stored as links", []).append(name)
-        elif not (file_names.is_data(path) or file_names.is_archive(path)):
+        elif not file_names.is_data_or_archive(path):
             left_out.setdefault(file_names.UNKNOWN_FORMAT, []).append(name)
         elif not wants_all and file_names.split_of(path) != "train":
             left_out.setdefault(file_names.HELD_OUT, []).append(name)

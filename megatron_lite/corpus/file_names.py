@@ -51,6 +51,10 @@ def is_archive(path: PurePath) -> bool:
     return format_suffix(path) in ARCHIVE_SUFFIXES
 
 
+def is_data_or_archive(path: PurePath) -> bool:
+    return is_data(path) or is_archive(path)
+
+
 def is_sidecar(path: PurePath) -> bool:
     """Our own output, when it was written among the input."""
     return path.name.endswith("_document.meta.json")

@@ -109,7 +109,7 @@ def _expand(name: str, split: str, left_out: LeftOut) -> list[Path | Dataset]:
             splits[Dataset(str(path))] = None
             continue
         for file in _files_at(path, left_out):
-            is_data = file_names.is_data(file) or file_names.is_archive(file)  # unlike test_a.py
+            is_data = file_names.is_data_or_archive(file)  # unlike test_a.py
             own = split_of(Path(*file.parts[fixed:])) if is_data else "train"
             splits[file] = "train" if own in asked_for else own
     if split == FOR_VALIDATION:
@@ -171,7 +171,7 @@ def without_held_out(names: Sequence[str], *, quiet: bool = False) -> list[str]:
         name: path
         for name, path in paths.items()
         if split_of(Path(*path.parts[fixed:])) != "train"
-        and (file_names.is_data(path) or file_names.is_archive(path) or path.is_dir())
+        and (file_names.is_data_or_archive(path) or path.is_dir())
     }
     if len(held_out) == len(paths):
         return list(names)
