@@ -4,10 +4,10 @@ import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from megatron_lite.corpus import file_names
+from megatron_lite.corpus import file_names, streams
 from megatron_lite.runtime.errors import UserError
 
 Members = Iterator[tuple[str, Callable[[], Any] | None]]  # a link has nothing to open
@@ -47,6 +47,24 @@ def data_members(members: Members, archive: str) -> Iterator[tuple[str, Any]]:
             f"The archive {archive} holds {held}. Unpack it, and name its files with a glob."
         )
     file_names.log_left_out(archive, left_out)
+
+
+def check_not_mixed(archive: Path) -> None:
+    """For one that is to be scored. Of its splits, `data_members` would read the training files."""
+    name = str(archive)
+    if not file_names.is_archive(archive) or file_names.split_of(archive.name) != "train":
+        return
+    with archive.open("rb") as file:
+        if archive.suffix.lower() == ".zip":
+            members = zip_members(file, name)
+        else:
+            members = tar_members(streams.decompressed(file, name, lambda size: None), name)
+        for path in (PurePosixPath(member) for member, _ in members):
+            if file_names.is_data_or_archive(path) and file_names.split_of(path) != "train":
+                raise UserError(
+                    f"The archive {name} is divided into splits, as {path} shows, and only its "
+                    "training files would be read. Unpack it, and name the folder."
+                )
 
 
 def tar_members(stream: Any, name: str) -> Members:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_lite.corpus import file_names
+from megatron_lite.corpus import archives, file_names
 from megatron_lite.corpus.file_names import FOR_VALIDATION, LeftOut, split_of
 from megatron_lite.corpus.hf_datasets import Dataset, DatasetShard, is_dataset_folder
 from megatron_lite.runtime.errors import Problems, UserError, counted, listed
@@ -40,10 +40,18 @@ def find_sources(
         if not quiet and split in ("train", FOR_VALIDATION):
             file_names.log_left_out(name, left_out)
     problems.raise_if_any()
+    if split == FOR_VALIDATION:
+        check_scorable([*found.values()])
     if repeated and not quiet:
         some = listed((each if isinstance(each, Path) else each.location for each in repeated), 3)
         logger.warning(f"What is named more than once is read once: {some}")
     return list(found.values())
+
+
+def check_scorable(sources: Sequence[Path | Dataset]) -> None:
+    for source in sources:
+        if isinstance(source, Path):
+            archives.check_not_mixed(source)
 
 
 def find_shards(sources: Sequence[Path | Dataset], split: str) -> list[Path | DatasetShard]:
@@ -133,17 +141,17 @@ def _files_at(path: Path, left_out: LeftOut) -> list[Path]:
             raise UserError(f"{path} is a pipe or a broken link. Name the files themselves.")
         return [path]
     everything = visible_files(path)
-    archives = [file for file in everything if file_names.is_archive(file)]
+    packed = [file for file in everything if file_names.is_archive(file)]
     files = [file for file in everything if file_names.is_data(file)]
     if files:
-        left_out["in archive format, which the other files may have come from"] += archives
-    elif not archives:
+        left_out["in archive format, which the other files may have come from"] += packed
+    elif not packed:
         raise UserError(
             f"{path} holds no {', '.join(file_names.DATA_SUFFIXES)} file. "
             f"To read other files as text, name them with a glob such as '{path}/**/*.md'."
         )
-    left_out[file_names.UNKNOWN_FORMAT] += sorted(set(everything).difference(files, archives))
-    return files or archives
+    left_out[file_names.UNKNOWN_FORMAT] += sorted(set(everything).difference(files, packed))
+    return files or packed
 
 
 def visible_files(folder: Path) -> list[Path]:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from megatron_lite.config.sections.data import ReadingConfig
 from megatron_lite.corpus.records import RecordReader
-from megatron_lite.corpus.sources import has_split
+from megatron_lite.corpus.sources import check_scorable, find_sources, has_split
 from megatron_lite.runtime.errors import UserError, listed
 
 
@@ -38,7 +38,11 @@ class _StrictReader(RecordReader):
 
 def held_out_split(source: str) -> str:
     """A folder or data set is scored on its test split. A plain file counts as "train"."""
-    return next((split for split in ("test", "validation") if has_split([source], split)), "train")
+    for split in ("test", "validation"):
+        if has_split([source], split):
+            return split
+    check_scorable(find_sources([source], quiet=True))
+    return "train"
 
 
 def read_rows(source: str, split: str | None = None) -> Iterator[Row]:

@@ -71,6 +71,10 @@ def _pack(values: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
     blocks = torch.nn.functional.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK)
     # The code reaches +1 but not quite -1, so a block's extreme may lie inside its scale.
     scales = torch.maximum(blocks.amax(dim=1), blocks.amin(dim=1) / min(float(code[0]), -0.5))
-    scaled = blocks / scales.clamp(min=torch.finfo(torch.float32).tiny)[:, None]
-    nearest = torch.bucketize(scaled, (code[:-1] + code[1:]) / 2, out_int32=True)
+    divisors = scales.clamp(min=torch.finfo(torch.float32).tiny)[:, None]
+    nearest = torch.bucketize(blocks / divisors, (code[:-1] + code[1:]) / 2, out_int32=True)
+    # A scale from `amin` may be off by one rounding. The right one gives back the whole block.
+    levels = code.index_select(0, nearest.view(-1)).view_as(blocks)
+    for other in [scales.nextafter(scales * side) for side in (0, 2)]:
+        scales = other.where((levels * other[:, None] == blocks).all(dim=1), scales)
     return nearest.view(-1)[: len(values)].to(torch.uint8), scales

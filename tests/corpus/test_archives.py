@@ -9,6 +9,8 @@ import zipfile
 import pytest
 
 from megatron_lite import UserError
+from megatron_lite.corpus.file_names import FOR_VALIDATION
+from megatron_lite.evaluation.rows import read_rows
 from tests.corpus.reading import saved, texts_of
 
 
@@ -65,3 +67,26 @@ TAR = tar_of({"a.txt": b"a" * 600, "b.txt": b"b"})
 def test_an_archive_that_is_not_whole_is_refused(content, message, tmp_path):
     with pytest.raises(UserError, match=message):
         texts_of(saved(tmp_path, "a.tar", content), on_bad_line="skip")
+
+
+@pytest.mark.parametrize("name", ["data.zip", "data.tar.gz"])
+def test_an_archives_training_files_are_never_scored_in_place_of_its_held_out_ones(tmp_path, name):
+    def archive_of(*members):
+        rows = {member: f'{{"text": "{member}"}}'.encode() for member in members}
+        if name.endswith(".gz"):
+            return saved(tmp_path, name, gzip.compress(tar_of(rows)))
+        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+            for member, data in rows.items():
+                archive.writestr(member, data)
+        return tmp_path / name
+
+    assert texts_of(archive_of("a.jsonl"), split=FOR_VALIDATION) == ["a.jsonl"]
+    mixed = archive_of("train.jsonl", "valid.jsonl")
+    assert texts_of(mixed) == ["train.jsonl"]
+    for source in (mixed, tmp_path):
+        with pytest.raises(UserError, match=r"divided into splits, as valid\.jsonl shows"):
+            texts_of(source, split=FOR_VALIDATION)
+        with pytest.raises(UserError, match="divided into splits"):
+            list(read_rows(str(source)))
+    renamed = mixed.rename(tmp_path / f"valid-{name}")
+    assert texts_of(renamed, split=FOR_VALIDATION) == ["train.jsonl", "valid.jsonl"]

@@ -44,6 +44,16 @@ def test_a_partition_past_the_kernels_reach_is_stepped_in_pieces_to_the_same_res
     torch.testing.assert_close(optimizer.unpacked_state(weight), expected_state)
 
 
+def test_packing_undoes_unpacking_bit_for_bit():
+    def make(groups):
+        return adamw8bit.PortableAdamW8bit(groups, OptimizerConfig())
+
+    weight, optimizer = stepped(make, 1_000_000)
+    state = optimizer.unpacked_state(weight)
+    optimizer.load_unpacked_state(weight, state)
+    torch.testing.assert_close(optimizer.unpacked_state(weight), state, rtol=0, atol=0)
+
+
 def test_a_resume_goes_on_as_if_unbroken(tmp_path, monkeypatch):
     monkeypatch.setattr(adamw8bit, "PIECE_ELEMENTS", 8192)
     corpus = write_corpus(tmp_path / "corpus")

@@ -93,7 +93,7 @@ def test_a_batch_schedule_and_fsdp_keep_the_result_on_two_ranks(corpus, tmp_path
 
 def test_a_batch_schedule_replaces_a_presets_batch():
     config = request("--preset llama2-7b --step-batch-size-schedule 0:768 250B:1.5K").config()
-    assert config.batch.stages == [(0, 768), (250 * 10**9 // 4096, 1500)]
+    assert config.batch.size_schedule == [(0, 768), (250 * 10**9 // 4096, 1500)]
     assert not config.batch.global_batch_size
 
 

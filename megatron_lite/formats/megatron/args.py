@@ -29,6 +29,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
             *("glu_linear_offset", "activation_func_clamp_value", "qk_l2_norm"),
             *("attention_output_gate", "experimental_attention_variant", "moe_latent_size"),
             *("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"),
+            "use_grouped_gemm_for_dense_mlp",  # It may interleave the rows of gate and up.
             *("moe_apply_probs_on_input", "mtp_use_repeated_layer", "mtp_hsm"),
             *("window_attn_skip_freq", "enable_mhc_connections"),
             *("is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern", "spec"),

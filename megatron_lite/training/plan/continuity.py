@@ -69,7 +69,9 @@ def check_continuity(start: Start, config: TrainConfig) -> None:
     """Refuse what cannot work or would overwrite another run, and log the changes that remain."""
     problems = Problems()
     source = start.source
-    changes = changed_options(source.config, config) if isinstance(source, Checkpoint) else {}
+    changes: dict[str, str] = {}
+    if isinstance(source, Checkpoint):  # Its backend knows the model options that 0.1.0 lacked.
+        changes = changed_options(flatten(source.model_config) | source.config, config)
     if start.is_own:
         assert isinstance(source, Checkpoint)
         _check_same_run(source, start, config, changes, problems)
