@@ -1,8 +1,27 @@
 """Files from the Hugging Face hub, and the messages for a refused download."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from megatron_lite.runtime.errors import UserError
+
+_COMMITS: ContextVar[dict[str, str]] = ContextVar("commits")
+
+
+@contextmanager
+def pinning_commits() -> Iterator[None]:
+    """Within it a model stays at one commit: the one in `pinned_commits`, or else the first found."""
+    token = _COMMITS.set({})
+    try:
+        yield
+    finally:
+        _COMMITS.reset(token)
+
+
+def pinned_commits() -> dict[str, str]:
+    return _COMMITS.get({})
 
 
 def optional_file(location: str, name: str, revision: str | None = None) -> Path | None:

@@ -15,6 +15,8 @@ from megatron_lite.formats.checkpoint.format import DamagedCheckpoint
 from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders, pinned
 from megatron_lite.parallel.agreement import on_every_rank
 from megatron_lite.parallel.mesh import Group, Mesh
+from megatron_lite.runtime.errors import UserError
+from megatron_lite.runtime.hub import pinned_commits, pinning_commits
 from megatron_lite.training.plan.prepare import RunPlan
 from megatron_lite.training.plan.start import Start
 
@@ -24,6 +26,7 @@ Result = TypeVar("Result")
 MakePlan = Callable[[Mapping[Path, str], Listing | None], RunPlan]  # `prepare_run` for this job
 
 
+@pinning_commits()
 def plan_on_every_rank(
     make_plan: MakePlan, data: DataConfig, ranks: Mesh, damaged: Mapping[Path, str]
 ) -> RunPlan:
@@ -40,12 +43,26 @@ def asking_hub_once_a_host(mesh: Mesh, action: Callable[[], Result]) -> Result:
     cache = (socket.gethostname(), hub.HF_HUB_CACHE)
     is_first = mesh.world.gather_objects(cache).index(cache) == mesh.world.rank
     results = on_every_rank(mesh, lambda: [action()] if is_first else [])
+    _share_commits(mesh.world)
     was_offline = hub.HF_HUB_OFFLINE
     hub.HF_HUB_OFFLINE = True
     try:
         return on_every_rank(mesh, lambda: results[0] if is_first else action())
     finally:
         hub.HF_HUB_OFFLINE = was_offline
+
+
+def _share_commits(world: Group) -> None:
+    """A branch may move on the hub, or in a cache that other jobs use, while the ranks plan."""
+    agreed: dict[str, str] = {}
+    for found in world.gather_objects(pinned_commits()):
+        for model, commit in found.items():
+            if agreed.setdefault(model, commit) != commit:
+                raise UserError(
+                    f"The hosts found different commits of {model}: {agreed[model]} and {commit}. "
+                    f"Launch again. If they are offline, first run `hf download {model}` on each."
+                )
+    pinned_commits().update(agreed)
 
 
 def with_complete_start(plan: RunPlan, make_plan: MakePlan, ranks: Mesh, thorough: bool) -> RunPlan:

@@ -91,7 +91,7 @@ def traced_graphs(config, recompute, batches, tensor_size=1, fp8=None, sequence_
         sent = replace(micro_batch(batch, slice(None), DEVICE), factors={"next_token": 1.0})
         model(sent).sums["next_token"].backward()
     for name, parameter in model.named_parameters():
-        is_matrix = parameter.ndim >= 2 and "router" not in name
+        is_matrix = parameter.ndim >= 2 and "router" not in name and "convolution" not in name
         is_added_at_once = is_matrix and not (fp8 and name.startswith("layers."))
         assert (parameter.grad is None) == is_added_at_once, name
     assert not counters["graph_break"]

@@ -13,7 +13,7 @@ from megatron_lite.formats.tensor_files.safetensors import index_safetensors
 from megatron_lite.formats.tensor_files.stored import StoredTensor, damaged
 from megatron_lite.formats.tensor_files.torch_reader import load_torch_file
 from megatron_lite.runtime.errors import UserError, counted, listed
-from megatron_lite.runtime.hub import optional_file, refuse_if_gated
+from megatron_lite.runtime.hub import optional_file, pinned_commits, refuse_if_gated
 
 _STAMPED_BYTES = 1 << 20
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -38,6 +38,7 @@ class ModelFiles:
     def _fetch(self, name: str) -> Path | None:
         from huggingface_hub import is_offline_mode
 
+        self.revision = self.revision or pinned_commits().get(self.location)
         try:
             path = optional_file(self.location, name, self.revision)
             if path is None and not self.revision and is_offline_mode():
@@ -54,7 +55,8 @@ class ModelFiles:
                 f"`hf download {self.location}`."
             ) from None
         # All files come from the commit that the first came from, even if the branch moves.
-        self.revision = self.revision or (path.parent.name if path else None)
+        if path and not self.revision:
+            self.revision = pinned_commits()[self.location] = path.parent.name
         return path
 
     def json(self, name: str) -> dict[str, Any] | None:

@@ -43,7 +43,7 @@ def delta_net_spec(config: ModelConfig, setting: Setting) -> BlockSpec:
     kept = sum(projected.values()) / ranks + channels
     kept += setting.unless_compiled(width * setting.own_share + channels + 3 * values)
     if setting.context_size > 1:  # The exchanged heads are copies.
-        kept += setting.unless_compiled(values + 2 * heads / ranks)
+        kept += setting.unless_compiled(channels + values + 2 * heads / ranks)
     return (
         spec
         + output.named("output")
