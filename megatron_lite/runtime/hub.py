@@ -12,7 +12,7 @@ _COMMITS: ContextVar[dict[str, str]] = ContextVar("commits")
 
 @contextmanager
 def pinning_commits() -> Iterator[None]:
-    """Within it a model stays at one commit: the one in `pinned_commits`, or else the first found."""
+    """Within it a model stays at the commit in `pinned_commits`, or else at the first found."""
     token = _COMMITS.set({})
     try:
         yield
