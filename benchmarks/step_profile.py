@@ -28,6 +28,9 @@ def own_seconds(trace: Path) -> Counter[str]:
     """Each operator's time, less that of the operators that it called."""
     events = json.loads(trace.read_text())["traceEvents"]
     calls = [event for event in events if event.get("cat") in ("cpu_op", "user_annotation")]
+    # A kernel's worker threads record their own calls, during the time of the one that they serve.
+    main_thread = min(calls, key=lambda event: event["ts"])["tid"]
+    calls = [event for event in calls if event["tid"] == main_thread]
     seconds: Counter[str] = Counter()
     callers: list[dict] = []
     for call in sorted(calls, key=lambda event: (event["ts"], -event["dur"])):

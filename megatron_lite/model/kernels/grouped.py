@@ -17,6 +17,7 @@ from megatron_lite.model.kernels.linear import arithmetic_dtype
 from megatron_lite.model.kernels.main_grad import add_product, gradient_slot, sum_in
 
 MAX_GROUPS = 1024  # of PyTorch's kernel
+CPU_ROWS = 32  # A CPU's 16-bit products take runs in multiples of this.
 
 
 def grouped_project(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -51,10 +52,11 @@ def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor, transposed: bool
     if _is_one_kernel(rows, ends, matrices.shape[2]):
         return F.grouped_mm(rows.contiguous(), matrices, offs=ends)
     wide = _widened(rows)
-    result = wide.new_empty(len(rows), matrices.shape[2])
-    for group, run in _runs(ends):
-        torch.mm(wide[run], _widened(matrices[group]), out=result[run])
-    return result.to(rows.dtype)
+    result = wide.new_empty(len(rows) + CPU_ROWS, matrices.shape[2])
+    for group, run in _runs(ends):  # The next run overwrites the padding's results.
+        own = _padded(wide[run])
+        torch.mm(own, _widened(matrices[group]), out=result[run.start : run.start + len(own)])
+    return result[: len(rows)].to(rows.dtype)
 
 
 @torch.library.custom_op("megatron_lite::grouped_gradient", mutates_args=())
@@ -105,12 +107,17 @@ def _gradient_in_one_kernel(gradient: Tensor, rows: Tensor, ends: Tensor) -> Ten
 def _add_each_gradient(total: Tensor, gradient: Tensor, rows: Tensor, ends: Tensor) -> None:
     gradient, rows = _widened(gradient), _widened(rows)
     for group, run in _runs(ends):
-        add_product(total[group], gradient[run].T, rows[run])
+        add_product(total[group], _padded(gradient[run]).T, _padded(rows[run]))
 
 
 def _runs(ends: Tensor) -> Iterator[tuple[int, slice]]:
     bounds = enumerate(itertools.pairwise([0, *ends.tolist()]))
     return ((group, slice(start, stop)) for group, (start, stop) in bounds if stop > start)
+
+
+def _padded(run: Tensor) -> Tensor:
+    """oneDNN generates a kernel for each new shape, which takes longer than the product."""
+    return F.pad(run, (0, 0, 0, -len(run) % CPU_ROWS)) if run.is_cpu and run.itemsize == 2 else run
 
 
 def _widened(values: Tensor) -> Tensor:
