@@ -28,9 +28,6 @@ def own_seconds(trace: Path) -> Counter[str]:
     """Each operator's time, less that of the operators that it called."""
     events = json.loads(trace.read_text())["traceEvents"]
     calls = [event for event in events if event.get("cat") in ("cpu_op", "user_annotation")]
-    # A kernel's worker threads record their own calls, during the time of the one that they serve.
-    main_thread = min(calls, key=lambda event: event["ts"])["tid"]
-    calls = [event for event in calls if event["tid"] == main_thread]
     seconds: Counter[str] = Counter()
     callers: list[dict] = []
     for call in sorted(calls, key=lambda event: (event["ts"], -event["dur"])):
@@ -53,9 +50,10 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__, allow_abbrev=False).parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        job = JOB | {"train_iters": 4, "compile": True, "no_save_optim": True, "trace_dir": folder}
+        # A profile of the last step would take in the end of the run.
+        job = JOB | {"train_iters": 5, "compile": True, "no_save_optim": True, "trace_dir": folder}
         arguments = [*runs.timed_llama(folder, "56m", **job), "--profile-steps", "4", "4"]
-        *_, plain, profiled = runs.train(arguments, folder / "run")
+        *_, plain, profiled, _ = runs.train(arguments, folder / "run")
         by_operator = own_seconds(next(folder.glob("*.torch-*.json")))
 
     phases = Counter(plain["seconds"])
