@@ -117,7 +117,9 @@ def _runs(ends: Tensor) -> Iterator[tuple[int, slice]]:
 
 def _padded(run: Tensor) -> Tensor:
     """oneDNN generates a kernel for each new shape, which takes longer than the product."""
-    return F.pad(run, (0, 0, 0, -len(run) % CPU_ROWS)) if run.is_cpu and run.itemsize == 2 else run
+    if not run.is_cpu or run.itemsize > 2:
+        return run
+    return torch.cat([run, run.new_zeros(-len(run) % CPU_ROWS, run.shape[1])])
 
 
 def _widened(values: Tensor) -> Tensor:
