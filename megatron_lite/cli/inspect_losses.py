@@ -41,7 +41,7 @@ def weights_for_step(
         saved = checkpoint_folders(folders[place - 1]) | saved
     chosen = max((each for each in saved if each < step), default=min(saved))
     if chosen >= step:
-        logger.warning(f"The run has no checkpoint before step {step}, so these losses are low.")
+        logger.warning(f"{own} has no checkpoint before step {step}, so these losses are low.")
     return str(saved[chosen]), None if saved[chosen].parent == run.path.parent else run.model_config
 
 

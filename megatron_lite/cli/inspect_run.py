@@ -258,6 +258,11 @@ def _samples_of(step: int, config: TrainConfig, progress: Progress) -> tuple[ran
         return samples, Outcome.SKIPPED if config.batch.is_skipped(step) else Outcome.TRAINED
     if found := progress.history.step(step):
         return found.samples, found.outcome
+    if progress.is_average_of_runs:
+        raise UserError(
+            "An average of several runs or stages has no steps. Name the run, and pass the "
+            f"average as the model: inspect RUN --step {step} --model AVERAGE."
+        )
     cause = "another trainer, in a data order of its own"
     if progress.data and progress.data.get("kind") == "examples":
         cause += ", or by release 0.1.0 with a batch size that it did not record"

@@ -26,13 +26,13 @@ def request_at(argv: list[str], step: int | None) -> tuple[TrainRequest, RunPlan
     past = [stage for stage in stages if step and step <= max(checkpoint_folders(stage))]
     if past or (stages and not request.stage):
         stage = past[0] if past else stages[-1]
-        logger.info("This is of %s. For another stage, name its folder.", stage)
+        logger.info("Inspecting %s. For another stage, name its folder.", stage)
         kept = {} if request.stage else {name: given[name] for name in given.keys() - {"save"}}
         return replace(request, given=kept | {"load": str(stage)}, stage=None), None
     if not request.stage:
         return request, None
     for plan in plan_stages(requests, request.world_size or 1):
         if step <= plan.batches.total_iterations if step else plan.data and plan.data.examples:
-            logger.info("This is of %s.", plan.config.checkpoint.save)
+            logger.info("Inspecting %s.", plan.config.checkpoint.save)
             return TrainRequest(flatten(plan.config), json=request.json), plan
     raise UserError(f"No stage that is left to run has {f'a step {step}' if step else 'examples'}.")

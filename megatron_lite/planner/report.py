@@ -134,6 +134,7 @@ def _estimates(plan: "RunPlan", gpu: GpuSpec | None) -> dict[str, Any]:
             given = flatten(config)
             added = (as_typed(name, v) for name, v in fitting.options.items() if v != given[name])
             facts |= {"flags_to_fit": " ".join(added), "fitted_memory_gb": fitting.memory_gb}
+            facts["fitted_seconds"] = fitting.seconds_per_step * full_steps
         facts["layouts"] = [
             found.options
             | {
@@ -228,11 +229,12 @@ def _estimate_rows(facts: dict[str, Any]) -> dict[str, str]:
     if facts["offloaded_per_rank_gb"]:
         parts += f"; {_size(facts['offloaded_per_rank_gb'])} more in host memory"
     if facts.get("flags_to_fit"):
-        size = _size(facts["fitted_memory_gb"])
-        parts += f"\nTo make it fit, add {facts['flags_to_fit']} ({size} a rank, the same result)."
+        cost = f"{_size(facts['fitted_memory_gb'])} a rank and {duration(facts['fitted_seconds'])}"
+        parts += f"\nTo make it fit, add {facts['flags_to_fit']} ({cost}, for the same result)."
     device = f"{facts['world_size']:,} x {facts['time_device']}"
     where = "this machine's CPU" if facts["time_device"] == "cpu" else device
-    time = f"{duration(facts['seconds'])} on {where}, {facts['seconds_per_step']:.3g} s a step"
+    step = float(f"{facts['seconds_per_step']:.3g}")
+    time = f"{duration(facts['seconds'])} on {where}, {step:,g} s a step"
     return {"Memory": f"{memory}\n{parts}", "Time": time}
 
 

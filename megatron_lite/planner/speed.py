@@ -77,7 +77,8 @@ def _pass_seconds(work: Workload, gpu: GpuSpec, stage: StageCost) -> tuple[float
     traffic = _shard_seconds(
         work, gpu, stage, {1: 0, 2: 4, 3: 4 + 2 * work.width}[layout.zero_stage]
     )
-    offloaded = 2 * work.width * layout.offload_param + 8 * layout.offload_optimizer
+    offloaded = 2 * work.width * layout.offload_param
+    offloaded += 8 * (layout.offload_optimizer and layout.zero_stage > 1)
     traffic += work.shard(stage) * offloaded / (HOST_LINK_GBPS * 1e9)
     between = 2 * len(stage.chunks) * work.hidden_bytes / _link_rate(gpu, work.world_size)
     if len(stage.chunks) > 1:  # Only an interleaved rank has another pass to run meanwhile.
@@ -102,8 +103,9 @@ def _update_seconds(work: Workload, gpu: GpuSpec, stage: StageCost, beside: floa
     layout = work.config.parallel
     sent = {1: 4 + work.width, 2: work.width, 3: 0}[layout.zero_stage]
     traffic = _shard_seconds(work, gpu, stage, sent)
-    on_host = layout.offload_optimizer * work.shard(stage) / HOST_UPDATES_PER_SECOND
-    return _exposed(traffic, beside) + on_host
+    copied = 8 * (layout.zero_stage == 1)  # The other stages copy gradients in every pass.
+    on_host = 1 / HOST_UPDATES_PER_SECOND + copied / (HOST_LINK_GBPS * 1e9)
+    return _exposed(traffic, beside) + layout.offload_optimizer * work.shard(stage) * on_host
 
 
 def _exposed(traffic: float, arithmetic: float) -> float:

@@ -95,6 +95,7 @@ def test_an_average_of_several_runs_has_no_place_in_the_data(command):
     new_run = " ".join(small("new", load="soup", train_iters=1, lr=0))
     assert "Pass --finetune" in command(f"train {new_run} --no-load-optim", 2)
     assert "several runs" in command("seen soup --steps 1 1", 2)
+    assert "--model AVERAGE" in command("inspect soup --step 1", 2)
     command(f"train {new_run} --finetune")
     assert_mean("new", {"soup": 1})
     assert not find_checkpoint("new").progress.averaged

@@ -51,6 +51,19 @@ def test_bytes_for_each_parameter_follow_the_zero_paper(
     assert found == pytest.approx([weights, gradients, optimizer], rel=0.01)
 
 
+@pytest.mark.parametrize(("stage", "in_every_pass"), [(1, False), (2, True)])
+def test_offloading_costs_each_step_and_beyond_zero_1_each_pass(dry_run, stage, in_every_pass):
+    def cost(batch):
+        line = f"--preset llama2-7b --world-size 8 --gpu-type h100 --zero-stage {stage}"
+        plain, offloaded = (
+            dry_run(f"{line} --global-batch-size {batch} {flag}")["seconds_per_step"]
+            for flag in ("", "--offload-optimizer")
+        )
+        return offloaded - plain
+
+    assert cost(512) > 0 and (cost(1024) != pytest.approx(cost(512))) == in_every_pass
+
+
 def test_recomputation_trades_memory_for_time(dry_run):
     plans = [
         dry_run(f"--preset llama2-7b --world-size 8 --gpu-type h100 --no-compile {flags}")

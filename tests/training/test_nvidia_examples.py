@@ -54,7 +54,8 @@ def test_llama_3_fits_with_what_the_dry_run_says_to_add(plan):
     text = plan("llama3-8b-fp8", 8)
     added = text.partition("To make it fit, add ")[2].partition(" (")[0]
     assert "8,030,261,248" in text and "DOES NOT FIT" in text and added == "--zero-stage 2"
-    assert json.loads(plan("llama3-8b-fp8", 8, f"{added} --json"))["fits"]
+    fitted = json.loads(plan("llama3-8b-fp8", 8, f"{added} --json"))
+    assert fitted["fits"] and f"and {fitted['seconds'] / 86400:,.1f} days, for the same" in text
 
 
 def test_a_pipeline_is_made_to_fit_without_another_zero_stage(plan):
