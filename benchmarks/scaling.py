@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import runs
+from trainer import PRECISIONS, best_precision
 from turns import take_turns, training_job
 
 LAYOUTS = {
@@ -21,7 +22,7 @@ LAYOUTS = {
     "context 2": (2, {"context_parallel_size": 2}),
 }
 # 16 micro-batches in a step, with the tokens of benchmarks/trainer.py's step.
-JOB = {"seq_length": 512, "micro_batch_size": 1, "global_batch_size": 16, "auto_precision": True}
+JOB = {"seq_length": 512, "micro_batch_size": 1, "global_batch_size": 16}
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
@@ -29,8 +30,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
+    parser.add_argument("--precision", choices=PRECISIONS, default=best_precision())
     options = parser.parse_args()
     common = JOB | {"train_iters": options.steps, "compile": True, "no_save_optim": True}
+    common["bf16"] = options.precision == "bf16"
     with tempfile.TemporaryDirectory() as name:
         folder, jobs = Path(name), {}
         for label in dict.fromkeys(["one rank", *options.layouts]):

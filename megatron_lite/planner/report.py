@@ -189,6 +189,8 @@ def _parameters(facts: dict[str, Any], config: TrainConfig) -> str:
     return (
         f"{facts['parameters']:,}: {counted(model.num_layers, 'layer')} of width "
         f"{model.hidden_size:,}, vocabulary {model.vocab_size:,}"
+        + f", and {counted(model.mtp_num_layers, 'layer')} for multi-token prediction"
+        * bool(model.mtp_num_layers)
     )
 
 

@@ -62,16 +62,16 @@ def detect_launch(environment: Mapping[str, str] = os.environ) -> Launch:
             world_size = _number(environment, size)
         else:
             raise UserError(f"{rank} is set but {size} is not. Set both, or unset {rank}.")
-        on_host = environment.get(local_size) or environment.get("LOCAL_SIZE")
         if launcher == "slurm":
             counts = slurm_tasks_by_host(environment["SLURM_STEP_TASKS_PER_NODE"])
-            on_host = counts[int(environment.get("SLURM_NODEID", 0))]
+            on_host = int(counts[_number(environment, "SLURM_NODEID")])
+        else:
+            stated = next(filter(environment.get, (local_size, "LOCAL_SIZE")), None)
+            on_host = _number(environment, stated) if stated else 1
         own = _number(environment, rank)
         if own >= world_size:
             raise UserError(f"{rank} is {own}, but ranks count from 0 and there are {world_size}.")
-        return Launch(
-            launcher, own, world_size, _number(environment, local_rank), int(on_host or 1)
-        )
+        return Launch(launcher, own, world_size, _number(environment, local_rank), on_host)
     return Launch()
 
 

@@ -71,6 +71,7 @@ def test_slurms_ranks_meet_on_the_first_host_at_a_port_for_their_step(monkeypatc
         ({"RANK": "0"}, "WORLD_SIZE is not"),
         (TORCH, "set MASTER_ADDR and MASTER_PORT"),
         (TORCH | {"RANK": ""}, "RANK must be a whole number"),
+        (TORCH | {"LOCAL_WORLD_SIZE": "gpu"}, "LOCAL_WORLD_SIZE must be a whole number"),
         (TORCH | {"RANK": "4"}, "RANK is 4, but ranks count from 0"),
     ],
 )

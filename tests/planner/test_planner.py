@@ -153,6 +153,12 @@ def test_deepseek_v3_is_planned_for_2048_gpus(dry_run):
     assert plan["fits"] and plan["layouts"][0]["expert_model_parallel_size"] > 1
 
 
+def test_the_count_of_parameters_says_that_it_includes_multi_token_prediction(dry_run):
+    line = "--preset llama-1b --mtp-num-layers"
+    assert "and 1 layer for multi-token prediction" in dry_run(f"{line} 1", as_json=False)
+    assert "multi-token" not in dry_run(f"{line} 0", as_json=False)
+
+
 def test_too_few_cards_are_told_so(dry_run):
     line = "--preset llama2-70b --world-size 32 --gpu-type l4 --seq-length 500000"
     assert "No layout fits on 32 x l4" in dry_run(line, as_json=False)
