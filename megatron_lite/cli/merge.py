@@ -46,4 +46,7 @@ def _expand(name: str) -> list[Path]:
     path = Path(name).expanduser()
     if prefixes := find_prefixes(str(as_prefix(path)), Path()) or find_prefixes("*", path):
         return prefixes
-    raise UserError(f"--input {name} names no indexed files (a .bin with its .idx).")
+    raise UserError(
+        f"--input {name} names no indexed files (a .bin with its .idx). "
+        "For the files in subfolders, pass a glob such as 'data/**/*'."
+    )

@@ -66,7 +66,10 @@ class TrainingMetrics(AbstractContextManager["TrainingMetrics"]):
     def in_folder(cls, folder: Path | str, *, resume_after: int = 0, **options: Any) -> Self:
         """For a loop of your own. `options` are those of `train`, such as wandb_project."""
         if not resume_after and Path(folder, METRICS_FILE).exists():
-            raise UserError(f"{folder} holds metrics. Pass resume_after, or choose another folder.")
+            raise UserError(
+                f"{folder} holds metrics. Pass resume_after with the last step to keep, which is "
+                "1 or more, or choose another folder."
+            )
         config = build(TrainConfig, options | {"save": str(folder)})
         return cls(config, Progress(resume_after), config.batch.train_iters or 0)
 
@@ -193,8 +196,10 @@ class TrainingMetrics(AbstractContextManager["TrainingMetrics"]):
         if options.wandb_project:
             with self._surviving("W&B"):
                 sinks["W&B"] = WandbSink(config, run_id(), start)
+        # Open MPI gives every rank a terminal, wherever its own output goes.
+        on_terminal = sys.stdout.isatty() and "OMPI_COMM_WORLD_RANK" not in os.environ
         with self._surviving(_CONSOLE):
-            sinks[_CONSOLE] = TerminalSink(start, total) if sys.stdout.isatty() else LogSink(total)
+            sinks[_CONSOLE] = TerminalSink(start, total) if on_terminal else LogSink(total)
 
 
 def _layer_values(report: StepReport) -> dict[str, Any]:

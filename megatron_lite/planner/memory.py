@@ -13,6 +13,7 @@ from megatron_lite.planner.workload import Workload
 from megatron_lite.training.plan.state_memory import GB, optimizer_bytes
 
 PROCESS_GB = 0.4  # Python with torch and DeepSpeed loaded
+HEAP_HOLES = 0.08  # of a CPU rank's tensors, as measured; see engine.device.tune_host_allocator
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ def _stage_memory(work: Workload, stage: StageCost) -> Memory:
     staging = layout.offload_optimizer * shard * {1: 4, 2: 0, 3: 4 + width}[layout.zero_stage]
     host = 0.0
     if work.gpu is None:
-        parts |= {"buffers": buffers + update + staging, "process": PROCESS_GB * GB}
+        parts["buffers"] = buffers + update + staging
+        holes = HEAP_HOLES * sum(parts.values()) if layout.zero_stage < 3 else 0
+        parts["process"] = PROCESS_GB * GB + holes
         saving = config.checkpoint
         if saving.save and (saving.save_interval or saving.rolling_save_minutes):
             parts["saving"] = checkpoint_gb(config) * GB / work.world_size

@@ -1,6 +1,7 @@
 """Whose command line it is, and what follows. Expected values are those of the two parsers."""
 
 import csv
+import re
 
 import pytest
 
@@ -12,6 +13,7 @@ from megatron_lite.config.parsing.sources import TrainCommand
 from megatron_lite.config.train import TrainConfig
 from megatron_lite.runtime.errors import UserError
 from tests.config.requests import request
+from tests.support import ROOT
 
 NVIDIA, FORK = "--use-mcore-models", "--deepspeed"
 ROPE_RESET = "--use-rotary-position-embeddings --reset-position-ids"
@@ -94,6 +96,16 @@ def test_signs_are_flags_that_we_take_and_only_one_megatron_has(nvidias_defaults
         "--use-legacy-models"  # of earlier versions
     }
     assert request("--zero-stage 2 --qk-layernorm --num-key-value-heads 2").reading.flavor is None
+    # Our own docs show this one, so people who never used Megatron write it.
+    assert request("--cp-comm-type a2a").reading.flavor is None
+
+
+def test_only_the_page_on_megatron_offers_a_spelling_that_is_a_sign():
+    """A reader who took one for an option of ours would get that Megatron's defaults with it."""
+    signs = [row for row in megatron_flags.FLAGS.values() if row.only_in and row.kind == "spelling"]
+    pages = [page for page in (ROOT / "docs").glob("*.md") if page.name != "megatron.md"]
+    for page in (ROOT / "README.md", *pages):
+        assert not {row.flag for row in signs} & {*re.findall(r"--[\w-]+", page.read_text())}, page
 
 
 def test_a_yaml_file_has_a_flavor_too(tmp_path):

@@ -93,7 +93,26 @@ def test_an_export_refuses_what_megatron_cannot_hold(options, flags, named, tmp_
     assert named in refusal(capsys, tmp_path / "run", tmp_path / "out", "megatron", *flags)
 
 
-@pytest.mark.parametrize("options", [LLAMA | {"num_key_value_heads": 2}, {"openai_gelu": True}, {}])
+PRINTED = [LLAMA | {"num_key_value_heads": 2, "rotary_percent": 0.5}, {"openai_gelu": True}, {}]
+
+
+@pytest.mark.parametrize("options", PRINTED)
+def test_megatron_has_every_printed_flag(options, reference_data, tmp_path, capsys):
+    stored = reference_data / "megatron/mds-tp1/global_step2/mp_rank_00_model_states.pt"
+    under_other_names = {
+        "disable_bias_linear",
+        "no_bias_gelu_fusion",
+        "rotary_position_embeddings_theta",
+    }
+    write_checkpoint(RandomModel(**options), tmp_path / "run", None)
+    assert convert(tmp_path / "run", tmp_path / "out", "megatron") == 0
+    line = capsys.readouterr().out.splitlines()[0].partition("Load it with:")[2]
+    names = {word[2:].replace("-", "_") for word in line.split() if word.startswith("--")}
+    assert "num_layers" in names
+    assert names - under_other_names <= vars(files.load(stored)["args"]).keys()
+
+
+@pytest.mark.parametrize("options", PRINTED)
 def test_the_printed_flags_describe_the_written_model(options, tmp_path, capsys):
     write_checkpoint(RandomModel(**options), tmp_path / "run", None)
     assert convert(tmp_path / "run", tmp_path / "out", "megatron") == 0

@@ -311,6 +311,15 @@ def test_a_terminal_gets_a_bar_and_short_lines(tmp_path, monkeypatch, capsys):
         assert part in shown
 
 
+def test_the_terminal_of_an_open_mpi_rank_gets_megatrons_line(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "1")
+    run(tmp_path, range(1, 3))
+    shown = capsys.readouterr().out
+    assert shown.count("consumed_samples=") == 2 and "\x1b" not in shown
+
+
 def test_a_loop_of_ones_own(tmp_path, capsys):
     with TrainingMetrics.in_folder(tmp_path) as metrics:
         metrics.record("accuracy", 0.5)

@@ -170,6 +170,15 @@ def test_a_card_that_cannot_do_is_refused(capsys, card, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("batch", "is_named"), [(4, False), (100_000, True)])
+def test_a_batch_that_multiplies_the_epochs_is_named(tmp_path, capsys, batch, is_named):
+    flags = f"""--data-path {write_corpus(tmp_path / "web")} --tokenizer-type ByteTokenizer
+        --num-layers 1 --hidden-size 32 --num-attention-heads 2 --seq-length 32 --eval-iters 0
+        --lr 1e-3 --epochs 2 --micro-batch-size 1 --global-batch-size {batch} --dry-run"""
+    assert main(["train", *flags.split()]) == 0
+    assert ("--epochs 2 is rounded up" in capsys.readouterr().err) == is_named
+
+
 def test_the_plan_agrees_with_the_run(dry_run, tmp_path, capsys):
     flags = job(write_corpus(tmp_path / "web"), tmp_path / "run", hidden_size=128, exit_interval=4)
     plan = dry_run(flags)

@@ -197,7 +197,14 @@ def test_the_recipe_of_the_docs_trains_at_a_smaller_size(tmp_path, monkeypatch):
         write_corpus(tmp_path / name, seed)
         Path(f"{name}.txt").write_text(f"1 {name} {name}\n")
     text = (ROOT / "docs/recipes.md").read_text().split("```")[1].removeprefix("yaml")
-    sizes = {"90000": "4", "9000": "3", "1000": "2", "32768": "128", "size: 4": "size: 2"}
+    sizes = {
+        "90000": "4",
+        "9000": "3",
+        "1000": "2",
+        "32768": "128",
+        "size: 4": "size: 2",
+        "256": "4",
+    }
     for large, small in sizes.items():
         text = text.replace(large, small)
     Path("recipe.yaml").write_text(text)
@@ -207,7 +214,7 @@ def test_the_recipe_of_the_docs_trains_at_a_smaller_size(tmp_path, monkeypatch):
         --data-cache-path cache --distributed-timeout-minutes 3"""
     train_on_ranks(2, [flags.split()], tmp_path / "logs")
     card = Path("run/chat/hf/README.md").read_text()
-    assert "| long | 2 | 1,024 | 128 | 4 | 0.0004 | cosine | best 100.00% |" in card
+    assert "| long | 2 | 1,024 | 128 | 4 | 4e-05 | cosine | best 100.00% |" in card
 
 
 @pytest.mark.parametrize(

@@ -81,16 +81,13 @@ def export_megatron(
 def _flags(config: ModelConfig, layout: MegatronLayout) -> list[str]:
     """Megatron takes the architecture from its command line, and checks only part of it."""
     rotary, ranks = config.use_rotary_position_embeddings, layout.tensor_size
+    known = write_args(config)
     values = {
         "finetune": True,
         "tensor_model_parallel_size": layout.tensor_size,
         "pipeline_model_parallel_size": layout.stages,
         "no_pipeline_parallel": not layout.layer_files,
-        **{
-            name: value
-            for name, value in behaviour(config).items()
-            if not name.startswith(("rope_", "vocab_"))
-        },
+        **{name: value for name, value in behaviour(config).items() if name in known},
         "num_key_value_heads": config.kv_heads,
         "disable_bias_linear": config.disable_bias_linear,
         # Megatron's fused kernel, which is on by default, would compute the tanh form.

@@ -125,6 +125,8 @@ def prepare_run(
         start=(progress.iteration, progress.consumed_samples),
         origin=progress.origin,
     )
+    if data:
+        _warn_of_extra_epochs(config, batches.own_samples / data.train.samples_per_epoch)
     config = with_warmup_that_fits(config, start, batches.own_samples)
     problems = Problems()
     with problems.collect():
@@ -151,6 +153,15 @@ def prepare_run(
         tasks = MultipleChoice(tasks.tasks, tokenizer, config.batch.seq_length)
     check_cost(config.batch, data.valid if data else (), tasks)
     return RunPlan(config, world_size, tokenizer, data, batches, schedule, start, extensions, tasks)
+
+
+def _warn_of_extra_epochs(config: TrainConfig, epochs: float) -> None:
+    if config.batch.epochs and epochs >= config.batch.epochs + 1:
+        logger.warning(
+            f"--epochs {config.batch.epochs:g} is rounded up to a whole step, which makes it "
+            f"{epochs:,.1f} epochs, because one batch is larger than all the data. "
+            "Lower --global-batch-size or --seq-length."
+        )
 
 
 def _with_vocabulary(config: TrainConfig, tokenizer: Tokenizer | None, start: Start) -> TrainConfig:
