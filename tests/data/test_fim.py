@@ -39,6 +39,16 @@ def undone(ids, marks=(PREFIX, MIDDLE, SUFFIX)):
     return ids[:start] + ids[start + 1 : suffix] + ids[middle + 1 :] + ids[suffix + 1 : middle]
 
 
+def test_the_markers_can_have_other_names():
+    names = {f"fim_{part}_token": f"<{part}>" for part in ("prefix", "middle", "suffix")}
+    tokenizer = add_tokens(ByteTokenizer(), [*MARKS, *names.values()])
+    renamed = {PREFIX: FILE + 1, MIDDLE: FILE + 2, SUFFIX: FILE + 3}
+    usual = applied([*TEXT, EOD], 5, fim_rate=1)
+    assert all(renamed.keys() <= {*row} for row in usual)
+    expected = [[renamed.get(token, token) for token in row] for row in usual]
+    assert applied([*TEXT, EOD], 5, tokenizer, fim_rate=1, **names) == expected
+
+
 def test_documents_are_chosen_and_cut_at_the_stated_rates():
     text = list(range(33, 123))
     rows = applied([*text, EOD], 2000, fim_rate=0.7, fim_spm_rate=0.2)
