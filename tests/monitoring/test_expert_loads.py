@@ -7,7 +7,7 @@ from megatron_lite.formats.source import Progress
 from megatron_lite.monitoring.metrics import TrainingMetrics
 from megatron_lite.monitoring.plot import draw
 from megatron_lite.monitoring.plot_data import read_runs
-from tests.monitoring.test_metrics import report, rows
+from tests.monitoring.logged_runs import report, rows
 
 
 def log_run(folder, steps, interval):

@@ -1,6 +1,7 @@
+"""What the console, metrics.jsonl and TensorBoard get from a run."""
+
 import dataclasses
 import errno
-import json
 import math
 import os
 import re
@@ -12,72 +13,21 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_lite import TrainingMetrics, UserError
-from megatron_lite.config.sections.logging import LoggingConfig
-from megatron_lite.formats.source import Progress
-from megatron_lite.monitoring.flops import flops_per_token, gpu_of_device
-from megatron_lite.monitoring.profiler import Profiler
-from megatron_lite.monitoring.reports import Evaluation, RankUsage, StepReport
+from megatron_lite.monitoring.flops import flops_per_token
+from megatron_lite.monitoring.reports import Evaluation, StepReport
 from megatron_lite.monitoring.sinks.append import AppendFile
 from megatron_lite.monitoring.sinks.tensorboard import TensorBoardSink
-from megatron_lite.monitoring.sinks.wandb import SENT_FILE
 from tests.config.requests import resolved
-
-LOSS = "lm-loss-training/lm loss"
-USAGE = (
-    RankUsage({"forward": 1.0, "backward": 5.0}, 1.5),
-    RankUsage({"forward": 3.0, "backward": 3.0}, 2.5),
+from tests.monitoring.logged_runs import (
+    LOSS,
+    RESULT,
+    USAGE,
+    open_metrics,
+    report,
+    rows,
+    run,
+    scalars,
 )
-RESULT = Evaluation(2.0, {"web": 1.0, "[b]code": 3.0}, seconds=0)
-
-
-def open_metrics(folder, flags="", start=0, device="cpu"):
-    return TrainingMetrics(
-        resolved(f"--save {folder} {flags}", world_size=2),
-        start=Progress(start, 4 * start, 64 * start),
-        total_iterations=100,
-        world_size=2,
-        device_name=device,
-    )
-
-
-def report(step, loss=None, **changes):
-    values = {
-        "loss": loss or float(step),
-        "lr": 0.25,
-        "next_lr": 0.5,
-        "grad_norm": 2.0,
-        "skipped": False,
-        "batch_size": 4,
-        "consumed_samples": 4 * step,
-        "consumed_tokens": 64 * step,
-        "usage": USAGE,
-    }
-    return StepReport(step, **values | changes)
-
-
-def run(folder, steps, flags="", loss=None):
-    with open_metrics(folder, flags, steps.start - 1) as metrics:
-        if steps.start > 1:
-            metrics.evaluation(steps.start - 1, "valid", RESULT)
-        for step in steps:
-            metrics.record("mine", 10 * step)
-            metrics.step(report(step, loss))
-            if step % 2 == 0:
-                metrics.evaluation(step, "valid", RESULT)
-
-
-def rows(folder):
-    def refuse(constant):
-        raise ValueError(f"{constant} is not JSON")
-
-    lines = (folder / "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line, parse_constant=refuse) for line in lines]
-
-
-def scalars(folder, tag):
-    return [
-        (point.step, point.value) for point in EventAccumulator(str(folder)).Reload().Scalars(tag)
-    ]
 
 
 def test_a_line_sums_up_the_steps_since_the_last(tmp_path, monkeypatch, capsys):
@@ -143,34 +93,6 @@ def test_a_line_names_the_largest_loss_and_norm_since_the_last(tmp_path, capsys)
         "first_nan_step=1 |" in capsys.readouterr().out
     )
     assert scalars(tmp_path / "tensorboard", "spikes/loss_max") == [(5, 9), (6, 1)]
-
-
-def test_flops_follow_megatrons_formula():
-    config = resolved(
-        "--num-layers 32 --hidden-size 4096 --num-attention-heads 32 --num-key-value-heads 8 "
-        "--ffn-hidden-size 11008 --swiglu --seq-length 4096 --vocab-size 32000"
-    )
-    shares = 1 + 1.5 * 11008 / 4096 + 8 / 32 + 4096 / 4096 / 2 + 32000 / (2 * 32 * 4096)
-    assert flops_per_token(config) == 12 * 32 * 4096**2 * shares
-
-
-@pytest.mark.parametrize(
-    ("device", "card"),
-    [
-        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
-        ("NVIDIA A100 80GB PCIe", "a100-80gb"),
-        ("NVIDIA H100 PCIe", "h100-pcie"),
-        ("NVIDIA GH200 480GB", "gh200"),
-        ("NVIDIA GB200", "gb200"),
-        ("Intel(R) Data Center GPU Max 1550", "max1550"),
-        ("NVIDIA L40S", "l40s"),
-        ("Tesla T4", "t4"),
-        ("NVIDIA RTX A1000", None),
-        ("cpu", None),
-    ],
-)
-def test_cards_are_known_by_their_drivers_names(device, card):
-    assert getattr(gpu_of_device(device), "name", None) == card
 
 
 def test_values_that_are_not_finite_leave_valid_json(tmp_path):
@@ -332,97 +254,3 @@ def test_a_loop_of_ones_own(tmp_path, capsys):
     assert [(row["loss"], row.get("accuracy")) for row in rows(tmp_path)] == [(2, 0.5), (1, None)]
     assert scalars(tmp_path / "tensorboard", f"{LOSS} vs tokens") == [(64, 2), (128, 1)]
     assert "| accuracy=0.5 | loss=2 |" in capsys.readouterr().out
-
-
-def wandb_records(path):
-    """A .wandb file is a LevelDB log: blocks of 32 KiB, across which a record may be split."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    content, place, pieces = path.read_bytes(), 7, b""
-    while place + 7 <= len(content):
-        length, kind = int.from_bytes(content[place + 4 : place + 6], "little"), content[place + 6]
-        pieces += content[place + 7 : place + 7 + length]
-        place += 7 + length
-        if -place % 32768 < 7:
-            place += -place % 32768
-        if kind in (1, 4):
-            yield Record.FromString(pieces)
-            pieces = b""
-
-
-@pytest.fixture
-def wandb_launches(tmp_path, monkeypatch):
-    """Makes each (steps, loss, further flags) an offline launch, and gives W&B's records."""
-    wandb = pytest.importorskip("wandb")
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for name in ("CACHE", "CONFIG", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
-    names = "--wandb-project p --wandb-exp-name trial --wandb-entity team"
-
-    def launch(*launches):
-        try:
-            for number, (steps, loss, flags) in enumerate(launches):
-                folder = tmp_path / f"launch{number}"
-                run(tmp_path, steps, f"{names} --wandb-save-dir {folder} {flags}", loss)
-                with (tmp_path / SENT_FILE).open("a") as file:
-                    file.write('{"iteration": 9, "ki')  # as a kill may leave it
-        finally:
-            wandb.teardown()
-        paths = sorted(tmp_path.glob("launch*/wandb/offline-run-*/*.wandb"))
-        assert len(paths) == len(launches)
-        return [record for path in paths for record in wandb_records(path)]
-
-    return launch
-
-
-def wandb_points(records, *keys):
-    history = [
-        {
-            item.key or item.nested_key[0]: json.loads(item.value_json)
-            for item in record.history.item
-        }
-        for record in records
-        if record.HasField("history")
-    ]
-    return [tuple(row[key] for key in keys) for row in history if keys[0] in row]
-
-
-def test_an_offline_wandb_run_has_each_step_once_after_two_crashes(wandb_launches):
-    records = wandb_launches(
-        (range(1, 6), None, ""), (range(3, 4), None, ""), (range(3, 7), None, "")
-    )
-    runs = {
-        (r.run.run_id, r.run.project, r.run.display_name, r.run.entity)
-        for r in records
-        if r.HasField("run")
-    }
-    assert [names[1:] for names in runs] == [("p", "trial", "team")]
-    found = wandb_points(records, "loss/lm loss", "loss/iteration", "mine")
-    assert found == [(step, step, 10 * step) for step in range(1, 7)]
-    assert wandb_points(records, "val/lm loss", "val/iteration") == [(2, 2), (2, 4), (2, 6)]
-
-
-def test_wandb_gets_steps_again_if_they_differ_or_go_to_another_project(wandb_launches, caplog):
-    caplog.set_level("INFO", logger="megatron_lite")
-    records = wandb_launches(
-        (range(1, 6), None, ""), (range(3, 6), 5.0, ""), (range(5, 6), 5.0, "--wandb-project q")
-    )
-    found = wandb_points(records, "loss/lm loss", "loss/iteration")
-    assert found[5:] == [(5, 3), (5, 4), (5, 5), (5, 5)]
-    assert caplog.text.count("From step 3 the losses differ") == 1
-
-
-def test_the_torch_profiler_records_the_chosen_steps_on_the_chosen_ranks(tmp_path):
-    import torch
-
-    config = LoggingConfig(trace_dir=str(tmp_path), profile_steps=(2, 3), profile_ranks=(1,))
-    for rank in range(2):
-        with Profiler(config, rank) as profiler:
-            for step in range(1, 5):
-                profiler.step(step, lambda: torch.ones(9).exp())
-                torch.ones(step).exp()
-    (path,) = tmp_path.iterdir()
-    events = json.loads(path.read_text())["traceEvents"]
-    shapes = [event["args"]["Input Dims"] for event in events if event["name"] == "aten::exp"]
-    assert path.name.startswith("rank1.") and shapes == [[[2]], [[3]], [[9]]]

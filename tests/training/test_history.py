@@ -18,7 +18,7 @@ from megatron_lite.monitoring.plot import draw
 from megatron_lite.monitoring.plot_data import read_runs
 from megatron_lite.runtime.locks import held
 from megatron_lite.training import rollback
-from tests.monitoring.test_metrics import LOSS, open_metrics, scalars
+from tests.monitoring.logged_runs import LOSS, open_metrics, scalars
 from tests.support import job, records, series, train, write_corpus
 
 SMALL = {"num_layers": 1, "micro_batch_size": 8, "train_iters": 6, "eval_iters": 1}
