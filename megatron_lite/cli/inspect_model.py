@@ -88,5 +88,7 @@ def format_model(report: Report) -> str:
     chosen = {
         name: value for name, value in report["config"].items() if value != defaults.get(name)
     }
+    if chosen.get("merge_lora") is False:  # A run stores that where it was not asked to merge.
+        del chosen["merge_lora"]
     blocks.append(f"Options that differ from the defaults:\n{format_fields(chosen)}")
     return for_terminal("\n\n".join(blocks))

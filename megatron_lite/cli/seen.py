@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from megatron_lite.data.blend.stored_files import WHERE_NOW
 from megatron_lite.data.indexed.file import IndexedFile, as_prefix
 from megatron_lite.data.text_search import TextSearch
 from megatron_lite.formats.checkpoint.store import Checkpoint, checkpoint_folders, find_checkpoint
-from megatron_lite.formats.recipe_file import read_stages
+from megatron_lite.formats.recipe_file import read_stages, recipe_of
 from megatron_lite.runtime.errors import UserError, counted, listed, printable
 from megatron_lite.runtime.progress import with_progress
 from megatron_lite.tokenizer import load_tokenizer
@@ -96,6 +96,8 @@ def _runs(config: SeenConfig, newest: Checkpoint, moved: DatasetConfig | None) -
             if not (end := find_checkpoint(folder / name)):
                 raise UserError(f"{folder / name} has lost its checkpoints. Name a stage's folder.")
             ends.append(end)
+    if not config.steps and _began_from_weights(ends[0] if ends else newest):
+        logger.info("The run began from trained weights, whose own data is not covered.")
     for end in (*ends, newest):
         is_last = end is newest
         if config.steps and config.steps[1] > end.progress.iteration and not is_last:
@@ -107,6 +109,15 @@ def _runs(config: SeenConfig, newest: Checkpoint, moved: DatasetConfig | None) -
         yield seen
         if config.steps or config.document:
             return
+
+
+def _began_from_weights(checkpoint: Checkpoint) -> bool:
+    """In a recipe, an earlier stage may be the one that named them."""
+    options, folder = [checkpoint.config], checkpoint.path.resolve().parent
+    if recipe := recipe_of(folder):
+        stages = read_stages(recipe)
+        options += [stages[name] for name in takewhile(lambda name: name != folder.name, stages)]
+    return any(each.get("finetune") or each.get("hf_model") for each in options)
 
 
 def _check_flags(config: SeenConfig) -> None:

@@ -60,8 +60,6 @@ class SeenRun:
                 f"Steps 1 to {earliest - 1} are not covered. Another trainer made them, or they "
                 "took other examples, which a checkpoint from that time knows."
             )
-        if any(checkpoint.config.get(name) for name in ("finetune", "hf_model")) and not steps:
-            logger.info("The run began from trained weights, whose own data is not covered.")
         if first <= (unrecorded := progress.history.unrecorded_steps(progress.iteration)):
             logger.warning(
                 f"Release 0.1.0 did not record which of the steps up to {unrecorded} it skipped, "

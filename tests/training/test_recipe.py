@@ -459,6 +459,23 @@ def test_inspect_foresees_each_step_and_seen_agrees(here, capsys):
     assert "--config" in refusal(capsys, "inspect", "whole/anneal", "--step", "9")
 
 
+def test_inspect_lists_no_option_of_lora_for_a_run_without_it(here, capsys):
+    assert main(["inspect", "whole"]) == 0
+    options = capsys.readouterr().out.partition("Options that differ from the defaults:")[2]
+    assert "seq_length" in options
+    assert "lora" not in options
+
+
+def test_seen_says_when_the_data_of_the_first_weights_is_not_covered(here, capsys):
+    (here / "texts.txt").write_text("best page 7 says 49.\n")
+    shared = dict.fromkeys([*LLAMA, "tokenizer_type"]) | {"hf_model": "whole/chat/hf"}
+    train(recipe([MAIN, ANNEAL], **shared, export_hf=False))
+    for folder, has_gap in {"whole": 0, "whole/long": 0, "whole/chat": 1, "run": 1}.items():
+        capsys.readouterr()
+        assert main(["seen", folder, "--text", "texts.txt"]) == 0
+        assert capsys.readouterr().err.count("not covered") == has_gap, folder
+
+
 @pytest.mark.slow
 def test_a_skip_and_an_exclusion_act_in_a_later_stage(here, capsys):
     found = rows_of(capsys, "seen", "whole", "--steps", "10", "10")
