@@ -5,7 +5,8 @@
 
 Each side trains the same Llama on the same tokens with fused AdamW, in a process of its own, and
 the first step is not timed. Time outside the products is a step's time, less its FLOPs divided by
-the rate of one large product. Without bf16 instructions, a CPU needs minutes for Trainer's bf16.
+the rate of one large product. It is left out for documents apart, where the sides compute different
+attention scores. Without bf16 instructions, a CPU needs minutes for Trainer's bf16.
 """
 
 import argparse
@@ -88,17 +89,18 @@ def print_table(options: argparse.Namespace, matmul: Job, jobs: dict[Kind, Job])
         seconds, memory = job.steady_seconds(), job.lines()[-1]["peak_memory_gb"]
         products = tokens * flops_per_token(options) / rates[kind[1]]
         figures[kind] = seconds, seconds - products, memory
+        use = f"{products / seconds:16.0%}{seconds - products:24.2f}" * (kind[2] == "joined")
         print(
-            f"{' '.join(kind):30}{tokens / seconds:10,.0f}{memory:9.2f}{products / seconds:16.0%}"
-            f"{seconds - products:24.2f}  {' '.join(f'{step:.1f}' for step in job.seconds[1:])}"
+            f"{' '.join(kind):30}{tokens / seconds:10,.0f}{memory:9.2f}{use:40}"
+            f"  {' '.join(f'{step:.1f}' for step in job.seconds[1:])}"
         )
     for (side, *setting), (seconds, outside, memory) in figures.items():
         ours = figures["megatron_lite", *setting]
         if side != "megatron_lite":
+            rest = f"{ours[1] / outside:.0%} of the time outside the products, "
             print(
                 f"Against {side} {' '.join(setting)}: {seconds / ours[0]:.2f}x the speed, "
-                f"{ours[1] / outside:.0%} of the time outside the products, "
-                f"{ours[2] / memory:.0%} of the memory"
+                f"{rest * (setting[1] == 'joined')}{ours[2] / memory:.0%} of the memory"
             )
 
 

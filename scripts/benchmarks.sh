@@ -21,7 +21,7 @@ while read -r name command; do
     names+=("$name")
     commands[$name]=$command
 done << 'END'
-trainer           benchmarks/trainer.py --precisions bf16 fp32
+trainer           benchmarks/trainer.py
 trainer-4096      benchmarks/trainer.py --seq-length 4096 --micro-batch-size 1 --documents joined apart --release= --steps 2
 step-profile      benchmarks/step_profile.py
 scaling           benchmarks/scaling.py --steps 3
