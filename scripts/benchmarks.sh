@@ -48,6 +48,7 @@ moe-balance       benchmarks/moe.py balance
 long-context      benchmarks/long_context.py
 layout-memory     benchmarks/layout_memory.py
 planner-memory    benchmarks/planner_memory.py
+planner-second    benchmarks/planner_memory.py --layers 6 --width 1024 --vocab-size 8000 --seq-length 256
 soak-data         benchmarks/soak.py --kills 200 --layout data
 soak-four-ranks   benchmarks/soak.py --kills 30 --layout expert-context-pipeline
 mup               benchmarks/mup.py TEXT
