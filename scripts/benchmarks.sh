@@ -5,11 +5,6 @@
 # that is there already is kept, so the same command continues after an interruption.
 set -euo pipefail
 fail() { echo "error: $*" >&2; exit 2; }
-(($# >= 2)) || fail "usage: scripts/benchmarks.sh DATA OUTPUT [NAME ...]"
-data=$(realpath -m -- "$1") output=$(realpath -m -- "$2")
-shift 2
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
-[[ ! -d .venv ]] || export PATH="$PWD/.venv/bin:$PATH"
 
 declare -A inputs=(
     [TEXT]=tinyshakespeare.txt [CHATS]=gsm8k-train.jsonl
@@ -55,6 +50,15 @@ mup               benchmarks/mup.py TEXT
 convert           benchmarks/convert_memory.py
 convert-experts   benchmarks/convert_memory.py --num-layers 1 --hidden-size 2048 --num-experts 256
 END
+
+usage="usage: scripts/benchmarks.sh DATA OUTPUT [NAME ...]"
+[[ ${1:-} != -h && ${1:-} != --help ]] || { printf '%s\nnames: %s\n' "$usage" "${names[*]}"; exit; }
+(($# >= 2)) || fail "$usage"
+data=$(realpath -m -- "$1") output=$(realpath -m -- "$2")
+[[ ! -e $output || -d $output ]] || fail "$output is a file. Name a folder for the results."
+shift 2
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+[[ ! -d .venv ]] || export PATH="$PWD/.venv/bin:$PATH"
 (($#)) || set -- "${names[@]}"
 
 # Sets `words` to a benchmark's command, with the paths of its files.
